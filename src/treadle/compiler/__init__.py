@@ -1,0 +1,1 @@
+"""Turns a Python function over tensors into machine code. It knows primitives only."""

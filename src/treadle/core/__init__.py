@@ -1,0 +1,1 @@
+"""Tensors, primitives and reverse-mode differentiation. Knows nothing of the layers above."""

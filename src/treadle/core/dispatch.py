@@ -1,0 +1,100 @@
+"""The one door: every operation is a primitive that passes through `apply`.
+
+The executor evaluates it or adds it to a graph, and its pullbacks are recorded here. Pullbacks
+use the same door, so gradients can be differentiated and traced like any other code.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ParamSpec
+
+from treadle.core.execution import context
+from treadle.core.grad_mode import enable_grad
+from treadle.core.primitives import Primitive, Pullbacks, View
+from treadle.core.state import Backward, tick, wrap
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+Parameters = ParamSpec("Parameters")
+
+
+def apply(primitive: Primitive, *operands: Tensor) -> Tensor:
+    data = context.executor.run(primitive, operands)
+    if isinstance(primitive, View):
+        (source,) = operands
+        result = wrap(data, source._storage, (*source._path, primitive))
+        if context.grad_enabled:
+            result._base = source if source._base is None else source._base
+            result._viewed_at = tick()
+    else:
+        result = wrap(data)
+    if context.grad_enabled and data.dtype.kind == "f":
+        record(primitive, primitive.vjp, result, operands)
+    return result
+
+
+def record(
+    operation: object, vjp: Callable[..., Pullbacks], result: Tensor, operands: Sequence[Tensor]
+) -> None:
+    """Gives `result` a history, if any operand has one."""
+    for operand in operands:
+        if needs_grad(operand):
+            break
+    else:
+        return
+    # Pullbacks get an alias of the result: the result itself would close a reference cycle.
+    saved = wrap(result._data, result._storage, result._path)
+    saved._is_saved_result = True
+    edges: list[Backward | Tensor] = []
+    pullbacks = []
+    for operand, pullback in zip(operands, vjp(saved, *operands)):
+        if pullback is not None and needs_grad(operand):
+            edges.append(operand._grad_fn or operand)
+            pullbacks.append(pullback)
+    if edges:
+        result._grad_fn = Backward(operation, result._data, edges, pullbacks)
+        result._requires_grad = True
+
+
+def needs_grad(tensor: Tensor) -> bool:
+    """Whether gradients flow to `tensor`. This also brings a view's `_grad_fn` up to date."""
+    base = tensor._base
+    if base is not None and tensor._storage.written_at > tensor._viewed_at:
+        fresh = base
+        with enable_grad():
+            for view in tensor._path[len(base._path) :]:
+                fresh = apply(view, fresh)
+        tensor._grad_fn, tensor._requires_grad = fresh._grad_fn, fresh._requires_grad
+        tensor._viewed_at = tick()
+    return tensor._requires_grad
+
+
+def custom_gradient(
+    vjp: Callable[..., Pullbacks],
+) -> Callable[[Callable[Parameters, Tensor]], Callable[Parameters, Tensor]]:
+    """Gives a composite its own gradient, where its parts' would be unstable or slow.
+
+    The composite takes tensors by position and anything else by keyword, and returns a new tensor.
+    `vjp` takes the result and then the same arguments, like a primitive's.
+    """
+
+    def decorate(forward: Callable[Parameters, Tensor]) -> Callable[Parameters, Tensor]:
+        @functools.wraps(forward)
+        def composite(*operands: Any, **options: Any) -> Tensor:
+            if not context.grad_enabled:
+                return forward(*operands, **options)
+            context.grad_enabled = False
+            try:
+                result = forward(*operands, **options)
+            finally:
+                context.grad_enabled = True
+            if result._data.dtype.kind == "f":
+                record(forward, functools.partial(vjp, **options), result, operands)
+            return result
+
+        return composite
+
+    return decorate

@@ -1,0 +1,70 @@
+"""Element types, and PyTorch's rules for combining them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+
+class DType:
+    """An element type. There is one instance of each, so compare them with `is` or `==`."""
+
+    __slots__ = ("category", "is_floating_point", "is_signed", "itemsize", "name", "numpy")
+
+    is_complex = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.numpy: np.dtype[Any] = np.dtype(name)
+        self.itemsize = self.numpy.itemsize
+        self.is_floating_point = self.numpy.kind == "f"
+        self.is_signed = self.numpy.kind in "if"
+        self.category = {"b": 0, "u": 1, "i": 1, "f": 2}[self.numpy.kind]
+
+    def __repr__(self) -> str:
+        return f"treadle.{self.name}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dtype_of, (self.numpy,)
+
+
+bool_ = DType("bool")
+uint8 = DType("uint8")
+int8 = DType("int8")
+int16 = DType("int16")
+int32 = DType("int32")
+int64 = DType("int64")
+float32 = DType("float32")
+float64 = DType("float64")
+
+BY_NUMPY = {
+    dtype.numpy: dtype for dtype in (bool_, uint8, int8, int16, int32, int64, float32, float64)
+}
+
+_default = float32
+
+
+def dtype_of(numpy: np.dtype[Any]) -> DType:
+    if numpy not in BY_NUMPY:
+        supported = ", ".join(map(str, BY_NUMPY))
+        raise TypeError(f"cannot make a tensor of {numpy}; the supported types are {supported}")
+    return BY_NUMPY[numpy]
+
+
+def get_default_dtype() -> DType:
+    return _default
+
+
+def set_default_dtype(d: DType) -> None:
+    global _default
+    if not d.is_floating_point:
+        raise TypeError(f"set_default_dtype: expected a floating-point type, got {d}")
+    _default = d
+
+
+def promote_types(type1: DType, type2: DType) -> DType:
+    """The smallest type that holds both, except that any float outranks any integer."""
+    if type1.category != type2.category:
+        return type1 if type1.category > type2.category else type2
+    return BY_NUMPY[np.promote_types(type1.numpy, type2.numpy)]

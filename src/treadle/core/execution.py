@@ -1,0 +1,87 @@
+"""Who carries out primitives on this thread: NumPy, unless a layer above has put in its own."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from treadle.core.primitives import Primitive
+    from treadle.core.state import Data
+    from treadle.core.tensor import Tensor
+
+
+class Executor(Protocol):
+    def run(self, primitive: Primitive, operands: Sequence[Tensor]) -> Data:
+        """The result of a primitive."""
+
+    def write(self, target: Tensor, value: Tensor) -> None:
+        """Overwrites `target`, and so its aliases, with a `value` of the same type."""
+
+    def read(self, tensor: Tensor, purpose: str) -> np.ndarray:
+        """The values, for Python to look at. An error names the user's call as `purpose`."""
+
+    def layout(self, tensor: Tensor) -> np.ndarray:
+        """An array with the tensor's shape and strides. Its elements must not be touched."""
+
+    def get_grad(self, tensor: Tensor) -> Tensor | None: ...
+
+    def set_grad(self, tensor: Tensor, grad: Tensor | None) -> None: ...
+
+
+class NumpyExecutor:
+    def __init__(self) -> None:
+        # NumPy keeps its warning state in a context variable. Entering a context that has it
+        # switched off costs a twentieth of `np.errstate`.
+        quiet = contextvars.Context()
+        quiet.run(np.seterr, all="ignore")
+        self._quietly = quiet.run
+
+    def run(self, primitive: Primitive, operands: Sequence[Tensor]) -> Data:
+        return self._quietly(primitive.evaluate, *[operand._data for operand in operands])
+
+    def write(self, target: Tensor, value: Tensor) -> None:
+        target._data[...] = value._data
+
+    def read(self, tensor: Tensor, purpose: str) -> np.ndarray:
+        return np.asarray(tensor._data)
+
+    def layout(self, tensor: Tensor) -> np.ndarray:
+        return np.asarray(tensor._data)
+
+    def get_grad(self, tensor: Tensor) -> Tensor | None:
+        return tensor._grad
+
+    def set_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
+        tensor._grad = grad
+
+
+class Context(threading.local):
+    def __init__(self) -> None:
+        self.numpy = NumpyExecutor()
+        self.executor: Executor = self.numpy
+        self.grad_enabled = True
+
+
+context = Context()
+
+
+@contextmanager
+def executing_with(executor: Executor) -> Iterator[None]:
+    previous, context.executor = context.executor, executor
+    try:
+        yield
+    finally:
+        context.executor = previous
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Makes real tensors even while a function is being traced: lazily created state, say."""
+    with executing_with(context.numpy):
+        yield

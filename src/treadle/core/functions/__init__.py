@@ -1,0 +1,1 @@
+"""PyTorch's functions: they check arguments, promote types, and apply primitives."""

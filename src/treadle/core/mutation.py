@@ -1,0 +1,91 @@
+"""In-place updates. A write through a view is an update of its base, for values and for history."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+
+from treadle.core.dispatch import apply, needs_grad
+from treadle.core.execution import context
+from treadle.core.primitives import Cast, Expand, View
+from treadle.core.state import is_tensor, tick
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+Parameters = ParamSpec("Parameters")
+
+
+def put(base: Tensor, path: Sequence[View], value: Tensor) -> Tensor:
+    """What `base` becomes when `value` is written through the chain of views `path`."""
+    parents = [base]
+    for view in path[:-1]:
+        parents.append(apply(view, parents[-1]))
+    for view, parent in zip(reversed(path), reversed(parents)):
+        value = view.put(parent, value)
+    return value
+
+
+def write(target: Tensor, value: Tensor) -> Tensor:
+    """Overwrites `target` with `value`, which must broadcast to its shape."""
+    if target._path:
+        _refuse_self_overlap(target)
+    if value._data.dtype != target._data.dtype:
+        value = apply(Cast(target._data.dtype), value)
+    if value._data.shape != target._data.shape:
+        value = apply(Expand(target._data.shape), value)
+    if context.grad_enabled and (needs_grad(target) or needs_grad(value)):
+        _rewrite_history(target, value)
+    context.executor.write(target, value)
+    target._storage.written_at = tick()
+    return target
+
+
+def in_place(
+    function: Callable[Concatenate[Tensor, Parameters], Tensor],
+) -> Callable[Concatenate[Tensor, Parameters], Tensor]:
+    """The in-place form of a function: `add_` from `add`."""
+    name = f"{function.__name__}_"
+
+    @functools.wraps(function)
+    def update(target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        source = target
+        if context.grad_enabled and any(
+            is_tensor(x) and needs_grad(x) for x in (target, *args, *kwargs.values())
+        ):
+            # The gradient may need the value that is about to be overwritten.
+            source = apply(Cast(target._data.dtype), target)
+            args = tuple(source if x is target else x for x in args)
+        value = function(source, *args, **kwargs)
+        if value.shape != target.shape:
+            raise RuntimeError(
+                f"{name}: the result's shape {list(value.shape)} does not match "
+                f"the tensor's {list(target.shape)}"
+            )
+        if value.dtype.category > target.dtype.category:
+            raise RuntimeError(f"{name}: cannot store a {value.dtype} result in {target.dtype}")
+        return write(target, value)
+
+    update.__name__ = name
+    return update
+
+
+def _rewrite_history(target: Tensor, value: Tensor) -> None:
+    base = target if target._base is None else target._base
+    if base._requires_grad and base._grad_fn is None:
+        raise RuntimeError(
+            "a leaf tensor that requires grad, or a view of one, cannot be changed in place; "
+            "do it under treadle.no_grad()"
+        )
+    updated = apply(Cast(base._data.dtype), put(base, target._path[len(base._path) :], value))
+    base._grad_fn, base._requires_grad = updated._grad_fn, updated._requires_grad
+
+
+def _refuse_self_overlap(target: Tensor) -> None:
+    layout = context.executor.layout(target)
+    if layout.size and any(n > 1 and not step for n, step in zip(layout.shape, layout.strides)):
+        raise RuntimeError(
+            "more than one element of the written-to tensor refers to a single memory location; "
+            "clone() it first"
+        )

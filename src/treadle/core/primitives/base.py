@@ -1,0 +1,87 @@
+"""What every primitive states: its result's type, its value in NumPy, and its gradient."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+Shape: TypeAlias = tuple[int, ...]
+
+# One function per operand, from the result's gradient to that operand's; None if it has none.
+# A pullback keeps alive, and is checked for in-place edits of, only the tensors that it names.
+Pullback: TypeAlias = "Callable[[Tensor], Tensor]"
+Pullbacks: TypeAlias = "Sequence[Pullback | None]"
+
+
+class TensorType(NamedTuple):
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Combine(Enum):
+    """How a value joins the one already in its place."""
+
+    SET = "set"
+    ADD = "add"
+    MULTIPLY = "multiply"
+    MAX = "max"
+    MIN = "min"
+
+    @property
+    def ufunc(self) -> np.ufunc:
+        return _UFUNCS[self]
+
+    def identity(self, dtype: np.dtype[Any]) -> float:
+        """The value that changes nothing when combined with another."""
+        if self in (Combine.ADD, Combine.MULTIPLY):
+            return int(self is Combine.MULTIPLY)
+        if dtype.kind == "b":
+            return self is Combine.MIN
+        if dtype.kind == "f":
+            return math.inf if self is Combine.MIN else -math.inf
+        return np.iinfo(dtype).max if self is Combine.MIN else np.iinfo(dtype).min
+
+    def __repr__(self) -> str:
+        return self.value
+
+
+_UFUNCS: dict[Combine, np.ufunc] = {
+    Combine.ADD: np.add,
+    Combine.MULTIPLY: np.multiply,
+    Combine.MAX: np.maximum,
+    Combine.MIN: np.minimum,
+}
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """An operation with its parameters. Operands arrive checked, and of the types it expects.
+
+    Each subclass names its own operands, hence the open signatures here.
+    """
+
+    def infer(self, *operands: Any, **_: Any) -> TensorType:
+        raise NotImplementedError
+
+    def evaluate(self, *operands: Any, **_: Any) -> np.ndarray:
+        """The result: a new C-contiguous array, unless the primitive is a `View`."""
+        raise NotImplementedError
+
+    def vjp(self, *result_and_operands: Any, **_: Any) -> Pullbacks:
+        """The pullbacks, in tensor ops. Only asked of floating-point results."""
+        return [None] * (len(result_and_operands) - 1)

@@ -1,0 +1,303 @@
+"""Primitives that compute each element from the same element of their operands.
+
+Operands share one dtype and broadcast against each other. The backward loop sums a gradient down
+to its operand's shape and casts it to its dtype, so no rule here does either.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from treadle.core.memory import aligned_empty
+from treadle.core.primitives.base import Primitive, Pullbacks, TensorType
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+class Elementwise(Primitive):
+    ufunc: ClassVar[np.ufunc]
+
+    def infer(self, *operands: Any, **_: Any) -> TensorType:
+        shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+        return TensorType(shape, self.result_dtype(operands[-1].dtype))
+
+    def result_dtype(self, operand: np.dtype[Any]) -> np.dtype[Any]:
+        return operand
+
+    def evaluate(self, *operands: Any, **_: Any) -> np.ndarray:
+        return np.asarray(self.ufunc(*operands, order="C"))
+
+
+@dataclass(frozen=True)
+class Cast(Elementwise):
+    """A copy in `dtype`, which may be the operand's own."""
+
+    dtype: np.dtype[Any]
+
+    def result_dtype(self, operand: np.dtype[Any]) -> np.dtype[Any]:
+        return self.dtype
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        if x.size < 256:
+            return x.astype(self.dtype, order="C")
+        # Parameters and optimizer state are born as copies, and compiled code reads them in place.
+        result = aligned_empty(x.shape, self.dtype)
+        np.copyto(result, x, casting="unsafe")
+        return result
+
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        return [lambda grad: grad]
+
+
+class Where(Elementwise):
+    def evaluate(self, condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return np.asarray(np.where(condition, x, y), order="C")
+
+    def vjp(self, result: Tensor, condition: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
+        return [None, lambda grad: grad.where(condition, 0), lambda grad: grad.where(~condition, 0)]
+
+
+# Arithmetic. Integers wrap around; on booleans, Add is "or" and Multiply is "and".
+
+
+class Negate(Elementwise):
+    ufunc = np.negative
+
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        return [lambda grad: -grad]
+
+
+class Abs(Elementwise):
+    ufunc = np.absolute
+
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        return [lambda grad: grad * x.sign()]
+
+
+class Add(Elementwise):
+    ufunc = np.add
+
+    def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
+        return [lambda grad: grad, lambda grad: grad]
+
+
+class Subtract(Elementwise):
+    ufunc = np.subtract
+
+    def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
+        return [lambda grad: grad, lambda grad: -grad]
+
+
+class Multiply(Elementwise):
+    ufunc = np.multiply
+
+    def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
+        return [lambda grad: grad * y, lambda grad: grad * x]
+
+
+class Divide(Elementwise):
+    """Floats only."""
+
+    ufunc = np.divide
+
+    def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
+        return [lambda grad: grad / y, lambda grad: -grad * (x / y / y)]
+
+
+class FloorDivide(Elementwise):
+    """Integers only. Dividing by zero gives zero, so the caller checks for it."""
+
+    ufunc = np.floor_divide
+
+
+class Fmod(Elementwise):
+    """The remainder with the dividend's sign. An integer modulo zero is zero."""
+
+    ufunc = np.fmod
+
+    def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
+        return [lambda grad: grad, lambda grad: -grad * (x / y).trunc()]
+
+
+class Extremum(Elementwise):
+    """NaN wins, and a tie shares the gradient."""
+
+    def share(self, grad: Tensor, loses: Tensor, tied: Tensor) -> Tensor:
+        return (grad / 2).where(tied, grad).where(~loses, 0)
+
+
+class Maximum(Extremum):
+    ufunc = np.maximum
+
+    def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
+        return [
+            lambda grad: self.share(grad, x < y, x == y),
+            lambda grad: self.share(grad, y < x, x == y),
+        ]
+
+
+class Minimum(Extremum):
+    ufunc = np.minimum
+
+    def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
+        return [
+            lambda grad: self.share(grad, x > y, x == y),
+            lambda grad: self.share(grad, y > x, x == y),
+        ]
+
+
+# Functions of floats.
+
+
+class Rounding(Elementwise):
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        return [lambda grad: grad.new_zeros(grad.shape)]
+
+
+class Floor(Rounding):
+    ufunc = np.floor
+
+
+class Round(Rounding):
+    """Ties go to the even neighbour."""
+
+    ufunc = np.rint
+
+
+class Sqrt(Elementwise):
+    ufunc = np.sqrt
+
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        return [lambda grad: grad / (2 * result)]
+
+
+class Exp(Elementwise):
+    ufunc = np.exp
+
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        return [lambda grad: grad * result]
+
+
+class Expm1(Elementwise):
+    ufunc = np.expm1
+
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        return [lambda grad: grad * (result + 1)]
+
+
+class Log(Elementwise):
+    ufunc = np.log
+
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        return [lambda grad: grad / x]
+
+
+class Log1p(Elementwise):
+    ufunc = np.log1p
+
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        return [lambda grad: grad / (x + 1)]
+
+
+class Power(Elementwise):
+    ufunc = np.power
+
+    def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
+        # The masks give the limits at zero, where the plain formulas give NaN.
+        return [
+            lambda grad: (grad * (y * x ** (y - 1).where(y != 0, 1))).where(y != 0, 0),
+            lambda grad: grad * (result * x.where((x != 0) | (y < 0), 1).log()),
+        ]
+
+
+class Tanh(Elementwise):
+    ufunc = np.tanh
+
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        return [lambda grad: grad * (1 - result * result)]
+
+
+class Erf(Elementwise):
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype, order="C")
+
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        return [lambda grad: grad * (2 / math.sqrt(math.pi) * (-x * x).exp())]
+
+
+class Sin(Elementwise):
+    ufunc = np.sin
+
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        return [lambda grad: grad * x.cos()]
+
+
+class Cos(Elementwise):
+    ufunc = np.cos
+
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        return [lambda grad: grad * -x.sin()]
+
+
+class Atan2(Elementwise):
+    ufunc = np.arctan2
+
+    def vjp(self, result: Tensor, y: Tensor, x: Tensor) -> Pullbacks:
+        return [lambda grad: grad * self.slope(x, y), lambda grad: grad * -self.slope(y, x)]
+
+    def slope(self, along: Tensor, across: Tensor) -> Tensor:
+        squared_radius = along * along + across * across
+        return along / squared_radius.where(squared_radius != 0, 1)
+
+
+# Comparisons, which are false of NaN.
+
+
+class Comparison(Elementwise):
+    def result_dtype(self, operand: np.dtype[Any]) -> np.dtype[Any]:
+        return np.dtype(np.bool_)
+
+
+class Less(Comparison):
+    ufunc = np.less
+
+
+class LessEqual(Comparison):
+    ufunc = np.less_equal
+
+
+class Equal(Comparison):
+    ufunc = np.equal
+
+
+# Bits of integers and booleans. A shift by a negative count, or by the width or more, shifts
+# every bit out.
+
+
+class Not(Elementwise):
+    ufunc = np.invert
+
+
+class And(Elementwise):
+    ufunc = np.bitwise_and
+
+
+class Or(Elementwise):
+    ufunc = np.bitwise_or
+
+
+class Xor(Elementwise):
+    ufunc = np.bitwise_xor
+
+
+class ShiftLeft(Elementwise):
+    ufunc = np.left_shift
+
+
+class ShiftRight(Elementwise):
+    ufunc = np.right_shift

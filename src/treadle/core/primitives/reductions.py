@@ -1,0 +1,138 @@
+"""Primitives that run along axes: reductions, scans, sorting and the contraction."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from treadle.core.primitives.base import Combine, Primitive, Pullbacks, TensorType
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """Combines along `axes`, which stay, with size one. A product's gradient is its caller's."""
+
+    combine: Combine
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
+        return TensorType(shape, x.dtype)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        # NumPy keeps one running total along all but the last axis, and in float32 that drifts.
+        is_float_sum = self.combine is Combine.ADD and x.dtype.kind == "f"
+        total = self.combine.ufunc.reduce(
+            x,
+            axis=self.axes,
+            dtype=np.float64 if is_float_sum else x.dtype,
+            keepdims=True,
+            initial=self.combine.identity(x.dtype),
+        )
+        return np.asarray(total, x.dtype, order="C")
+
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        shape = x.shape
+
+        def share_among_ties(grad: Tensor) -> Tensor:
+            chosen = (x == result).to(grad.dtype)
+            return grad / chosen._apply(Reduce(Combine.ADD, self.axes)) * chosen
+
+        if self.combine is Combine.MULTIPLY:
+            raise NotImplementedError("a product has no gradient of its own; use treadle.prod")
+        return [share_among_ties if self.combine is not Combine.ADD else lambda g: g.expand(shape)]
+
+
+@dataclass(frozen=True)
+class Scan(Primitive):
+    """Running totals along `axis`. Any gradient but a sum's is its caller's."""
+
+    combine: Combine
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(self.combine.ufunc.accumulate(x, self.axis, x.dtype))
+
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        if self.combine is not Combine.ADD:
+            raise NotImplementedError(f"{self} has no gradient of its own")
+        return [lambda grad: grad.flip(self.axis)._apply(self).flip(self.axis)]
+
+
+@dataclass(frozen=True)
+class ArgSort(Primitive):
+    """The stable ascending order along `axis`, with NaN last."""
+
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.shape, np.dtype(np.int64))
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(np.argsort(x, self.axis, kind="stable"), np.int64)
+
+
+Labels = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Contract(Primitive):
+    """A two-operand einsum: each tuple labels the axes of one tensor.
+
+    A label stands at most once in a tuple, in at least two of the three, and has one size.
+    """
+
+    left: Labels
+    right: Labels
+    result: Labels
+
+    def infer(self, x: TensorType, y: TensorType) -> TensorType:
+        sizes = dict(zip(self.left + self.right, x.shape + y.shape))
+        return TensorType(tuple(sizes[label] for label in self.result), x.dtype)
+
+    def evaluate(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        x_order, x_shape, y_order, y_shape, shape, order = _as_matmul(self, x.shape, y.shape)
+        product = x.transpose(x_order).reshape(x_shape) @ y.transpose(y_order).reshape(y_shape)
+        return np.asarray(product.reshape(shape).transpose(order), order="C")
+
+    def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
+        return [
+            lambda grad: grad._apply(Contract(self.result, self.right, self.left), y),
+            lambda grad: grad._apply(Contract(self.result, self.left, self.right), x),
+        ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _as_matmul(
+    contract: Contract, x_shape: tuple[int, ...], y_shape: tuple[int, ...]
+) -> tuple[list[int], ...]:
+    """The transposes and reshapes that turn a contraction into one batched matrix product."""
+    left, right, result = contract.left, contract.right, contract.result
+    sizes = dict(zip(left + right, x_shape + y_shape))
+    batch = [label for label in result if label in left and label in right]
+    rows = [label for label in result if label not in right]
+    columns = [label for label in result if label not in left]
+    summed = [label for label in left if label not in result]
+
+    def merged(*groups: list[int]) -> list[int]:
+        return [math.prod(sizes[label] for label in group) for group in groups]
+
+    produced = batch + rows + columns
+    return (
+        [left.index(label) for label in batch + rows + summed],
+        merged(batch, rows, summed),
+        [right.index(label) for label in batch + summed + columns],
+        merged(batch, summed, columns),
+        [sizes[label] for label in produced],
+        [produced.index(label) for label in result],
+    )

@@ -1,0 +1,71 @@
+"""Primitives without operands, and the one without a result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from treadle.core.primitives.base import Primitive, TensorType
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Primitive):
+    """Fixed values. It owns `array`, and compares by bits, so NaN is NaN and -0.0 is not 0.0."""
+
+    array: np.ndarray
+
+    def infer(self) -> TensorType:
+        return TensorType(self.array.shape, self.array.dtype)
+
+    def evaluate(self) -> np.ndarray:
+        return self.array
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Constant)
+            and self.infer() == other.infer()
+            and self.array.tobytes() == other.array.tobytes()
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.array.tobytes())
+
+    def __repr__(self) -> str:
+        return f"Constant({self.array.item() if self.array.size == 1 else '...'})"
+
+
+@dataclass(frozen=True)
+class Iota(Primitive):
+    """0, 1, ..., size - 1."""
+
+    size: int
+
+    def infer(self) -> TensorType:
+        return TensorType((self.size,), np.dtype(np.int64))
+
+    def evaluate(self) -> np.ndarray:
+        return np.arange(self.size, dtype=np.int64)
+
+
+@dataclass(frozen=True)
+class Require(Primitive):
+    """Raises `error` unless all of `holds` is true. It runs even though nothing uses its result.
+
+    `witness` is an integer tensor of the same shape. Its entry at a failing position replaces
+    `{}` in the message.
+    """
+
+    error: type[Exception]
+    message: str
+
+    def infer(self, holds: TensorType, witness: TensorType) -> TensorType:
+        return TensorType((), holds.dtype)
+
+    def evaluate(self, holds: np.ndarray, witness: np.ndarray) -> np.ndarray:
+        if not holds.all():
+            raise self.failure(int(witness[~holds][0]))
+        return np.array(True)
+
+    def failure(self, witness: int) -> Exception:
+        return self.error(self.message.replace("{}", str(witness)))

@@ -1,0 +1,112 @@
+"""What a tensor holds. `Tensor` adds the methods, which are defined in terms of this."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeGuard
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from treadle.core.primitives import Pullbacks, Shape, View
+    from treadle.core.tensor import Tensor
+
+    Hooks = dict[int, Callable[[Tensor], Tensor | None]]
+
+# One clock orders recorded operations and in-place writes. It gives the backward loop its order,
+# and shows whether a saved tensor was edited after it was saved.
+tick = itertools.count(1).__next__
+
+
+class Data(Protocol):
+    """A tensor's values: a NumPy array, or under tracing the graph node that will compute them."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+
+class Storage:
+    """The memory that a tensor shares with its views and detached aliases."""
+
+    __slots__ = ("root", "written_at")
+
+    def __init__(self, root: Data) -> None:
+        self.root = root
+        self.written_at = 0
+
+
+class Backward:
+    """A tensor's `grad_fn`: the operation that made it, and where its gradient goes next."""
+
+    __slots__ = ("dtype", "edges", "hooks", "operation", "pullbacks", "recorded_at", "shape")
+
+    def __init__(
+        self,
+        operation: object,
+        result: Data,
+        edges: list[Backward | Tensor],
+        pullbacks: Pullbacks,
+    ) -> None:
+        self.operation = operation
+        self.shape = result.shape
+        self.dtype = result.dtype
+        self.edges = edges
+        self.pullbacks: Pullbacks | None = pullbacks  # None once a backward pass has freed them
+        self.hooks: Hooks | None = None
+        self.recorded_at = tick()
+
+    def name(self) -> str:
+        name = getattr(self.operation, "__name__", type(self.operation).__name__)
+        return f"{name}Backward"
+
+    def __repr__(self) -> str:
+        return f"<{self.name()}>"
+
+
+class TensorState:
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_data",
+        "_grad",
+        "_grad_fn",
+        "_path",
+        "_requires_grad",
+        "_storage",
+    )
+
+    _data: Any  # A `Data`; which kind is the executor's business.
+    _storage: Storage
+    _path: tuple[View, ...]  # The views that lead from the storage's root to this tensor.
+    _requires_grad: bool
+    _grad: Tensor | None
+    _grad_fn: Backward | None
+
+    # Few tensors set these, so they cost nothing until then.
+    _base: Tensor | None = None  # The tensor whose history a write through this view changes.
+    _viewed_at = 0  # When this view's history was last derived from its base's.
+    _hooks: Hooks | None = None  # A leaf's; those of other tensors are on their `grad_fn`.
+    _is_saved_result = False
+
+    _concrete: ClassVar[type[Tensor]]
+
+
+def wrap(data: Data, storage: Storage | None = None, path: tuple[View, ...] = ()) -> Tensor:
+    """A tensor without history, on `storage` or on storage of its own."""
+    tensor = _allocate(TensorState._concrete)
+    tensor._data = data
+    tensor._storage = storage or Storage(data)
+    tensor._path = path
+    tensor._requires_grad = False
+    tensor._grad = tensor._grad_fn = None
+    return tensor
+
+
+_allocate = object.__new__
+
+
+def is_tensor(obj: object) -> TypeGuard[Tensor]:
+    return isinstance(obj, TensorState)
