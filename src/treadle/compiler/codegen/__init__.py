@@ -1,0 +1,1 @@
+"""Arithmetic as LLVM IR that any target can compile, at any number of lanes."""

@@ -1,0 +1,256 @@
+"""LLVM values that know their dtype, so that code which emits a formula reads like the formula.
+
+Each operator is one instruction with LLVM's meaning: floats round once and are never fused or
+reordered, integers wrap, and an oversized shift is undefined. `elementwise` builds NumPy's
+meaning on top. A Python number next to a `Value` becomes a constant of its type.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numpy.typing import DTypeLike
+
+Operand: TypeAlias = "Value | float"
+
+BOOL = np.dtype(np.bool_)
+
+
+@dataclass(slots=True, eq=False)
+class Value:
+    """`lanes` elements of `dtype`. One lane is a plain scalar, and a boolean is one bit."""
+
+    builder: ir.IRBuilder
+    llvm: ir.Value
+    dtype: np.dtype[Any]
+    lanes: int
+
+    def like(self, other: Operand) -> Value:
+        """A number as a constant of this type; a `Value` as it is."""
+        if isinstance(other, Value):
+            return other
+        return constant(self.builder, other, self.dtype, self.lanes)
+
+    def holding(self, llvm: ir.Value, dtype: DTypeLike | None = None) -> Value:
+        """`llvm` with these lanes, and this dtype unless another is given."""
+        dtype = self.dtype if dtype is None else np.dtype(dtype)
+        return Value(self.builder, llvm, dtype, self.lanes)
+
+    def splat(self, lanes: int) -> Value:
+        """A scalar in every lane. A value that already has those lanes is returned as it is."""
+        if lanes == self.lanes:
+            return self
+        vector = llvm_type(self.dtype, lanes)
+        if isinstance(self.llvm, ir.Constant):
+            return Value(self.builder, _Literal(vector, f"splat ({self.llvm})"), self.dtype, lanes)
+        blank = ir.Constant(vector, ir.Undefined)
+        first = self.builder.insert_element(blank, self.llvm, ir.IntType(32)(0))
+        spread = self.builder.shuffle_vector(first, blank, _first_lane_mask(lanes))
+        return Value(self.builder, spread, self.dtype, lanes)
+
+    # Conversions.
+
+    def view(self, dtype: DTypeLike) -> Value:
+        """The same bits as another dtype of the same size."""
+        target = llvm_type(np.dtype(dtype), self.lanes)
+        return self.holding(self.builder.bitcast(self.llvm, target), dtype)
+
+    def bits(self) -> Value:
+        """The same bits as a signed integer."""
+        return self.view(f"i{self.dtype.itemsize}")
+
+    def astype(self, dtype: DTypeLike) -> Value:
+        """The same number. A float must be in the range of an integer dtype."""
+        source, target, builder = self.dtype, np.dtype(dtype), self.builder
+        if target == source:
+            return self
+        if target == BOOL:
+            return ~self.equals(0)
+        signed = source.kind == "i"
+        narrows = target.itemsize < source.itemsize
+        if source.kind == "f" and target.kind == "f":
+            convert = builder.fptrunc if narrows else builder.fpext
+        elif source.kind == "f":
+            convert = builder.fptosi if target.kind == "i" else builder.fptoui
+        elif target.kind == "f":
+            convert = builder.sitofp if signed else builder.uitofp
+        else:
+            convert = builder.trunc if narrows else builder.sext if signed else builder.zext
+        return self.holding(convert(self.llvm, llvm_type(target, self.lanes)), target)
+
+    # Arithmetic.
+
+    def _binary(self, instruction: str, other: Operand) -> Value:
+        return self.holding(getattr(self.builder, instruction)(self.llvm, self.like(other).llvm))
+
+    def __add__(self, other: Operand) -> Value:
+        return self._binary("fadd" if self.dtype.kind == "f" else "add", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._binary("fsub" if self.dtype.kind == "f" else "sub", other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._binary("fmul" if self.dtype.kind == "f" else "mul", other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        """As in C, an integer quotient is rounded towards zero."""
+        return self._binary({"f": "fdiv", "i": "sdiv", "u": "udiv"}[self.dtype.kind], other)
+
+    def __mod__(self, other: Operand) -> Value:
+        """Of integers, and with the dividend's sign."""
+        return self._binary({"i": "srem", "u": "urem"}[self.dtype.kind], other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: float) -> Value:
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.like(other) / self
+
+    def __neg__(self) -> Value:
+        return self.holding(self.builder.fneg(self.llvm)) if self.dtype.kind == "f" else 0 - self
+
+    def __abs__(self) -> Value:
+        if self.dtype.kind == "f":
+            return call("fabs", self)
+        return select(self < 0, -self, self) if self.dtype.kind == "i" else self
+
+    # Bits.
+
+    def __and__(self, other: Operand) -> Value:
+        return self._binary("and_", other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self._binary("or_", other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self._binary("xor", other)
+
+    def __invert__(self) -> Value:
+        return self ^ (-1 if self.dtype.kind == "i" else np.invert(self.dtype.type(0)))
+
+    def __lshift__(self, count: Operand) -> Value:
+        return self._binary("shl", count)
+
+    def __rshift__(self, count: Operand) -> Value:
+        return self._binary("ashr" if self.dtype.kind == "i" else "lshr", count)
+
+    # Comparisons, which are false of NaN.
+
+    def _compare(self, relation: str, other: Operand) -> Value:
+        if self.dtype.kind == "f":
+            compare = self.builder.fcmp_ordered
+        elif self.dtype.kind == "i":
+            compare = self.builder.icmp_signed
+        else:
+            compare = self.builder.icmp_unsigned
+        return self.holding(compare(relation, self.llvm, self.like(other).llvm), BOOL)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._compare("<", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._compare(">", other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self._compare(">=", other)
+
+    def equals(self, other: Operand) -> Value:
+        return self._compare("==", other)
+
+    def is_nan(self) -> Value:
+        return self.holding(self.builder.fcmp_unordered("uno", self.llvm, self.llvm), BOOL)
+
+    def any(self) -> Value:
+        """Whether some lane of a boolean is set, as a scalar."""
+        if self.lanes == 1:
+            return self
+        name = f"llvm.vector.reduce.or.{suffix(self.llvm.type)}"
+        found = intrinsic(self.builder, name, llvm_type(BOOL), [self.llvm])
+        return Value(self.builder, found, BOOL, 1)
+
+
+@functools.cache
+def llvm_type(dtype: np.dtype[Any], lanes: int = 1) -> ir.Type:
+    if lanes > 1:
+        return ir.VectorType(llvm_type(dtype), lanes)
+    if dtype.kind == "f":
+        return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+    return ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
+
+
+def constant(builder: ir.IRBuilder, number: float, dtype: np.dtype[Any], lanes: int = 1) -> Value:
+    """`number` rounded to `dtype`, in every lane."""
+    if dtype.kind == "f":
+        # LLVM spells floats of either size with the bits of a double.
+        with np.errstate(over="ignore"):
+            text = "0x" + struct.pack(">d", dtype.type(number)).hex()
+        scalar = _Literal(llvm_type(dtype), text)
+    else:
+        scalar = ir.Constant(llvm_type(dtype), int(bool(number) if dtype == BOOL else number))
+    return Value(builder, scalar, dtype, 1).splat(lanes)
+
+
+def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    """Either choice may be a number, but not both."""
+    model = if_true if isinstance(if_true, Value) else if_false
+    assert isinstance(model, Value)
+    choices = model.like(if_true).llvm, model.like(if_false).llvm
+    return model.holding(model.builder.select(condition.llvm, *choices))
+
+
+def fma(a: Value, b: Operand, c: Operand) -> Value:
+    """`a * b + c` of floats, rounded once wherever the target has the instruction."""
+    return call("fmuladd", a, b, c)
+
+
+def call(name: str, first: Value, *others: Operand) -> Value:
+    """The intrinsic `llvm.<name>`, whose operands and result all have the type of `first`."""
+    arguments = [first.llvm, *(first.like(other).llvm for other in others)]
+    full_name = f"llvm.{name}.{suffix(first.llvm.type)}"
+    return first.holding(intrinsic(first.builder, full_name, first.llvm.type, arguments))
+
+
+def intrinsic(
+    builder: ir.IRBuilder, name: str, return_type: ir.Type, args: Sequence[ir.Value]
+) -> ir.Value:
+    """Calls the intrinsic with this complete name, declaring it on first use."""
+    function = builder.module.globals.get(name)
+    if function is None:
+        signature = ir.FunctionType(return_type, [argument.type for argument in args])
+        function = ir.Function(builder.module, signature, name)
+    return builder.call(function, args)
+
+
+def suffix(type_: ir.Type) -> str:
+    """How a type is spelled in an intrinsic's name, such as `v16f32`."""
+    if isinstance(type_, ir.VectorType):
+        return f"v{type_.count}{suffix(type_.element)}"
+    return type_.intrinsic_name
+
+
+class _Literal(ir.Constant):  # type: ignore[misc]
+    """A constant given as text, because llvmlite would build and print a vector lane by lane."""
+
+    def __init__(self, type_: ir.Type, text: str) -> None:
+        self.type = type_
+        self.constant = text
+
+    def _get_reference(self) -> str:
+        return self.constant
+
+
+@functools.cache
+def _first_lane_mask(lanes: int) -> ir.Constant:
+    return ir.Constant(ir.VectorType(ir.IntType(32), lanes), [0] * lanes)
