@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from treadle.core import anomaly
 from treadle.core.dispatch import apply, needs_grad
 from treadle.core.execution import context
 from treadle.core.grad_mode import recording
+from treadle.core.joint import Joint, Outlet
 from treadle.core.primitives import Cast, Pullback
+from treadle.core.sparse import Gradient, SparseRows, add_gradients
 from treadle.core.state import Backward, is_tensor
 
 if TYPE_CHECKING:
@@ -19,31 +22,68 @@ if TYPE_CHECKING:
 Edge: TypeAlias = "Backward | Tensor"
 
 
+class Arrival(NamedTuple):
+    """The gradient at an edge. It is `private` if nothing else can hold its memory."""
+
+    edge: Edge
+    grad: Gradient
+    private: bool
+
+
 def backward(
     tensor: Tensor,
     gradient: Tensor | None = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
+    inputs: Tensor | Iterable[Tensor] | None = None,
 ) -> None:
-    """Adds the gradient of `tensor` to the `.grad` of every leaf that it depends on."""
+    """Adds the gradient of `tensor` to the `.grad` of each of `inputs`: by default, every leaf."""
+    backward_from([tensor], [gradient], retain_graph, create_graph, inputs)
+
+
+def backward_from(
+    outputs: Sequence[Tensor],
+    gradients: Sequence[Tensor | None],
+    retain_graph: bool | None,
+    create_graph: bool,
+    inputs: Tensor | Iterable[Tensor] | None,
+) -> None:
+    owners = targets = None
+    if inputs is not None:
+        chosen = [inputs] if is_tensor(inputs) else list(inputs)
+        if not chosen:
+            raise RuntimeError("backward: `inputs` cannot be empty")
+        targets = [edge_of(tensor) for tensor in chosen]
+        owners = {id(edge): tensor for edge, tensor in zip(targets, chosen)}
     with recording(create_graph):
         keep = create_graph if retain_graph is None else retain_graph
-        for leaf, grad in propagate([tensor], [gradient], None, keep).values():
-            assert is_tensor(leaf)
-            accumulate(leaf, grad)
+        for key, (edge, grad, private) in propagate(outputs, gradients, targets, keep).items():
+            if not isinstance(edge, Backward):
+                if edge._requires_grad:  # It may have been frozen since the forward pass.
+                    accumulate(edge, grad, private)
+            elif owners is not None and not owners[key].retains_grad:
+                accumulate(owners[key], grad)
 
 
-def accumulate(tensor: Tensor, grad: Tensor) -> None:
-    previous = context.executor.get_grad(tensor)
+def accumulate(tensor: Tensor, grad: Gradient, private: bool = False) -> None:
+    """Adds to `tensor.grad`, which gets memory of its own, since users edit it in place."""
+    executor = context.executor
+    previous = executor.get_grad(tensor)
+    total: Any = grad  # `.grad` is declared a tensor, as it is for all but sparse tables.
     if previous is None:
-        context.executor.set_grad(tensor, grad.clone())
-    elif context.grad_enabled:
-        context.executor.set_grad(tensor, previous + grad)
-    else:
+        if is_tensor(grad) and not (private and executor.layout(grad).flags.c_contiguous):
+            total = apply(Cast(grad._data.dtype), grad)
+    elif is_tensor(previous) and is_tensor(grad) and not context.grad_enabled:
         previous.add_(grad)
+        return
+    else:
+        total = add_gradients(previous, grad)
+    executor.set_grad(tensor, total)
 
 
 def edge_of(tensor: Tensor) -> Edge:
+    if not is_tensor(tensor):
+        raise TypeError(f"can only differentiate tensors, not {type(tensor).__name__}")
     if not needs_grad(tensor):
         raise RuntimeError("the tensor does not require grad and does not have a grad_fn")
     return tensor._grad_fn or tensor
@@ -54,48 +94,88 @@ def propagate(
     gradients: Sequence[Tensor | None],
     targets: Sequence[Edge] | None,
     retain_graph: bool,
-) -> dict[int, tuple[Edge, Tensor]]:
+) -> dict[int, Arrival]:
     """The gradient at each of `targets` (by default, each leaf) that it reaches, by `id`."""
-    pending: dict[int, tuple[Edge, Tensor]] = {}
-
-    def send(edge: Edge, grad: Tensor) -> None:
-        grad = _conform(grad, edge)
-        earlier = pending.get(id(edge))
-        pending[id(edge)] = edge, grad if earlier is None else earlier[1] + grad
-
+    sweep = _Sweep()
     for output, gradient in zip(outputs, gradients):
-        send(edge_of(output), _checked_seed(output, gradient))
-    nodes = _in_recorded_order(edge for edge, _ in pending.values())
+        sweep.send(edge_of(output), _checked_seed(output, gradient), private=False)
+    nodes = _in_recorded_order(arrival.edge for arrival in sweep.pending.values())
     wanted = {id(target) for target in targets or ()}
     useful = None if targets is None else _leading_to(wanted, nodes)
 
     found = {}
     for node in reversed(nodes):
-        if id(node) not in pending:
+        key = id(node)
+        if key in sweep.pending:
+            arrival = _run_hooks(sweep.pending.pop(key))
+            if key in wanted:
+                found[key] = arrival
+            grad: Any = arrival.grad
+        elif node in sweep.gathered:
+            grad = sweep.gathered.pop(node)
+        else:
             continue
-        grad = _run_hooks(node, pending.pop(id(node))[1])
-        if id(node) in wanted:
-            found[id(node)] = node, grad
         followed = [i for i, edge in enumerate(node.edges) if useful is None or id(edge) in useful]
-        if not followed:
-            continue
+        if followed:
+            sweep.pull(node, grad, followed)
+            if not retain_graph:
+                node.release()
+
+    anomaly.report(sweep.returned_nan)
+    for key, arrival in sweep.pending.items():
+        if targets is None or key in wanted:
+            found[key] = _run_hooks(arrival)
+    return found
+
+
+class _Sweep:
+    """The gradients that are on their way, during one backward pass."""
+
+    def __init__(self) -> None:
+        self.pending: dict[int, Arrival] = {}
+        self.gathered: dict[Backward, dict[int, Tensor]] = {}  # A `Joint`'s, by result.
+        self.returned_nan: list[tuple[Backward, Tensor]] = []
+
+    def send(self, edge: Edge, grad: Gradient, private: bool) -> None:
+        conformed = _conform(grad, edge)
+        earlier = self.pending.get(id(edge))
+        total = conformed if earlier is None else add_gradients(earlier.grad, conformed)
+        self.pending[id(edge)] = Arrival(edge, total, private or _is_apart(total, grad))
+
+    def pull(self, node: Backward, grad: Any, followed: list[int]) -> None:
+        """Takes the gradient at `node` through it, to the edges that are `followed`."""
         if node.pullbacks is None:
             raise RuntimeError(
                 "trying to backward through the graph a second time, after its saved tensors "
                 "were freed; pass retain_graph=True to the first call"
             )
-        for i in followed:
-            pullback = node.pullbacks[i]
-            assert pullback is not None
-            _check_saved(node, pullback)
-            send(node.edges[i], pullback(grad))
-        if not retain_graph:
-            node.pullbacks = None
+        if isinstance(node, Outlet):
+            results = self.gathered.setdefault(node.joint, {})
+            earlier = results.get(node.position)
+            results[node.position] = grad if earlier is None else earlier + grad
+        elif isinstance(node, Joint):
+            grads = node.pull(grad)
+            for i in followed:
+                if (pulled := grads[i]) is not None:
+                    self.pass_on(node, i, pulled, private=False)
+        else:
+            for i in followed:
+                pullback = node.pullbacks[i]
+                assert pullback is not None
+                _check_saved(node, pullback)
+                pulled = pullback(grad)
+                # A pullback is linear, so its result is a view of its argument or else is new.
+                self.pass_on(node, i, pulled, private=_is_apart(pulled, grad))
 
-    for key, (leaf, grad) in pending.items():
-        if targets is None or key in wanted:
-            found[key] = leaf, _run_hooks(leaf, grad)
-    return found
+    def pass_on(self, node: Backward, i: int, grad: Gradient, private: bool) -> None:
+        if context.detects_anomalies:
+            values = grad.rows if isinstance(grad, SparseRows) else grad
+            self.returned_nan.append((node, anomaly.has_nan(values)))
+        self.send(node.edges[i], grad, private)
+
+
+def _is_apart(first: Gradient, second: Gradient) -> bool:
+    return is_tensor(first) and is_tensor(second) and first._storage is not second._storage
 
 
 def _checked_seed(output: Tensor, gradient: Tensor | None) -> Tensor:
@@ -135,8 +215,10 @@ def _leading_to(wanted: set[int], nodes: list[Backward]) -> set[int]:
     return useful
 
 
-def _conform(grad: Tensor, edge: Edge) -> Tensor:
+def _conform(grad: Gradient, edge: Edge) -> Gradient:
     """Undoes the broadcasting and the cast that an operand went through."""
+    if isinstance(grad, SparseRows):
+        return grad.to_dense() if isinstance(edge, Backward) else grad
     expected = edge if isinstance(edge, Backward) else edge._data
     if grad._data.shape != expected.shape:
         grad = grad.sum_to_size(expected.shape)
@@ -145,25 +227,29 @@ def _conform(grad: Tensor, edge: Edge) -> Tensor:
     return grad
 
 
-def _run_hooks(edge: Edge, grad: Tensor) -> Tensor:
+def _run_hooks(arrival: Arrival) -> Arrival:
+    edge, grad, _ = arrival
     hooks = edge.hooks if isinstance(edge, Backward) else edge._hooks
-    for hook in list(hooks.values()) if hooks else ():
+    if not hooks:
+        return arrival
+    hook: Callable[[Any], Tensor | None]
+    for _, hook in sorted(hooks.items()):
         replacement = hook(grad)
         if replacement is not None:
-            grad = replacement
-    return grad
+            if replacement.shape != grad.shape:
+                raise RuntimeError(
+                    f"a hook changed the shape of a gradient from {list(grad.shape)} "
+                    f"to {list(replacement.shape)}"
+                )
+            grad = _conform(replacement, edge)
+    return Arrival(edge, grad, private=False)
 
 
 def _check_saved(node: Backward, pullback: Pullback) -> None:
     """Refuses a pullback whose tensors were edited, and links a saved result to its history."""
     for cell in pullback.__closure__ or ():
         saved = cell.cell_contents
-        if not is_tensor(saved):
-            continue
-        if saved._storage.written_at > node.recorded_at:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: the {saved.dtype}{list(saved.shape)} saved by {node.name()}"
-            )
-        if saved._is_saved_result and context.grad_enabled and saved._grad_fn is None:
-            saved._grad_fn, saved._requires_grad = node, True
+        if is_tensor(saved):
+            node.check_unchanged(saved)
+            if saved._is_saved_result and context.grad_enabled and saved._grad_fn is None:
+                saved._grad_fn, saved._requires_grad = node, True

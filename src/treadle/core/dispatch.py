@@ -10,10 +10,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec
 
+from treadle.core import anomaly
 from treadle.core.execution import context
 from treadle.core.grad_mode import enable_grad
 from treadle.core.primitives import Primitive, Pullbacks, View
-from treadle.core.state import Backward, tick, wrap
+from treadle.core.state import RETAINING_HOOK, Backward, tick, wrap
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -57,6 +58,8 @@ def record(
     if edges:
         result._grad_fn = Backward(operation, result._data, edges, pullbacks)
         result._requires_grad = True
+        if context.detects_anomalies:
+            result._grad_fn.origin = anomaly.origin_of([result], operands)
 
 
 def needs_grad(tensor: Tensor) -> bool:
@@ -67,9 +70,17 @@ def needs_grad(tensor: Tensor) -> bool:
         with enable_grad():
             for view in tensor._path[len(base._path) :]:
                 fresh = apply(view, fresh)
-        tensor._grad_fn, tensor._requires_grad = fresh._grad_fn, fresh._requires_grad
+        adopt_history(tensor, fresh)
         tensor._viewed_at = tick()
     return tensor._requires_grad
+
+
+def adopt_history(tensor: Tensor, source: Tensor) -> None:
+    """Makes `tensor`, which was changed in place, a result of what made `source`."""
+    old, new = tensor._grad_fn, source._grad_fn
+    if old and old.hooks and RETAINING_HOOK in old.hooks and new:
+        new.hooks = {RETAINING_HOOK: old.hooks.pop(RETAINING_HOOK)}
+    tensor._grad_fn, tensor._requires_grad = new, source._requires_grad
 
 
 def custom_gradient(

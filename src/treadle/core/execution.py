@@ -66,6 +66,7 @@ class Context(threading.local):
         self.numpy = NumpyExecutor()
         self.executor: Executor = self.numpy
         self.grad_enabled = True
+        self.detects_anomalies = False
 
 
 context = Context()

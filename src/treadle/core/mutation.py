@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-from treadle.core.dispatch import apply, needs_grad
+from treadle.core.dispatch import adopt_history, apply, needs_grad
 from treadle.core.execution import context
 from treadle.core.primitives import Cast, Expand, View
 from treadle.core.state import is_tensor, tick
@@ -79,7 +79,7 @@ def _rewrite_history(target: Tensor, value: Tensor) -> None:
             "do it under treadle.no_grad()"
         )
     updated = apply(Cast(base._data.dtype), put(base, target._path[len(base._path) :], value))
-    base._grad_fn, base._requires_grad = updated._grad_fn, updated._requires_grad
+    adopt_history(base, updated)
 
 
 def _refuse_self_overlap(target: Tensor) -> None:

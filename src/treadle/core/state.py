@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeGuard
 
 import numpy as np
 
 if TYPE_CHECKING:
+    from treadle.core.anomaly import Origin
     from treadle.core.primitives import Pullbacks, Shape, View
     from treadle.core.tensor import Tensor
 
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
 # One clock orders recorded operations and in-place writes. It gives the backward loop its order,
 # and shows whether a saved tensor was edited after it was saved.
 tick = itertools.count(1).__next__
+
+# Hooks run in the order of their keys, and `retain_grad` must see what the others leave.
+RETAINING_HOOK = sys.maxsize
 
 
 class Data(Protocol):
@@ -41,7 +46,16 @@ class Storage:
 class Backward:
     """A tensor's `grad_fn`: the operation that made it, and where its gradient goes next."""
 
-    __slots__ = ("dtype", "edges", "hooks", "operation", "pullbacks", "recorded_at", "shape")
+    __slots__ = (
+        "dtype",
+        "edges",
+        "hooks",
+        "operation",
+        "origin",
+        "pullbacks",
+        "recorded_at",
+        "shape",
+    )
 
     def __init__(
         self,
@@ -54,9 +68,21 @@ class Backward:
         self.shape = result.shape
         self.dtype = result.dtype
         self.edges = edges
-        self.pullbacks: Pullbacks | None = pullbacks  # None once a backward pass has freed them
+        self.pullbacks: Pullbacks | None = pullbacks  # None once released
         self.hooks: Hooks | None = None
+        self.origin: Origin | None = None  # Kept only while anomalies are being detected.
         self.recorded_at = tick()
+
+    def release(self) -> None:
+        """Frees the tensors that were saved for the backward pass."""
+        self.pullbacks = None
+
+    def check_unchanged(self, saved: Tensor) -> None:
+        if saved._storage.written_at > self.recorded_at:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: the {saved.dtype}{list(saved.shape)} saved by {self.name()}"
+            )
 
     def name(self) -> str:
         name = getattr(self.operation, "__name__", type(self.operation).__name__)

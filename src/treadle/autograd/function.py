@@ -1,0 +1,212 @@
+"""Operations with a gradient rule of the user's own.
+
+`forward` and `backward` are called like any other Python, so tracing sees only the primitives
+inside them, and fuses those as it would a built-in's.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import treadle
+from treadle.core.dispatch import adopt_history, needs_grad
+from treadle.core.execution import context
+from treadle.core.grad_mode import no_grad
+from treadle.core.joint import Joint
+from treadle.core.tensor import Tensor
+
+
+class FunctionCtx:
+    """What one call of `forward` leaves for `backward`. It takes any other attribute too."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Any, ...] = ()
+        self._dirty: tuple[Tensor, ...] = ()
+        self._non_differentiable: tuple[Tensor, ...] = ()
+        self._materializes_grads = True
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        """Keeps tensors as `saved_tensors`. The backward pass raises if one has been edited."""
+        for tensor in tensors:
+            if tensor is not None and not isinstance(tensor, Tensor):
+                raise TypeError(
+                    f"save_for_backward: expected tensors, got {type(tensor).__name__}; "
+                    "keep other values as attributes of ctx"
+                )
+        self.saved_tensors = tensors
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        """Declares the inputs that `forward` changed in place, and returns."""
+        self._dirty = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self._non_differentiable = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """Whether `backward` gets zeros, rather than None, for a result that was not used."""
+        self._materializes_grads = value
+
+
+class Function:
+    """Subclass it with static `forward` and `backward` methods, and call `apply`.
+
+    `forward` takes a `ctx` first, unless the subclass fills that in `setup_context`.
+    """
+
+    @staticmethod
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError("a subclass of autograd.Function must define forward")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        """One gradient per argument of `forward`, from one per result."""
+        raise NotImplementedError("a subclass of autograd.Function must define backward")
+
+    @classmethod
+    def apply(cls, *args: Any) -> Any:
+        needed = [context.grad_enabled and isinstance(x, Tensor) and needs_grad(x) for x in args]
+        ctx = FunctionCtx(tuple(needed))
+        with no_grad():
+            if cls.setup_context is Function.setup_context:
+                output = cls.forward(ctx, *args)
+            else:
+                output = cls.forward(*args)
+                cls.setup_context(ctx, args, output)
+        if not any(needed):
+            return output
+        if isinstance(output, tuple):
+            return tuple(_record(cls, ctx, args, output))
+        return _record(cls, ctx, args, (output,))[0]
+
+
+def _record(
+    function: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: Sequence[Any]
+) -> list[Any]:
+    """The outputs, each with a history if it can have one."""
+    floats = {
+        position: output
+        for position, output in enumerate(outputs)
+        if isinstance(output, Tensor)
+        and output.dtype.is_floating_point
+        and not _among(output, ctx._non_differentiable)
+    }
+    results = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
+    if not floats:
+        return results
+    operands = [arg for arg in args if isinstance(arg, Tensor)]
+    rule = _Rule(function, ctx, args, outputs, floats)
+    joint = Joint(function, operands, list(floats.values()), rule)
+    for position, output in floats.items():
+        if _among(output, ctx._dirty):
+            if output._base is not None or (output._requires_grad and output._grad_fn is None):
+                raise RuntimeError("mark_dirty: cannot change a view, or a leaf that requires grad")
+            adopt_history(output, joint.attach(position, output))
+            results[position] = output
+        elif any(output._storage is operand._storage for operand in operands):
+            # A write to an alias of an input would change that input behind its history's back.
+            results[position] = joint.attach(position, output.detach().clone())
+        else:
+            results[position] = joint.attach(position, output)
+    return results
+
+
+def _among(tensor: object, tensors: Sequence[object]) -> bool:
+    return any(tensor is other for other in tensors)
+
+
+class _Rule:
+    """A user's `backward` as a joint pullback. Of the call's tensors it holds only those saved."""
+
+    def __init__(
+        self,
+        function: type[Function],
+        ctx: FunctionCtx,
+        args: Sequence[Any],
+        outputs: Sequence[Any],
+        floats: dict[int, Tensor],
+    ) -> None:
+        self.function = function
+        self.ctx = ctx
+        self.arg_shapes = [arg.shape if isinstance(arg, Tensor) else None for arg in args]
+        self.zeros = [_zeros_like(output) for output in outputs]
+        self.saved = ctx.saved_tensors
+        made = {id(x): position for position, x in floats.items() if not _among(x, args)}
+        self.saved_positions = [made.get(id(tensor)) for tensor in self.saved]
+
+    def __call__(self, joint: Joint, arrived: dict[int, Tensor]) -> list[Tensor | None]:
+        for tensor in self.saved:
+            if tensor is not None:
+                joint.check_unchanged(tensor)
+        grads = [
+            zeros() if i not in arrived and self.ctx._materializes_grads else arrived.get(i)
+            for i, zeros in enumerate(self.zeros)
+        ]
+        # Saved results get their history only for this call: kept, it would be a cycle.
+        self.ctx.saved_tensors = tuple(
+            tensor if position is None else joint.attach(position, tensor)
+            for tensor, position in zip(self.saved, self.saved_positions)
+        )
+        try:
+            returned = self.function.backward(self.ctx, *grads)
+        finally:
+            self.ctx.saved_tensors = self.saved
+        return self.checked(joint.name(), returned if isinstance(returned, tuple) else (returned,))
+
+    def checked(self, name: str, grads: tuple[Any, ...]) -> list[Tensor | None]:
+        """The gradients of the arguments that are tensors."""
+        count = len(self.arg_shapes)
+        if len(grads) < count or any(extra is not None for extra in grads[count:]):
+            raise RuntimeError(f"{name} returned {len(grads)} gradients for {count} arguments")
+        for position, (grad, shape) in enumerate(zip(grads, self.arg_shapes)):
+            if grad is None:
+                continue
+            if shape is None:
+                raise RuntimeError(f"{name} returned a gradient for non-tensor argument {position}")
+            if not isinstance(grad, Tensor):
+                raise TypeError(f"{name} returned a {type(grad).__name__} as gradient {position}")
+            if self.ctx.needs_input_grad[position] and not _expands_to(shape, grad.shape):
+                raise RuntimeError(
+                    f"{name} returned a gradient of shape {list(grad.shape)} "
+                    f"for argument {position}, of shape {list(shape)}"
+                )
+        return [grad for grad, shape in zip(grads, self.arg_shapes) if shape is not None]
+
+
+def _zeros_like(output: object) -> Callable[[], Tensor | None]:
+    """Makes zeros of the output's type on demand, without keeping the output alive."""
+    if not isinstance(output, Tensor):
+        return lambda: None
+    return functools.partial(treadle.zeros, output.shape, dtype=output.dtype)
+
+
+def _expands_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target))
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a `backward` that is not tensor code: differentiating it raises, and is not zero."""
+
+    class OnceDifferentiable(Function):
+        @staticmethod
+        def forward(_: Any, ctx: FunctionCtx, count: int, *tensors: Any) -> Any:
+            return backward(ctx, *tensors[:count])
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Any) -> Any:
+            raise RuntimeError(
+                "trying to differentiate twice a function that was marked with @once_differentiable"
+            )
+
+    @functools.wraps(backward)
+    def guarded(ctx: FunctionCtx, *grads: Any) -> Any:
+        return OnceDifferentiable.apply(ctx, len(grads), *grads, *ctx.saved_tensors)
+
+    return guarded

@@ -1,0 +1,70 @@
+"""Functions that see, and may replace, a tensor's gradient as the backward pass reaches it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+from treadle.core.backward import accumulate
+from treadle.core.dispatch import needs_grad
+from treadle.core.state import RETAINING_HOOK, tick
+
+if TYPE_CHECKING:
+    from treadle.core.state import Hooks
+    from treadle.core.tensor import Tensor
+
+
+class RemovableHandle:
+    """Adds `hook` to `hooks`, after those already there, until `remove` or the end of a block."""
+
+    def __init__(self, hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
+        self.hooks = hooks
+        self.id = tick()
+        hooks[self.id] = hook
+
+    def remove(self) -> None:
+        self.hooks.pop(self.id, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def register_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+    """Calls `hook` with each gradient of `tensor`. A result other than None replaces it."""
+    return RemovableHandle(_hooks_of(tensor, "register_hook"), hook)
+
+
+def retain_grad(tensor: Tensor) -> None:
+    """Makes backward passes fill the `.grad` of a tensor that is not a leaf."""
+    hooks = _hooks_of(tensor, "retain_grad")
+    if tensor._grad_fn is None:
+        return
+    reference = weakref.ref(tensor)  # The tensor holds its history, and that holds this hook.
+
+    def retain(grad: Tensor) -> None:
+        if (owner := reference()) is not None:
+            accumulate(owner, grad)
+
+    hooks[RETAINING_HOOK] = retain
+
+
+def retains_grad(tensor: Tensor) -> bool:
+    node = tensor._grad_fn if needs_grad(tensor) else None
+    return node is not None and RETAINING_HOOK in (node.hooks or ())
+
+
+def _hooks_of(tensor: Tensor, call: str) -> Hooks:
+    if not needs_grad(tensor):
+        raise RuntimeError(f"{call}: the tensor does not require grad")
+    node = tensor._grad_fn
+    if node is not None:
+        if node.hooks is None:
+            node.hooks = {}
+        return node.hooks
+    if tensor._hooks is None:
+        tensor._hooks = {}
+    return tensor._hooks

@@ -1,0 +1,64 @@
+"""History for an operation that has several results and finds all its gradients at once.
+
+Each result's `grad_fn` is an `Outlet`. The outlets lead to one `Joint`, which the backward loop
+visits after them, with whatever gradients they received.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from treadle.core import anomaly
+from treadle.core.dispatch import needs_grad
+from treadle.core.execution import context
+from treadle.core.state import Backward, wrap
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+# From the gradients that arrived, by the position of their result, to one gradient per operand.
+JointPullback: TypeAlias = "Callable[[Joint, dict[int, Tensor]], Sequence[Tensor | None]]"
+
+
+class Joint(Backward):
+    __slots__ = ("differentiated", "pullback")
+
+    def __init__(
+        self,
+        operation: object,
+        operands: Sequence[Tensor],
+        results: Sequence[Tensor],
+        pullback: JointPullback,
+    ) -> None:
+        """There must be at least one result. `attach` then gives each its history."""
+        self.differentiated = [i for i, operand in enumerate(operands) if needs_grad(operand)]
+        edges = [operands[i]._grad_fn or operands[i] for i in self.differentiated]
+        super().__init__(operation, results[0]._data, edges, ())
+        self.pullback: JointPullback | None = pullback
+        if context.detects_anomalies:
+            self.origin = anomaly.origin_of(results, operands)
+
+    def attach(self, position: int, result: Tensor) -> Tensor:
+        """An alias of `result` whose gradient arrives here as number `position`."""
+        alias = wrap(result._data, result._storage, result._path)
+        alias._grad_fn, alias._requires_grad = Outlet(self, position, result), True
+        return alias
+
+    def pull(self, grads: dict[int, Tensor]) -> list[Tensor | None]:
+        """The gradient, if any, along each edge."""
+        assert self.pullback is not None
+        pulled = self.pullback(self, grads)
+        return [pulled[i] for i in self.differentiated]
+
+    def release(self) -> None:
+        self.pullbacks = self.pullback = None
+
+
+class Outlet(Backward):
+    __slots__ = ("joint", "position")
+
+    def __init__(self, joint: Joint, position: int, result: Tensor) -> None:
+        super().__init__(joint.operation, result._data, [joint], ())
+        self.joint = joint
+        self.position = position

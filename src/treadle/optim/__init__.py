@@ -1,0 +1,20 @@
+"""Optimizers and learning-rate schedules. They are plain tensor code, which the compiler fuses."""
+
+from treadle.optim.adagrad import Adagrad
+from treadle.optim.adam import Adam, AdamW, SparseAdam
+from treadle.optim.optimizer import Optimizer
+from treadle.optim.radam import RAdam, Ranger
+from treadle.optim.rmsprop import RMSprop
+from treadle.optim.sgd import SGD
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "Ranger",
+    "SparseAdam",
+]

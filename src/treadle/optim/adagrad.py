@@ -1,0 +1,84 @@
+"""Adagrad: each step is divided by the root of the sum of all squared gradients so far."""
+
+from __future__ import annotations
+
+from treadle.core.sparse import SparseRows
+from treadle.core.tensor import Tensor
+from treadle.optim.elementwise import (
+    ElementwiseOptimizer,
+    buffer,
+    counter,
+    penalized,
+    settings,
+    update_rows,
+)
+from treadle.optim.optimizer import Group, Params, State
+
+
+def adagrad(
+    parameter: Tensor,
+    grad: Tensor,
+    squares: Tensor,
+    *,
+    step: Tensor,
+    lr: float,
+    lr_decay: float,
+    weight_decay: float,
+    eps: float,
+    maximize: bool,
+) -> None:
+    size = lr / (1 + step * lr_decay)
+    step.add_(1)
+    grad = penalized(grad, parameter, weight_decay, maximize)
+    squares.add_(grad * grad)
+    parameter.sub_(size * grad / (squares.sqrt() + eps))
+
+
+class Adagrad(ElementwiseOptimizer):
+    _takes_sparse = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "lr_decay": lr_decay,
+            "weight_decay": weight_decay,
+            "initial_accumulator_value": initial_accumulator_value,
+            "eps": eps,
+            "maximize": maximize,
+            "differentiable": differentiable,
+        }
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        for parameter in param_group["params"]:
+            self._squares(parameter, param_group)
+
+    def _squares(self, parameter: Tensor, group: Group) -> Tensor:
+        return buffer(self.state[parameter], "sum", parameter, group["initial_accumulator_value"])
+
+    def _update(
+        self, parameter: Tensor, grad: Tensor | SparseRows, state: State, group: Group
+    ) -> None:
+        squares = self._squares(parameter, group)
+        options = settings(group, "lr", "lr_decay", "weight_decay", "eps", "maximize")
+        options["step"] = counter(state)
+        if not isinstance(grad, SparseRows):
+            adagrad(parameter, grad, squares, **options)
+        elif group["weight_decay"] == 0:
+            update_rows(adagrad, parameter, grad, squares, **options)
+        else:  # Rows without a gradient move too.
+            adagrad(parameter, grad.to_dense(), squares, **options)

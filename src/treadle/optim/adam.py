@@ -1,0 +1,190 @@
+"""Adam, AdamW, and the variant that leaves idle rows of a table alone."""
+
+from __future__ import annotations
+
+from treadle.core.sparse import SparseRows
+from treadle.core.tensor import Tensor
+from treadle.optim.elementwise import (
+    ElementwiseOptimizer,
+    buffer,
+    counter,
+    penalized,
+    settings,
+    store,
+    update_rows,
+)
+from treadle.optim.optimizer import Group, Params, State
+
+Pair = tuple[float, float]
+
+
+def moments(state: State, parameter: Tensor) -> tuple[Tensor, Tensor]:
+    return buffer(state, "exp_avg", parameter), buffer(state, "exp_avg_sq", parameter)
+
+
+def update_moments(grad: Tensor, mean: Tensor, mean_square: Tensor, betas: Pair) -> None:
+    store(mean, betas[0] * mean + (1 - betas[0]) * grad)
+    store(mean_square, betas[1] * mean_square + (1 - betas[1]) * grad * grad)
+
+
+def corrections(step: Tensor, betas: Pair) -> tuple[Tensor, Tensor]:
+    """By what factors the mean and the root mean square fall short, for having started at zero."""
+    return 1 - betas[0] ** step, (1 - betas[1] ** step).sqrt()
+
+
+def descend(
+    parameter: Tensor, change: Tensor, decay: Tensor | float | None, clip: Pair | None = None
+) -> None:
+    """Shrinks the parameter by the fraction `decay`, subtracts `change`, and clamps it."""
+    moved = (parameter if decay is None else parameter * (1 - decay)) - change
+    parameter.copy_(moved if clip is None else moved.clamp(*clip))
+
+
+def adam(
+    parameter: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    mean_square: Tensor,
+    peak_square: Tensor | None,
+    step: Tensor,
+    *,
+    lr: float,
+    betas: Pair,
+    eps: float,
+    weight_decay: float,
+    decoupled_weight_decay: bool,
+    maximize: bool,
+    bias_correction: bool,
+    clip: Pair | None,
+) -> None:
+    step.add_(1)
+    grad = penalized(grad, parameter, 0 if decoupled_weight_decay else weight_decay, maximize)
+    update_moments(grad, mean, mean_square, betas)
+    if peak_square is not None:
+        mean_square = peak_square.copy_(peak_square.maximum(mean_square))
+    # The corrections go into the scalars, which leaves one root and one division per element.
+    first, second = corrections(step, betas) if bias_correction else (1, 1)
+    change = (lr * second / first) * mean / (mean_square.sqrt() + eps * second)
+    descend(parameter, change, lr * weight_decay if decoupled_weight_decay else None, clip)
+
+
+def sparse_adam(
+    rows: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    mean_square: Tensor,
+    *,
+    step: Tensor,
+    lr: float,
+    betas: Pair,
+    eps: float,
+    maximize: bool,
+) -> None:
+    """As in PyTorch, `eps` joins the root before its correction here, and after it in Adam."""
+    update_moments(-grad if maximize else grad, mean, mean_square, betas)
+    first, second = corrections(step.add_(1), betas)
+    rows.sub_((lr * second / first) * mean / (mean_square.sqrt() + eps))
+
+
+class Adam(ElementwiseOptimizer):
+    """Beyond PyTorch's: `bias_correction` can be off, and `clip=(low, high)` clamps the weights."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        bias_correction: bool = True,
+        clip: Pair | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "differentiable": differentiable,
+            "decoupled_weight_decay": decoupled_weight_decay,
+            "bias_correction": bias_correction,
+            "clip": clip,
+        }
+        super().__init__(params, defaults)
+
+    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        peak_square = buffer(state, "max_exp_avg_sq", parameter) if group["amsgrad"] else None
+        adam(
+            parameter,
+            grad,
+            *moments(state, parameter),
+            peak_square,
+            counter(state),
+            **settings(group, "lr", "betas", "eps", "weight_decay", "decoupled_weight_decay"),
+            **settings(group, "maximize", "bias_correction", "clip"),
+        )
+
+
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the weights directly, and not through the gradient."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        bias_correction: bool = True,
+        clip: Pair | None = None,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            differentiable=differentiable,
+            decoupled_weight_decay=True,
+            bias_correction=bias_correction,
+            clip=clip,
+        )
+
+
+class SparseAdam(ElementwiseOptimizer):
+    """Adam for `sparse=True` tables. A row and its moments change only when it is looked up."""
+
+    _takes_dense = False
+    _takes_sparse = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "maximize": maximize})
+
+    def _update(self, parameter: Tensor, grad: SparseRows, state: State, group: Group) -> None:
+        options = settings(group, "lr", "betas", "eps", "maximize")
+        update_rows(
+            sparse_adam, parameter, grad, *moments(state, parameter), step=counter(state), **options
+        )

@@ -1,0 +1,139 @@
+"""What all optimizers share: groups of parameters with their settings, and state to save."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import treadle
+from treadle.core.sparse import SparseRows
+from treadle.core.tensor import Tensor
+
+Group: TypeAlias = dict[str, Any]
+State: TypeAlias = dict[str, Any]
+Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
+
+
+class Optimizer:
+    """The base class. A subclass passes its default settings, and defines `step`."""
+
+    def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
+        if isinstance(params, Tensor):
+            raise TypeError("an optimizer takes an iterable of tensors or dicts, not one tensor")
+        self.defaults = defaults
+        self.state: defaultdict[Tensor, State] = defaultdict(dict)
+        self.param_groups: list[Group] = []
+        _refuse_unordered(params)
+        groups: list[Any] = list(params)
+        if not groups:
+            raise ValueError("optimizer got an empty parameter list")
+        for group in groups if isinstance(groups[0], dict) else [{"params": groups}]:
+            self.add_param_group(group)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds `param_group["params"]`, with the defaults for any setting that it lacks."""
+        if not isinstance(param_group, dict):
+            raise TypeError(f"a parameter group must be a dict, not {type(param_group).__name__}")
+        given = param_group["params"]
+        _refuse_unordered(given)
+        params: list[Any] = [given] if isinstance(given, Tensor) else list(given)
+        if params and all(isinstance(entry, tuple) for entry in params):
+            param_group["param_names"] = [name for name, _ in params]
+            params = [parameter for _, parameter in params]
+        taken = set(map(id, self._parameters()))
+        for parameter in params:
+            if not isinstance(parameter, Tensor):
+                raise TypeError(f"can only optimize tensors, not {type(parameter).__name__}")
+            if not (parameter.is_leaf or parameter.retains_grad):
+                raise ValueError("can't optimize a non-leaf Tensor")
+            if id(parameter) in taken:
+                raise ValueError("some parameters appear in more than one parameter group")
+        param_group["params"] = params
+        for name, default in self.defaults.items():
+            param_group.setdefault(name, default)
+        self._check_settings(param_group)
+        self.param_groups.append(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the parameters. `closure`, if given, works out the gradients and the loss."""
+        raise NotImplementedError
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if set_to_none:
+                    parameter.grad = None
+                elif isinstance(grad := parameter.grad, SparseRows):
+                    parameter.grad = SparseRows(grad.indices[:0], grad.rows[:0], grad.height)
+                elif grad is not None:
+                    parameter.grad = (grad.detach() if grad.requires_grad else grad).zero_()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings and the live state, with each parameter replaced by its position."""
+        positions = {id(parameter): i for i, parameter in enumerate(self._parameters())}
+        return {
+            "state": {positions.get(id(key), key): dict(own) for key, own in self.state.items()},
+            "param_groups": [
+                {**group, "params": [positions[id(parameter)] for parameter in group["params"]]}
+                for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes a copy of a `state_dict`. One that does not fit raises, and changes nothing."""
+        saved_groups = copy.deepcopy(state_dict["param_groups"])
+        saved_sizes = [len(group["params"]) for group in saved_groups]
+        sizes = [len(group["params"]) for group in self.param_groups]
+        if saved_sizes != sizes:
+            raise ValueError(
+                f"load_state_dict: the saved parameter groups have sizes {saved_sizes}, "
+                f"and the optimizer's have {sizes}"
+            )
+        positions = [position for group in saved_groups for position in group["params"]]
+        parameters = dict(zip(positions, self._parameters()))
+        state = {}
+        for key, saved in state_dict["state"].items():
+            if key in parameters:
+                state[parameters[key]] = self._restored(saved, parameters[key], key)
+            else:
+                state[key] = copy.deepcopy(saved)
+        groups = [
+            {**group, **saved, "params": group["params"]}
+            for group, saved in zip(self.param_groups, saved_groups)
+        ]
+        for group in groups:
+            self._check_settings(group)
+        self.state.clear()
+        self.state.update(state)
+        for group, loaded in zip(self.param_groups, groups):
+            group.update(loaded)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)  # Subclasses written for PyTorch extend this.
+
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__} ("]
+        for number, group in enumerate(self.param_groups):
+            lines.append(f"Parameter Group {number}")
+            lines += [f"    {name}: {group[name]}" for name in sorted(group) if name != "params"]
+        return "\n".join([*lines, ")"])
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _check_settings(self, group: Group) -> None:
+        """Raises if the optimizer cannot work with the group's settings."""
+
+    def _restored(self, saved: State, parameter: Tensor, position: int) -> State:
+        state = copy.deepcopy(saved)
+        for name, value in state.items():
+            if isinstance(value, Tensor) and value.is_floating_point():
+                state[name] = value.to(treadle.float64 if name == "step" else parameter.dtype)
+        return state
+
+
+def _refuse_unordered(params: object) -> None:
+    if isinstance(params, set | frozenset):
+        raise TypeError("optimizer parameters need an order that is the same in each run: no sets")

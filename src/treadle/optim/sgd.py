@@ -1,0 +1,92 @@
+"""Stochastic gradient descent, with momentum."""
+
+from __future__ import annotations
+
+from treadle.core.sparse import SparseRows
+from treadle.core.tensor import Tensor
+from treadle.optim.elementwise import (
+    ElementwiseOptimizer,
+    buffer,
+    counter,
+    penalized,
+    settings,
+    store,
+    update_rows,
+)
+from treadle.optim.optimizer import Group, Params, State
+
+
+def sgd(
+    parameter: Tensor,
+    grad: Tensor,
+    velocity: Tensor | None = None,
+    step: Tensor | None = None,
+    *,
+    lr: float,
+    momentum: float,
+    dampening: float,
+    weight_decay: float,
+    nesterov: bool,
+    maximize: bool,
+) -> None:
+    """`step` is needed only for dampening, which spares the first gradient."""
+    grad = penalized(grad, parameter, weight_decay, maximize)
+    direction = grad
+    if velocity is not None:
+        push = grad if step is None else (1 - dampening * (step.add_(1) > 1).double()) * grad
+        store(velocity, momentum * velocity + push)
+        direction = grad + momentum * velocity if nesterov else velocity
+    parameter.sub_(lr * direction)
+
+
+class SGD(ElementwiseOptimizer):
+    _takes_sparse = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+            "differentiable": differentiable,
+        }
+        super().__init__(params, defaults)
+
+    def _check_settings(self, group: Group) -> None:
+        super()._check_settings(group)
+        if group["nesterov"] and (group["momentum"] <= 0 or group["dampening"] != 0):
+            raise ValueError("SGD: Nesterov momentum requires a momentum and zero dampening")
+
+    def _update(
+        self, parameter: Tensor, grad: Tensor | SparseRows, state: State, group: Group
+    ) -> None:
+        options = settings(
+            group, "lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize"
+        )
+        velocity = step = None
+        if group["momentum"] != 0:
+            if group["dampening"] != 0:
+                # State from PyTorch has no count, but its buffer shows that a step was taken.
+                step = counter(state, initial=state.get("momentum_buffer") is not None)
+            velocity = buffer(state, "momentum_buffer", parameter)
+        if not isinstance(grad, SparseRows):
+            sgd(parameter, grad, velocity, step, **options)
+        elif velocity is None and group["weight_decay"] == 0:
+            update_rows(sgd, parameter, grad, **options)
+        else:  # Rows without a gradient move too.
+            sgd(parameter, grad.to_dense(), velocity, step, **options)
