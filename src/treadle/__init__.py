@@ -1,5 +1,295 @@
 """PyTorch-style tensors and autodiff that compile a whole training step to one native call."""
 
-from treadle.core.tensor import Tensor
+import importlib as _importlib
+import typing as _typing
+from math import e, inf, nan, pi
 
-__all__ = ["Tensor"]
+from treadle.core import dtypes as _dtypes
+from treadle.core import random as _random
+from treadle.core.devices import Device
+from treadle.core.dtypes import (
+    float32,
+    float64,
+    get_default_dtype,
+    int8,
+    int16,
+    int32,
+    int64,
+    promote_types,
+    set_default_dtype,
+    uint8,
+)
+from treadle.core.functions import conversion as _conversion
+from treadle.core.functions.arguments import Size
+from treadle.core.functions.arithmetic import (
+    abs,
+    add,
+    addcdiv,
+    addcmul,
+    ceil,
+    div,
+    floor,
+    floor_divide,
+    fmod,
+    frac,
+    lerp,
+    mul,
+    neg,
+    positive,
+    pow,
+    reciprocal,
+    remainder,
+    round,
+    rsqrt,
+    sign,
+    sqrt,
+    square,
+    sub,
+    trunc,
+)
+from treadle.core.functions.comparison import (
+    allclose,
+    bitwise_and,
+    bitwise_left_shift,
+    bitwise_not,
+    bitwise_or,
+    bitwise_right_shift,
+    bitwise_xor,
+    clamp,
+    clamp_max,
+    clamp_min,
+    eq,
+    equal,
+    ge,
+    gt,
+    isclose,
+    isfinite,
+    isinf,
+    isnan,
+    le,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+    lt,
+    masked_fill,
+    maximum,
+    minimum,
+    nan_to_num,
+    ne,
+    relu,
+    where,
+)
+from treadle.core.functions.contractions import (
+    addmm,
+    baddbmm,
+    bmm,
+    dot,
+    einsum,
+    matmul,
+    mm,
+    mv,
+    outer,
+    tensordot,
+)
+from treadle.core.functions.conversion import clone, from_dlpack, set_default_tensor_type
+from treadle.core.functions.counting import bincount, repeat_interleave, unique
+from treadle.core.functions.creation import (
+    arange,
+    as_tensor,
+    empty,
+    empty_like,
+    eye,
+    from_numpy,
+    full,
+    full_like,
+    linspace,
+    logspace,
+    ones,
+    ones_like,
+    tensor,
+    zeros,
+    zeros_like,
+)
+from treadle.core.functions.indexing import (
+    gather,
+    index_add,
+    index_copy,
+    index_fill,
+    index_select,
+    masked_select,
+    nonzero,
+    scatter,
+    scatter_add,
+    take,
+    take_along_dim,
+)
+from treadle.core.functions.joining import (
+    cat,
+    column_stack,
+    flip,
+    hstack,
+    roll,
+    stack,
+    tile,
+    vstack,
+)
+from treadle.core.functions.matrices import diag, diag_embed, trace, tril, triu
+from treadle.core.functions.ordering import (
+    argmax,
+    argmin,
+    argsort,
+    bucketize,
+    kthvalue,
+    max,
+    median,
+    min,
+    searchsorted,
+    sort,
+    topk,
+)
+from treadle.core.functions.promotion import result_type
+from treadle.core.functions.reductions import (
+    all,
+    amax,
+    amin,
+    any,
+    cdist,
+    count_nonzero,
+    dist,
+    log_softmax,
+    logsumexp,
+    mean,
+    nanmean,
+    nansum,
+    norm,
+    prod,
+    softmax,
+    std,
+    sum,
+    var,
+)
+from treadle.core.functions.sampling import (
+    bernoulli,
+    multinomial,
+    normal,
+    rand,
+    rand_like,
+    randint,
+    randint_like,
+    randn,
+    randn_like,
+    randperm,
+)
+from treadle.core.functions.scans import cumprod, cumsum, diff
+from treadle.core.functions.subscripts import index_put
+from treadle.core.functions.transcendental import (
+    acos,
+    asin,
+    atan,
+    atan2,
+    atanh,
+    cos,
+    cosh,
+    deg2rad,
+    erf,
+    exp,
+    exp2,
+    expm1,
+    log,
+    log1p,
+    log2,
+    log10,
+    logaddexp,
+    logit,
+    rad2deg,
+    sigmoid,
+    sin,
+    sinh,
+    tan,
+    tanh,
+    xlogy,
+)
+from treadle.core.functions.views import (
+    atleast_1d,
+    atleast_2d,
+    broadcast_shapes,
+    broadcast_tensors,
+    broadcast_to,
+    chunk,
+    diagonal,
+    flatten,
+    meshgrid,
+    movedim,
+    narrow,
+    permute,
+    ravel,
+    reshape,
+    select,
+    split,
+    squeeze,
+    t,
+    transpose,
+    unbind,
+    unflatten,
+    unsqueeze,
+)
+from treadle.core.grad_mode import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    no_grad,
+    set_grad_enabled,
+)
+from treadle.core.identity import detach
+from treadle.core.printing import set_printoptions
+from treadle.core.random import (
+    Generator,
+    get_rng_state,
+    initial_seed,
+    manual_seed,
+    seed,
+    set_rng_state,
+)
+from treadle.core.state import is_tensor
+from treadle.core.tensor import Tensor
+from treadle.core.threads import get_num_threads, set_num_threads
+
+if _typing.TYPE_CHECKING:
+    from treadle.compiler.compiled import compile
+
+__version__ = "0.1.0"
+
+device, dtype, finfo, iinfo = Device, _dtypes.DType, _dtypes.FloatInfo, _dtypes.IntegerInfo
+bool, short, int, long, float, double = _dtypes.bool_, int16, int32, int64, float32, float64
+BoolTensor, ByteTensor = _conversion.KINDS[bool], _conversion.KINDS[uint8]
+CharTensor, ShortTensor = _conversion.KINDS[int8], _conversion.KINDS[int16]
+IntTensor, LongTensor = _conversion.KINDS[int32], _conversion.KINDS[int64]
+FloatTensor, DoubleTensor = _conversion.KINDS[float32], _conversion.KINDS[float64]
+contiguous_format, preserve_format = _conversion.MemoryFormat
+default_generator = _random.get_default_generator()
+
+newaxis = None
+
+absolute, negative, subtract, multiply, divide, true_divide = abs, neg, sub, mul, div, div
+arccos, arcsin, arctan, arctan2, arctanh = acos, asin, atan, atan2, atanh
+greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
+clip, moveaxis, swapaxes, concat, concatenate = clamp, movedim, transpose, cat, cat
+numel, is_floating_point, is_complex = Tensor.numel, Tensor.is_floating_point, Tensor.is_complex
+relu_, sigmoid_, tanh_, clamp_ = Tensor.relu_, Tensor.sigmoid_, Tensor.tanh_, Tensor.clamp_
+
+# These names, and all submodules, load on first use: importing treadle does not load LLVM.
+_LAZY = {
+    "compile": "treadle.compiler.compiled",
+}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _LAZY:
+        return getattr(_importlib.import_module(_LAZY[name]), name)
+    try:
+        return _importlib.import_module(f"{__name__}.{name}")
+    except ModuleNotFoundError as error:
+        if error.name != f"{__name__}.{name}":
+            raise
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -52,6 +52,15 @@ def dtype_of(numpy: np.dtype[Any]) -> DType:
     return BY_NUMPY[numpy]
 
 
+def as_dtype(name: str, given: object) -> DType:
+    """`given`, or the type that Python's `bool`, `int` or `float` stands for."""
+    if isinstance(given, DType):
+        return given
+    if given is bool or given is int or given is float:
+        return {bool: bool_, int: int64, float: float64}[given]
+    raise TypeError(f"{name}: expected a treadle dtype, got {given!r}")
+
+
 def get_default_dtype() -> DType:
     return _default
 
@@ -65,6 +74,36 @@ def set_default_dtype(d: DType) -> None:
 
 def promote_types(type1: DType, type2: DType) -> DType:
     """The smallest type that holds both, except that any float outranks any integer."""
+    if type1 is type2:
+        return type1
     if type1.category != type2.category:
         return type1 if type1.category > type2.category else type2
     return BY_NUMPY[np.promote_types(type1.numpy, type2.numpy)]
+
+
+class FloatInfo:
+    """The limits of a floating-point type, as Python numbers."""
+
+    def __init__(self, type: DType | None = None) -> None:
+        dtype = as_dtype("finfo", type or _default)
+        if not dtype.is_floating_point:
+            raise TypeError(f"finfo: expected a floating-point type, got {dtype}; use iinfo")
+        limits = np.finfo(dtype.numpy)
+        self.dtype = dtype.name
+        self.bits = limits.bits
+        self.eps = float(limits.eps)
+        self.min, self.max = float(limits.min), float(limits.max)
+        self.tiny = self.smallest_normal = float(limits.smallest_normal)
+        self.resolution = 10.0**-limits.precision
+
+
+class IntegerInfo:
+    """The limits of an integer type."""
+
+    def __init__(self, type: DType) -> None:
+        dtype = as_dtype("iinfo", type)
+        if dtype.category != 1:
+            raise TypeError(f"iinfo: expected an integer type, got {dtype}")
+        limits = np.iinfo(dtype.numpy)
+        self.dtype = dtype.name
+        self.bits, self.min, self.max = limits.bits, limits.min, limits.max

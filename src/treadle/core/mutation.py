@@ -6,9 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
+import numpy as np
+
 from treadle.core.dispatch import adopt_history, apply, needs_grad
 from treadle.core.execution import context
-from treadle.core.primitives import Cast, Expand, View
+from treadle.core.layout import overlap_in_part, repeats_elements
+from treadle.core.primitives import Cast, Expand, Scatter, View
 from treadle.core.state import is_tensor, tick
 
 if TYPE_CHECKING:
@@ -42,6 +45,18 @@ def write(target: Tensor, value: Tensor) -> Tensor:
     return target
 
 
+def scatter_into(scatter: Scatter, table: Tensor, index: Tensor, values: Tensor) -> None:
+    """Scatters in place. Eagerly and without gradients, it costs only the rows that it touches."""
+    has_history = context.grad_enabled and (needs_grad(table) or needs_grad(values))
+    if has_history or context.executor is not context.numpy:
+        write(table, apply(scatter, table, index, values))
+        return
+    _refuse_self_overlap(table)
+    with np.errstate(all="ignore"):
+        scatter.update(*[context.numpy.read(x, "scatter") for x in (table, index, values)])
+    table._storage.written_at = tick()
+
+
 def in_place(
     function: Callable[Concatenate[Tensor, Parameters], Tensor],
 ) -> Callable[Concatenate[Tensor, Parameters], Tensor]:
@@ -50,20 +65,25 @@ def in_place(
 
     @functools.wraps(function)
     def update(target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        operands = [x for x in (target, *args, *kwargs.values()) if is_tensor(x)]
+        for x in operands:
+            if x._storage is target._storage and x is not target and overlap_in_part(x, target):
+                raise RuntimeError(
+                    f"{name}: some elements of an operand and of the written-to tensor refer to a "
+                    "single memory location; clone() the operand first"
+                )
         source = target
-        if context.grad_enabled and any(
-            is_tensor(x) and needs_grad(x) for x in (target, *args, *kwargs.values())
-        ):
+        if context.grad_enabled and any(map(needs_grad, operands)):
             # The gradient may need the value that is about to be overwritten.
             source = apply(Cast(target._data.dtype), target)
             args = tuple(source if x is target else x for x in args)
         value = function(source, *args, **kwargs)
-        if value.shape != target.shape:
+        if value._data.shape != target._data.shape:
             raise RuntimeError(
                 f"{name}: the result's shape {list(value.shape)} does not match "
                 f"the tensor's {list(target.shape)}"
             )
-        if value.dtype.category > target.dtype.category:
+        if value._data.dtype != target._data.dtype and value.dtype.category > target.dtype.category:
             raise RuntimeError(f"{name}: cannot store a {value.dtype} result in {target.dtype}")
         return write(target, value)
 
@@ -83,8 +103,7 @@ def _rewrite_history(target: Tensor, value: Tensor) -> None:
 
 
 def _refuse_self_overlap(target: Tensor) -> None:
-    layout = context.executor.layout(target)
-    if layout.size and any(n > 1 and not step for n, step in zip(layout.shape, layout.strides)):
+    if repeats_elements(target):
         raise RuntimeError(
             "more than one element of the written-to tensor refers to a single memory location; "
             "clone() it first"

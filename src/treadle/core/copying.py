@@ -1,0 +1,40 @@
+"""`copy.deepcopy` and `pickle` of tensors. Both keep the class, `requires_grad` and attributes."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle.core.execution import context
+from treadle.core.functions.creation import tensor as copy_of
+from treadle.core.state import TensorState
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+def deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    if not tensor.is_leaf:
+        raise RuntimeError("only leaf tensors can be deep-copied; detach() this one first")
+    memo[id(tensor)] = result = rebuild(type(tensor), tensor, tensor.requires_grad)
+    context.executor.set_grad(result, copy.deepcopy(tensor.grad, memo))
+    vars(result).update(copy.deepcopy(_attributes(tensor), memo))
+    return result
+
+
+def pickled(tensor: Tensor) -> tuple[Any, ...]:
+    values = context.executor.read(tensor, "pickling")
+    return rebuild, (type(tensor), values, tensor.requires_grad), _attributes(tensor)
+
+
+def rebuild(kind: type[Tensor], values: Tensor | np.ndarray, requires_grad: bool) -> Tensor:
+    result = copy_of(values, requires_grad=requires_grad)
+    result.__class__ = kind
+    return result
+
+
+def _attributes(tensor: Tensor) -> dict[str, Any]:
+    """What users have set on the tensor."""
+    return {name: value for name, value in vars(tensor).items() if not hasattr(TensorState, name)}

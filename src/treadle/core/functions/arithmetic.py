@@ -1,0 +1,249 @@
+"""Sums, products, quotients, powers and rounding, element by element."""
+
+from __future__ import annotations
+
+import builtins
+from typing import TYPE_CHECKING
+
+from treadle.core import dtypes
+from treadle.core import primitives as p
+from treadle.core.dispatch import apply, custom_gradient
+from treadle.core.functions.checks import require
+from treadle.core.functions.promotion import (
+    Number,
+    Operand,
+    as_floating,
+    broadcast_shape,
+    broadcasting,
+    convert,
+    map_pair,
+    promote,
+    result_type,
+)
+from treadle.core.state import is_tensor
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE = p.Add(), p.Subtract(), p.Multiply(), p.Divide()
+
+
+def add(input: Operand, other: Operand, *, alpha: Number | None = None) -> Tensor:
+    if alpha is not None:
+        other = _scaled("add", input, other, alpha)
+    return map_pair("add", _ADD, input, other)
+
+
+def sub(input: Operand, other: Operand, *, alpha: Number | None = None) -> Tensor:
+    _refuse_booleans("sub", input, other)
+    if alpha is not None:
+        other = _scaled("sub", input, other, alpha)
+    return map_pair("sub", _SUBTRACT, input, other)
+
+
+def _scaled(name: str, input: Operand, other: Operand, alpha: Number) -> Tensor:
+    dtype = result_type(input, other)
+    if not dtype.is_floating_point and result_type(alpha).is_floating_point:
+        raise RuntimeError(f"{name}: {dtype} operands cannot be scaled by a floating-point number")
+    return mul(convert(other, dtype), convert(alpha, dtype))
+
+
+def _refuse_booleans(name: str, *operands: Operand) -> None:
+    for operand in operands:
+        if is_tensor(operand) and operand._data.dtype.kind == "b":
+            raise RuntimeError(f"{name}: not defined for booleans; use ~, ^ or a cast")
+
+
+def mul(input: Operand, other: Operand) -> Tensor:
+    return map_pair("mul", _MULTIPLY, input, other)
+
+
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:
+        return map_pair("div", _DIVIDE, input, other, floating=True)
+    if rounding_mode == "floor":
+        return floor_divide(input, other)
+    if rounding_mode != "trunc":
+        raise RuntimeError(f"div: rounding_mode is None, 'trunc' or 'floor', not {rounding_mode!r}")
+    x, y = _dividend_and_divisor("div", input, other)
+    if x.dtype.is_floating_point:
+        return trunc(x / y)
+    return apply(p.FloorDivide(), x - apply(p.Fmod(), x, y), y)
+
+
+def _dividend_and_divisor(name: str, input: Operand, other: Operand) -> tuple[Tensor, Tensor]:
+    x, y = promote(input, other)
+    _refuse_booleans(name, x)
+    broadcast_shape(name, [x.shape, y.shape])
+    if not x.dtype.is_floating_point and x.numel():
+        require(y != 0, RuntimeError, f"{name}: ZeroDivisionError")
+    return x, y
+
+
+def floor_divide(input: Operand, other: Operand) -> Tensor:
+    x, y = _dividend_and_divisor("floor_divide", input, other)
+    return _floor_quotient(x, y) if x.dtype.is_floating_point else apply(p.FloorDivide(), x, y)
+
+
+@custom_gradient(lambda result, x, y: [lambda grad: grad.new_zeros(grad.shape)] * 2)
+def _floor_quotient(x: Tensor, y: Tensor) -> Tensor:
+    # Flooring x / y would be wrong where that quotient rounds up to a whole number.
+    rest = apply(p.Fmod(), x, y)
+    whole = round((x - rest) / y)
+    return (whole - 1).where(_signs_differ(rest, y), whole).where(y != 0, x / y)
+
+
+def _signs_differ(rest: Tensor, divisor: Tensor) -> Tensor:
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+def fmod(input: Operand, other: Operand) -> Tensor:
+    """The remainder with the dividend's sign."""
+    return apply(p.Fmod(), *_dividend_and_divisor("fmod", input, other))
+
+
+def remainder(input: Operand, other: Operand) -> Tensor:
+    """The remainder with the divisor's sign, like Python's `%`."""
+    x, y = _dividend_and_divisor("remainder", input, other)
+    rest = apply(p.Fmod(), x, y)
+    return (rest + y).where(_signs_differ(rest, y), rest)
+
+
+def neg(input: Tensor) -> Tensor:
+    _refuse_booleans("neg", input)
+    return apply(p.Negate(), input)
+
+
+def positive(input: Tensor) -> Tensor:
+    _refuse_booleans("positive", input)
+    return input
+
+
+def abs(input: Tensor) -> Tensor:
+    _refuse_booleans("abs", input)
+    return apply(p.Abs(), input)
+
+
+@custom_gradient(lambda result, x: [lambda grad: grad.new_zeros(grad.shape)])
+def _sign(x: Tensor) -> Tensor:
+    return convert(x > 0, x.dtype) - convert(x < 0, x.dtype)
+
+
+def sign(input: Tensor) -> Tensor:
+    return input.clone() if input.dtype is dtypes.bool_ else _sign(input)
+
+
+@custom_gradient(lambda result, x: [lambda grad: -grad * (result * result)])
+def _reciprocal(x: Tensor) -> Tensor:
+    return div(1, x)
+
+
+def reciprocal(input: Tensor) -> Tensor:
+    return _reciprocal(as_floating(input))
+
+
+def square(input: Tensor) -> Tensor:
+    return pow(input, 2)
+
+
+def sqrt(input: Tensor) -> Tensor:
+    return apply(p.Sqrt(), as_floating(input))
+
+
+def rsqrt(input: Tensor) -> Tensor:
+    return _constant_power(as_floating(input), exponent=-0.5)
+
+
+def pow(input: Operand, exponent: Operand) -> Tensor:
+    dtype = result_type(input, exponent)
+    x = convert(input, dtype)
+    if isinstance(exponent, (int, float)):
+        if exponent < 0 and not dtype.is_floating_point:
+            raise RuntimeError("pow: integers to negative integer powers are not allowed")
+        return _constant_power(x, exponent=exponent)
+    y = convert(exponent, dtype)
+    if dtype.is_floating_point:
+        return broadcasting("pow", p.Power(), x, y)
+    _refuse_booleans("pow", x)
+    broadcast_shape("pow", [x.shape, y.shape])
+    return _integer_power(x, y)
+
+
+def _constant_power_vjp(result: Tensor, x: Tensor, *, exponent: float) -> p.Pullbacks:
+    if exponent == 0:
+        return [lambda grad: grad.new_zeros(grad.shape)]
+    return [lambda grad: grad * (_constant_power(x, exponent=exponent - 1) * exponent)]
+
+
+@custom_gradient(_constant_power_vjp)
+def _constant_power(x: Tensor, *, exponent: float) -> Tensor:
+    if exponent == 0:
+        return x.new_ones(x.shape)
+    if exponent == 1:
+        return x.clone()
+    if exponent == 0.5:
+        return sqrt(x)
+    if exponent in (-0.5, -1, -2):
+        return div(1, _constant_power(x, exponent=-exponent))
+    if exponent in (2, 3, 4) or not x.dtype.is_floating_point:
+        half = x if exponent < 4 else _constant_power(x, exponent=exponent // 2)
+        return half * half * x if exponent % 2 else half * half
+    return map_pair("pow", p.Power(), x, exponent)
+
+
+def _integer_power(x: Tensor, y: Tensor) -> Tensor:
+    """Squares and multiplies, once for each bit of the exponent."""
+    result, factor = convert(1, x.dtype), x
+    for bit in range(8 * y.dtype.itemsize):
+        result = (result * factor).where(((y >> bit) & 1) != 0, result)
+        factor = factor * factor
+    return result.where((y >= 0) | (abs(x) == 1), 0)
+
+
+def floor(input: Tensor) -> Tensor:
+    return apply(p.Floor(), input) if input.dtype.is_floating_point else input.clone()
+
+
+def ceil(input: Tensor) -> Tensor:
+    return -floor(-input)
+
+
+def trunc(input: Tensor) -> Tensor:
+    return ceil(input).where(input < 0, floor(input))
+
+
+def frac(input: Tensor) -> Tensor:
+    return input - trunc(input)
+
+
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """Ties go to the even neighbour."""
+    if decimals:
+        if not input.dtype.is_floating_point:
+            raise NotImplementedError(f"round: decimals are not supported for {input.dtype}")
+        scale = 10.0 ** builtins.abs(decimals)
+        return round(input * scale) / scale if decimals > 0 else round(input / scale) * scale
+    return apply(p.Round(), input) if input.dtype.is_floating_point else input.clone()
+
+
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Operand, *, value: Number = 1) -> Tensor:
+    x, y, z = promote(input, tensor1, tensor2)
+    return map_pair(
+        "addcmul", _ADD, x, map_pair("addcmul", _MULTIPLY, y * convert(value, y.dtype), z)
+    )
+
+
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    if not result_type(tensor1, tensor2).is_floating_point:
+        raise RuntimeError("addcdiv: integer division is not supported")
+    x, y, z = promote(input, tensor1, tensor2)
+    return map_pair("addcdiv", _ADD, x, map_pair("addcdiv", _DIVIDE, y * value, z))
+
+
+def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    """Interpolates from the nearer end, so that weights 0 and 1 give the ends exactly."""
+    span = map_pair("lerp", _SUBTRACT, end, input)
+    if isinstance(weight, (int, float)):
+        return input + span * weight if builtins.abs(weight) < 0.5 else end - span * (1 - weight)
+    share = convert(weight, span.dtype)
+    return (input + span * share).where(abs(share) < 0.5, end - span * (1 - share))

@@ -1,0 +1,238 @@
+"""Comparisons, logic and bits, and the functions that choose between values."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, overload
+
+from treadle.core import dtypes
+from treadle.core import primitives as p
+from treadle.core.dispatch import apply, custom_gradient
+from treadle.core.functions.arguments import check_same_dtype, describe
+from treadle.core.functions.promotion import (
+    Number,
+    Operand,
+    broadcast_shape,
+    broadcasting,
+    convert,
+    map_pair,
+    promote,
+)
+from treadle.core.state import is_tensor
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+_EQUAL, _LESS, _LESS_EQUAL, _NOT, _WHERE = p.Equal(), p.Less(), p.LessEqual(), p.Not(), p.Where()
+
+
+def eq(input: Operand, other: Operand) -> Tensor:
+    return map_pair("eq", _EQUAL, input, other)
+
+
+def ne(input: Operand, other: Operand) -> Tensor:
+    return apply(_NOT, map_pair("ne", _EQUAL, input, other))
+
+
+def lt(input: Operand, other: Operand) -> Tensor:
+    return map_pair("lt", _LESS, input, other)
+
+
+def le(input: Operand, other: Operand) -> Tensor:
+    return map_pair("le", _LESS_EQUAL, input, other)
+
+
+def gt(input: Operand, other: Operand) -> Tensor:
+    return map_pair("gt", _LESS, other, input)
+
+
+def ge(input: Operand, other: Operand) -> Tensor:
+    return map_pair("ge", _LESS_EQUAL, other, input)
+
+
+def isnan(input: Tensor) -> Tensor:
+    return ne(input, input)
+
+
+def isinf(input: Tensor) -> Tensor:
+    return eq(input, math.inf) | eq(input, -math.inf)
+
+
+def isfinite(input: Tensor) -> Tensor:
+    return lt(input, math.inf) & gt(input, -math.inf)
+
+
+def isclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    check_same_dtype("isclose", input, other)
+    if rtol < 0 or atol < 0:
+        raise RuntimeError(f"isclose: tolerances cannot be negative, got {rtol} and {atol}")
+    broadcast_shape("isclose", [input.shape, other.shape])
+    x, y = promote(input.detach(), other.detach(), floating=True)
+    error = (x - y).abs()
+    close = eq(input, other) | (isfinite(error) & (error <= (y * rtol).abs() + atol))
+    return close | (isnan(x) & isnan(y)) if equal_nan else close
+
+
+def allclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    return bool(isclose(input, other, rtol, atol, equal_nan).all())
+
+
+def equal(input: Tensor, other: Tensor) -> bool:
+    return input.shape == other.shape and bool(eq(input, other).all())
+
+
+def _logical(name: str, primitive: p.Primitive, x: Tensor, y: Tensor) -> Tensor:
+    return broadcasting(name, primitive, convert(x, dtypes.bool_), convert(y, dtypes.bool_))
+
+
+def logical_not(input: Tensor) -> Tensor:
+    return apply(_NOT, convert(input, dtypes.bool_))
+
+
+def logical_and(input: Tensor, other: Tensor) -> Tensor:
+    return _logical("logical_and", p.And(), input, other)
+
+
+def logical_or(input: Tensor, other: Tensor) -> Tensor:
+    return _logical("logical_or", p.Or(), input, other)
+
+
+def logical_xor(input: Tensor, other: Tensor) -> Tensor:
+    return _logical("logical_xor", p.Xor(), input, other)
+
+
+def _bitwise(name: str, primitive: p.Primitive, *operands: Operand, kinds: str = "biu") -> Tensor:
+    tensors = promote(*operands)
+    if tensors[0]._data.dtype.kind not in kinds:
+        raise NotImplementedError(f"{name}: not defined for {tensors[0].dtype}")
+    return broadcasting(name, primitive, *tensors)
+
+
+def bitwise_not(input: Tensor) -> Tensor:
+    return _bitwise("bitwise_not", _NOT, input)
+
+
+def bitwise_and(input: Operand, other: Operand) -> Tensor:
+    return _bitwise("bitwise_and", p.And(), input, other)
+
+
+def bitwise_or(input: Operand, other: Operand) -> Tensor:
+    return _bitwise("bitwise_or", p.Or(), input, other)
+
+
+def bitwise_xor(input: Operand, other: Operand) -> Tensor:
+    return _bitwise("bitwise_xor", p.Xor(), input, other)
+
+
+def bitwise_left_shift(input: Operand, other: Operand) -> Tensor:
+    return _bitwise("bitwise_left_shift", p.ShiftLeft(), input, other, kinds="iu")
+
+
+def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
+    return _bitwise("bitwise_right_shift", p.ShiftRight(), input, other, kinds="iu")
+
+
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Operand, other: Operand) -> Tensor: ...
+def where(
+    condition: Tensor, input: Operand | None = None, other: Operand | None = None
+) -> Tensor | tuple[Tensor, ...]:
+    """`input` where the condition holds, else `other`. Alone, the positions where it holds."""
+    if input is None and other is None:
+        return condition.nonzero(as_tuple=True)
+    if input is None or other is None:
+        raise TypeError("where: pass both input and other, or neither")
+    return choose(input, condition, other)
+
+
+def choose(input: Operand, condition: Tensor, other: Operand) -> Tensor:
+    """`where` with its arguments in the method's order."""
+    if not is_tensor(condition) or condition._data.dtype.kind != "b":
+        got = describe(condition) if is_tensor(condition) else type(condition).__name__
+        raise RuntimeError(f"where: expected a boolean tensor as the condition, got {got}")
+    return broadcasting("where", _WHERE, condition, *promote(input, other))
+
+
+def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    if mask.dtype is not dtypes.bool_:
+        raise RuntimeError(f"masked_fill: expected a boolean mask, got {describe(mask)}")
+    if is_tensor(value) and value.ndim:
+        raise RuntimeError(f"masked_fill: the value must have no axes, got {describe(value)}")
+    return broadcasting("masked_fill", _WHERE, mask, convert(value, input.dtype), input)
+
+
+def maximum(input: Operand, other: Operand) -> Tensor:
+    return map_pair("maximum", p.Maximum(), input, other)
+
+
+def minimum(input: Operand, other: Operand) -> Tensor:
+    return map_pair("minimum", p.Minimum(), input, other)
+
+
+# At a bound, all of the gradient goes to the clamped value, where `maximum` would share it.
+
+
+@custom_gradient(
+    lambda result, x, low: [
+        lambda grad: choose(grad, x >= low, 0),
+        lambda grad: choose(grad, x < low, 0),
+    ]
+)
+def _at_least(x: Tensor, low: Tensor) -> Tensor:
+    return broadcasting("clamp", p.Maximum(), x, low)
+
+
+@custom_gradient(
+    lambda result, x, high: [
+        lambda grad: choose(grad, x <= high, 0),
+        lambda grad: choose(grad, x > high, 0),
+    ]
+)
+def _at_most(x: Tensor, high: Tensor) -> Tensor:
+    return broadcasting("clamp", p.Minimum(), x, high)
+
+
+def clamp_min(input: Tensor, min: Operand) -> Tensor:
+    return _at_least(*promote(input, min))
+
+
+def clamp_max(input: Tensor, max: Operand) -> Tensor:
+    return _at_most(*promote(input, max))
+
+
+def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    if min is None and max is None:
+        raise RuntimeError("clamp: at least one of 'min' or 'max' must not be None")
+    raised = input if min is None else clamp_min(input, min)
+    return raised if max is None else clamp_max(raised, max)
+
+
+@custom_gradient(lambda result, x: [lambda grad: choose(0, result <= 0, grad)])
+def _relu(x: Tensor) -> Tensor:
+    return maximum(x, 0)
+
+
+def relu(input: Tensor) -> Tensor:
+    if input._data.dtype.kind == "b":
+        raise RuntimeError("relu: not defined for booleans")
+    return _relu(input)
+
+
+def nan_to_num(
+    input: Tensor,
+    nan: Number | None = 0.0,
+    posinf: Number | None = None,
+    neginf: Number | None = None,
+) -> Tensor:
+    if not input.dtype.is_floating_point:
+        return input.clone()
+    largest = dtypes.FloatInfo(input.dtype).max
+    result = masked_fill(input, isnan(input), 0.0 if nan is None else nan)
+    result = masked_fill(result, input == math.inf, largest if posinf is None else posinf)
+    return masked_fill(result, input == -math.inf, -largest if neginf is None else neginf)

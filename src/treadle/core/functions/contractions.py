@@ -1,0 +1,219 @@
+"""Matrix products and their relatives.
+
+Each is a `Contract` on its operands' own axes, with nothing flattened or expanded, so that the
+compiler can follow the batch axis through it.
+"""
+
+from __future__ import annotations
+
+import functools
+import string
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from treadle.core.dispatch import apply
+from treadle.core.functions.arguments import (
+    check_same_dtype,
+    check_tensors,
+    describe,
+    integers,
+    wrap_axes,
+)
+from treadle.core.functions.promotion import Number
+from treadle.core.functions.reductions import finish, reduce
+from treadle.core.primitives import Combine, Contract
+from treadle.core.state import is_tensor
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+Labels = Sequence[Hashable]
+
+
+def _keeping(x: Tensor, labels: Labels, kept: set[Hashable]) -> tuple[Tensor, Labels]:
+    """Sums out the axes whose labels are not kept."""
+    axes = tuple(axis for axis, label in enumerate(labels) if label not in kept)
+    if axes:
+        is_long = any(x.shape[axis] != 1 for axis in axes)
+        x = finish(reduce(x, Combine.ADD, axes) if is_long else x, axes, keepdim=False)
+    return x, [label for label in labels if label in kept]
+
+
+def _contract(
+    name: str, x: Tensor, left: Labels, y: Tensor, right: Labels, result: Labels
+) -> Tensor:
+    """A two-operand einsum, in which an axis of size one broadcasts."""
+    check_same_dtype(name, x, y)
+    x_sizes, y_sizes = dict(zip(left, x.shape)), dict(zip(right, y.shape))
+    x_kept, y_kept = set(left), set(right)
+    for label in x_kept & y_kept:
+        if x_sizes[label] != y_sizes[label]:
+            if 1 not in (x_sizes[label], y_sizes[label]):
+                raise _mismatch(name, x, y)
+            (x_kept if x_sizes[label] == 1 else y_kept).remove(label)
+    x, left = _keeping(x, left, x_kept & (y_kept | set(result)))
+    y, right = _keeping(y, right, y_kept & (x_kept | set(result)))
+    numbers = list(dict.fromkeys([*left, *right]))
+    return apply(Contract(*(tuple(map(numbers.index, x)) for x in (left, right, result))), x, y)
+
+
+def _mismatch(name: str, x: Tensor, y: Tensor) -> RuntimeError:
+    return RuntimeError(f"{name}: {describe(x)} and {describe(y)} cannot be multiplied")
+
+
+@functools.cache
+def _matmul_labels(x_ndim: int, y_ndim: int) -> Contract:
+    batch = tuple(range(max(x_ndim, y_ndim) - 2))
+    row, inner, column = range(len(batch), len(batch) + 3)
+    return Contract(
+        (*batch, row, inner)[-x_ndim:],
+        (*batch, inner, column)[-y_ndim:] if y_ndim > 1 else (inner,),
+        batch + (row,) * (x_ndim > 1) + (column,) * (y_ndim > 1),
+    )
+
+
+def _product(name: str, x: Tensor, y: Tensor, ranks: tuple[int, int] | None = None) -> Tensor:
+    """`matmul`, or with `ranks` one of its forms that do not broadcast."""
+    check_tensors(name, x, y)
+    x_shape, y_shape = x._data.shape, y._data.shape
+    if not x_shape or not y_shape or x_shape[-1] != y_shape[-2:][0]:
+        raise _mismatch(name, x, y)
+    if ranks and ((len(x_shape), len(y_shape)) != ranks or x_shape[:-2] != y_shape[:-2]):
+        raise _mismatch(name, x, y)
+    labels = _matmul_labels(len(x_shape), len(y_shape))
+    if len(y_shape) > 2 and x_shape[:-2] != y_shape[:-2]:
+        return _contract(name, x, labels.left, y, labels.right, labels.result)
+    check_same_dtype(name, x, y)
+    return apply(labels, x, y)
+
+
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    return _product("matmul", input, other)
+
+
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    return _product("mm", input, mat2, (2, 2))
+
+
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    return _product("bmm", input, mat2, (3, 3))
+
+
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    return _product("mv", input, vec, (2, 1))
+
+
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    return _product("dot", input, tensor, (1, 1))
+
+
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    if input.ndim != 1 or vec2.ndim != 1:
+        raise _mismatch("outer", input, vec2)
+    return input.unsqueeze(1) * vec2
+
+
+def _blend(name: str, input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
+    check_same_dtype(name, input, product)
+    if any(a not in (1, b) for a, b in zip(input.shape[::-1], product.shape[::-1])) or (
+        input.ndim > product.ndim
+    ):
+        raise RuntimeError(f"{name}: cannot add {describe(input)} to {describe(product)}")
+    if beta == 0:  # Then even a NaN in `input` is ignored.
+        input = input.masked_fill(input.new_ones((), dtype=bool), 0)  # type: ignore[arg-type]
+    scaled = input if beta == 1 else input * beta
+    return (scaled + (product if alpha == 1 else product * alpha)).to(product.dtype)
+
+
+def addmm(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    return _blend("addmm", input, _product("addmm", mat1, mat2, (2, 2)), beta, alpha)
+
+
+def baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    return _blend("baddbmm", input, _product("baddbmm", batch1, batch2, (3, 3)), beta, alpha)
+
+
+def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> Tensor:
+    if isinstance(dims, Sequence):
+        a_dims, b_dims = (integers("tensordot", side) for side in dims)
+    elif 0 <= dims <= min(a.ndim, b.ndim):
+        a_dims, b_dims = tuple(range(-dims, 0)), tuple(range(dims))
+    else:
+        raise RuntimeError(f"tensordot: cannot sum {dims} axes of {describe(a)} and {describe(b)}")
+    if len(a_dims) != len(b_dims):
+        raise RuntimeError(f"tensordot: cannot pair the axes {a_dims} and {b_dims}")
+    pairs = dict(
+        zip(wrap_axes("tensordot", b_dims, b.ndim), wrap_axes("tensordot", a_dims, a.ndim))
+    )
+    left = list(range(a.ndim))
+    right = [pairs.get(axis, a.ndim + axis) for axis in range(b.ndim)]
+    result = [label for label in left + right if label not in pairs.values()]
+    return _contract("tensordot", a, left, b, right, result)
+
+
+def einsum(equation: str, *operands: Any) -> Tensor:
+    """Contracts the operands from left to right."""
+    if not isinstance(equation, str):
+        raise NotImplementedError("einsum: the sublist format is not supported; pass an equation")
+    tensors = list(operands[0] if len(operands) == 1 and not is_tensor(operands[0]) else operands)
+    check_tensors("einsum", *tensors)
+    terms, result = _parse(equation, tensors)
+    (x, left), *rest = map(_take_diagonals, tensors, terms)
+    while rest:
+        y, right = rest.pop(0)
+        later = {label for _, labels in rest for label in labels} | set(result)
+        needed = [label for label in dict.fromkeys([*left, *right]) if label in later]
+        kept = needed if rest else result
+        x, left = _contract("einsum", x, left, y, right, kept), kept
+    x, left = _keeping(x, left, set(result))
+    return x if left == result else x.permute([left.index(label) for label in result])
+
+
+def _parse(equation: str, tensors: list[Tensor]) -> tuple[list[Labels], Labels]:
+    """The labels of each operand and of the result. An ellipsis becomes ..., -2, -1."""
+
+    def refuse(reason: str) -> RuntimeError:
+        shapes = ", ".join(map(describe, tensors))
+        return RuntimeError(f"einsum: in {equation!r} on {shapes}, {reason}")
+
+    def spelled_out(term: str, hidden: int) -> list[Hashable]:
+        before, dots, after = term.partition("...")
+        if not set(before + after) <= set(string.ascii_letters):
+            raise refuse("subscripts must be letters, with at most one ellipsis in a term")
+        return [*before, *(range(-hidden, 0) if dots else ()), *after]
+
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    texts = inputs.split(",")
+    if len(texts) != len(tensors):
+        raise refuse(f"there are {len(texts)} terms for {len(tensors)} operands")
+    hidden = [x.ndim - len(text.replace("...", "")) for text, x in zip(texts, tensors)]
+    terms: list[Labels] = list(map(spelled_out, texts, hidden))
+    if any(len(term) != x.ndim for term, x in zip(terms, tensors)):
+        raise refuse("a term does not have one subscript for each axis")
+    counts = Counter(inputs)
+    if not arrow:
+        output = "..." + "".join(c for c in sorted(string.ascii_letters) if counts[c] == 1)
+    result = spelled_out(output, max(hidden))
+    if len(set(result)) != len(result) or not set(result) <= set().union(*terms):
+        raise refuse("each subscript of the output must appear once, and in an operand")
+    return terms, result
+
+
+def _take_diagonals(x: Tensor, term: Labels) -> tuple[Tensor, Labels]:
+    """Leaves one axis for each label."""
+    labels = list(term)
+    for label, count in Counter(term).items():
+        for _ in range(count - 1):
+            first = labels.index(label)
+            second = labels.index(label, first + 1)
+            if x.shape[first] != x.shape[second]:
+                raise RuntimeError(f"einsum: subscript {label} has two sizes in {describe(x)}")
+            x = x.diagonal(0, first, second)
+            del labels[second], labels[first]
+            labels.append(label)
+    return x, labels

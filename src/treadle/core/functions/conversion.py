@@ -1,0 +1,143 @@
+"""A tensor as another dtype, as Python values, or as another library's array."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle.core import dtypes
+from treadle.core.devices import Device, DeviceLike, check_device
+from treadle.core.dispatch import apply, needs_grad
+from treadle.core.dtypes import DType
+from treadle.core.execution import context
+from treadle.core.functions.arguments import describe
+from treadle.core.functions.creation import from_data_or_sizes, from_numpy
+from treadle.core.functions.promotion import convert
+from treadle.core.primitives import Cast
+from treadle.core.state import is_tensor
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+class MemoryFormat(enum.Enum):
+    """Both mean the same here: a copy is always contiguous."""
+
+    CONTIGUOUS = enum.auto()
+    PRESERVE = enum.auto()
+
+
+def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+    return apply(Cast(input._data.dtype), input)
+
+
+def to(
+    input: Tensor,
+    *targets: Any,
+    dtype: DType | None = None,
+    device: DeviceLike | None = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+) -> Tensor:
+    """Takes a dtype, a device, both, or a tensor to match. Copies only if it must, or is told to."""
+    flags = []
+    for target in targets:
+        if isinstance(target, bool):
+            flags.append(target)  # `non_blocking`, then `copy`.
+        elif isinstance(target, (Device, str, int)):
+            device = target
+        elif target is not None:
+            dtype = target.dtype if is_tensor(target) else target
+    check_device("to", device)
+    result = input if dtype is None else convert(input, dtypes.as_dtype("to", dtype))
+    return clone(input) if result is input and (copy or any(flags[1:])) else result
+
+
+def caster(dtype: DType) -> Callable[[Tensor], Tensor]:
+    def cast(input: Tensor) -> Tensor:
+        return convert(input, dtype)
+
+    return cast
+
+
+def type_as(input: Tensor, other: Tensor) -> Tensor:
+    return convert(input, other.dtype)
+
+
+class TensorKind(type):
+    """`FloatTensor` and its kin: constructors that also answer `isinstance` by dtype."""
+
+    dtype: DType
+
+    def __call__(cls, *arguments: Any, device: DeviceLike | None = None) -> Tensor:
+        return from_data_or_sizes(cls.dtype, *arguments, device=device)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return is_tensor(instance) and instance.dtype is cls.dtype
+
+
+KINDS = {
+    dtype: TensorKind(f"{name}Tensor", (), {"dtype": dtype, "__module__": "treadle"})
+    for name, dtype in {
+        "Bool": dtypes.bool_,
+        "Byte": dtypes.uint8,
+        "Char": dtypes.int8,
+        "Short": dtypes.int16,
+        "Int": dtypes.int32,
+        "Long": dtypes.int64,
+        "Float": dtypes.float32,
+        "Double": dtypes.float64,
+    }.items()
+}
+
+
+def dtype_of_kind(name: str, kind: DType | TensorKind | str) -> DType:
+    """The dtype behind `float32`, `FloatTensor` or `"torch.FloatTensor"`."""
+    for dtype, known in KINDS.items():
+        if kind in (known, f"torch.{known.__name__}", f"treadle.{known.__name__}"):
+            return dtype
+    return dtypes.as_dtype(name, kind)
+
+
+def type_(
+    input: Tensor, dtype: DType | TensorKind | str | None = None, non_blocking: bool = False
+) -> Any:
+    """Converts to `dtype`; without one, names the tensor's kind."""
+    if dtype is None:
+        return f"treadle.{KINDS[input.dtype].__name__}"
+    return convert(input, dtype_of_kind("type", dtype))
+
+
+def set_default_tensor_type(t: TensorKind | str) -> None:
+    dtypes.set_default_dtype(dtype_of_kind("set_default_tensor_type", t))
+
+
+def only_element(x: Tensor, purpose: str) -> Any:
+    if x.numel() != 1:
+        raise RuntimeError(f"{purpose} needs a tensor of one element, got {describe(x)}")
+    return context.executor.read(x, purpose).item()
+
+
+def item(input: Tensor) -> Any:
+    return only_element(input, "item()")
+
+
+def tolist(input: Tensor) -> Any:
+    return context.executor.read(input, "tolist()").tolist()
+
+
+def numpy(input: Tensor, *, force: bool = False) -> np.ndarray:
+    """An array on the tensor's own memory."""
+    if needs_grad(input) and context.grad_enabled and not force:
+        raise RuntimeError(
+            "numpy() cannot be called on a tensor that requires grad; use tensor.detach().numpy()"
+        )
+    return context.executor.read(input, "numpy()").view()
+
+
+def from_dlpack(ext_tensor: Any) -> Tensor:
+    """A tensor on the memory of any array that speaks DLPack."""
+    return from_numpy(np.from_dlpack(ext_tensor))

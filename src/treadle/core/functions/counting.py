@@ -1,0 +1,79 @@
+"""Functions that count values, so that the size of their result depends on their operand's."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from treadle.core import dtypes
+from treadle.core.functions.arguments import describe, numpy_keywords, sizes, wrap_axis
+from treadle.core.functions.checks import require
+from treadle.core.functions.creation import iota, zeros
+from treadle.core.functions.joining import cat
+from treadle.core.functions.ordering import searchsorted
+from treadle.core.state import is_tensor
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+@numpy_keywords
+def repeat_interleave(
+    input: Tensor,
+    repeats: Tensor | int | None = None,
+    dim: int | None = None,
+    *,
+    output_size: int | None = None,
+) -> Tensor:
+    """Repeats each slice in its place. With a tensor of `repeats`, `output_size` lets it compile."""
+    if repeats is None:
+        input, repeats = iota(len(input)).to(input.dtype), input
+    x = input.flatten() if dim is None else input
+    axis = wrap_axis("repeat_interleave", dim or 0, x.ndim)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if not is_tensor(repeats):
+        (count,) = sizes("repeat_interleave", repeats)
+        if output_size not in (None, size * count):
+            raise RuntimeError(f"repeat_interleave: output_size should be {size * count}")
+        spread = x.unsqueeze(axis + 1).expand(*before, size, count, *after)
+        return spread.clone().view(*before, size * count, *after)
+    if repeats.shape not in ((), (1,), (size,)) or repeats.dtype.category != 1:
+        raise RuntimeError(f"repeat_interleave: cannot repeat {describe(x)} by {describe(repeats)}")
+    counts = repeats.expand(size)
+    require(counts >= 0, RuntimeError, "repeat_interleave: cannot repeat {} times", counts)
+    total = counts.sum()
+    length = int(total) if output_size is None else output_size
+    require(total == length, RuntimeError, "repeat_interleave: output_size should be {}", total)
+    return x.index_select(axis, searchsorted(counts.cumsum(0), iota(length), right=True))
+
+
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    if input.ndim != 1 or input.dtype.category != 1 or minlength < 0:
+        raise RuntimeError(f"bincount: expected a vector of integers, got {describe(input)}")
+    require(input >= 0, RuntimeError, "bincount: cannot count the negative value {}", input)
+    length = max(minlength, int(input.max()) + 1 if len(input) else 0)
+    if weights is None:
+        weights = input.new_ones(len(input), dtype=dtypes.int64)
+    elif weights.dtype is not dtypes.float32:
+        weights = weights.double()
+    return zeros(length, dtype=weights.dtype).index_add_(0, input.long(), weights)
+
+
+def unique(
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> Tensor | tuple[Tensor, ...]:
+    """Always sorted."""
+    if dim is not None and (input.ndim != 1 or dim not in (0, -1)):
+        raise NotImplementedError("unique: only single elements can be compared, not slices")
+    values, order = input.detach().flatten().sort()
+    starts = cat([values[:1].new_ones(len(values[:1])).bool(), values[1:] != values[:-1]])
+    groups = starts.cumsum(0) - 1
+    results = [values[starts]]
+    if return_inverse:
+        results.append(groups.scatter(0, order, groups).view(input.shape))
+    if return_counts:
+        results.append(bincount(groups))
+    return results[0] if len(results) == 1 else tuple(results)

@@ -1,0 +1,262 @@
+"""New tensors. All but those on a caller's array come from primitives, so a tracer sees them born."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+import numpy as np
+
+from treadle.core import dtypes
+from treadle.core.devices import DeviceLike, check_device
+from treadle.core.dispatch import apply
+from treadle.core.dtypes import DType
+from treadle.core.functions.arguments import Integers, Size, sizes
+from treadle.core.functions.joining import stack
+from treadle.core.functions.promotion import Number, Operand, convert, result_type
+from treadle.core.primitives import Cast, Constant, Expand, Iota
+from treadle.core.state import TensorState, is_tensor, wrap
+from treadle.core.symbolic import SymbolicFloat
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every constructor takes. Pinning memory changes nothing on a CPU."""
+
+    dtype: DType | None
+    device: DeviceLike | None
+    requires_grad: bool
+    pin_memory: bool
+
+
+def chosen_dtype(name: str, options: Options, default: DType | None = None) -> DType:
+    """Checks a constructor's options, and gives the dtype that they ask for."""
+    for keyword in options:
+        if keyword not in Options.__optional_keys__:
+            raise TypeError(f"{name}: unexpected keyword argument {keyword!r}")
+    check_device(name, options.get("device"))
+    return dtypes.as_dtype(name, options.get("dtype") or default or dtypes.get_default_dtype())
+
+
+def as_leaf(tensor: Tensor, options: Options) -> Tensor:
+    return tensor.requires_grad_() if options.get("requires_grad") else tensor
+
+
+def like(tensor: Tensor, options: Options) -> Options:
+    """`options`, with the dtype of `tensor` unless they name another."""
+    return {**options, "dtype": options.get("dtype") or tensor.dtype}
+
+
+def from_numpy(ndarray: np.ndarray) -> Tensor:
+    """A tensor on the array's own memory."""
+    if not isinstance(ndarray, np.ndarray):
+        raise TypeError(f"from_numpy: expected a NumPy array, got {type(ndarray).__name__}")
+    dtypes.dtype_of(ndarray.dtype)
+    if not ndarray.flags.aligned:
+        raise ValueError("from_numpy: the array's elements are not aligned; copy it first")
+    return wrap(np.asarray(ndarray))
+
+
+def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
+    """A copy of `data`: a number, a nested sequence, an array, a data frame or a tensor."""
+    source = _read(data, options.get("dtype") and chosen_dtype("tensor", options))
+    dtype = chosen_dtype("tensor", options, source.dtype)
+    return as_leaf(apply(Cast(dtype.numpy), source.detach()), options)
+
+
+def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike | None = None) -> Tensor:
+    """Like `tensor`, but shares memory and history where it can."""
+    check_device("as_tensor", device)
+    dtype = dtype and dtypes.as_dtype("as_tensor", dtype)
+    source = _read(data, dtype)
+    return convert(source, dtype or source.dtype)
+
+
+def _read(data: Any, wanted: DType | None) -> Tensor:
+    """`data` as a tensor, on its memory if possible. No digit that `wanted` can hold is lost."""
+    if is_tensor(data):
+        return data
+    if hasattr(data, "__array__") and not isinstance(data, np.generic):
+        array = np.asarray(data)
+        if wanted and array.dtype not in dtypes.BY_NUMPY and array.dtype.kind in "Ouf":
+            array = array.astype(wanted.numpy)
+        is_usable = array.flags.aligned and (array.flags.writeable or array is data)
+        return from_numpy(array if is_usable else array.copy())
+    leaves = _leaf_types(data)
+    if any(issubclass(leaf, (SymbolicFloat, TensorState)) for leaf in leaves):
+        return _assemble(data, wanted)
+    array = np.array(data)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"tensor: expected numbers that fit in 64 bits, got {array.dtype} data")
+    if wanted is None and array.dtype.kind == "f" and np.float64 not in leaves:
+        wanted = dtypes.get_default_dtype() if np.float32 not in leaves else dtypes.float32
+    dtype = wanted or dtypes.dtype_of(array.dtype)
+    _check_range("tensor", array, dtype)
+    with np.errstate(all="ignore"):
+        return apply(Constant(array.astype(dtype.numpy, copy=False)))
+
+
+def _leaf_types(data: Any) -> set[type]:
+    if isinstance(data, np.ndarray):
+        return {data.dtype.type}
+    if not isinstance(data, (list, tuple)):
+        return {type(data)}
+    types = set(map(type, data))
+    if any(issubclass(item, (list, tuple, np.ndarray)) for item in types):
+        return set().union(*map(_leaf_types, data))
+    return types
+
+
+def _assemble(data: Any, wanted: DType | None) -> Tensor:
+    """Builds a nested list that holds tensors out of tensor ops, so that it can be traced."""
+    if isinstance(data, (list, tuple)):
+        return stack([_assemble(item, wanted) for item in data])
+    if is_tensor(data):
+        if data.numel() != 1:
+            raise ValueError("tensor: a list can only hold tensors of one element; use stack")
+        return convert(data.detach().reshape(()), wanted or data.dtype)
+    return convert(data, wanted or result_type(data))
+
+
+def _check_range(name: str, values: np.ndarray, dtype: DType) -> None:
+    if dtype.category == 1 and values.size:
+        limits = np.iinfo(dtype.numpy)
+        lowest = limits.min if dtype.is_signed else -limits.max  # PyTorch lets -1 mean 255.
+        if not lowest - 1 < values.min().item() <= values.max().item() < limits.max + 1:
+            raise RuntimeError(f"{name}: a value cannot be converted to {dtype} without overflow")
+
+
+def _filled(name: str, shape: Sequence[Any], value: Operand, options: Options) -> Tensor:
+    dtype = chosen_dtype(name, options)
+    spread = apply(Expand(sizes(name, *shape)), convert(value, dtype).detach())
+    return as_leaf(apply(Cast(dtype.numpy), spread), options)
+
+
+def size_argument(name: str, given: Sequence[Integers], size: Integers | None) -> Sequence[Any]:
+    """The sizes that were passed by position, or else by keyword."""
+    if bool(given) == (size is not None):
+        raise TypeError(f"{name}: expected one size")
+    return given or (size,)
+
+
+def full(size: Sequence[int], fill_value: Operand, **options: Unpack[Options]) -> Tensor:
+    options["dtype"] = dtype = chosen_dtype("full", options, result_type(fill_value))
+    if isinstance(fill_value, (int, float)):
+        _check_range("full", np.array(fill_value), dtype)
+    return _filled("full", [size], fill_value, options)
+
+
+def zeros(*sizes: Integers, size: Integers | None = None, **options: Unpack[Options]) -> Tensor:
+    return _filled("zeros", size_argument("zeros", sizes, size), 0, options)
+
+
+def ones(*sizes: Integers, size: Integers | None = None, **options: Unpack[Options]) -> Tensor:
+    return _filled("ones", size_argument("ones", sizes, size), 1, options)
+
+
+def empty(*sizes: Integers, size: Integers | None = None, **options: Unpack[Options]) -> Tensor:
+    """Zeros, so that eager and compiled code agree even on values that nobody set."""
+    return _filled("empty", size_argument("empty", sizes, size), 0, options)
+
+
+def full_like(input: Tensor, fill_value: Operand, **options: Unpack[Options]) -> Tensor:
+    return full(input.shape, fill_value, **like(input, options))
+
+
+def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    return zeros(input.shape, **like(input, options))
+
+
+def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    return ones(input.shape, **like(input, options))
+
+
+def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    return empty(input.shape, **like(input, options))
+
+
+def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
+    return tensor(data, **like(input, options))
+
+
+def new_full(
+    input: Tensor, size: Sequence[int], fill_value: Operand, **options: Unpack[Options]
+) -> Tensor:
+    return full(size, fill_value, **like(input, options))
+
+
+def new_zeros(
+    input: Tensor, *sizes: Integers, size: Integers | None = None, **options: Unpack[Options]
+) -> Tensor:
+    return zeros(*sizes, size=size, **like(input, options))
+
+
+def new_ones(
+    input: Tensor, *sizes: Integers, size: Integers | None = None, **options: Unpack[Options]
+) -> Tensor:
+    return ones(*sizes, size=size, **like(input, options))
+
+
+def from_data_or_sizes(dtype: DType, *arguments: Any, device: DeviceLike | None = None) -> Tensor:
+    """The old constructors, such as `FloatTensor`: integers are sizes, and anything else is data."""
+    match arguments:
+        case ():
+            return empty(0, dtype=dtype, device=device)
+        case (data,) if not isinstance(data, (int, float, np.number, Size)):
+            return as_tensor(data, dtype, device)
+    return empty(*arguments, dtype=dtype, device=device)
+
+
+def new(input: Tensor, *arguments: Any, device: DeviceLike | None = None) -> Tensor:
+    return from_data_or_sizes(input.dtype, *arguments, device=device)
+
+
+def iota(size: int, trailing_axes: int = 0) -> Tensor:
+    """0, 1, ..., size - 1, followed by axes of size one."""
+    positions = apply(Iota(size))
+    return positions.view(size, *[1] * trailing_axes) if trailing_axes else positions
+
+
+def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Options]) -> Tensor:
+    if end is None:
+        start, end = 0, start
+    start, end, step = (x.item() if hasattr(x, "item") else x for x in (start, end, step))
+    natural = result_type(start, end, step)
+    dtype = chosen_dtype("arange", options, natural)
+    if step == 0 or not math.isfinite(end - start) or (end - start) * step < 0:
+        raise RuntimeError(f"arange: cannot go from {start} to {end} in steps of {step}")
+    if natural.is_floating_point:
+        values = convert(iota(math.ceil((end - start) / step)), dtypes.float64)
+    else:
+        values = iota(len(range(start, end, step)))
+    if (start, step) != (0, 1):
+        values = values * step + start
+    return as_leaf(convert(values, dtype), options)
+
+
+def linspace(start: Operand, end: Operand, steps: int, **options: Unpack[Options]) -> Tensor:
+    dtype = chosen_dtype("linspace", options)
+    (count,) = sizes("linspace", steps)
+    first, last = (convert(x, dtypes.float64).detach().reshape(()) for x in (start, end))
+    step = (last - first) / max(count - 1, 1)
+    position = convert(iota(count), dtypes.float64)
+    # Each half counts from its own end, so that both ends are exact.
+    values = (first + step * position).where(
+        position < count / 2, last - step * (count - 1 - position)
+    )
+    return as_leaf(convert(values, dtype), options)
+
+
+def logspace(
+    start: Operand, end: Operand, steps: int, base: Number = 10.0, **options: Unpack[Options]
+) -> Tensor:
+    values = linspace(start, end, steps, dtype=dtypes.float64).__rpow__(base)
+    return as_leaf(convert(values, chosen_dtype("logspace", options)), options)
+
+
+def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
+    rows, columns = sizes("eye", n, n if m is None else m)
+    return as_leaf(convert(iota(rows, 1) == iota(columns), chosen_dtype("eye", options)), options)

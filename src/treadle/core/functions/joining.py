@@ -1,0 +1,127 @@
+"""Functions that copy tensors into a new arrangement: joined, repeated, reversed or rotated."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from treadle.core import dtypes
+from treadle.core.dispatch import apply
+from treadle.core.functions.arguments import (
+    Integers,
+    check_tensors,
+    describe,
+    integers,
+    numpy_keywords,
+    sizes,
+    wrap_axes,
+    wrap_axis,
+)
+from treadle.core.functions.promotion import convert
+from treadle.core.functions.views import atleast_1d, atleast_2d, slice_axis, unsqueeze
+from treadle.core.primitives import Concatenate, Slice
+from treadle.core.state import is_tensor
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+def _listed(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if is_tensor(tensors):
+        raise TypeError(f"{name}: expected a sequence of tensors, got one tensor")
+    parts = list(tensors)
+    if not parts:
+        raise (ValueError if name == "cat" else RuntimeError)(f"{name}: expected a non-empty list")
+    check_tensors(name, *parts)
+    return parts
+
+
+@numpy_keywords
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    parts = _listed("cat", tensors)
+    dtype = functools.reduce(dtypes.promote_types, [part.dtype for part in parts])
+    # Programs grow a result from `tensor([])`, which PyTorch lets stand beside any shape.
+    joined = [part for part in parts if part._data.shape != (0,)]
+    if not joined:
+        joined, dim = parts, 0
+    expected = joined[0]._data.shape
+    axis = wrap_axis("cat", dim, len(expected))
+    for part in joined:
+        shape = part._data.shape
+        if not shape:
+            raise RuntimeError("cat: a tensor without axes cannot be concatenated; use stack")
+        if (
+            len(shape) != len(expected)
+            or shape[:axis] != expected[:axis]
+            or shape[axis + 1 :] != expected[axis + 1 :]
+        ):
+            raise RuntimeError(
+                f"cat: sizes must match except in dimension {dim}, "
+                f"got {describe(joined[0])} and {describe(part)}"
+            )
+    return apply(Concatenate(axis), *[convert(part, dtype) for part in joined])
+
+
+@numpy_keywords
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    parts = _listed("stack", tensors)
+    for part in parts:
+        if part._data.shape != parts[0]._data.shape:
+            raise RuntimeError(
+                f"stack: expected equal shapes, got {describe(parts[0])} and {describe(part)}"
+            )
+    axis = wrap_axis("stack", dim, parts[0].ndim + 1)
+    return cat([unsqueeze(part, axis) for part in parts], axis)
+
+
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    parts = [atleast_1d(part) for part in _listed("hstack", tensors)]
+    return cat(parts, 0 if parts[0].ndim == 1 else 1)
+
+
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat([atleast_2d(part) for part in _listed("vstack", tensors)])
+
+
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    parts = _listed("column_stack", tensors)
+    return cat([x if x.ndim > 1 else x.reshape(x.numel(), 1) for x in parts], 1)
+
+
+def repeat(input: Tensor, *counts: Integers, repeats: Sequence[int] | None = None) -> Tensor:
+    copies = sizes("repeat", *counts) if repeats is None else sizes("repeat", repeats)
+    if len(copies) < input.ndim:
+        raise RuntimeError(f"repeat: {list(copies)} has fewer entries than {describe(input)} axes")
+    shape = (1,) * (len(copies) - input.ndim) + input.shape
+    pairs = list(zip(copies, shape))
+    spaced = input.view([n for _, size in pairs for n in (1, size)])
+    spread = spaced.expand([n for pair in pairs for n in pair])
+    return spread.clone().view([count * size for count, size in pairs])
+
+
+def tile(input: Tensor, *counts: Integers, dims: Sequence[int] | None = None) -> Tensor:
+    copies = sizes("tile", *counts) if dims is None else sizes("tile", dims)
+    return repeat(input, (1,) * (input.ndim - len(copies)) + copies)
+
+
+def flip(input: Tensor, *axes: Integers, dims: Integers | None = None) -> Tensor:
+    flipped = wrap_axes("flip", integers("flip", *axes) if dims is None else dims, input.ndim)
+    ranges = [range(n)[:: -1 if axis in flipped else 1] for axis, n in enumerate(input.shape)]
+    return apply(Slice(tuple(ranges)), input).clone()
+
+
+def roll(input: Tensor, shifts: Integers, dims: Integers | None = None) -> Tensor:
+    amounts = integers("roll", shifts)
+    axes = () if dims is None else integers("roll", dims)
+    if len(amounts) != (len(axes) or 1):
+        raise RuntimeError(f"roll: expected one shift for each of dims {dims}, got {shifts}")
+    if not axes:
+        return roll(input.flatten(), shifts, 0).view(input.shape)
+    for amount, dim in zip(amounts, axes):
+        axis = wrap_axis("roll", dim, input.ndim)
+        size = input.shape[axis]
+        cut = -amount % (size or 1)
+        parts = slice_axis(input, axis, range(cut, size)), slice_axis(input, axis, range(cut))
+        input = cat(parts, axis)
+    return input

@@ -1,0 +1,52 @@
+"""Diagonals and triangles."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from treadle.core.functions.arguments import describe
+from treadle.core.functions.creation import iota
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+def _diagonal_numbers(name: str, x: Tensor) -> Tensor:
+    """For each place in a matrix, its column less its row."""
+    if x.ndim < 2:
+        raise RuntimeError(f"{name}: expected at least two axes, got {describe(x)}")
+    return iota(x.shape[-1]) - iota(x.shape[-2], 1)
+
+
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    return input.masked_fill(_diagonal_numbers("tril", input) > diagonal, 0)
+
+
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    return input.masked_fill(_diagonal_numbers("triu", input) < diagonal, 0)
+
+
+def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    size = input.shape[-1] + abs(offset)
+    matrices = input.new_zeros(*input.shape[:-1], size, size)
+    matrices.diagonal(offset, -2, -1).copy_(input)
+    return matrices.movedim((-2, -1), (dim1, dim2)).contiguous()
+
+
+def diag(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The matrix with this diagonal, or the diagonal of this matrix."""
+    if input.ndim not in (1, 2):
+        raise RuntimeError(f"diag: expected a vector or a matrix, got {describe(input)}")
+    return diag_embed(input, diagonal) if input.ndim == 1 else input.diagonal(diagonal).clone()
+
+
+def trace(input: Tensor) -> Tensor:
+    if input.ndim != 2:
+        raise RuntimeError(f"trace: expected a matrix, got {describe(input)}")
+    return input.diagonal().sum()
+
+
+def fill_diagonal_(input: Tensor, fill_value: float) -> Tensor:
+    if input.ndim != 2:
+        raise NotImplementedError(f"fill_diagonal_: expected a matrix, got {describe(input)}")
+    return input.masked_fill_(_diagonal_numbers("fill_diagonal_", input) == 0, fill_value)

@@ -1,0 +1,233 @@
+"""Random tensors, made from a generator's evenly spread numbers."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Unpack
+
+from treadle.core import dtypes
+from treadle.core.dtypes import DType
+from treadle.core.functions import arguments
+from treadle.core.functions.arguments import Integers, check_floating, describe
+from treadle.core.functions.checks import require
+from treadle.core.functions.creation import Options, as_leaf, chosen_dtype, like, size_argument
+from treadle.core.functions.ordering import searchsorted
+from treadle.core.functions.promotion import (
+    Number,
+    Operand,
+    broadcast_shape,
+    convert,
+    result_type,
+)
+from treadle.core.mutation import write
+from treadle.core.primitives import Shape
+from treadle.core.random import Generator, get_default_generator, high_bits
+from treadle.core.state import is_tensor
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+def _uniform(name: str, shape: Shape, dtype: DType, generator: Generator | None) -> Tensor:
+    if not dtype.is_floating_point:
+        raise NotImplementedError(f"{name}: expected a floating-point type, got {dtype}")
+    return (generator or get_default_generator()).fractions(shape, dtype)
+
+
+def _exponential(name: str, shape: Shape, dtype: DType, generator: Generator | None) -> Tensor:
+    return -(-_uniform(name, shape, dtype, generator)).log1p()
+
+
+def _normal(name: str, shape: Shape, dtype: DType, generator: Generator | None) -> Tensor:
+    """The Box-Muller transform."""
+    radius = (2 * _exponential(name, shape, dtype, generator)).sqrt()
+    return radius * (math.tau * _uniform(name, shape, dtype, generator)).cos()
+
+
+def rand(
+    *sizes: Integers,
+    size: Integers | None = None,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    shape = arguments.sizes("rand", *size_argument("rand", sizes, size))
+    return as_leaf(_uniform("rand", shape, chosen_dtype("rand", options), generator), options)
+
+
+def randn(
+    *sizes: Integers,
+    size: Integers | None = None,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    shape = arguments.sizes("randn", *size_argument("randn", sizes, size))
+    return as_leaf(_normal("randn", shape, chosen_dtype("randn", options), generator), options)
+
+
+def randint(
+    low: int = 0,
+    high: Any = None,
+    size: Sequence[int] | None = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Also `randint(high, size)`."""
+    if size is None:
+        low, high, size = 0, low, high
+    elif high is None:
+        low, high = 0, low
+    low, high = operator.index(low), operator.index(high)
+    dtype = chosen_dtype("randint", options, dtypes.int64)
+    least, most = _whole_numbers(dtype)
+    if not least <= low < high <= most + 1 or high - low > 2**63:
+        raise RuntimeError(f"randint: cannot draw {dtype} values from [{low}, {high})")
+    words = (generator or get_default_generator()).words(arguments.sizes("randint", size))
+    offsets = high_bits(words, 63)
+    if high - low < 2**63:
+        offsets = offsets.fmod(high - low)
+    return as_leaf(convert(offsets + low, dtype), options)
+
+
+def _whole_numbers(dtype: DType) -> tuple[int, int]:
+    """The ends of the run of integers that `dtype` holds exactly."""
+    if dtype.is_floating_point:
+        limit = round(2 / dtypes.FloatInfo(dtype).eps)
+        return -limit, limit
+    if dtype is dtypes.bool_:
+        return 0, 1
+    limits = dtypes.IntegerInfo(dtype)
+    return limits.min, limits.max
+
+
+def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    dtype = chosen_dtype("randperm", options, dtypes.int64)
+    if n - 1 > _whole_numbers(dtype)[1]:
+        raise RuntimeError(f"randperm: {dtype} cannot count to {n}")
+    words = (generator or get_default_generator()).words(arguments.sizes("randperm", n))
+    return as_leaf(convert(words.argsort(), dtype), options)
+
+
+def rand_like(
+    input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
+    return rand(input.shape, generator=generator, **like(input, options))
+
+
+def randn_like(
+    input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
+    return randn(input.shape, generator=generator, **like(input, options))
+
+
+def randint_like(
+    input: Tensor,
+    low: int = 0,
+    high: int | None = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    return randint(low, high, input.shape, generator=generator, **like(input, options))
+
+
+def normal(
+    mean: Operand = 0.0,
+    std: Operand = 1.0,
+    size: Sequence[int] | None = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """No gradient flows to `mean` or `std`."""
+    natural = result_type(mean, std, 0.0)
+    dtype = chosen_dtype("normal", options, natural)
+    centre, spread = (convert(x, dtype).detach() for x in (mean, std))
+    require(spread >= 0, RuntimeError, "normal: std cannot be negative")
+    if size is None:
+        shape = broadcast_shape("normal", [centre.shape, spread.shape])
+    else:
+        shape = arguments.sizes("normal", size)
+    return as_leaf(_normal("normal", shape, dtype, generator) * spread + centre, options)
+
+
+def _coin_flips(shape: Shape, p: Operand, generator: Generator | None) -> Tensor:
+    chance = p.detach() if is_tensor(p) else convert(p, dtypes.float32)
+    require((chance >= 0) & (chance <= 1), RuntimeError, "bernoulli: p must be between 0 and 1")
+    return _uniform("bernoulli", shape, chance.dtype, generator) < chance
+
+
+def bernoulli(
+    input: Tensor, p: Number | None = None, *, generator: Generator | None = None
+) -> Tensor:
+    return convert(_coin_flips(input.shape, input if p is None else p, generator), input.dtype)
+
+
+def multinomial(
+    input: Tensor,
+    num_samples: int,
+    replacement: bool = False,
+    *,
+    generator: Generator | None = None,
+) -> Tensor:
+    check_floating("multinomial", input)
+    if input.ndim not in (1, 2) or not 0 < num_samples <= (
+        math.inf if replacement else input.size(-1)
+    ):
+        raise RuntimeError(f"multinomial: cannot draw {num_samples} samples from {describe(input)}")
+    weights = convert(input.detach(), dtypes.float64)
+    message = "multinomial: weights must be finite, not negative, and not all zero"
+    require((weights >= 0) & (weights < math.inf), RuntimeError, message)
+    require(weights.sum(-1) > 0, RuntimeError, message)
+    if replacement and num_samples > 1:
+        totals = weights.cumsum(-1)
+        draws = _uniform("multinomial", (*input.shape[:-1], num_samples), weights.dtype, generator)
+        return searchsorted(totals / totals[..., -1:], draws, right=True)
+    # A race: each item waits an exponential time at its own rate, and the first to finish win.
+    waits = _exponential("multinomial", input.shape, weights.dtype, generator) / weights
+    waits = waits.where(weights > 0, math.inf)
+    if num_samples == 1:
+        return waits.argmin(-1, keepdim=True)
+    return waits.argsort()[..., :num_samples].contiguous()
+
+
+def uniform_(
+    input: Tensor, a: Number = 0, b: Number = 1, *, generator: Generator | None = None
+) -> Tensor:
+    low, high = convert(a, input.dtype), convert(b, input.dtype)
+    require(low <= high, RuntimeError, "uniform_: the lower bound exceeds the upper")
+    return write(
+        input, _uniform("uniform_", input.shape, input.dtype, generator) * (high - low) + low
+    )
+
+
+def normal_(
+    input: Tensor, mean: Number = 0, std: Number = 1, *, generator: Generator | None = None
+) -> Tensor:
+    return write(input, normal(mean, std, input.shape, generator=generator, dtype=input.dtype))
+
+
+def exponential_(input: Tensor, lambd: float = 1, *, generator: Generator | None = None) -> Tensor:
+    if not lambd > 0:
+        raise RuntimeError(f"exponential_: the rate must be positive, got {lambd}")
+    draws = _exponential("exponential_", input.shape, input.dtype, generator) / lambd
+    return write(input, draws.clamp_min(dtypes.FloatInfo(input.dtype).tiny))  # Its log is finite.
+
+
+def bernoulli_(input: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
+    return input.copy_(_coin_flips(input.shape, p, generator))
+
+
+def random_(
+    input: Tensor,
+    low: int | None = None,
+    to: int | None = None,
+    *,
+    generator: Generator | None = None,
+) -> Tensor:
+    """Also `random_(to)`, and `random_()` for any value of the dtype that is not negative."""
+    if low is None and to is None:
+        to = _whole_numbers(input.dtype)[1] + 1
+    return write(input, randint_like(input, low or 0, to, generator=generator))

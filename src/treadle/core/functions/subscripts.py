@@ -1,0 +1,198 @@
+"""`x[key]` and `x[key] = value`.
+
+Integers, slices and None make a view. Tensors, arrays and lists then pick from that view: their
+axes move to the front and merge into the rows of one table, for one gather or one scatter.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from treadle.core import dtypes
+from treadle.core.dispatch import apply
+from treadle.core.functions.arguments import check_same_dtype, describe
+from treadle.core.functions.checks import checked_index
+from treadle.core.functions.creation import as_tensor
+from treadle.core.functions.indexing import on_a_copy, true_positions
+from treadle.core.functions.promotion import NUMBER_TYPES, convert
+from treadle.core.functions.views import can_view, movedim, position_in
+from treadle.core.mutation import scatter_into, write
+from treadle.core.primitives import Combine, Gather, Reshape, Scatter, Shape, Slice
+from treadle.core.state import is_tensor
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+class Subscript(NamedTuple):
+    view: Tensor
+    indices: dict[int, Tensor]  # By the first axis of `view` that each applies to.
+
+
+class Rows(NamedTuple):
+    source: Tensor  # The view, with the indexed axes first.
+    table_shape: Shape  # Its shape once those are merged.
+    positions: Tensor
+    picked_axes: tuple[int, ...]  # Where the axes of `positions` stand in the result.
+
+
+def _entry(entry: Any) -> Any:
+    """One part of a key, as None, an ellipsis, a slice, an integer or a tensor."""
+    if entry is None or entry is Ellipsis or type(entry) in (int, slice):
+        return entry
+    if isinstance(entry, np.integer):
+        return int(entry)
+    if isinstance(entry, (str, float)):
+        raise IndexError(f"only integers, slices, None, ... and tensors can index, not {entry!r}")
+    index = as_tensor(entry)
+    if not index.numel() and isinstance(entry, Sequence):
+        return convert(index, dtypes.int64)
+    if index.dtype is dtypes.uint8:
+        return convert(index, dtypes.bool_)
+    if index.dtype.is_floating_point:
+        raise IndexError(f"an index must hold integers or booleans, got {describe(index)}")
+    return index if index.ndim or _is_mask(index) else operator.index(index)
+
+
+def _is_mask(entry: object) -> bool:
+    return is_tensor(entry) and entry.dtype is dtypes.bool_
+
+
+def _axes_taken(entry: Any) -> int:
+    if entry is None or entry is Ellipsis:
+        return 0
+    return entry.ndim if _is_mask(entry) else 1
+
+
+def _subscript(x: Tensor, key: Any) -> Subscript:
+    entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+    sizes = x._data.shape
+    spare = len(sizes) - sum(map(_axes_taken, entries))
+    if spare < 0:
+        raise IndexError(f"too many indices for {describe(x)}")
+    ranges = list(map(range, sizes))
+    shape: list[int] = []
+    indices = {}
+    axis = 0
+    for entry in entries:
+        taken = _axes_taken(entry)
+        if type(entry) is int:
+            ranges[axis] = position_in("index", entry, axis, sizes[axis])
+        elif type(entry) is slice:
+            ranges[axis] = ranges[axis][entry]
+            if ranges[axis].step < 0:
+                raise ValueError("a slice's step must be greater than zero; use flip")
+            shape.append(len(ranges[axis]))
+        elif entry is Ellipsis:
+            taken, spare = spare, 0
+            shape += sizes[axis : axis + taken]
+        else:
+            if entry is not None:
+                indices[len(shape)] = entry
+                if _is_mask(entry) and entry.shape != sizes[axis : axis + taken]:
+                    raise IndexError(
+                        f"the mask {describe(entry)} does not match {describe(x)} at axis {axis}"
+                    )
+            shape += sizes[axis : axis + taken] or [1]
+        axis += taken
+    view = x
+    if tuple(map(len, ranges)) != sizes:
+        view = apply(Slice(tuple(ranges)), view)
+    if view._data.shape != (*shape, *sizes[axis:]) or (view is x and not indices):
+        view = apply(Reshape((*shape, *sizes[axis:])), view)
+    return Subscript(view, indices)
+
+
+def _rows(view: Tensor, indices: dict[int, Tensor]) -> Rows:
+    by_axis: dict[int, Tensor] = {}
+    for axis, index in indices.items():
+        if _is_mask(index):
+            found = true_positions(index.reshape(index.shape or 1), "indexing with a boolean mask")
+            by_axis.update(enumerate(found.unbind(1), axis))
+        else:
+            by_axis[axis] = checked_index("index", index, view.shape[axis], IndexError, wraps=True)
+    first, *others = axes = list(by_axis)
+    positions = by_axis[first]
+    try:
+        for axis in others:
+            positions = positions * view.shape[axis] + by_axis[axis]
+    except RuntimeError:
+        shapes = ", ".join(str(list(index.shape)) for index in by_axis.values())
+        raise IndexError(f"indices of shapes {shapes} do not broadcast") from None
+    source = movedim(view, axes, range(len(axes)))
+    table_shape = (math.prod(source.shape[: len(axes)]), *source.shape[len(axes) :])
+    # As in NumPy, picks replace the indexed axes if those are neighbours, and else come first.
+    start = first if axes[-1] - first == len(others) else 0
+    return Rows(source, table_shape, positions, tuple(range(start, start + positions.ndim)))
+
+
+def _table(rows: Rows) -> Tensor:
+    source = rows.source
+    return source if source.shape == rows.table_shape else source.reshape(rows.table_shape)
+
+
+def getitem(input: Tensor, key: Any) -> Tensor:
+    view, indices = _subscript(input, key)
+    if not indices:
+        return view
+    rows = _rows(view, indices)
+    picked = apply(Gather(), _table(rows), rows.positions)
+    return movedim(picked, range(rows.positions.ndim), rows.picked_axes).contiguous()
+
+
+def setitem(input: Tensor, key: Any, value: Any) -> None:
+    _assign(input, key, value, Combine.SET)
+
+
+def _assign(x: Tensor, key: Any, value: Any, combine: Combine) -> None:
+    values = (
+        convert(value, x.dtype) if isinstance(value, NUMBER_TYPES) else as_tensor(value, x.dtype)
+    )
+    view, indices = _subscript(x, key)
+    if not indices:
+        values = _spread(values, view.shape)
+        write(view, values if combine is Combine.SET else view + values)
+        return
+    (axis, mask), *others = indices.items()
+    if not others and _is_mask(mask) and values.numel() == 1 and combine is Combine.SET:
+        # This needs no list of positions, so it can be traced.
+        spaced = mask.reshape(mask.shape + (1,) * (view.ndim - axis - mask.ndim))
+        write(view, view.masked_fill(spaced, values.reshape(())))
+        return
+    rows = _rows(view, indices)
+    rest, start = rows.table_shape[1:], rows.picked_axes[0]
+    values = _spread(values, (*rest[:start], *rows.positions.shape, *rest[start:]))
+    values = movedim(values, rows.picked_axes, range(rows.positions.ndim))
+    if can_view(rows.source, rows.table_shape):
+        scatter_into(Scatter(combine), _table(rows), rows.positions, values)
+    else:
+        updated = apply(Scatter(combine), _table(rows), rows.positions, values)
+        write(rows.source, updated.view(rows.source.shape))
+
+
+def _spread(values: Tensor, shape: Shape) -> Tensor:
+    if values.shape == shape:
+        return values
+    try:
+        return values.squeeze(range(values.ndim - len(shape))).expand(shape)
+    except RuntimeError:
+        raise RuntimeError(
+            f"index assignment: cannot broadcast {describe(values)} to {list(shape)}"
+        ) from None
+
+
+def index_put_(
+    input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    check_same_dtype("index_put", input, values)
+    key = tuple(slice(None) if index is None else index for index in indices)
+    _assign(input, key, values, Combine.ADD if accumulate else Combine.SET)
+    return input
+
+
+index_put = on_a_copy(index_put_)

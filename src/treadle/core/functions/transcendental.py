@@ -1,0 +1,192 @@
+"""Exponentials, logarithms and trigonometry. Integers are converted to the default float type."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from treadle.core import primitives as p
+from treadle.core.dispatch import apply, custom_gradient
+from treadle.core.functions.promotion import (
+    Operand,
+    as_floating,
+    broadcast_shape,
+    map_pair,
+    promote,
+)
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+def exp(input: Tensor) -> Tensor:
+    return apply(p.Exp(), as_floating(input))
+
+
+def exp2(input: Tensor) -> Tensor:
+    return 2 ** as_floating(input)
+
+
+def expm1(input: Tensor) -> Tensor:
+    return apply(p.Expm1(), as_floating(input))
+
+
+def log(input: Tensor) -> Tensor:
+    return apply(p.Log(), as_floating(input))
+
+
+def log1p(input: Tensor) -> Tensor:
+    return apply(p.Log1p(), as_floating(input))
+
+
+@custom_gradient(lambda result, x, *, base: [lambda grad: grad / (x * math.log(base))])
+def _logarithm(x: Tensor, *, base: int) -> Tensor:
+    # A power of the base must give a whole number exactly, or flooring it would be off by one.
+    estimate = log(x) / math.log(base)
+    whole = estimate.round()
+    return whole.where(base**whole == x, estimate)
+
+
+def log2(input: Tensor) -> Tensor:
+    return _logarithm(as_floating(input), base=2)
+
+
+def log10(input: Tensor) -> Tensor:
+    return _logarithm(as_floating(input), base=10)
+
+
+@custom_gradient(
+    lambda result, x, y: [
+        lambda grad: grad / (1 + exp(y - x)),
+        lambda grad: grad / (1 + exp(x - y)),
+    ]
+)
+def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
+    gap = (x - y).abs().where(x != y, 0)  # Equal infinities have no gap.
+    return x.maximum(y) + log1p(exp(-gap))
+
+
+def logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    broadcast_shape("logaddexp", [input.shape, other.shape])
+    return _logaddexp(*promote(input, other, floating=True))
+
+
+@custom_gradient(
+    lambda result, x, y: [
+        lambda grad: (grad * log(y)).masked_fill((x == 0) & (y <= 0), 0),
+        lambda grad: grad * x / y,
+    ]
+)
+def _xlogy(x: Tensor, y: Tensor) -> Tensor:
+    return (x * log(y)).where((x != 0) | y.isnan(), 0)
+
+
+def xlogy(input: Operand, other: Operand) -> Tensor:
+    """`input * log(other)`, but zero wherever `input` is."""
+    x, y = promote(input, other, floating=True)
+    broadcast_shape("xlogy", [x.shape, y.shape])
+    return _xlogy(x, y)
+
+
+@custom_gradient(lambda result, x: [lambda grad: grad * ((1 - result) * result)])
+def _sigmoid(x: Tensor) -> Tensor:
+    return 1 / (exp(-x) + 1)
+
+
+def sigmoid(input: Tensor) -> Tensor:
+    return _sigmoid(as_floating(input))
+
+
+@custom_gradient(
+    lambda result, x: [lambda grad: (grad / (x * (1 - x))).where((x >= 0) & (x <= 1), math.nan)]
+)
+def _logit(x: Tensor) -> Tensor:
+    return log(x / (1 - x))
+
+
+def logit(input: Tensor, eps: float | None = None) -> Tensor:
+    x = as_floating(input)
+    return _logit(x if eps is None or eps < 0 else x.clamp(eps, 1 - eps))
+
+
+def erf(input: Tensor) -> Tensor:
+    return apply(p.Erf(), as_floating(input))
+
+
+def sin(input: Tensor) -> Tensor:
+    return apply(p.Sin(), as_floating(input))
+
+
+def cos(input: Tensor) -> Tensor:
+    return apply(p.Cos(), as_floating(input))
+
+
+def tan(input: Tensor) -> Tensor:
+    return sin(input) / cos(input)
+
+
+def atan2(input: Operand, other: Operand) -> Tensor:
+    return map_pair("atan2", p.Atan2(), input, other, floating=True)
+
+
+def atan(input: Tensor) -> Tensor:
+    return atan2(input, 1)
+
+
+def _other_leg(x: Tensor) -> Tensor:
+    """The other leg of a right triangle whose hypotenuse is one."""
+    return ((1 - x) * (1 + x)).sqrt()
+
+
+@custom_gradient(lambda result, x: [lambda grad: grad / _other_leg(x)])
+def _asin(x: Tensor) -> Tensor:
+    return atan2(x, _other_leg(x))
+
+
+def asin(input: Tensor) -> Tensor:
+    return _asin(as_floating(input))
+
+
+@custom_gradient(lambda result, x: [lambda grad: -grad / _other_leg(x)])
+def _acos(x: Tensor) -> Tensor:
+    return atan2(_other_leg(x), x)
+
+
+def acos(input: Tensor) -> Tensor:
+    return _acos(as_floating(input))
+
+
+def tanh(input: Tensor) -> Tensor:
+    return apply(p.Tanh(), as_floating(input))
+
+
+def cosh(input: Tensor) -> Tensor:
+    return _cosh(as_floating(input))
+
+
+@custom_gradient(lambda result, x: [lambda grad: grad * sinh(x)])
+def _cosh(x: Tensor) -> Tensor:
+    root = exp(x.abs() / 2)  # exp(x) itself overflows a little before cosh(x) does.
+    return root / 2 * root + 0.5 / root / root
+
+
+def sinh(input: Tensor) -> Tensor:
+    return _sinh(as_floating(input))
+
+
+@custom_gradient(lambda result, x: [lambda grad: grad * cosh(x)])
+def _sinh(x: Tensor) -> Tensor:
+    return tanh(x) * cosh(x)
+
+
+def atanh(input: Tensor) -> Tensor:
+    x = as_floating(input)
+    return (log1p(x) - log1p(-x)) / 2
+
+
+def deg2rad(input: Tensor) -> Tensor:
+    return input * (math.pi / 180)
+
+
+def rad2deg(input: Tensor) -> Tensor:
+    return input * (180 / math.pi)

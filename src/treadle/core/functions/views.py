@@ -1,0 +1,311 @@
+"""Functions whose result shares its operand's memory, where the strides allow."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from treadle.core.dispatch import apply
+from treadle.core.execution import context
+from treadle.core.functions.arguments import (
+    Dims,
+    Integers,
+    Size,
+    describe,
+    integers,
+    numpy_keywords,
+    wrap_axes,
+    wrap_axis,
+)
+from treadle.core.functions.promotion import broadcast_shape
+from treadle.core.primitives import Cast, Expand, Permute, Reshape, Shape, Slice, Window
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+def _completed(name: str, shape: Shape, count: int, input: Tensor) -> Shape:
+    """`shape` with its -1, if it has one, replaced so that it holds `count` elements."""
+    known = -math.prod(shape)
+    filled = shape
+    if shape.count(-1) == 1 and known > 0:
+        filled = tuple(count // known if size == -1 else size for size in shape)
+    if math.prod(filled) != count or (filled and min(filled) < 0):
+        raise RuntimeError(f"{name}: shape {list(shape)} is invalid for {describe(input)}")
+    return filled
+
+
+def can_view(x: Tensor, shape: Shape) -> bool:
+    try:
+        context.executor.layout(x).reshape(shape, copy=False)
+    except ValueError:
+        return False
+    return True
+
+
+def view(input: Tensor, *sizes: Integers, size: Sequence[int] | None = None) -> Tensor:
+    wanted = integers("view", *sizes) if size is None else integers("view", size)
+    shape = _completed("view", wanted, input.numel(), input)
+    if not can_view(input, shape):
+        raise RuntimeError(
+            f"view: shape {list(shape)} is not compatible with the strides {input.stride()} "
+            f"of {describe(input)}; use reshape instead"
+        )
+    return apply(Reshape(shape), input)
+
+
+def reshape(input: Tensor, *sizes: Integers, shape: Sequence[int] | None = None) -> Tensor:
+    wanted = integers("reshape", *sizes) if shape is None else integers("reshape", shape)
+    shape = _completed("reshape", wanted, input.numel(), input)
+    return apply(Reshape(shape), input if can_view(input, shape) else contiguous(input))
+
+
+def view_as(input: Tensor, other: Tensor) -> Tensor:
+    return view(input, other.shape)
+
+
+def reshape_as(input: Tensor, other: Tensor) -> Tensor:
+    return reshape(input, other.shape)
+
+
+def is_contiguous(input: Tensor) -> bool:
+    return context.executor.layout(input).flags.c_contiguous
+
+
+def contiguous(input: Tensor) -> Tensor:
+    return input if is_contiguous(input) else apply(Cast(input._data.dtype), input)
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    shape = input._data.shape
+    first, last = (wrap_axis("flatten", dim, len(shape)) for dim in (start_dim, end_dim))
+    if first > last:
+        raise RuntimeError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
+    if first == last and shape:
+        return input
+    return reshape(input, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
+
+
+def ravel(input: Tensor) -> Tensor:
+    return flatten(contiguous(input))
+
+
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    shape = input._data.shape
+    if not shape or not len(sizes):
+        raise RuntimeError(f"unflatten: cannot split an axis of {describe(input)} into {sizes}")
+    axis = wrap_axis("unflatten", dim, len(shape))
+    factors = _completed("unflatten", integers("unflatten", sizes), shape[axis], input)
+    return apply(Reshape((*shape[:axis], *factors, *shape[axis + 1 :])), input)
+
+
+@numpy_keywords
+def squeeze(input: Tensor, dim: Dims = None, *more: int) -> Tensor:
+    shape = input._data.shape
+    if dim is None:
+        axes: Sequence[int] = range(len(shape))
+    else:
+        axes = wrap_axes("squeeze", integers("squeeze", dim, *more), len(shape))
+    kept = [size for axis, size in enumerate(shape) if size != 1 or axis not in axes]
+    return apply(Reshape(tuple(kept)), input)
+
+
+@numpy_keywords
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    shape = input._data.shape
+    axis = wrap_axis("unsqueeze", dim, len(shape) + 1)
+    return apply(Reshape((*shape[:axis], 1, *shape[axis:])), input)
+
+
+def atleast_1d(input: Tensor) -> Tensor:
+    return input if input.ndim else unsqueeze(input, 0)
+
+
+def atleast_2d(input: Tensor) -> Tensor:
+    return input if input.ndim > 1 else unsqueeze(atleast_1d(input), 0)
+
+
+def permute(input: Tensor, *order: Integers, dims: Sequence[int] | None = None) -> Tensor:
+    given = integers("permute", *order) if dims is None else integers("permute", dims)
+    if len(given) != input.ndim:
+        raise RuntimeError(f"permute: dims {given} must name each axis of {describe(input)} once")
+    return apply(Permute(wrap_axes("permute", given, input.ndim)), input)
+
+
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    ndim = input.ndim
+    first, second = wrap_axis("transpose", dim0, ndim), wrap_axis("transpose", dim1, ndim)
+    order = list(range(ndim))
+    if order:
+        order[first], order[second] = second, first
+    return apply(Permute(tuple(order)), input)
+
+
+def t(input: Tensor) -> Tensor:
+    if input.ndim > 2:
+        raise RuntimeError(f"t: expected at most two axes, got {describe(input)}")
+    return reverse_axes(input)
+
+
+def reverse_axes(input: Tensor) -> Tensor:
+    return apply(Permute(tuple(range(input.ndim))[::-1]), input)
+
+
+def transpose_matrices(input: Tensor) -> Tensor:
+    if input.ndim == 1:
+        raise RuntimeError(f"mT: expected a matrix or a batch of them, got {describe(input)}")
+    return transpose(input, -2, -1) if input.ndim else input
+
+
+def movedim(input: Tensor, source: Integers, destination: Integers) -> Tensor:
+    origins = wrap_axes("movedim", source, input.ndim)
+    places = wrap_axes("movedim", destination, input.ndim)
+    if len(origins) != len(places):
+        raise RuntimeError(f"movedim: cannot move the axes {source} to the places {destination}")
+    order = [axis for axis in range(input.ndim) if axis not in origins]
+    for place, origin in sorted(zip(places, origins)):
+        order.insert(place, origin)
+    return input if order == sorted(order) else apply(Permute(tuple(order)), input)
+
+
+def expand(input: Tensor, *sizes: Integers, size: Sequence[int] | None = None) -> Tensor:
+    wanted = integers("expand", *sizes) if size is None else integers("expand", size)
+    old = input._data.shape
+    added = len(wanted) - len(old)
+    kept = [had if new == -1 else new for had, new in zip(old, wanted[added:])]
+    shape = (*wanted[:added], *kept)
+    if added < 0 or min(shape, default=0) < 0 or any(a not in (1, b) for a, b in zip(old, kept)):
+        raise RuntimeError(f"expand: cannot broadcast {describe(input)} to {list(wanted)}")
+    return apply(Expand(shape), input)
+
+
+def expand_as(input: Tensor, other: Tensor) -> Tensor:
+    return expand(input, other.shape)
+
+
+def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
+    return expand(input, size)
+
+
+def broadcast_shapes(*shapes: Integers) -> Size:
+    listed = [integers("broadcast_shapes", shape) for shape in shapes]
+    return Size(broadcast_shape("broadcast_shapes", listed))
+
+
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    shape = broadcast_shape("broadcast_tensors", [tensor.shape for tensor in tensors])
+    return tuple(x if x.shape == shape else apply(Expand(shape), x) for x in tensors)
+
+
+def meshgrid(
+    *tensors: Tensor | Sequence[Tensor], indexing: str | None = None
+) -> tuple[Tensor, ...]:
+    lines = [x for item in tensors for x in (item if isinstance(item, Sequence) else [item])]
+    if not lines or any(x.ndim > 1 or x.dtype is not lines[0].dtype for x in lines):
+        raise RuntimeError(
+            f"meshgrid: expected vectors of one dtype, got {[*map(describe, lines)]}"
+        )
+    if indexing not in (None, "ij", "xy"):
+        raise RuntimeError(f"meshgrid: indexing is 'ij' or 'xy', not {indexing!r}")
+    axes = list(range(len(lines)))
+    if indexing == "xy":
+        axes[:2] = axes[1::-1]
+    return broadcast_tensors(
+        *(view(x, x.numel(), *[1] * (len(axes) - axis - 1)) for x, axis in zip(lines, axes))
+    )
+
+
+def slice_axis(x: Tensor, axis: int, kept: range) -> Tensor:
+    ranges = list(map(range, x._data.shape))
+    ranges[axis] = kept
+    return apply(Slice(tuple(ranges)), x)
+
+
+def _existing_axis(name: str, x: Tensor, dim: int, error: type[Exception] = RuntimeError) -> int:
+    if not x.ndim:
+        raise error(f"{name}: cannot be applied to a tensor without axes")
+    return wrap_axis(name, dim, x.ndim)
+
+
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    axis = _existing_axis("narrow", input, dim)
+    size = input.shape[axis]
+    first = operator.index(start) + (size if start < 0 else 0)
+    if not 0 <= first <= size:
+        raise IndexError(f"narrow: start {start} is out of range for a dimension of size {size}")
+    if not 0 <= length <= size - first:
+        raise RuntimeError(f"narrow: {length} items from {start} do not fit in a size of {size}")
+    return slice_axis(input, axis, range(first, first + length))
+
+
+def position_in(name: str, index: int, axis: int, size: int) -> range:
+    """The range that keeps just `index`."""
+    if not -size <= index < size:
+        raise IndexError(
+            f"{name}: index {index} is out of bounds for dimension {axis} with size {size}"
+        )
+    return range(index % size, index % size + 1)
+
+
+def select(input: Tensor, dim: int, index: int) -> Tensor:
+    axis = _existing_axis("select", input, dim, IndexError)
+    shape = input._data.shape
+    kept = slice_axis(input, axis, position_in("select", operator.index(index), axis, shape[axis]))
+    return apply(Reshape(shape[:axis] + shape[axis + 1 :]), kept)
+
+
+@numpy_keywords
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    axis = _existing_axis("unbind", input, dim, IndexError)
+    return tuple(select(input, axis, index) for index in range(input.shape[axis]))
+
+
+@numpy_keywords
+def split(tensor: Tensor, split_size_or_sections: Integers, dim: int = 0) -> tuple[Tensor, ...]:
+    axis = _existing_axis("split", tensor, dim)
+    size = tensor.shape[axis]
+    if isinstance(split_size_or_sections, Sequence):
+        lengths = list(integers("split", split_size_or_sections))
+    else:
+        step = operator.index(split_size_or_sections)
+        lengths = [min(step, size - start) for start in range(0, size or 1, max(step, 1))]
+    if sum(lengths) != size or min(lengths, default=0) < 0:
+        raise RuntimeError(
+            f"split: cannot cut dimension {dim} of {describe(tensor)} by {split_size_or_sections}"
+        )
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return tuple(slice_axis(tensor, axis, range(start, stop)) for start, stop in bounds)
+
+
+@numpy_keywords
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    if chunks <= 0:
+        raise RuntimeError(f"chunk: expected a positive number of chunks, got {chunks}")
+    size = input.shape[_existing_axis("chunk", input, dim)]
+    return split(input, -(-size // chunks) if size else [0] * chunks, dim)
+
+
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """Every run of `size` items along an axis, `step` apart, on a new last axis."""
+    axis = wrap_axis("unfold", dimension, input.ndim)
+    x = atleast_1d(input)
+    if not 0 <= size <= x.shape[axis] or step <= 0:
+        raise RuntimeError(
+            f"unfold: cannot take windows of {size}, {step} apart, "
+            f"along dimension {dimension} of {describe(input)}"
+        )
+    if not input.ndim:
+        return narrow(x, 0, 0, size)
+    return apply(Window(axis, operator.index(size), operator.index(step)), x)
+
+
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    matrices = movedim(input, (dim1, dim2), (-2, -1))
+    *batch, rows, columns = matrices.shape
+    count = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    start = offset if offset >= 0 else -offset * columns
+    kept = range(start, start + (count - 1) * (columns + 1) + 1, columns + 1)
+    return slice_axis(flatten(matrices, -2), len(batch), kept if count else range(0))

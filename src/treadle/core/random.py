@@ -1,0 +1,114 @@
+"""Random bits as a hash of a seed and a counter (SplitMix64; Steele, Lea and Flood, 2014).
+
+A generator's state is a tensor and the hash is tensor code. So compiled code draws the same
+numbers as eager code, on any number of threads, without knowing that they are random.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import os
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from treadle.core import dtypes
+from treadle.core.devices import CPU, DeviceLike, check_device
+from treadle.core.dtypes import DType
+from treadle.core.functions.creation import iota, tensor
+from treadle.core.functions.promotion import convert
+from treadle.core.primitives import Shape
+from treadle.core.state import wrap
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+def _signed(word: int) -> int:
+    return (word + 2**63) % 2**64 - 2**63
+
+
+_INCREMENT = _signed(0x9E3779B97F4A7C15)
+_MIXING_ROUNDS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111EB)))
+
+
+def high_bits(words: Tensor, count: int) -> Tensor:
+    return (words >> (64 - count)) & ((1 << count) - 1)
+
+
+class Generator:
+    """A stream of random numbers. Its state is its seed and how many words it has given."""
+
+    device = CPU
+
+    def __init__(self, device: DeviceLike | None = None) -> None:
+        check_device("Generator", device)
+        self._state = wrap(np.zeros(2, np.int64))
+
+    def manual_seed(self, seed: int) -> Generator:
+        seed = int(seed)
+        if not -(2**63) <= seed < 2**64:
+            raise ValueError(f"manual_seed: the seed {seed} does not fit in 64 bits")
+        return self.set_state(tensor([_signed(seed), 0]))
+
+    def seed(self) -> int:
+        """Starts again from an unpredictable seed, and returns that."""
+        seed = int.from_bytes(os.urandom(8))
+        self.manual_seed(seed)
+        return seed
+
+    def initial_seed(self) -> int:
+        return operator.index(self._state[0]) % 2**64
+
+    def get_state(self) -> Tensor:
+        return self._state.clone()
+
+    def set_state(self, new_state: Tensor) -> Generator:
+        if new_state.shape != (2,) or new_state.dtype is not dtypes.int64:
+            raise RuntimeError("set_state: expected a tensor that get_state returned")
+        self._state.copy_(new_state)
+        return self
+
+    def words(self, shape: Shape) -> Tensor:
+        """The next int64 values, with all 64 bits random."""
+        count = math.prod(shape)
+        seed, drawn = self._state.unbind()
+        words = iota(count).view(shape) * _INCREMENT + ((drawn + 1) * _INCREMENT + seed)
+        self._state.add_(tensor([0, count]))
+        for shift, multiplier in _MIXING_ROUNDS:
+            words = (words ^ high_bits(words, 64 - shift)) * multiplier
+        return words ^ high_bits(words, 33)
+
+    def fractions(self, shape: Shape, dtype: DType) -> Tensor:
+        """The next floats, evenly spread over [0, 1)."""
+        digits = 24 if dtype is dtypes.float32 else 53
+        return convert(high_bits(self.words(shape), digits), dtype) * 2.0**-digits
+
+
+@functools.cache
+def get_default_generator() -> Generator:
+    generator = Generator()
+    generator.seed()
+    return generator
+
+
+def manual_seed(seed: int) -> Generator:
+    return get_default_generator().manual_seed(seed)
+
+
+def seed() -> int:
+    return get_default_generator().seed()
+
+
+def initial_seed() -> int:
+    return get_default_generator().initial_seed()
+
+
+def get_rng_state() -> Tensor:
+    return get_default_generator().get_state()
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    get_default_generator().set_state(new_state)
