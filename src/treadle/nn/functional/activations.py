@@ -1,0 +1,195 @@
+"""Elementwise nonlinearities. Each takes PyTorch's slope at its kinks, and keeps NaN."""
+
+from __future__ import annotations
+
+import math
+import warnings
+
+import treadle
+from treadle import Tensor
+from treadle.core.dispatch import custom_gradient
+from treadle.core.dtypes import DType
+from treadle.core.functions.arguments import check_floating
+from treadle.core.mutation import in_place
+from treadle.core.primitives import Pullbacks
+from treadle.nn.functional.checks import check_same_dtype, mismatch
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    return input.relu_() if inplace else input.relu()
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    if inplace:
+        return leaky_relu_(input, negative_slope)
+    return input.where(input > 0, input * negative_slope)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """A leaky ReLU whose slopes are learned: one in all, or one for each channel."""
+    check_same_dtype("prelu", input=input, weight=weight)
+    channels = input.shape[1] if input.ndim > 1 else 1
+    if weight.ndim > 1 or weight.numel() not in (1, channels):
+        rule = "expected one slope, or one for each channel"
+        raise RuntimeError(mismatch("prelu", rule, input=input, weight=weight))
+    slopes = weight.reshape([weight.numel(), *[1] * (input.ndim - 2)] if input.ndim > 1 else [])
+    return input.where(input > 0, input * slopes)
+
+
+def hardtanh(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Tensor:
+    """`clamp`, but with no gradient at the bounds themselves."""
+    if min_val > max_val:
+        raise ValueError(f"hardtanh: min_val {min_val} is greater than max_val {max_val}")
+    if inplace:
+        return hardtanh_(input, min_val, max_val)
+    if not input.dtype.is_floating_point:
+        return input.clamp(int(min_val), int(max_val))
+    return _hardtanh(input, low=min_val, high=max_val)
+
+
+def _hardtanh_vjp(result: Tensor, x: Tensor, *, low: float, high: float) -> Pullbacks:
+    return [lambda grad: grad.masked_fill((x <= low) | (x >= high), 0)]
+
+
+@custom_gradient(_hardtanh_vjp)
+def _hardtanh(x: Tensor, *, low: float, high: float) -> Tensor:
+    return x.clamp(low, high)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    return hardtanh(input, 0, 6, inplace)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    return _hardsigmoid_(input) if inplace else relu6(input + 3) / 6
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _hardswish_(input) if inplace else input * hardsigmoid(input)
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    if inplace:
+        return elu_(input, alpha)
+    positive = input > 0
+    # Masking first keeps an overflow in the unused branch out of the gradient.
+    return input.where(positive, alpha * input.masked_fill(positive, 0).expm1())
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    if inplace:
+        return celu_(input, alpha)
+    positive = input > 0
+    return input.where(positive, alpha * (input.masked_fill(positive, 0) / alpha).expm1())
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    return selu_(input) if inplace else 1.0507009873554805 * elu(input, 1.6732632423543772)
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """`x` times the normal distribution function at `x`, or its approximation by `tanh`."""
+    if approximate not in ("none", "tanh"):
+        raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
+    check_floating("gelu", input)
+    return _gelu(input) if approximate == "none" else _tanh_gelu(input)
+
+
+def _normal_cdf(x: Tensor) -> Tensor:
+    return 0.5 * (x * math.sqrt(0.5)).erf() + 0.5
+
+
+def _gelu_slope(x: Tensor) -> Tensor:
+    return _normal_cdf(x) + x * (-0.5 * x * x).exp() * (1 / math.sqrt(math.tau))
+
+
+@custom_gradient(lambda _, x: [lambda grad: grad * _gelu_slope(x)])
+def _gelu(x: Tensor) -> Tensor:
+    return x * _normal_cdf(x)
+
+
+# The approximation is x * sigmoid(_LINEAR * x + _CUBIC * x ** 3), as tanh(u) = 2 sigmoid(2u) - 1.
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = _LINEAR * 0.044715
+
+
+def _tanh_gelu_gate(x: Tensor) -> Tensor:
+    return (x * (_CUBIC * (x * x) + _LINEAR)).sigmoid()
+
+
+def _tanh_gelu_slope(x: Tensor) -> Tensor:
+    gate = _tanh_gelu_gate(x)
+    return gate + x * gate * (1 - gate) * (3 * _CUBIC * (x * x) + _LINEAR)
+
+
+@custom_gradient(lambda _, x: [lambda grad: grad * _tanh_gelu_slope(x)])
+def _tanh_gelu(x: Tensor) -> Tensor:
+    return x * _tanh_gelu_gate(x)
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _silu_(input) if inplace else input * input.sigmoid()
+
+
+@custom_gradient(lambda _, x: [lambda grad: grad * x.sigmoid()])
+def log1p_exp(x: Tensor) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
+    return x.relu() + (-x.abs()).exp().log1p()
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """A smooth ReLU. It is the identity where `input * beta` is above `threshold`."""
+    scaled = input * beta
+    return input.where(scaled > threshold, log1p_exp(scaled) / beta)
+
+
+def logsigmoid(input: Tensor) -> Tensor:
+    return -log1p_exp(-input)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _mish_(input) if inplace else input * log1p_exp(input).tanh()
+
+
+def softsign(input: Tensor) -> Tensor:
+    return input / (input.abs() + 1)
+
+
+def tanhshrink(input: Tensor) -> Tensor:
+    return input - input.tanh()
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half along `dim`, gated by the sigmoid of the second."""
+    if input.ndim == 0 or input.size(dim) % 2:
+        raise RuntimeError(mismatch("glu", f"dim {dim} must have an even size", input=input))
+    half = input.size(dim) // 2
+    return input.narrow(dim, 0, half) * input.narrow(dim, half, half).sigmoid()
+
+
+def softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+    return treadle.softmax(input, _class_axis("softmax", input, dim), dtype=dtype)
+
+
+def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+    return treadle.log_softmax(input, _class_axis("log_softmax", input, dim), dtype=dtype)
+
+
+def _class_axis(name: str, input: Tensor, dim: int | None) -> int:
+    if dim is None:
+        dim = 0 if input.ndim in (0, 1, 3) else 1
+        warnings.warn(f"{name}: no dim was given, so it takes dim={dim}", stacklevel=3)
+    return dim
+
+
+celu_ = in_place(celu)
+elu_ = in_place(elu)
+hardtanh_ = in_place(hardtanh)
+leaky_relu_ = in_place(leaky_relu)
+selu_ = in_place(selu)
+_hardsigmoid_ = in_place(hardsigmoid)
+_hardswish_ = in_place(hardswish)
+_mish_ = in_place(mish)
+_silu_ = in_place(silu)

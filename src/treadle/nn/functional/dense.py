@@ -1,0 +1,58 @@
+"""Affine maps of the last axis, and comparisons of feature vectors."""
+
+from __future__ import annotations
+
+import functools
+
+import treadle
+from treadle import Tensor
+from treadle.core.dispatch import apply
+from treadle.core.primitives import Contract
+from treadle.nn.functional.checks import check_same_dtype, mismatch
+from treadle.nn.functional.quantized import clamp_pass_through
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`, for shapes `(..., inputs)` and `(outputs, inputs)`."""
+    check_same_dtype("linear", input=input, weight=weight, bias=bias)
+    if weight.ndim not in (1, 2) or input.shape[-1:] != weight.shape[-1:]:
+        rule = "expected shapes (..., inputs) and (outputs, inputs)"
+        raise RuntimeError(mismatch("linear", rule, input=input, weight=weight))
+    output = apply(_last_axes(input.ndim, weight.ndim), input, weight)
+    if bias is None:
+        return output
+    if bias.ndim > output.ndim or any(
+        size not in (1, wanted) for size, wanted in zip(bias.shape[::-1], output.shape[::-1])
+    ):
+        rule = "the bias must have one entry for each output"
+        raise RuntimeError(mismatch("linear", rule, weight=weight, bias=bias))
+    return output + bias
+
+
+@functools.cache
+def _last_axes(input_axes: int, weight_axes: int) -> Contract:
+    *batch, summed = range(input_axes)
+    outputs = range(input_axes, input_axes + weight_axes - 1)
+    return Contract((*batch, summed), (*outputs, summed), (*batch, *outputs))
+
+
+def normalize(
+    input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: Tensor | None = None
+) -> Tensor:
+    """Scales the vectors along `dim` to a `p`-norm of one."""
+    unit = input / input.norm(p, dim, keepdim=True).clamp(min=eps)
+    return unit if out is None else out.copy_(unit)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    first, second = (
+        x / clamp_pass_through(x.norm(2, dim, keepdim=True), eps)
+        for x in treadle.broadcast_tensors(x1, x2)
+    )
+    return (first * second).sum(dim)
+
+
+def pairwise_distance(
+    x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+) -> Tensor:
+    return (x1 - x2 + eps).norm(p, -1, keepdim=keepdim)

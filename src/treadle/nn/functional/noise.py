@@ -1,0 +1,42 @@
+"""Dropout: zeroing values at random, and scaling up the rest to keep the mean."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import treadle
+from treadle import Tensor
+from treadle.core.functions.arguments import check_floating
+from treadle.nn.functional.checks import check_probability, check_spatial
+
+
+def _drop(
+    name: str, x: Tensor, draws: Sequence[int], p: float, training: bool, inplace: bool
+) -> Tensor:
+    check_probability(name, p)
+    if not training or p == 0:
+        return x
+    check_floating(name, x)
+    kept = (treadle.rand(draws) >= p).to(x.dtype)
+    factor = kept if p == 1 else kept * (1 / (1 - p))
+    return x.mul_(factor) if inplace else x * factor
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return _drop("dropout", input, input.shape, p, training, inplace)
+
+
+def dropout1d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """Drops whole channels of `(batch, channels, length)` or `(channels, length)`."""
+    check_spatial("dropout1d", input, 1)
+    return _drop("dropout1d", input, (*input.shape[:-1], 1), p, training, inplace)
+
+
+def dropout2d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """Drops whole channels of `(batch, channels, ...)`."""
+    draws = (*input.shape[:2], *[1] * (input.ndim - 2))
+    return _drop("dropout2d", input, draws, p, training, inplace)

@@ -1,0 +1,106 @@
+"""Composites for networks that will run in integers. The last axis holds the features."""
+
+from __future__ import annotations
+
+import treadle
+from treadle import Tensor
+from treadle.core.dispatch import apply, custom_gradient
+from treadle.core.functions.arguments import check_floating
+from treadle.core.functions.checks import require
+from treadle.core.primitives import Gather, Pullbacks
+from treadle.nn.functional.checks import as_index, mismatch
+from treadle.nn.functional.regression import difference, reduce_losses
+
+
+def crelu(input: Tensor) -> Tensor:
+    """The clipped ReLU, `clamp(x, 0, 1)`."""
+    return input.clamp(0, 1)
+
+
+def screlu(input: Tensor) -> Tensor:
+    """The squared clipped ReLU, `clamp(x, 0, 1) ** 2`."""
+    return _screlu(input)
+
+
+@custom_gradient(lambda _, x: [lambda grad: (grad * (x + x)).where((x >= 0) & (x <= 1), 0)])
+def _screlu(x: Tensor) -> Tensor:
+    return crelu(x).square()
+
+
+def sqrrelu(input: Tensor) -> Tensor:
+    """The squared ReLU, `max(x, 0) ** 2`."""
+    return input.relu().square()
+
+
+def pairwise_mul(input: Tensor) -> Tensor:
+    """The first half of the features times the second half."""
+    if input.ndim == 0 or input.shape[-1] % 2:
+        rule = "expected an even number of features"
+        raise RuntimeError(mismatch("pairwise_mul", rule, input=input))
+    half = input.shape[-1] // 2
+    return input[..., :half] * input[..., half:]
+
+
+def select_bucket(input: Tensor, bucket: Tensor, buckets: int) -> Tensor:
+    """Cuts the features into `buckets` equal runs, and keeps the one that each row names.
+
+    `input` is `(..., buckets * outputs)` and `bucket` is `(...)` or `(..., 1)`.
+    """
+    name = "select_bucket"
+    bucket = as_index(name, "bucket", bucket)
+    if input.ndim == 0 or buckets < 1 or input.shape[-1] % buckets:
+        rule = f"the features must divide into {buckets} buckets"
+        raise RuntimeError(mismatch(name, rule, input=input))
+    rows = tuple(input.shape[:-1])
+    if bucket.shape not in (rows, (*rows, 1)):
+        raise RuntimeError(mismatch(name, "expected a bucket per row", input=input, bucket=bucket))
+    bucket = bucket.reshape(rows)
+    message = f"{name}: bucket {{}} is out of range for {buckets} buckets"
+    require((bucket >= 0) & (bucket < buckets), IndexError, message, bucket)
+    runs = input.unflatten(-1, (buckets, input.shape[-1] // buckets))
+    return apply(Gather(batch_axes=len(rows)), runs, bucket)
+
+
+def abs_power_error(input: Tensor, target: Tensor, power: float, reduction: str = "mean") -> Tensor:
+    """`|input - target| ** power`, whose gradient is zero where the two are equal."""
+    if not power > 0:
+        raise ValueError(f"abs_power_error: power must be positive, got {power}")
+    error = difference("abs_power_error", input, target)
+    exact = error == 0  # Below a power of one, the slope there is infinite.
+    losses = (error.abs().masked_fill(exact, 1) ** power).masked_fill(exact, 0)
+    return reduce_losses("abs_power_error", losses, reduction)
+
+
+def _pass_through(result: Tensor, x: Tensor, **options: object) -> Pullbacks:
+    return [lambda grad: grad]
+
+
+def fake_quantize(input: Tensor, scale: float, round: bool = True) -> Tensor:
+    """Moves each value to a multiple of `1 / scale`, and passes the gradient through unchanged.
+
+    It takes the nearest, with ties away from zero, or without `round` the next toward zero.
+    """
+    check_floating("fake_quantize", input)
+    if not scale > 0:
+        raise ValueError(f"fake_quantize: scale must be positive, got {scale}")
+    return _fake_quantize(input, scale=scale, round=round)
+
+
+@custom_gradient(_pass_through)
+def _fake_quantize(x: Tensor, *, scale: float, round: bool) -> Tensor:
+    # Exported networks are scaled in float64. A float32 product could round to another integer.
+    scaled = x.double() * scale
+    steps = scaled.trunc()
+    if round:
+        steps = treadle.where((scaled - steps).abs() >= 0.5, steps + scaled.sign(), steps)
+    return (steps / scale).to(x.dtype)
+
+
+def clamp_pass_through(input: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
+    """`clamp`, but the gradient passes through unchanged, even outside the bounds."""
+    return _clamp_pass_through(input, min=min, max=max)
+
+
+@custom_gradient(_pass_through)
+def _clamp_pass_through(x: Tensor, *, min: float | None, max: float | None) -> Tensor:
+    return x.clamp(min, max)

@@ -1,0 +1,114 @@
+"""Losses on the difference between a prediction and its target, and how losses are reduced."""
+
+from __future__ import annotations
+
+import warnings
+
+import treadle
+from treadle import Tensor
+from treadle.core.functions.promotion import broadcast_shape
+from treadle.nn.functional.checks import mismatch
+
+
+def reduce_losses(
+    name: str, losses: Tensor, reduction: str, shares: Tensor | None = None
+) -> Tensor:
+    """Applies a `reduction`. A mean divides by the sum of `shares`, if given."""
+    if reduction == "mean":
+        return losses.mean() if shares is None else losses.sum() / shares.sum()
+    if reduction == "sum":
+        return losses.sum()
+    if reduction == "none":
+        return losses
+    raise ValueError(f"{name}: reduction must be 'none', 'mean' or 'sum', got {reduction!r}")
+
+
+def chosen_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    """PyTorch's losses take two older flags, which override `reduction` when either is given."""
+    if size_average is None and reduce is None:
+        return reduction
+    if reduce is not None and not reduce:
+        return "none"
+    return "mean" if size_average is None or size_average else "sum"
+
+
+def difference(name: str, input: Tensor, target: Tensor) -> Tensor:
+    """`input - target`, with a warning if they broadcast, which is seldom meant."""
+    if input.shape != target.shape:
+        broadcast_shape(name, [input.shape, target.shape])
+        warnings.warn(
+            f"{name}: using a target size ({list(target.shape)}) that is different to the input "
+            f"size ({list(input.shape)}); they broadcast, which likely gives the wrong loss",
+            stacklevel=3,
+        )
+    return input - target
+
+
+def _weighted(name: str, losses: Tensor, weight: Tensor | None) -> Tensor:
+    if weight is None:
+        return losses
+    if weight.shape != losses.shape:
+        raise ValueError(mismatch(name, "expected equal shapes", input=losses, weight=weight))
+    return losses * weight
+
+
+def mse_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
+    losses = _weighted("mse_loss", difference("mse_loss", input, target).square(), weight)
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return reduce_losses("mse_loss", losses, reduction, weight)
+
+
+def l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
+    losses = _weighted("l1_loss", difference("l1_loss", input, target).abs(), weight)
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return reduce_losses("l1_loss", losses, reduction, weight)
+
+
+def _huber(error: Tensor, delta: float) -> Tensor:
+    distance = error.abs()
+    return treadle.where(distance < delta, 0.5 * error.square(), delta * (distance - 0.5 * delta))
+
+
+def huber_loss(
+    input: Tensor,
+    target: Tensor,
+    reduction: str = "mean",
+    delta: float = 1.0,
+    weight: Tensor | None = None,
+) -> Tensor:
+    """Half the squared error up to `delta`, and a straight line beyond."""
+    if delta <= 0:
+        raise RuntimeError(f"huber_loss: delta must be positive, got {delta}")
+    losses = _huber(difference("huber_loss", input, target), delta)
+    return reduce_losses("huber_loss", _weighted("huber_loss", losses, weight), reduction)
+
+
+def smooth_l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    beta: float = 1.0,
+) -> Tensor:
+    """The Huber loss, scaled so that its straight part has a slope of one."""
+    if beta < 0:
+        raise RuntimeError(f"smooth_l1_loss: beta must not be negative, got {beta}")
+    error = difference("smooth_l1_loss", input, target)
+    losses = error.abs() if beta == 0 else _huber(error, beta) / beta
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return reduce_losses("smooth_l1_loss", losses, reduction)

@@ -1,0 +1,1 @@
+"""The layers, a family to a file. `treadle.nn` exports them."""

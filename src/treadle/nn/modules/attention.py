@@ -1,0 +1,165 @@
+"""Attention in several heads, with learned projections before and after."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import treadle
+from treadle import Tensor
+from treadle.core.devices import DeviceLike
+from treadle.core.dtypes import DType
+from treadle.nn import functional as F
+from treadle.nn import init
+from treadle.nn.functional.attention import attention_weights
+from treadle.nn.functional.checks import mismatch
+from treadle.nn.functional.padding import with_margins
+from treadle.nn.modules.linear import Linear
+from treadle.nn.modules.module import Module
+from treadle.nn.parameter import blank
+
+_NAME = "MultiheadAttention"
+
+
+class MultiheadAttention(Module):
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: DeviceLike | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        if embed_dim < 1 or num_heads < 1:
+            raise ValueError(f"{_NAME}: embed_dim and num_heads must be positive")
+        if embed_dim % num_heads:
+            raise AssertionError(
+                f"{_NAME}: {embed_dim} features must divide into {num_heads} heads"
+            )
+        self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
+        self.kdim, self.vdim = kdim or embed_dim, vdim or embed_dim
+        self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
+
+        new = functools.partial(blank, device=device, dtype=dtype)
+        is_packed = self.kdim == self.vdim == embed_dim
+        self.in_proj_weight = new((3 * embed_dim, embed_dim)) if is_packed else None
+        self.q_proj_weight = None if is_packed else new((embed_dim, embed_dim))
+        self.k_proj_weight = None if is_packed else new((embed_dim, self.kdim))
+        self.v_proj_weight = None if is_packed else new((embed_dim, self.vdim))
+        self.in_proj_bias = new((3 * embed_dim,)) if bias else None
+        self.bias_k = new((1, 1, embed_dim)) if add_bias_kv else None
+        self.bias_v = new((1, 1, embed_dim)) if add_bias_kv else None
+        self.out_proj = Linear(embed_dim, embed_dim, bias, device, dtype)
+        self._reset_parameters()
+
+    def _reset_parameters(self) -> None:
+        separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        for fill, tensors in (
+            (init.xavier_uniform_, (self.in_proj_weight, *separate)),
+            (init.xavier_normal_, (self.bias_k, self.bias_v)),
+            (init.zeros_, (self.in_proj_bias, self.out_proj.bias)),
+        ):
+            for tensor in tensors:
+                if tensor is not None:
+                    fill(tensor)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, and the attention weights if they are needed.
+
+        A boolean mask is true where attention is *not* allowed. `is_causal` only describes
+        `attn_mask`, which is what counts.
+        """
+        if is_causal and attn_mask is None:
+            raise RuntimeError(f"{_NAME}: is_causal needs the causal attn_mask too")
+        is_time_first = query.ndim == 3 and not self.batch_first
+        self._check(query, key, value, is_time_first)
+        q, k, v = self._project(query, key, value)
+        if is_time_first:
+            q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+        mask = self._mask(q, k, attn_mask, key_padding_mask)
+
+        given_keys = k.shape[-2]
+        k, v = self._with_extra_keys(k, self.bias_k), self._with_extra_keys(v, self.bias_v)
+        if mask is not None:
+            mask = with_margins(mask, [(0, k.shape[-2] - given_keys)])
+
+        heads = self.num_heads, self.head_dim
+        q, k, v = (x.unflatten(-1, heads).transpose(-3, -2) for x in (q, k, v))
+        weights = attention_weights(q, k, mask, is_causal=False)
+        weights = F.dropout(weights, self.dropout, self.training)
+        mixed = (weights @ v).transpose(-3, -2)
+        output = self.out_proj((mixed.transpose(0, 1) if is_time_first else mixed).flatten(-2))
+        if not need_weights:
+            return output, None
+        return output, weights.mean(-3) if average_attn_weights else weights
+
+    def _check(self, query: Tensor, key: Tensor, value: Tensor, is_time_first: bool) -> None:
+        widths = [self.embed_dim, self.kdim, self.vdim]
+        batch_axis = int(is_time_first)
+        if (
+            query.ndim not in (2, 3)
+            or key.ndim != query.ndim
+            or key.shape[:-1] != value.shape[:-1]
+            or [x.shape[-1] for x in (query, key, value)] != widths
+            or (query.ndim == 3 and query.shape[batch_axis] != key.shape[batch_axis])
+        ):
+            rule = f"expected one batch, a value for each key, and {widths} features"
+            raise RuntimeError(mismatch(_NAME, rule, query=query, key=key, value=value))
+
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
+        packed, bias = self.in_proj_weight, self.in_proj_bias
+        if packed is not None and query is key is value:
+            return F.linear(query, packed, bias).chunk(3, -1)
+        separate = [getattr(self, f"{role}_proj_weight") for role in "qkv"]
+        weights = separate if packed is None else packed.chunk(3)
+        biases = [None] * 3 if bias is None else bias.chunk(3)
+        return list(map(F.linear, (query, key, value), weights, biases))
+
+    def _with_extra_keys(self, x: Tensor, learned: Tensor | None) -> Tensor:
+        if learned is not None:
+            x = treadle.cat([x, learned.flatten().expand(*x.shape[:-2], 1, -1)], -2)
+        return with_margins(x, [(0, int(self.add_zero_attn)), (0, 0)])
+
+    def _mask(
+        self, q: Tensor, k: Tensor, attn_mask: Tensor | None, padding: Tensor | None
+    ) -> Tensor | None:
+        """What both masks add to the scores, which are `(batch, heads, queries, keys)`."""
+        *batch, queries, _ = q.shape
+        keys = k.shape[-2]
+        terms = []
+        if attn_mask is not None:
+            shapes = [(queries, keys), (math.prod(batch) * self.num_heads, queries, keys)]
+            term = _additive("attn_mask", attn_mask, shapes, q.dtype)
+            terms.append(term if term.ndim == 2 else term.unflatten(0, (*batch, self.num_heads)))
+        if padding is not None:
+            term = _additive("key_padding_mask", padding, [(*batch, keys)], q.dtype)
+            terms.append(term.reshape(*batch, 1, 1, keys))
+        return functools.reduce(treadle.add, terms) if terms else None
+
+
+def _additive(role: str, mask: Tensor, shapes: list[tuple[int, ...]], dtype: DType) -> Tensor:
+    if mask.shape not in shapes:
+        rule = f"{role} must have shape {' or '.join(str(list(shape)) for shape in shapes)}"
+        raise RuntimeError(mismatch(_NAME, rule, **{role: mask}))
+    if mask.dtype is treadle.bool:
+        return treadle.zeros((), dtype=dtype).where(~mask, -math.inf)
+    if not mask.dtype.is_floating_point:
+        raise AssertionError(mismatch(_NAME, "expected booleans or floats", **{role: mask}))
+    return mask.to(dtype)

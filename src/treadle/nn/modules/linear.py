@@ -1,0 +1,82 @@
+"""Affine layers, of dense features and of sparse ones."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from treadle import Tensor
+from treadle.core.devices import DeviceLike
+from treadle.core.dtypes import DType
+from treadle.nn import functional as F
+from treadle.nn import init
+from treadle.nn.modules.layer import Layer
+from treadle.nn.modules.module import Module
+from treadle.nn.parameter import blank
+
+
+def fill_uniformly(fan: int, *tensors: Tensor | None) -> None:
+    """PyTorch's default for most layers: uniform within `1 / sqrt(fan)` of zero."""
+    bound = 1 / math.sqrt(fan) if fan else 0
+    for tensor in tensors:
+        if tensor is not None:
+            init.uniform_(tensor, -bound, bound)
+
+
+class Identity(Module):
+    """A placeholder. It takes any arguments, so that it can stand in for any layer."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def forward(self, input: Any) -> Any:
+        return input
+
+
+class Linear(Layer):
+    """`input @ weight.T + bias`, with `weight` of `(out_features, in_features)`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: DeviceLike | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = blank((out_features, in_features), device, dtype)
+        self.bias = blank((out_features,), device, dtype) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        fill_uniformly(self.in_features, self.weight, self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight, self.bias)
+
+
+class SparseLinear(Layer):
+    """A `Linear` whose input is a list of the active features; see `F.sparse_linear`.
+
+    It starts from the same distribution, but `weight` is `(inputs, outputs)`.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        bias: bool = True,
+        device: DeviceLike | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        self.inputs, self.outputs = inputs, outputs
+        self.weight = blank((inputs, outputs), device, dtype)
+        self.bias = blank((outputs,), device, dtype) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        fill_uniformly(self.inputs, self.weight, self.bias)
+
+    def forward(self, indices: Tensor, values: Tensor | None = None) -> Tensor:
+        return F.sparse_linear(indices, self.weight, self.bias, values)

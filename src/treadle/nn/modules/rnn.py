@@ -1,0 +1,261 @@
+"""Recurrent layers. Each kind is one step function, which its cell and its layer share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import treadle
+from treadle import Tensor
+from treadle.core.devices import DeviceLike
+from treadle.core.dtypes import DType
+from treadle.nn import functional as F
+from treadle.nn.functional.checks import check_probability, check_same_dtype, mismatch
+from treadle.nn.modules.layer import Layer
+from treadle.nn.modules.linear import fill_uniformly
+from treadle.nn.parameter import blank
+
+# The hidden vector, and for an LSTM the cell vector after it.
+State = Sequence[Tensor]
+
+
+class _Recurrent(Layer):
+    gates: ClassVar[int]
+    states: ClassVar[int] = 1
+
+    input_size: int
+    hidden_size: int
+    bias: bool
+    proj_size = 0
+
+    def _update(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+        """The next state, from the affine maps of the input and of the hidden vector."""
+        raise NotImplementedError
+
+    def _state_sizes(self) -> list[int]:
+        return [self.proj_size or self.hidden_size, self.hidden_size][: self.states]
+
+    def _add_weights(
+        self, suffix: str, inputs: int, device: DeviceLike | None, dtype: DType | None
+    ) -> None:
+        width = self.gates * self.hidden_size
+        shapes = {
+            "weight_ih": (width, inputs),
+            "weight_hh": (width, self._state_sizes()[0]),
+            "bias_ih": (width,) if self.bias else None,
+            "bias_hh": (width,) if self.bias else None,
+            "weight_hr": (self.proj_size, self.hidden_size) if self.proj_size else None,
+        }
+        for name, shape in shapes.items():
+            self.register_parameter(name + suffix, blank(shape, device, dtype) if shape else None)
+
+    def reset_parameters(self) -> None:
+        fill_uniformly(self.hidden_size, *self.parameters(recurse=False))
+
+    def _step(self, suffix: str, x: Tensor, state: State) -> State:
+        def affine(vector: Tensor, source: str) -> Tensor:
+            weight, bias = (
+                getattr(self, f"{kind}_{source}{suffix}") for kind in ("weight", "bias")
+            )
+            return F.linear(vector, weight, bias)
+
+        hidden, *rest = self._update(affine(x, "ih"), affine(state[0], "hh"), state)
+        if self.proj_size:
+            hidden = F.linear(hidden, getattr(self, f"weight_hr{suffix}"))
+        return hidden, *rest
+
+    def _check_input(self, input: Tensor, unbatched_axes: int) -> None:
+        name = type(self).__name__
+        if input.ndim not in (unbatched_axes, unbatched_axes + 1):
+            rule = f"expected {unbatched_axes} axes, or {unbatched_axes + 1} with a batch"
+            raise ValueError(mismatch(name, rule, input=input))
+        if input.shape[-1] != self.input_size:
+            raise RuntimeError(mismatch(name, f"expected {self.input_size} features", input=input))
+
+    def _initial_state(self, input: Tensor, given: Any, leading: tuple[int, ...]) -> State:
+        name = type(self).__name__
+        shapes = [(*leading, size) for size in self._state_sizes()]
+        if given is None:
+            return [input.new_zeros(shape) for shape in shapes]
+        state = [given] if isinstance(given, Tensor) else given
+        if len(state) != self.states:
+            raise RuntimeError(f"{name}: expected {self.states} state tensors, got {len(state)}")
+        for part, shape in zip(state, shapes):
+            check_same_dtype(name, input=input, state=part)
+            if part.shape != shape:
+                rule = f"expected a state of shape {list(shape)}"
+                raise RuntimeError(mismatch(name, rule, input=input, state=part))
+        return state
+
+    def _returned(self, state: State) -> Any:
+        return state[0] if self.states == 1 else tuple(state)
+
+
+class _Elman(_Recurrent):
+    gates = 1
+
+    def _choose(self, nonlinearity: str) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f"nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}")
+        self.nonlinearity = nonlinearity
+
+    def _update(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+        total = from_input + from_hidden
+        return [total.tanh() if self.nonlinearity == "tanh" else total.relu()]
+
+
+class _Gated(_Recurrent):
+    gates = 3
+
+    def _update(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+        (reset_i, keep_i, new_i), (reset_h, keep_h, new_h) = (
+            x.chunk(3, -1) for x in (from_input, from_hidden)
+        )
+        new = (new_i + (reset_i + reset_h).sigmoid() * new_h).tanh()
+        return [new + (keep_i + keep_h).sigmoid() * (state[0] - new)]
+
+
+class _LongShortTerm(_Recurrent):
+    gates, states = 4, 2
+
+    def _update(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+        admit, keep, new, emit = (from_input + from_hidden).chunk(4, -1)
+        cell = keep.sigmoid() * state[1] + admit.sigmoid() * new.tanh()
+        return emit.sigmoid() * cell.tanh(), cell
+
+
+class RNNCellBase(_Recurrent):
+    """One step: from `(batch, input_size)` and a state, which starts as zeros, to the next."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: DeviceLike | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
+        self._add_weights("", input_size, device, dtype)
+        self.reset_parameters()
+
+    def forward(self, input: Tensor, hx: Any = None) -> Any:
+        self._check_input(input, unbatched_axes=1)
+        return self._returned(
+            self._step("", input, self._initial_state(input, hx, input.shape[:-1]))
+        )
+
+
+class RNNBase(_Recurrent):
+    """A stack of layers over a whole sequence. It gives the top's outputs and all final states."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: DeviceLike | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        name = type(self).__name__
+        check_probability(name, dropout)
+        if hidden_size < 1 or num_layers < 1:
+            raise ValueError(f"{name}: hidden_size and num_layers must be positive")
+        if proj_size and not (self.states == 2 and 0 < proj_size < hidden_size):
+            raise ValueError(f"{name}: proj_size is for an LSTM, and must be below hidden_size")
+        self.input_size, self.hidden_size, self.proj_size = input_size, hidden_size, proj_size
+        self.num_layers, self.bias, self.batch_first = num_layers, bias, batch_first
+        self.dropout, self.bidirectional = dropout, bidirectional
+        outputs = len(self._directions()) * self._state_sizes()[0]
+        for layer, direction in itertools.product(range(num_layers), self._directions()):
+            inputs = outputs if layer else input_size
+            self._add_weights(f"_l{layer}{direction}", inputs, device, dtype)
+        self.reset_parameters()
+
+    def _directions(self) -> list[str]:
+        return ["", "_reverse"] if self.bidirectional else [""]
+
+    def flatten_parameters(self) -> None:
+        """Scripts call this to lay the weights out for cuDNN. Any layout serves here."""
+
+    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
+        self._check_input(input, unbatched_axes=2)
+        time_axis = int(self.batch_first and input.ndim == 3)
+        steps: Sequence[Tensor] = input.unbind(time_axis)
+        if not steps:
+            raise RuntimeError(mismatch(type(self).__name__, "expected a time step", input=input))
+        leading = (self.num_layers * len(self._directions()), *steps[0].shape[:-1])
+        starts = zip(*(part.unbind(0) for part in self._initial_state(input, hx, leading)))
+        ends = []
+        for layer in range(self.num_layers):
+            if layer:
+                steps = [F.dropout(x, self.dropout, self.training) for x in steps]
+            passes = []
+            for direction in self._directions():
+                order = -1 if direction else 1
+                outputs, end = self._scan(f"_l{layer}{direction}", steps[::order], next(starts))
+                passes.append(outputs[::order])
+                ends.append(end)
+            steps = [treadle.cat(xs, -1) for xs in zip(*passes)] if self.bidirectional else outputs
+        state = [treadle.stack(parts) for parts in zip(*ends)]
+        return treadle.stack(steps, time_axis), self._returned(state)
+
+    def _scan(
+        self, suffix: str, steps: Sequence[Tensor], state: State
+    ) -> tuple[list[Tensor], State]:
+        outputs = []
+        for x in steps:
+            state = self._step(suffix, x, state)
+            outputs.append(state[0])
+        return outputs, state
+
+
+class RNNCell(_Elman, RNNCellBase):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: DeviceLike | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        self._choose(nonlinearity)
+        super().__init__(input_size, hidden_size, bias, device, dtype)
+
+
+class GRUCell(_Gated, RNNCellBase):
+    pass
+
+
+class LSTMCell(_LongShortTerm, RNNCellBase):
+    pass
+
+
+class RNN(_Elman, RNNBase):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """The remaining arguments are `RNNBase`'s, from `bias` on."""
+        self._choose(nonlinearity)
+        super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
+
+
+class GRU(_Gated, RNNBase):
+    pass
+
+
+class LSTM(_LongShortTerm, RNNBase):
+    pass

@@ -1,0 +1,120 @@
+"""Modules that rearrange or pad their input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from treadle import Tensor
+from treadle.nn import functional as F
+from treadle.nn.functional.checks import Sizes
+from treadle.nn.modules.layer import Layer, settings
+
+
+@settings
+class Flatten(Layer):
+    start_dim: int = 1
+    end_dim: int = -1
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.flatten(self.start_dim, self.end_dim)
+
+
+@settings
+class Unflatten(Layer):
+    dim: int
+    unflattened_size: Sequence[int]
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.unflatten(self.dim, self.unflattened_size)
+
+
+@settings
+class Unfold(Layer):
+    kernel_size: Sizes
+    dilation: Sizes = 1
+    padding: Sizes = 0
+    stride: Sizes = 1
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.unfold(input, self.kernel_size, self.dilation, self.padding, self.stride)
+
+
+class _Pad(Layer):
+    axes: ClassVar[int]
+    mode: ClassVar[str] = "constant"
+    value: float = 0
+
+    def __init__(self, padding: Sizes) -> None:
+        self.padding = (
+            tuple(padding) if isinstance(padding, Sequence) else (padding,) * 2 * self.axes
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.pad(input, self.padding, self.mode, self.value)
+
+
+class _ConstantPad(_Pad):
+    def __init__(self, padding: Sizes, value: float) -> None:
+        super().__init__(padding)
+        self.value = value
+
+
+class ConstantPad1d(_ConstantPad):
+    axes = 1
+
+
+class ConstantPad2d(_ConstantPad):
+    axes = 2
+
+
+class ConstantPad3d(_ConstantPad):
+    axes = 3
+
+
+class ZeroPad1d(_Pad):
+    axes = 1
+
+
+class ZeroPad2d(_Pad):
+    axes = 2
+
+
+class ZeroPad3d(_Pad):
+    axes = 3
+
+
+class ReflectionPad1d(_Pad):
+    axes, mode = 1, "reflect"
+
+
+class ReflectionPad2d(_Pad):
+    axes, mode = 2, "reflect"
+
+
+class ReflectionPad3d(_Pad):
+    axes, mode = 3, "reflect"
+
+
+class ReplicationPad1d(_Pad):
+    axes, mode = 1, "replicate"
+
+
+class ReplicationPad2d(_Pad):
+    axes, mode = 2, "replicate"
+
+
+class ReplicationPad3d(_Pad):
+    axes, mode = 3, "replicate"
+
+
+class CircularPad1d(_Pad):
+    axes, mode = 1, "circular"
+
+
+class CircularPad2d(_Pad):
+    axes, mode = 2, "circular"
+
+
+class CircularPad3d(_Pad):
+    axes, mode = 3, "circular"

@@ -1,0 +1,69 @@
+"""Limiting gradients in place, between the backward pass and the optimizer's step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import treadle
+from treadle import Tensor, no_grad
+from treadle.core.functions.checks import require
+from treadle.core.sparse import Gradient, SparseRows
+
+
+def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """The tensors that hold the gradients' values, each value once."""
+    gradients = []
+    for parameter in _listed(parameters):
+        grad: Gradient | None = parameter.grad
+        if isinstance(grad, SparseRows):
+            parameter.grad = grad = grad.coalesce()
+            gradients.append(grad.rows)
+        elif grad is not None:
+            gradients.append(grad)
+    return gradients
+
+
+@no_grad()
+def get_total_norm(
+    tensors: Tensor | Iterable[Tensor],
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """The norm of all the tensors' elements, as one vector. `foreach` changes nothing."""
+    order = float(norm_type)
+    norms = [tensor.norm(order) for tensor in _listed(tensors) if tensor.numel()]
+    total = treadle.stack(norms).norm(order) if norms else treadle.zeros(())
+    if error_if_nonfinite:
+        message = f"the total norm of order {order} is non-finite, so it cannot be clipped"
+        require(total.isfinite(), RuntimeError, message)
+    return total
+
+
+@no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scales the gradients so that their total norm is at most `max_norm`. Returns the old norm."""
+    gradients = _gradients(parameters)
+    total = get_total_norm(gradients, norm_type, error_if_nonfinite)
+    factor = (max_norm / (total + 1e-6)).clamp(max=1)
+    for grad in gradients:
+        grad.mul_(factor)
+    return total
+
+
+@no_grad()
+def clip_grad_value_(
+    parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
+) -> None:
+    for grad in _gradients(parameters):
+        grad.clamp_(-clip_value, clip_value)
