@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,7 +31,8 @@ class Node:
     """A primitive applied to other nodes. `source` is the user's line, as `file:line`."""
 
     __match_args__ = ("primitive", "operands")
-    __slots__ = ("operands", "primitive", "source", "type")
+    __slots__ = ("operands", "primitive", "serial", "source", "type")
+    _serials = itertools.count()
 
     def __init__(
         self, primitive: Primitive, operands: tuple[Node, ...] = (), source: str = ""
@@ -38,6 +40,7 @@ class Node:
         self.primitive = primitive
         self.operands = operands
         self.source = source
+        self.serial = next(self._serials)
         self.type = primitive.infer(*(operand.type for operand in operands))
 
     @property
@@ -67,6 +70,11 @@ class Graph:
     def nodes(self) -> list[Node]:
         """Every node that matters, after its operands."""
         return operands_first([*self.checks, *self.outputs, *self.stores.values()])
+
+    @cached_property
+    def nodes_as_written(self) -> list[Node]:
+        """The same nodes in the order that they were made, in which values die soonest."""
+        return sorted(self.nodes, key=lambda node: node.serial)
 
     def __str__(self) -> str:
         names = {node: f"%{number}" for number, node in enumerate(self.nodes)}

@@ -1,0 +1,1 @@
+"""The CPU back end: lanes, register blocks, machine code, and the threads that run it."""

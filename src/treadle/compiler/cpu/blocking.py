@@ -1,0 +1,192 @@
+"""Chooses how many iterations of each loop a kernel keeps in registers, and says what it costs.
+
+For a matrix product with AVX-512 the search arrives at the usual 6 x 4 vectors. Convolutions,
+attention, plain sums and gathered rows go through the same search.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from treadle.compiler.cpu.kernels import Address, Compute, Kernel
+from treadle.compiler.cpu.target import Target
+from treadle.compiler.schedule.costs import cycles_per_vector
+from treadle.core.primitives import Combine, Multiply
+
+ADD_LATENCY = 4
+CALL_CYCLES = 20
+LONGEST_RUNNING_SUM = 1024
+MOST_UNROLLED_OPERATIONS = 96
+
+
+@dataclass(frozen=True)
+class Blocking:
+    width: int  # Lanes in a vector.
+    counts: tuple[int, ...]  # For each loop, the iterations (or vectors) in one block.
+    order: tuple[int, ...]  # Outermost first; the reduced loops come last.
+    cycles: float
+    # The outermost reduced loop runs in pieces of this length, each through the whole result.
+    piece: int | None = None
+
+
+@functools.lru_cache(maxsize=4096)
+def block(kernel: Kernel, target: Target) -> Blocking:
+    if kernel.transposed_loop is not None:
+        return _transposition(kernel, target)
+    width = _width(kernel, target)
+    model = _CostModel(kernel, width)
+    counts = min(_candidates(kernel, model, target), key=model.cycles)
+    outer = [loop for loop in range(len(counts)) if loop not in kernel.reduced]
+    if kernel.lane in outer:
+        outer.remove(kernel.lane)
+        # One strip of columns is reused from cache, whether a weight panel or part of a table.
+        outer.insert(0 if kernel.reduced or kernel.guard else len(outer), kernel.lane)
+    inner = sorted(kernel.reduced, key=lambda loop: loop == kernel.lane)
+    cycles = model.cycles(counts) if _can_vectorise(kernel) else math.inf
+    piece = _piece(kernel, model, counts, inner, target)
+    return Blocking(width, counts, (*outer, *inner), cycles, piece)
+
+
+def _width(kernel: Kernel, target: Target) -> int:
+    if kernel.lane is None:
+        return 1
+    reads = [op for op in kernel.operations if isinstance(op, Address) and op.strides[kernel.lane]]
+    narrowest = min(a.dtype.itemsize for a in (*reads, *(w.address for w in kernel.writes)))
+    full = target.lanes // 2 if narrowest == 8 else target.lanes
+    return min(full, 1 << (kernel.extents[kernel.lane] - 1).bit_length())
+
+
+def _can_vectorise(kernel: Kernel) -> bool:
+    """Lanes that scatter to one address would lose each other's writes."""
+    address = kernel.writes[0].address
+    if kernel.lane is None or not address.indirections:
+        return True
+    varies = any(kernel.lane in kernel.loops_of[i.value] for i in address.indirections)
+    return not varies and address.strides[kernel.lane] != 0
+
+
+def _transposition(kernel: Kernel, target: Target) -> Blocking:
+    width = target.lanes // 2 if kernel.writes[0].address.dtype.itemsize == 8 else target.lanes
+    swapped = kernel.lane, kernel.transposed_loop
+    counts = tuple(width if loop in swapped else 1 for loop in range(len(kernel.extents)))
+    squares = math.prod(math.ceil(n / count) for n, count in zip(kernel.extents, counts))
+    return Blocking(width, counts, tuple(range(len(counts))), CALL_CYCLES + squares * width * 4)
+
+
+class _CostModel:
+    def __init__(self, kernel: Kernel, width: int) -> None:
+        self.kernel, self.width = kernel, width
+        self.steps = [
+            math.ceil(extent / width) if loop == kernel.lane else extent
+            for loop, extent in enumerate(kernel.extents)
+        ]
+        value = kernel.operations[kernel.writes[0].value]
+        is_product = isinstance(value, Compute) and isinstance(value.primitive, Multiply)
+        self.fused = is_product and kernel.writes[0].combine is Combine.ADD
+        # Costs by the loops that they depend on: a block shares a value among all the others.
+        self.arithmetic: dict[tuple[int, ...], float] = defaultdict(float)
+        self.loads: dict[tuple[int, ...], float] = defaultdict(float)
+        for operation, loops in zip(kernel.operations, kernel.loops_of):
+            if isinstance(operation, Address):
+                self.loads[loops] += self.access_cycles(operation)
+            elif isinstance(operation, Compute) and not (self.fused and operation is value):
+                self.arithmetic[loops] += cycles_per_vector(operation.primitive)
+        self.write = sum(
+            2 * self.access_cycles(write.address) + (write.combine is not Combine.SET)
+            for write in kernel.writes
+        )
+        self.kept = [
+            loop
+            for loop in range(len(self.steps))
+            if loop not in kernel.reduced or loop == kernel.lane
+        ]
+
+    def access_cycles(self, address: Address) -> float:
+        lane = self.kernel.lane
+        if lane is None:
+            return 0.5 + len(address.indirections)
+        varies = any(lane in self.kernel.loops_of[i.value] for i in address.indirections)
+        if varies or address.strides[lane] not in (0, address.dtype.itemsize):
+            return 2.0 * self.width
+        return 0.7 if address.strides[lane] else 0.5
+
+    def registers(self, counts: tuple[int, ...]) -> int:
+        """The accumulators, and all but the most numerous operand, which passes through one."""
+        operands = sorted(math.prod(counts[loop] for loop in loops) for loops in self.loads)
+        return math.prod(counts[loop] for loop in self.kept) + sum(operands[:-1]) + 2
+
+    def cycles(self, counts: tuple[int, ...]) -> float:
+        kernel = self.kernel
+        trips = [math.ceil(steps / count) for steps, count in zip(self.steps, counts)]
+        mean = [steps / trip for steps, trip in zip(self.steps, trips)]
+
+        def per_block(costs: dict[tuple[int, ...], float]) -> float:
+            return sum(c * math.prod([mean[i] for i in loops]) for loops, c in costs.items())
+
+        points, blocks = math.prod(mean), math.prod(trips)
+        arithmetic, loads = per_block(self.arithmetic), per_block(self.loads)
+        if not kernel.reduced:
+            memory = loads + points * self.write
+            return CALL_CYCLES + blocks * (max(arithmetic, memory) + 1 + 3 * len(kernel.guard))
+        accumulators = math.prod([mean[loop] for loop in self.kept])
+        chain = ADD_LATENCY * points / accumulators
+        step = max(arithmetic + points / 2, loads, chain) + loads / 8 + 0.5 + 3 * len(kernel.guard)
+        results = blocks / math.prod([trips[loop] for loop in kernel.reduced])
+        finish = self.write + (math.log2(self.width) * 1.5 if kernel.lane in kernel.reduced else 0)
+        # A remainder is a second copy of the code, which takes time to compile.
+        remainders = sum(steps % count > 0 for steps, count in zip(self.steps, counts))
+        total = blocks * step + results * (accumulators * finish + 8)
+        return CALL_CYCLES + total * (1 + 0.01 * remainders)
+
+
+def _candidates(kernel: Kernel, model: _CostModel, target: Target) -> Iterator[tuple[int, ...]]:
+    steps, size = model.steps, len(kernel.operations)
+    if not kernel.reduced or kernel.guard:
+        most = 8 if kernel.guard and size <= 8 else 4 if size <= 6 else 2 if size <= 16 else 1
+        yield tuple(min(n, most) if loop == kernel.lane else 1 for loop, n in enumerate(steps))
+        return
+    most = min(target.registers, MOST_UNROLLED_OPERATIONS // size) if model.fused else 8
+    most = max(1, min(most, MOST_UNROLLED_OPERATIONS // size))
+
+    def extend(counts: tuple[int, ...], room: int, unrolled: int) -> Iterator[tuple[int, ...]]:
+        loop = len(counts)
+        if loop == len(steps):
+            yield counts
+            return
+        yield from extend((*counts, 1), room, unrolled)
+        if loop in model.kept and (unrolled < 2 or loop == kernel.lane):
+            for count in range(2, min(room, steps[loop], 12) + 1):
+                if steps[loop] % count == 0 or count in (2, 3, 4, 6, 8, 12):
+                    more = unrolled + (loop != kernel.lane)
+                    yield from extend((*counts, count), room // count, more)
+
+    # Short reductions, such as a pooling window, are written out.
+    short = math.prod(steps[loop] for loop in kernel.reduced if loop != kernel.lane) <= 4
+    for counts in extend((), most, 0):
+        if math.prod(counts) == 1 or model.registers(counts) <= target.registers:
+            if short and not model.fused and kernel.lane not in kernel.reduced:
+                if math.prod(counts) <= 2:
+                    yield tuple(
+                        steps[i] if i in kernel.reduced else n for i, n in enumerate(counts)
+                    )
+            else:
+                yield counts
+
+
+def _piece(
+    kernel: Kernel, model: _CostModel, counts: tuple[int, ...], inner: list[int], target: Target
+) -> int | None:
+    """Splits a long sum of products, so that its vectors stay in L1 and its rounding stays small."""
+    if not model.fused or not inner or inner[0] == kernel.lane:
+        return None
+    most = LONGEST_RUNNING_SUM
+    outer = [loop for loop in model.kept if loop != kernel.lane]
+    is_reused = any(model.steps[loop] > counts[loop] for loop in outer)
+    if kernel.lane is not None and kernel.lane not in inner and is_reused:
+        most = min(most, target.l1_bytes * 2 // 3 // (counts[kernel.lane] * target.lanes * 4))
+    pieces = math.ceil(math.prod(model.steps[loop] for loop in inner) / most)
+    return math.ceil(model.steps[inner[0]] / pieces) if pieces > 1 else None

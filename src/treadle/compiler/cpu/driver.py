@@ -1,0 +1,199 @@
+"""The native loops that run a program's table on several threads.
+
+The calling thread leads. For each phase it posts a job in every helper's mailbox and runs its own.
+A job belongs to whoever claims it, and a thread that is done claims those still waiting, so a
+helper that is asleep or descheduled holds nobody up. A job's scratch memory and sink copies go
+with the job, so the result does not depend on who ran it.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+from llvmlite import ir
+
+from treadle.compiler.codegen.values import Value, intrinsic, select
+from treadle.compiler.cpu import instructions as code
+from treadle.compiler.cpu import table
+from treadle.compiler.cpu.instructions import I32, I64, POINTER
+from treadle.compiler.cpu.table import WORD, address_in, word
+from treadle.compiler.cpu.target import Target
+from treadle.core.threads import MAX_THREADS
+
+LINE = 16  # Words that one thread writes are this far from those of another.
+SPINS_BEFORE_YIELDING = 500
+SPINS_BEFORE_SLEEPING = 5_000  # A millisecond or two: longer than the gap between steps.
+
+
+class Pool(IntEnum):
+    """The words that the threads share."""
+
+    YIELD = 0  # The system's function that gives up the CPU.
+    LEADER = LINE  # Whether some call is using the helpers.
+    FINISHED = 2 * LINE
+    ASLEEP = 3 * LINE  # A byte for each helper.
+    MAILBOXES = ASLEEP + MAX_THREADS // WORD
+    SIZE = MAILBOXES + LINE * (MAX_THREADS + 1)
+
+
+class Mailbox(IntEnum):
+    POSTED = 0
+    JOB = 1
+    TABLE = 2
+    SLOTS = 3
+
+
+class Call(IntEnum):
+    """The words that `run` takes."""
+
+    TABLE = 0
+    PROGRAM = 1
+    SLOTS = 2
+    POOL = 3
+    FAILED = 4  # The address of a word that stops the program at the next barrier.
+
+
+def source(target: Target) -> str:
+    """IR for `run(call)`, which returns whether a check failed, and for `serve(pool, worker)`."""
+    module = ir.Module()
+    run_job = table.job_function(module)
+    claim = _define_claim(module, run_job)
+    _define_run(module, run_job, claim, target)
+    _define_serve(module, claim, target)
+    with table.kernel_function(module, "stamp", 2) as (row, (previous, elapsed)):
+        # For profiles: adds the time since the last stamp to a total.
+        builder = row.builder
+        now = row.holding(intrinsic(builder, "llvm.readcyclecounter", I64, []))
+        code.store(word(builder, elapsed) + now - word(builder, previous), elapsed)
+        code.store(now, previous)
+    return str(module)
+
+
+def _define_claim(module: ir.Module, run_job: ir.Function) -> ir.Function:
+    """Runs a mailbox's job, if it can claim it, and says whether it did."""
+    builder, (pool, worker) = code.define(module, "claim", ir.FunctionType(I64, [POINTER, I64]))
+    builder.function.linkage = "internal"
+    mailbox, zero = _mailbox(pool, worker), worker.like(0)
+
+    def run() -> None:
+        job, start = (word(builder, mailbox, field).llvm for field in (Mailbox.JOB, Mailbox.TABLE))
+        builder.call(
+            run_job, [job, start, address_in(builder, mailbox, Mailbox.SLOTS), worker.llvm]
+        )
+        builder.atomic_rmw("add", _at(builder, pool, Pool.FINISHED), I64(1), "release")
+
+    def take() -> list[Value]:
+        taken = zero.holding(builder.atomic_rmw("xchg", mailbox, I64(0), "acquire"))
+        code.when(taken > 0, [], run)
+        return [taken]
+
+    builder.ret(code.when(_peek(zero, mailbox) > 0, [zero], take)[0].llvm)
+    return builder.function
+
+
+def _define_run(
+    module: ir.Module, run_job: ir.Function, claim: ir.Function, target: Target
+) -> None:
+    builder, (call,) = code.define(module, "run", ir.FunctionType(I64, [POINTER]))
+    start, program = (word(builder, call, field) for field in (Call.TABLE, Call.PROGRAM))
+    slots, pool, failed = (
+        address_in(builder, call, f) for f in (Call.SLOTS, Call.POOL, Call.FAILED)
+    )
+    zero, one = start.like(0), start.like(1)
+    leader, finished = (_at(builder, pool, field) for field in (Pool.LEADER, Pool.FINISHED))
+
+    def phase(entry: ir.Value) -> ir.Value:
+        workers = word(builder, entry)
+
+        def run_own(worker: Value, _: object = None) -> None:
+            job = word(builder, entry, worker + 1)
+            builder.call(run_job, [job.llvm, start.llvm, slots, worker.llvm])
+
+        def post(worker: Value, _: object) -> None:
+            mailbox = _mailbox(pool, worker)
+            code.store(word(builder, entry, worker + 1), _at(builder, mailbox, Mailbox.JOB))
+            code.store(start, _at(builder, mailbox, Mailbox.TABLE))
+            code.store(word(builder, call, Call.SLOTS), _at(builder, mailbox, Mailbox.SLOTS))
+            _publish(builder, I64(1), mailbox)
+
+        def claim_for(worker: Value, _: object) -> None:
+            builder.call(claim, [pool, worker.llvm])
+
+        def wait(carried: list[Value]) -> tuple[list[Value], Value]:
+            is_waiting = _peek(zero, finished) < workers - 1
+            code.when(is_waiting, [], lambda: _pause(pool, carried[0], target))
+            return [carried[0] + 1], is_waiting
+
+        def take_helpers() -> list[Value]:
+            return [zero.holding(builder.atomic_rmw("xchg", leader, I64(1), "acquire"))]
+
+        (alone,) = code.when(workers > 1, [one], take_helpers)
+        with builder.if_else((alone > 0).llvm) as (by_itself, with_helpers):
+            with by_itself:  # One job, or another thread's call has the helpers.
+                code.repeat(zero, workers, 1, [], run_own)
+            with with_helpers:
+                _publish(builder, I64(0), finished)
+                code.repeat(one, workers, 1, [], post)
+                run_own(zero)
+                code.repeat(one, workers, 1, [], claim_for)
+                code.loop([zero], wait)
+                _publish(builder, I64(0), leader)
+        with builder.if_then((word(builder, failed) > 0).llvm):
+            builder.ret(I64(1))
+        return code.advance(builder, entry, (workers + 1) * WORD)
+
+    table.each_entry(start + program, phase)
+    builder.ret(I64(0))
+
+
+def _define_serve(module: ir.Module, claim: ir.Function, target: Target) -> None:
+    """A helper's loop. It returns when there has been no work for a while."""
+    signature = ir.FunctionType(ir.VoidType(), [POINTER, I64])
+    builder, (pool, worker) = code.define(module, "serve", signature)
+
+    def claim_onwards(carried: list[Value]) -> tuple[list[Value], Value]:
+        claimed = worker.holding(builder.call(claim, [pool, carried[0].llvm]))
+        return [carried[0] + 1], claimed > 0
+
+    def poll(carried: list[Value]) -> tuple[list[Value], Value]:
+        (stopped_at,) = code.loop([worker], claim_onwards)
+        idle = select(stopped_at > worker + 1, 0, carried[0] + 1)
+        _pause(pool, idle, target)
+
+        def is_mid_phase() -> list[Value]:  # The next one may be only moments away.
+            return [_peek(worker, _at(builder, pool, Pool.LEADER)) > 0]
+
+        is_fresh = idle < SPINS_BEFORE_SLEEPING
+        return [idle], code.when(~is_fresh, [is_fresh], is_mid_phase)[0]
+
+    code.loop([worker.like(0)], poll)
+    flag = code.advance(builder, pool, worker + Pool.ASLEEP * WORD)
+    _publish(builder, ir.IntType(8)(1), flag)
+    builder.ret_void()
+
+
+def _pause(pool: ir.Value, spins: Value, target: Target) -> None:
+    builder = spins.builder
+    if target.triple.startswith("x86"):
+        intrinsic(builder, "llvm.x86.sse2.pause", ir.VoidType(), [])
+    with builder.if_then((spins > SPINS_BEFORE_YIELDING).llvm):
+        address = word(builder, pool, Pool.YIELD).llvm
+        builder.call(builder.inttoptr(address, ir.FunctionType(I32, []).as_pointer()), [])
+
+
+def _at(builder: ir.IRBuilder, pointer: ir.Value, field: int) -> ir.Value:
+    return code.advance(builder, pointer, field * WORD)
+
+
+def _mailbox(pool: ir.Value, worker: Value) -> ir.Value:
+    return code.advance(worker.builder, pool, (worker * LINE + Pool.MAILBOXES) * WORD)
+
+
+def _peek(like: Value, pointer: ir.Value) -> Value:
+    return like.holding(like.builder.load_atomic(pointer, "acquire", WORD, typ=I64))
+
+
+def _publish(builder: ir.IRBuilder, value: ir.Value, pointer: ir.Value) -> None:
+    # llvmlite's atomic store wants a pointer that names what it points to.
+    typed = builder.inttoptr(builder.ptrtoint(pointer, I64), value.type.as_pointer())
+    builder.store_atomic(value, typed, "release", value.type.width // 8)

@@ -1,0 +1,307 @@
+"""Writes a kernel as an LLVM function. One emitter serves every kind of nest.
+
+Each loop advances by a block: several iterations, or several vectors of them, written out. Within
+a block each value is computed once for the iterations that share it, which is what makes a
+contraction load a few operands for many multiply-adds. What a loop cannot change is computed
+before it. The last vector of a loop is masked, so nothing is touched out of bounds.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from llvmlite import ir
+
+from treadle.compiler.codegen import elementwise
+from treadle.compiler.codegen.values import BOOL, Value, constant, select
+from treadle.compiler.cpu import instructions as code
+from treadle.compiler.cpu import table
+from treadle.compiler.cpu.blocking import Blocking
+from treadle.compiler.cpu.instructions import INT64
+from treadle.compiler.cpu.kernels import Address, Compute, Count, Indirection, Kernel, Write
+from treadle.compiler.cpu.transpose import transpose
+from treadle.compiler.loops.nests import COMBINERS, Literal
+from treadle.core.primitives import Combine
+
+# An iteration within the current block: for each loop, which of its written-out copies.
+Point: TypeAlias = tuple[int, ...]
+
+
+class Span(NamedTuple):
+    """The part of a loop that the current block covers."""
+
+    start: Value | int
+    count: int
+    tail: int = 0  # The lanes in use in the last vector, if not all.
+
+
+def emit(module: ir.Module, name: str, kernel: Kernel, blocking: Blocking) -> None:
+    addresses = [op for op in kernel.operations if isinstance(op, Address)]
+    addresses += [write.address for write in kernel.writes]
+    count = 1 + max(address.pointer for address in addresses)
+    with table.kernel_function(module, name, count) as (first_row, pointers):
+        if kernel.transposed_loop is None:
+            _Emitter(kernel, blocking, first_row, pointers).run()
+        else:
+            transpose(first_row.builder, kernel, blocking.width, *pointers)
+
+
+class _Emitter:
+    def __init__(
+        self, kernel: Kernel, blocking: Blocking, first_row: Value, pointers: list[ir.Value]
+    ) -> None:
+        self.kernel, self.blocking = kernel, blocking
+        self.first_row, self.pointers = first_row, pointers
+        self.builder = first_row.builder
+        self.lane, self.width = kernel.lane, blocking.width
+        self.outer = [loop for loop in blocking.order if loop not in kernel.reduced]
+        self.inner = [loop for loop in blocking.order if loop in kernel.reduced]
+        self.spans: dict[int, Span] = {}
+        self.known: dict[Any, Any] = {}  # What is already computed at this place in the code.
+        self.piece_start: Value | None = None
+
+    def run(self) -> None:
+        def whole_result(piece_start: Value | None = None, _: object = None) -> None:
+            self.piece_start = piece_start
+            self.nest(self.outer, [], self.reduce if self.inner else self.map)
+
+        if self.blocking.piece is None:
+            whole_result()
+        else:
+            extent = self.kernel.extents[self.inner[0]]
+            code.repeat(self.first_row.like(0), extent, self.blocking.piece, [], whole_result)
+
+    # Loops.
+
+    def nest(
+        self, loops: Sequence[int], carried: list[Value], body: Callable[[list[Value]], list[Value]]
+    ) -> list[Value]:
+        if not loops:
+            return body(carried)
+        loop, count = loops[0], self.blocking.counts[loops[0]]
+        extent = self.kernel.extents[loop]
+        unit = self.width if loop == self.lane else 1
+
+        def block(span: Span, carried: list[Value]) -> list[Value]:
+            outside = self.known
+            self.known, self.spans[loop] = dict(outside), span
+            carried = self.nest(loops[1:], carried, body)
+            self.known = outside
+            del self.spans[loop]
+            return carried
+
+        def full_block(start: Value, carried: list[Value]) -> list[Value]:
+            return block(Span(start, count), carried)
+
+        self.hoist()
+        if self.piece_start is not None and loop == self.inner[0]:
+            stop = self.piece_start + (self.blocking.piece or 0)
+            stop = select(stop < extent, stop, extent)
+            return code.repeat(self.piece_start, stop, 1, carried, full_block)
+        step = count * unit
+        left = extent % step
+        if extent >= 2 * step:
+            carried = code.repeat(self.first_row.like(0), extent - left, step, carried, full_block)
+        elif extent >= step:
+            carried = block(Span(0, count), carried)
+        if left:
+            carried = block(Span(extent - left, -(-left // unit), left % unit), carried)
+        return carried
+
+    def hoist(self) -> None:
+        for number, loops in enumerate(self.kernel.loops_of):
+            if all(loop in self.spans for loop in loops):
+                for point in self.points(loops):
+                    self.value(number, point)
+
+    def points(self, loops: Iterable[int]) -> Iterator[Point]:
+        """The shortest span varies fastest: its operands stay in registers as the others pass."""
+        order = sorted(loops, key=lambda loop: -self.spans[loop].count)
+        point = [0] * len(self.kernel.extents)
+        for copies in itertools.product(*(range(self.spans[loop].count) for loop in order)):
+            for loop, copy in zip(order, copies):
+                point[loop] = copy
+            yield tuple(point)
+
+    def guarded(self, carried: list[Value], body: Callable[[], list[Value]]) -> list[Value]:
+        """Skips the block when the row that it gathers or scatters is an empty slot."""
+        if not self.kernel.guard:
+            return body()
+        origin = (0,) * len(self.kernel.extents)
+        present = [self.position(each, origin)[1] for each in self.kernel.guard]
+        self.known["checked"] = self.kernel.guard
+        return code.when(functools.reduce(operator.and_, present), carried, body)
+
+    # Statements.
+
+    def map(self, _: list[Value]) -> list[Value]:
+        def write_all() -> list[Value]:
+            for point in self.points(self.outer):
+                values = [self.vector(write.value, point) for write in self.kernel.writes]
+                for write, value in zip(self.kernel.writes, values):
+                    self.write(write, point, value)
+            return []
+
+        return self.guarded([], write_all)
+
+    def reduce(self, _: list[Value]) -> list[Value]:
+        (write,) = self.kernel.writes
+        combiner, dtype = COMBINERS[write.combine], write.address.dtype
+        results = list(self.points(self.outer))
+        # Along the lanes, each vector of a block has an accumulator of its own.
+        across = self.lane if self.lane in self.inner else None
+        copies = 1 if across is None else self.blocking.counts[across]
+        first_of = {point: i * copies for i, point in enumerate(results)}
+
+        def accumulate(totals: list[Value]) -> list[Value]:
+            totals = list(totals)
+            for point in self.points(self.spans):
+                result = tuple(0 if loop in self.inner else i for loop, i in enumerate(point))
+                i = first_of[result] + (0 if across is None else point[across])
+                total = elementwise.emit(combiner, [totals[i], self.vector(write.value, point)])
+                mask = None if across is None else self.mask(point)
+                totals[i] = total if mask is None else select(mask, total, totals[i])
+            return totals
+
+        def combine(x: Value, y: Value) -> Value:
+            return elementwise.emit(combiner, [x, y])
+
+        identity = constant(self.builder, write.combine.identity(dtype), dtype, self.width)
+        totals = self.nest(
+            self.inner,
+            [identity] * (len(results) * copies),
+            lambda totals: self.guarded(totals, lambda: accumulate(totals)),
+        )
+        for point, first in first_of.items():
+            total = functools.reduce(combine, totals[first : first + copies])
+            self.write(write, point, total if across is None else _across_lanes(total, combine))
+        return []
+
+    def write(self, write: Write, point: Point, value: Value) -> None:
+        pointer, mask, _ = self.locate(write.address, point, value.lanes)
+        if write.combine is not Combine.SET and not (write.fresh and self.piece_start is None):
+            old = code.load(self.builder, pointer, value.dtype, value.lanes, mask)
+            total = elementwise.emit(COMBINERS[write.combine], [old, value])
+            is_first = write.fresh and self.piece_start and self.piece_start.equals(0)
+            value = select(is_first, value, total) if is_first else total
+        code.store(value, pointer, mask)
+
+    # Values.
+
+    def vector(self, number: int, point: Point) -> Value:
+        return self.once(
+            number, point, "splat", lambda: self.value(number, point).splat(self.width)
+        )
+
+    def value(self, number: int, point: Point) -> Value:
+        """A vector if it depends on the lane loop, and otherwise a scalar."""
+        return self.once(number, point, "value", lambda: self.compute(number, point))
+
+    def once(self, number: int, point: Point, kind: str, make: Callable[[], Value]) -> Value:
+        key = kind, number, *[point[loop] for loop in self.kernel.loops_of[number]]
+        if key not in self.known:
+            self.known[key] = make()
+        return self.known[key]
+
+    def compute(self, number: int, point: Point) -> Value:
+        lanes = self.width if self.lane in self.kernel.loops_of[number] else 1
+        match operation := self.kernel.operations[number]:
+            case Literal():
+                return constant(self.builder, operation.value, operation.dtype)
+            case Compute(primitive, operands):
+                operand = self.value if lanes == 1 else self.vector
+                return elementwise.emit(primitive, [operand(x, point) for x in operands])
+            case Count(strides, offset, row_stride):
+                moving, fixed = self.distance(strides, point)
+                count = self.first_row * row_stride + (offset + fixed)
+                return self.spread(count if moving is None else count + moving, strides, lanes)
+            case Address():
+                pointer, mask, present = self.locate(operation, point, lanes)
+                value = code.load(self.builder, pointer, operation.dtype, lanes, mask)
+                return value if present is None else select(present, value, 0)
+
+    # Addresses.
+
+    def locate(
+        self, address: Address, point: Point, lanes: int
+    ) -> tuple[ir.Value, Value | None, Value | None]:
+        """A pointer (or one for each lane), the lanes in use, and whether its row is present."""
+        moving, fixed = self.distance(address.strides, point)
+        pointer = self.pointers[address.pointer]
+        if moving is not None:
+            key = address.pointer, moving
+            if key not in self.known:
+                self.known[key] = code.advance(self.builder, pointer, moving)
+            pointer = self.known[key]
+        present, per_lane = None, None
+        for indirection in address.indirections:
+            row, inside = self.position(indirection, point)
+            if indirection not in self.known.get("checked", ()):
+                row = select(inside, row, 0)
+                if present is not None:
+                    inside = inside.splat(lanes) & present.splat(lanes)
+                present = inside
+            distance = row * indirection.stride
+            if row.lanes == 1:
+                pointer = code.advance(self.builder, pointer, distance)
+            else:
+                per_lane = distance if per_lane is None else per_lane + distance
+        pointer = code.advance(self.builder, pointer, fixed)
+        if lanes == 1 or self.lane is None:
+            return pointer, None, present
+        mask = self.mask(point)
+        if per_lane is None and address.strides[self.lane] == address.dtype.itemsize:
+            return pointer, mask, present
+        distances = self.spread(self.first_row.like(0), address.strides, lanes)
+        distances = distances if per_lane is None else distances + per_lane
+        mask = mask or constant(self.builder, True, BOOL, lanes)
+        return code.advance(self.builder, pointer, distances), mask, present
+
+    def position(self, indirection: Indirection, point: Point) -> tuple[Value, Value]:
+        """The row that an indirection names, and whether it is in range."""
+        row = self.value(indirection.value, point).astype(INT64)
+        if indirection.from_first_row:
+            row = row - self.first_row
+        return row, row.view("u8") < indirection.extent
+
+    def distance(self, strides: Sequence[int], point: Point) -> tuple[Value | None, int]:
+        """The sum of counters times strides: the part known only at run time, and the rest."""
+        fixed, terms = 0, []
+        for loop, stride in enumerate(strides):
+            if stride:
+                start = self.spans[loop].start
+                fixed += point[loop] * (self.width if loop == self.lane else 1) * stride
+                if isinstance(start, int):
+                    fixed += start * stride
+                else:
+                    terms.append((start, stride))
+        key = tuple(terms)
+        if terms and key not in self.known:
+            self.known[key] = functools.reduce(operator.add, (x * stride for x, stride in terms))
+        return self.known.get(key), fixed
+
+    def spread(self, first: Value, strides: Sequence[int], lanes: int) -> Value:
+        if lanes == 1 or self.lane is None:
+            return first
+        steps = [i * strides[self.lane] for i in range(lanes)]
+        return first.splat(lanes) + code.vector_of(self.builder, steps, INT64)
+
+    def mask(self, point: Point) -> Value | None:
+        assert self.lane is not None
+        _, count, tail = self.spans[self.lane]
+        if not tail or point[self.lane] < count - 1:
+            return None
+        return code.vector_of(self.builder, [i < tail for i in range(self.width)], BOOL)
+
+
+def _across_lanes(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    while value.lanes > 2:
+        halves = range(value.lanes // 2), range(value.lanes // 2, value.lanes)
+        value = combine(*(code.shuffle(value, value, half) for half in halves))
+    builder = value.builder
+    ends = (builder.extract_element(value.llvm, code.I32(i)) for i in (0, 1))
+    return combine(*(Value(builder, end, value.dtype, 1) for end in ends))

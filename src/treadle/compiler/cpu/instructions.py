@@ -1,0 +1,142 @@
+"""Loops, branches and memory accesses in LLVM IR, on top of `Value`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from treadle.compiler.codegen.values import BOOL, Value, constant, intrinsic, llvm_type, suffix
+
+INT64, BYTE = np.dtype(np.int64), np.dtype(np.uint8)
+POINTER, I64, I32 = ir.PointerType(), ir.IntType(64), ir.IntType(32)
+
+
+def define(
+    module: ir.Module, name: str, signature: ir.FunctionType
+) -> tuple[ir.IRBuilder, list[Any]]:
+    """A new function's builder and arguments, with integers as values."""
+    function = ir.Function(module, signature, name)
+    function.attributes.add("noinline")
+    function.attributes.add("nounwind")
+    builder = ir.IRBuilder(function.append_basic_block())
+    return builder, [Value(builder, a, INT64, 1) if a.type == I64 else a for a in function.args]
+
+
+def integer(builder: ir.IRBuilder, number: int) -> Value:
+    return constant(builder, number, INT64)
+
+
+def vector_of(builder: ir.IRBuilder, numbers: Sequence[int], dtype: np.dtype[Any]) -> Value:
+    literal = _vector(tuple(map(int, numbers)), llvm_type(dtype))
+    return Value(builder, literal, dtype, len(numbers))
+
+
+@functools.lru_cache(maxsize=1024)
+def _vector(numbers: tuple[int, ...], element: ir.Type) -> ir.Constant:
+    return ir.Constant(ir.VectorType(element, len(numbers)), list(numbers))
+
+
+def shuffle(first: Value, second: Value, order: Sequence[int]) -> Value:
+    picked = first.builder.shuffle_vector(first.llvm, second.llvm, _vector(tuple(order), I32))
+    return Value(first.builder, picked, first.dtype, len(order))
+
+
+def loop(
+    carried: Sequence[Value], body: Callable[[list[Value]], tuple[Sequence[Value], Value]]
+) -> list[Value]:
+    """Runs `body`, which gives new `carried` values and whether to go again, at least once."""
+    builder = carried[0].builder
+    entry, start = builder.block, builder.append_basic_block()
+    builder.branch(start)
+    builder.position_at_end(start)
+    current = [value.holding(builder.phi(value.llvm.type)) for value in carried]
+    updated, again = body(current)
+    for phi, first, later in zip(current, carried, updated):
+        phi.llvm.add_incoming(first.llvm, entry)
+        phi.llvm.add_incoming(later.llvm, builder.block)
+    after = builder.append_basic_block()
+    builder.cbranch(again.llvm, start, after)
+    builder.position_at_end(after)
+    return list(updated)
+
+
+def repeat(
+    start: Value,
+    stop: Value | int,
+    step: Value | int,
+    carried: Sequence[Value],
+    body: Callable[[Value, list[Value]], Sequence[Value] | None],
+) -> list[Value]:
+    """A counted loop over a range that is not empty."""
+
+    def iteration(values: list[Value]) -> tuple[list[Value], Value]:
+        counter, *rest = values
+        updated = body(counter, rest) or ()
+        following = counter + step
+        return [following, *updated], following < stop
+
+    return loop([start, *carried], iteration)[1:]
+
+
+def when(
+    condition: Value, carried: Sequence[Value], body: Callable[[], Sequence[Value] | None]
+) -> list[Value]:
+    """What `body` gives if `condition` holds, and otherwise `carried`."""
+    builder = condition.builder
+    skipped = builder.block
+    with builder.if_then(condition.llvm):
+        updated = body() or ()
+        taken = builder.block
+    merged = [value.holding(builder.phi(value.llvm.type)) for value in carried]
+    for phi, old, new in zip(merged, carried, updated):
+        phi.llvm.add_incoming(old.llvm, skipped)
+        phi.llvm.add_incoming(new.llvm, taken)
+    return merged
+
+
+def advance(builder: ir.IRBuilder, pointer: ir.Value, by: Value | int) -> ir.Value:
+    """The pointer `by` bytes on. A vector of distances gives a vector of pointers."""
+    if isinstance(by, int):
+        return advance(builder, pointer, integer(builder, by)) if by else pointer
+    moved = builder.gep(pointer, [by.llvm], source_etype=ir.IntType(8))
+    if by.lanes > 1:
+        moved.type = ir.VectorType(POINTER, by.lanes)
+    return moved
+
+
+def load(
+    builder: ir.IRBuilder,
+    pointer: ir.Value,
+    dtype: np.dtype[Any] = INT64,
+    lanes: int = 1,
+    mask: Value | None = None,
+) -> Value:
+    """Lanes outside `mask` are zero, and touch no memory. A vector of pointers gathers."""
+    if dtype == BOOL:
+        return load(builder, pointer, BYTE, lanes, mask).astype(BOOL)
+    type_ = llvm_type(dtype, lanes)
+    if mask is None:
+        return Value(builder, builder.load(pointer, align=1, typ=type_), dtype, lanes)
+    name = _masked(pointer, type_, "load", "gather")
+    arguments = [pointer, I32(1), mask.llvm, constant(builder, 0, dtype, lanes).llvm]
+    return Value(builder, intrinsic(builder, name, type_, arguments), dtype, lanes)
+
+
+def store(value: Value, pointer: ir.Value, mask: Value | None = None) -> None:
+    if value.dtype == BOOL:
+        value = value.astype(BYTE)
+    if mask is None:
+        value.builder.store(value.llvm, pointer, align=1)
+    else:
+        name = _masked(pointer, value.llvm.type, "store", "scatter")
+        intrinsic(value.builder, name, ir.VoidType(), [value.llvm, pointer, I32(1), mask.llvm])
+
+
+def _masked(pointer: ir.Value, type_: ir.Type, contiguous: str, scattered: str) -> str:
+    if isinstance(pointer.type, ir.VectorType):
+        return f"llvm.masked.{scattered}.{suffix(type_)}.v{type_.count}p0"
+    return f"llvm.masked.{contiguous}.{suffix(type_)}.p0"

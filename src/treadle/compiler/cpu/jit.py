@@ -1,0 +1,46 @@
+"""From LLVM IR to object code, and from object code to addresses that can be called.
+
+The IR is already vectorised and hoisted, so it skips LLVM's optimiser: that would only add time.
+"""
+
+from __future__ import annotations
+
+from llvmlite import binding as llvm
+
+from treadle.compiler.cpu.target import Target
+
+
+def object_code(source: str, target: Target) -> bytes:
+    return _machine(target).emit_object(_parse(source, target))
+
+
+def assembly(source: str, target: Target) -> str:
+    return _machine(target).emit_assembly(_parse(source, target))
+
+
+class Library:
+    """Object code in executable memory, for as long as this object lives."""
+
+    def __init__(self, code: bytes, target: Target) -> None:
+        self._engine = llvm.create_mcjit_compiler(_parse("", target), _machine(target))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        return self._engine.get_function_address(name)
+
+
+def _parse(source: str, target: Target) -> llvm.ModuleRef:
+    # A context of its own, since LLVM frees constants and types only with their context.
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple = target.triple
+    module.verify()
+    return module
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small", jit=True
+    )

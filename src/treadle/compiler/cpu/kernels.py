@@ -1,0 +1,232 @@
+"""A kernel is a nest with its addresses worked out, and without its buffers.
+
+Buffers and constant offsets become arguments. Nests that differ only in those give equal kernels,
+so layers of one size, and the steps of an unrolled loop, share their machine code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from treadle.compiler.loops.nests import (
+    CHUNK,
+    Access,
+    Apply,
+    Axis,
+    Buffer,
+    Expr,
+    Literal,
+    Nest,
+    Position,
+    Var,
+)
+from treadle.core.primitives import Combine, Primitive
+
+Strides: TypeAlias = tuple[int, ...]
+
+
+class Indirection(NamedTuple):
+    """Adds `stride` bytes for each unit of operation `value`, which must be below `extent`."""
+
+    value: int
+    extent: int
+    stride: int
+    from_first_row: bool  # The tile owns only the rows from its first one on.
+
+
+@dataclass(frozen=True)
+class Address:
+    """Argument `pointer`, plus each loop's counter times its stride in bytes. Also its load."""
+
+    pointer: int
+    strides: Strides
+    indirections: tuple[Indirection, ...]
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class Count:
+    """`offset`, plus each loop's counter times its stride, plus the tile's first row times its."""
+
+    strides: Strides
+    offset: int
+    row_stride: int
+
+
+@dataclass(frozen=True)
+class Compute:
+    primitive: Primitive
+    operands: tuple[int, ...]
+
+
+Operation: TypeAlias = Address | Count | Literal | Compute
+
+
+class Write(NamedTuple):
+    address: Address
+    value: int
+    combine: Combine
+    fresh: bool  # What the address holds is to be ignored.
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Loops are known by number, and so are operations, which follow their operands."""
+
+    extents: tuple[int, ...]
+    lane: int | None
+    operations: tuple[Operation, ...]
+    writes: tuple[Write, ...]
+
+    @cached_property
+    def loops_of(self) -> list[tuple[int, ...]]:
+        """For each operation, the loops that its value depends on."""
+        found: list[tuple[int, ...]] = []
+        for operation in self.operations:
+            loops = {loop for operand in inputs_of(operation) for loop in found[operand]}
+            if isinstance(operation, Address | Count):
+                loops.update(loop for loop, stride in enumerate(operation.strides) if stride)
+            found.append(tuple(sorted(loops)))
+        return found
+
+    @cached_property
+    def reduced(self) -> tuple[int, ...]:
+        """The loops whose values are combined in registers before they are written."""
+        address, _, combine, _ = self.writes[0]
+        if combine is Combine.SET or address.indirections:
+            return ()
+        return tuple(loop for loop, stride in enumerate(address.strides) if not stride)
+
+    @cached_property
+    def guard(self) -> tuple[Indirection, ...]:
+        """Positions that leave a whole iteration with nothing to do when they are out of range."""
+        address, value, combine, _ = self.writes[0]
+        if address.indirections:
+            return address.indirections
+        added = self.operations[value]
+        if combine is Combine.ADD and self.reduced and isinstance(added, Address):
+            return tuple(i for i in added.indirections if self.lane not in self.loops_of[i.value])
+        return ()
+
+    @cached_property
+    def transposed_loop(self) -> int | None:
+        """If it only copies, and swaps the contiguous loop as it does, the source's."""
+        match self.operations, self.writes:
+            case [Address(_, strides, (), dtype)], [Write(target, _, Combine.SET, _)]:
+                size = dtype.itemsize
+                if self.lane is None or target.strides[self.lane] != size or size not in strides:
+                    return None
+                is_swap = strides[self.lane] not in (0, size) and not target.indirections
+                return strides.index(size) if is_swap else None
+        return None
+
+
+class Argument(NamedTuple):
+    """A pointer into `buffer`, in bytes, that moves with the tile's first row and with the chunk."""
+
+    buffer: Buffer
+    offset: int
+    per_row: int
+    per_chunk: int
+
+
+def inputs_of(operation: Operation) -> Iterable[int]:
+    if isinstance(operation, Address):
+        return [indirection.value for indirection in operation.indirections]
+    return operation.operands if isinstance(operation, Compute) else ()
+
+
+def specialise(
+    nest: Nest,
+    row_axis: Axis | None,
+    rows: int,
+    lane: Var | None,
+    strides_of: Callable[[Access], Strides],
+) -> tuple[Kernel, list[Argument]]:
+    """The kernel for a tile of `rows` rows, with `lane` across the vectors."""
+
+    def extent(axis: Axis) -> int:
+        return rows if axis is row_axis else axis.extent
+
+    steps: dict[Expr, dict[Axis | None, int]] = {}
+    for expr in (*nest.writes, *nest.expressions):
+        if isinstance(expr, Access):
+            steps[expr] = _steps(zip(expr.indices, strides_of(expr)))
+        elif isinstance(expr, Position):
+            steps[expr] = _steps([(expr.index, 1)])
+    loops = _merged_loops(nest, {v: extent(v) for v in nest.variables}, list(steps.values()))
+
+    arguments: dict[Argument, int] = {}
+    operations: dict[Operation, int] = {}
+    numbers: dict[Expr, int] = {}
+
+    def strides(expr: Expr) -> Strides:
+        return tuple(steps[expr].get(variable, 0) for variable in loops)
+
+    def per_row(expr: Expr) -> int:
+        return steps[expr].get(row_axis, 0) if row_axis else 0
+
+    def address(access: Access) -> Address:
+        own = steps[access]
+        argument = Argument(access.buffer, own[None], per_row(access), own.get(CHUNK, 0))
+        indirections = tuple(
+            Indirection(numbers[at.value], extent(at), own.get(at, 0), at is row_axis)
+            for at in access.lookups
+        )
+        pointer = arguments.setdefault(argument, len(arguments))
+        return Address(pointer, strides(access), indirections, access.dtype)
+
+    for expr in nest.expressions:
+        operation: Operation
+        match expr:
+            case Access():
+                operation = address(expr)
+            case Position():
+                operation = Count(strides(expr), steps[expr][None], per_row(expr))
+            case Apply(primitive, operands):
+                operation = Compute(primitive, tuple(numbers[x] for x in operands))
+            case Literal():
+                operation = expr
+        numbers[expr] = operations.setdefault(operation, len(operations))
+    writes = tuple(
+        Write(address(each.target), numbers[each.value], each.combine, each.fresh)
+        for each in nest.statements
+    )
+    lane_loop = next((i for i, variable in enumerate(loops) if variable is lane), None)
+    return Kernel(tuple(loops.values()), lane_loop, tuple(operations), writes), list(arguments)
+
+
+def _steps(scaled: Iterable[tuple[Any, int]]) -> dict[Axis | None, int]:
+    """How far each axis moves a sum of scaled indices. The constant part is under None."""
+    steps: dict[Axis | None, int] = {None: 0}
+    for index, scale in scaled:
+        steps[None] += index.offset * scale
+        for axis, coefficient in index.terms:
+            steps[axis] = steps.get(axis, 0) + coefficient * scale
+    return steps
+
+
+def _merged_loops(
+    nest: Nest, extents: dict[Var, int], steps: list[dict[Axis | None, int]]
+) -> dict[Var, int]:
+    """The loops, outermost first. One that only continues another's run of memory joins it."""
+    loops = {variable: extent for variable, extent in extents.items() if extent > 1}
+    statement = nest.statements[0]
+    if statement.target.lookups:
+        if statement.combine is Combine.SET:
+            return loops  # The last write stays, so their order matters.
+        order = list(loops)
+    else:
+        order = sorted(loops, key=lambda v: [-abs(own.get(v, 0)) for own in steps])
+    for inner in reversed(order):
+        for outer in reversed(order):
+            if inner is outer or inner.serial or outer.serial or not {inner, outer} <= loops.keys():
+                continue
+            if all(own.get(outer, 0) == own.get(inner, 0) * loops[inner] for own in steps):
+                loops[inner] *= loops.pop(outer)
+    return {variable: loops[variable] for variable in order if variable in loops}

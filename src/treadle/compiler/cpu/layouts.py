@@ -1,0 +1,65 @@
+"""Where the elements of each buffer lie.
+
+A layout is row-major with one dimension moved innermost: the one that goes across the lanes.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+
+from treadle.compiler.cpu.kernels import Strides
+from treadle.compiler.loops.nests import Buffer
+from treadle.compiler.schedule.arena import round_up
+from treadle.core.memory import CACHE_LINE
+from treadle.core.primitives import Shape
+
+# Lines this far apart fall into the same few cache sets, and evict each other.
+CONFLICT_BYTES = 2048
+
+
+@dataclass
+class Layouts:
+    innermost: dict[Buffer, int] = field(default_factory=dict)
+    # The buffers that live in a worker's scratch memory, and the shapes that they have there.
+    scratch: dict[Buffer, Shape] = field(default_factory=dict)
+
+    def home(self, buffer: Buffer) -> int | None:
+        """The innermost dimension, or None if that is still open."""
+        if buffer.row_major or len(buffer.shape) - buffer.per_chunk <= 1:
+            return len(buffer.shape) - 1
+        return self.innermost.get(buffer)
+
+    def strides(self, buffer: Buffer, innermost: int | None = None) -> Strides:
+        """In bytes. Given `innermost`, those of a copy in that layout, if it is not the buffer's."""
+        return self._measure(buffer, innermost)[1:]
+
+    def nbytes(self, buffer: Buffer) -> int:
+        return self._measure(buffer, None)[0]
+
+    def _measure(self, buffer: Buffer, innermost: int | None) -> tuple[int, ...]:
+        home = self.home(buffer)
+        if innermost is None:
+            innermost = len(buffer.shape) - 1 if home is None else home
+        shape = self.scratch.get(buffer, buffer.shape)
+        padded = not buffer.row_major or innermost != home
+        return _size_and_strides(shape, buffer.dtype.itemsize, innermost, padded, buffer.per_chunk)
+
+
+@functools.lru_cache(maxsize=4096)
+def _size_and_strides(
+    shape: Shape, itemsize: int, innermost: int, padded: bool, per_chunk: bool
+) -> tuple[int, ...]:
+    strides = [0] * len(shape)
+    step = itemsize
+    for dimension in sorted(range(len(shape)), key=lambda d: (d != innermost, -d)):
+        is_long_row = step == shape[innermost] * itemsize >= 3 * CACHE_LINE
+        if padded and is_long_row:
+            step = round_up(step, CACHE_LINE)
+        if per_chunk and dimension == 0:  # No two threads write to one line, or to a pair.
+            step = round_up(step, 2 * CACHE_LINE)
+        elif padded and step % CONFLICT_BYTES == 0:
+            step += CACHE_LINE
+        strides[dimension] = step
+        step *= shape[dimension]
+    return step, *strides

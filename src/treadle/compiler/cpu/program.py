@@ -1,0 +1,103 @@
+"""A compiled graph, loaded and ready to call."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from treadle.compiler.cpu import cache, jit
+from treadle.compiler.cpu.driver import Call
+from treadle.compiler.cpu.image import HostCall, Image, Linker
+from treadle.compiler.cpu.plan import make_plan
+from treadle.compiler.cpu.pool import thread_pool
+from treadle.compiler.cpu.target import Target, current
+from treadle.compiler.graph import Graph
+from treadle.compiler.loops.lower import PASSED
+from treadle.compiler.simplify import simplify
+from treadle.core.memory import aligned_empty
+from treadle.core.primitives import Constant, Require
+from treadle.core.threads import get_num_threads
+
+
+class Program:
+    """Put the address of each input and then each output in `addresses`, and call `run`.
+
+    It has one arena, so it must not run on two threads at once.
+    """
+
+    def __init__(self, graph: Graph, target: Target | None = None) -> None:
+        self.threads = get_num_threads()
+        self._graph = graph = simplify(graph)
+        self._target = target = target or current()
+        image = self._image()
+        self._pool = pool = thread_pool()
+        self._library = jit.Library(image.code, target)
+        self._table = np.frombuffer(image.table, np.int64).copy()
+        self._fixtures = [np.frombuffer(*fixture).copy() for fixture in image.fixtures]
+        self.arena = aligned_empty((image.arena_bytes,), np.dtype(np.uint8))
+
+        slots = [0] * (len(graph.inputs) + len(graph.outputs))
+        slots += [array.ctypes.data for array in (*self._fixtures, self.arena)]
+        slots.append(pool.library.address("stamp"))
+        slots += [self._library.address(f"kernel_{number}") for number in range(image.kernels)]
+        self.addresses = (ctypes.c_int64 * len(slots))(*slots)
+
+        self._workers = image.workers
+        self._sleepers = pool.sleepers(image.workers)
+        self._segments = [
+            self._native(segment) if isinstance(segment, int) else self._on_host(segment)
+            for segment in image.segments
+        ]
+
+    def run(self) -> None:
+        """If a check fails, this raises its error and no input has changed."""
+        for segment in self._segments:
+            if self._sleepers and any(self._sleepers):
+                self._pool.wake(self._workers)
+            if segment():
+                raise self._failure()
+
+    def _image(self) -> Image:
+        graph, target, threads = self._graph, self._target, self.threads
+
+        def build() -> bytes:
+            return Linker(graph, make_plan(graph, target, threads), target).image().to_bytes()
+
+        constants = [n.primitive.array for n in graph.nodes if isinstance(n.primitive, Constant)]
+        checks = [graph.nodes.index(check) for check in graph.checks]
+        key = f"{target} {threads} {graph.inputs} {checks}\n{graph}\n".encode()
+        return Image.from_bytes(
+            cache.cached(key + b"".join(map(np.ndarray.tobytes, constants)), build)
+        )
+
+    def _native(self, program: int) -> Callable[[], int]:
+        call = (ctypes.c_int64 * len(Call))()
+        call[Call.TABLE] = self._table.ctypes.data
+        call[Call.PROGRAM] = program
+        call[Call.SLOTS] = ctypes.addressof(self.addresses)
+        call[Call.POOL] = self._pool.address
+        call[Call.FAILED] = self._fixtures[-1].ctypes.data
+        return functools.partial(self._pool.run, ctypes.byref(call))
+
+    def _on_host(self, call: HostCall) -> Callable[[], None]:
+        number, places = call
+        primitive = self._graph.nodes[number].primitive
+        *operands, result = (
+            np.ndarray(shape, dtype, self.arena, at) for at, shape, dtype in places
+        )
+        return lambda: np.copyto(result, primitive.evaluate(*operands))
+
+    def _failure(self) -> Exception:
+        *witnesses, failed = self._fixtures[-1 - len(self._graph.checks) :]
+        errors = [
+            check.primitive.failure(witness.item())
+            for check, witness in zip(self._graph.checks, witnesses)
+            if isinstance(check.primitive, Require) and witness != PASSED
+        ]
+        for witness in witnesses:
+            witness[...] = PASSED
+        failed[...] = 0
+        return errors[0]

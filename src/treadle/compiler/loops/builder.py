@@ -1,0 +1,103 @@
+"""Collects nests: puts formulas into memory, and redirects sums that need no buffer of their own."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from treadle.compiler.loops.formulas import (
+    Digit,
+    Formula,
+    common_factors,
+    loops_over,
+    shared_dimensions,
+    stored,
+    unfactored,
+    viewed,
+)
+from treadle.compiler.loops.nests import Buffer, Nest, Statement, Var
+from treadle.core.primitives import Combine, Expand, Reshape, Shape, View, Window
+
+
+class NestBuilder:
+    def __init__(self) -> None:
+        self.nests: list[Nest] = []
+        self.source = ""
+        self._writers: dict[Buffer, list[int]] = defaultdict(list)
+        self._not_sums: set[Buffer] = set()
+
+    def add(self, variables: tuple[Var, ...], statement: Statement, on_host: bool = False) -> None:
+        if statement.combine is not Combine.ADD:
+            self._not_sums.add(statement.target.buffer)
+        self._writers[statement.target.buffer].append(len(self.nests))
+        self.nests.append(Nest(variables, (statement,), self.source, on_host))
+
+    def allocate(
+        self, shape: Shape, dtype: np.dtype[Any], dimensions: Shape | None = None
+    ) -> Formula:
+        sizes = shape if dimensions is None else dimensions
+        buffer = Buffer(tuple(size for size in sizes if size != 1), dtype)
+        return replace(stored(buffer, shape), owned=buffer)
+
+    def assign(
+        self, target: Formula, value: Formula, combine: Combine = Combine.SET, fresh: bool = False
+    ) -> None:
+        """Writes `value` to `target`, a view of a buffer that splits its axes no finer."""
+        variables, point = loops_over(value.factors)
+        self.add(variables, Statement(target.access(point), value.at(point), combine, fresh))
+
+    def store(self, x: Formula, dimensions: Shape | None = None) -> Formula:
+        """Computes `x` into a new buffer, by default with a dimension for each of its factors."""
+        result = self.allocate(x.shape, x.dtype, x.dimensions if dimensions is None else dimensions)
+        self.assign(result, x)
+        return result
+
+    def flattened(self, x: Formula) -> Formula:
+        """`x` with no factored axis."""
+        return x if x.factors == unfactored(x.shape) else self.store(x, x.shape)
+
+    def reusable(self, x: Formula) -> Formula:
+        """`x` in a form whose elements cost nothing to read many times."""
+        return self.store(x) if x.operations else x
+
+    def view(self, view: View, x: Formula) -> Formula:
+        if isinstance(view, Expand) or (isinstance(view, Window) and view.size > view.step):
+            x = self.reusable(x)
+        if (result := viewed(view, x)) is not None:
+            return result
+        if isinstance(view, Reshape):
+            buffer = self.allocate(x.shape, x.dtype, shared_dimensions(x.dimensions, view.shape))
+            assert buffer.owned is not None
+            self.assign(buffer, x)
+            return stored(buffer.owned, view.shape)
+        return self.view(view, self.flattened(x))
+
+    def first_write_of_sum(self, x: Formula) -> int | None:
+        """Where the sum that `x` owns begins, if it is nothing but additions onto zero."""
+        if x.owned is None or x.owned in self._not_sums:
+            return None
+        return self._writers[x.owned][0]
+
+    def redirect(self, total: Formula, target: Formula, fresh: bool) -> bool:
+        """Makes the nests that add up `total` add into `target` instead, if their indices can."""
+        assert total.owned is not None
+        if any(common_factors(a, b) != a for a, b in zip(total.factors, target.factors)):
+            return False
+        variables, point = loops_over(total.factors)
+        dimension_of = total.access(point).dimension_of
+        if len(dimension_of) < len(variables):
+            return False
+        for position in self._writers.pop(total.owned):
+            nest = self.nests[position]
+            (statement,) = nest.statements
+            written = iter(statement.target.indices[dimension_of[v]] for v in variables)
+            moved = tuple(tuple(Digit(next(written), size) for size in f) for f in total.factors)
+            access = replace(target.access(moved), guards=statement.target.guards)
+            self.nests[position] = nest.with_statement(
+                target=access, fresh=fresh and statement.fresh
+            )
+            self._writers[access.buffer].append(position)
+        return True

@@ -1,0 +1,214 @@
+"""Tensors that are not in memory: a formula gives the expression for the element at a position.
+
+Elementwise operations and views compose formulas, which is all that fusing them takes. A reshape
+that merges axes would need division to undo, so a merged axis keeps its *factors*, and a position
+along it is given as one digit for each factor. Every index then stays affine, and the batch axis
+is still there to be found after `view(batch * time, -1)`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from treadle.compiler.loops.nests import Access, Buffer, Expr, Index, Var
+from treadle.core.primitives import Expand, Permute, Reshape, Shape, Slice, View, Window
+
+
+class Digit(NamedTuple):
+    index: Index
+    radix: int
+
+
+# Along one axis, most significant first. An axis of size one has no factors, and no digits.
+Factors: TypeAlias = tuple[int, ...]
+Coordinate: TypeAlias = tuple[Digit, ...]
+Point: TypeAlias = tuple[Coordinate, ...]
+
+
+@dataclass(frozen=True)
+class Formula:
+    """`at` accepts any point whose digits split the axes at least where `factors` does."""
+
+    factors: tuple[Factors, ...]
+    dtype: np.dtype[Any]
+    at: Callable[[Point], Expr]
+    operations: int = 0  # What an element costs beyond a load.
+    depth: int = 0  # How deeply `at` nests its calls.
+    owned: Buffer | None = None  # The buffer that it rearranges, if nothing else refers to that.
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(map(math.prod, self.factors))
+
+    @property
+    def dimensions(self) -> Shape:
+        return tuple(itertools.chain(*self.factors))
+
+    def access(self, point: Point) -> Access:
+        """The element at `point`, of a formula that is known to be a view of a buffer."""
+        element = self.at(point)
+        assert isinstance(element, Access)
+        return element
+
+
+def unfactored(shape: Shape) -> tuple[Factors, ...]:
+    return tuple((size,) if size != 1 else () for size in shape)
+
+
+def stored(buffer: Buffer, shape: Shape) -> Formula:
+    """The contents of `buffer`, seen in row-major order as a tensor of `shape`."""
+    factors = _reshaped_factors(buffer.shape, shape)
+    assert factors is not None
+
+    def at(point: Point) -> Expr:
+        return Access(buffer, tuple(map(flat_index, _regroup(point, buffer.shape))))
+
+    return Formula(factors, buffer.dtype, at)
+
+
+def loops_over(factors: Iterable[Factors]) -> tuple[tuple[Var, ...], Point]:
+    """A new variable for each factor, and the point that they spell."""
+    variables = [[Var(size) for size in axis] for axis in factors]
+    point = tuple(tuple(Digit(Index.of(v), v.extent) for v in axis) for axis in variables)
+    return tuple(itertools.chain(*variables)), point
+
+
+def flat_index(coordinate: Coordinate) -> Index:
+    if len(coordinate) == 1:
+        return coordinate[0].index
+    total = Index()
+    for index, radix in coordinate:
+        total = total.times(radix).plus(index)
+    return total
+
+
+def coordinate_of(index: Index, size: int) -> Coordinate:
+    return (Digit(index, size),) if size != 1 else ()
+
+
+def common_factors(*splits: Factors) -> Factors | None:
+    """The coarsest split of an axis that refines all of `splits`: None for 2 x 3 with 3 x 2."""
+    if len(set(splits)) == 1:
+        return splits[0]
+    cuts = sorted(set().union(*map(_cuts, splits)))
+    if any(later % earlier for earlier, later in itertools.pairwise(cuts)):
+        return None
+    return _between(cuts)
+
+
+def shared_dimensions(old: Shape, new: Shape) -> Shape:
+    """The finest shape that both shapes are splits of."""
+    return _between(sorted(_cuts(old) & _cuts(new)))
+
+
+def broadcast_point(point: Point, operand: Formula) -> Point:
+    own = point[len(point) - len(operand.factors) :]
+    return tuple(digits if factors else () for digits, factors in zip(own, operand.factors))
+
+
+def viewed(view: View, x: Formula) -> Formula | None:
+    """The formula of a view of `x`, or None if `x`'s factors stand in the way."""
+    shape = x.shape
+    source: Callable[[Point], Point]
+    match view:
+        case Permute(order):
+            factors = tuple(x.factors[axis] for axis in order)
+            undo = tuple(map(order.index, range(len(order))))
+            source = lambda point: tuple(point[axis] for axis in undo)  # noqa: E731
+        case Reshape(new_shape):
+            if (reshaped := _reshaped_factors(x.dimensions, new_shape)) is None:
+                return None
+            factors = reshaped
+            source = lambda point: _regroup(point, shape)  # noqa: E731
+        case Expand(new_shape):
+            padded = ((),) * (len(new_shape) - len(shape)) + x.factors
+            factors = tuple(old or new for old, new in zip(padded, unfactored(new_shape)))
+            source = lambda point: broadcast_point(point, x)  # noqa: E731
+        case Slice(ranges):
+            return _sliced(x, ranges)
+        case Window():
+            return _windowed(x, view)
+        case _:
+            raise NotImplementedError(view)
+    owned = x.owned if isinstance(view, Permute | Reshape) else None
+    return _through(x, factors, source, owned)
+
+
+def _sliced(x: Formula, ranges: Sequence[range]) -> Formula | None:
+    shape = x.shape
+    cut = [axis for axis, kept in enumerate(ranges) if kept != range(shape[axis])]
+    if any(len(x.factors[axis]) > 1 for axis in cut):
+        return None
+    lengths = unfactored(tuple(map(len, ranges)))
+    factors = tuple(lengths[axis] if axis in cut else old for axis, old in enumerate(x.factors))
+
+    def source(point: Point) -> Point:
+        moved = list(point)
+        for axis in cut:
+            index = flat_index(point[axis]).times(ranges[axis].step)
+            moved[axis] = coordinate_of(index.plus(Index((), ranges[axis].start)), shape[axis])
+        return tuple(moved)
+
+    return _through(x, factors, source)
+
+
+def _windowed(x: Formula, window: Window) -> Formula | None:
+    axis, shape = window.axis, x.shape
+    if len(x.factors[axis]) > 1:
+        return None
+    new = unfactored(window.shape_from(shape))
+    factors = (*x.factors[:axis], new[axis], *x.factors[axis + 1 :], new[-1])
+
+    def source(point: Point) -> Point:
+        start = flat_index(point[axis]).times(window.step)
+        index = start.plus(flat_index(point[-1]).times(window.dilation))
+        return (*point[:axis], coordinate_of(index, shape[axis]), *point[axis + 1 : -1])
+
+    return _through(x, factors, source)
+
+
+def _through(
+    x: Formula,
+    factors: tuple[Factors, ...],
+    source: Callable[[Point], Point],
+    owned: Buffer | None = None,
+) -> Formula:
+    return replace(
+        x, factors=factors, at=lambda point: x.at(source(point)), depth=x.depth + 1, owned=owned
+    )
+
+
+def _cuts(sizes: Iterable[int]) -> set[int]:
+    return set(itertools.accumulate(sizes, operator.mul, initial=1))
+
+
+def _between(cuts: list[int]) -> Factors:
+    return tuple(later // earlier for earlier, later in itertools.pairwise(cuts))
+
+
+def _reshaped_factors(old: Shape, new: Shape) -> tuple[Factors, ...] | None:
+    pieces = common_factors((), old, new)
+    if pieces is None:
+        return None
+    digits = tuple(Digit(Index(), piece) for piece in pieces)
+    return tuple(tuple(digit.radix for digit in axis) for axis in _regroup((digits,), new))
+
+
+def _regroup(point: Point, shape: Shape) -> Point:
+    """The same digits, in order, dealt out to the axes of `shape`."""
+    digits = itertools.chain(*point)
+    regrouped = []
+    for size in shape:
+        taken = []
+        while size > 1:
+            taken.append(next(digits))
+            size //= taken[-1].radix
+        regrouped.append(tuple(taken))
+    return tuple(regrouped)

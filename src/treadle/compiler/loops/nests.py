@@ -1,0 +1,287 @@
+"""Loop nests in index notation: `out[i, j] += left[i, k] * right[k, j]`.
+
+A nest says what to compute at each point of a box of loop variables. It leaves open the order of
+the loops, their tiling and the layout of the buffers. A program is a list of nests.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from treadle.core.primitives import Add, Combine, Maximum, Minimum, Multiply, Primitive, Shape
+
+COMBINERS: dict[Combine, Primitive] = {
+    Combine.ADD: Add(),
+    Combine.MULTIPLY: Multiply(),
+    Combine.MAX: Maximum(),
+    Combine.MIN: Minimum(),
+}
+
+
+@dataclass(eq=False)
+class Buffer:
+    shape: Shape
+    dtype: np.dtype[Any]
+    slot: int | None = None  # Where the caller puts its address; None if the program owns it.
+    row_major: bool = False  # Someone else reads it, so its layout is not ours to choose.
+    per_chunk: bool = False  # The first axis counts chunks of work, each with its own copy.
+
+    @cached_property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Axis:
+    """Something that an index is made of. Its values lie in `range(extent)`."""
+
+    extent: int
+
+
+@dataclass(eq=False)
+class Var(Axis):
+    """A loop variable. The iterations of a serial one must run in order, one at a time."""
+
+    serial: bool = False
+
+
+@dataclass(eq=False)
+class Lookup(Axis):
+    """A computed position. Outside its range, a load gives zero and a store does nothing."""
+
+    value: Expr
+
+
+# The number of the running chunk, as the first index of a `per_chunk` buffer.
+CHUNK = Axis(0)
+
+
+class Index(NamedTuple):
+    """`offset` plus the sum of each axis times its coefficient."""
+
+    terms: tuple[tuple[Axis, int], ...] = ()
+    offset: int = 0
+
+    @staticmethod
+    def of(axis: Axis) -> Index:
+        return Index(((axis, 1),))
+
+    def times(self, factor: int) -> Index:
+        return Index(tuple((axis, c * factor) for axis, c in self.terms), self.offset * factor)
+
+    def plus(self, other: Index) -> Index:
+        return Index(self.terms + other.terms, self.offset + other.offset)
+
+
+@dataclass(frozen=True)
+class Access:
+    """An element of a buffer: a load in an expression, or the target of a statement."""
+
+    buffer: Buffer
+    indices: tuple[Index, ...]
+    guards: tuple[Lookup, ...] = ()  # Must be in range too, though they are in no index.
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.buffer.dtype
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        return [axis for index in self.indices for axis, _ in index.terms]
+
+    @cached_property
+    def lookups(self) -> list[Lookup]:
+        return [axis for axis in (*self.axes, *self.guards) if isinstance(axis, Lookup)]
+
+    @cached_property
+    def dimension_of(self) -> dict[Axis, int]:
+        """The axes that each run over one whole dimension of the buffer, and nothing else."""
+        return {
+            axis: dimension
+            for dimension, (terms, offset) in enumerate(self.indices)
+            if len(terms) == 1 and not offset
+            for axis, coefficient in terms
+            if coefficient == 1 and self.axes.count(axis) == 1
+            if axis.extent == self.buffer.shape[dimension]
+        }
+
+    @cached_property
+    def covers_buffer(self) -> bool:
+        """Whether its variables reach every element, each exactly once."""
+        for index, size in zip(self.indices, self.buffer.shape):
+            if index == Index.of(CHUNK):
+                continue
+            reach = 1
+            for axis, coefficient in sorted(index.terms, key=lambda term: term[1]):
+                if coefficient != reach or not isinstance(axis, Var):
+                    return False
+                reach *= axis.extent
+            if reach != size:
+                return False
+        return not self.guards and len(set(self.axes)) == len(self.axes)
+
+    @cached_property
+    def nbytes(self) -> int:
+        """Roughly how much memory it touches."""
+        elements = math.prod(axis.extent for axis in self.axes if axis is not CHUNK)
+        return min(elements * self.dtype.itemsize, self.buffer.nbytes)
+
+
+@dataclass(frozen=True)
+class Literal:
+    bits: bytes  # Not a number, which would make -0.0 equal 0.0 and NaN differ from itself.
+    dtype: np.dtype[Any]
+
+    @staticmethod
+    def of(value: float, dtype: np.dtype[Any]) -> Literal:
+        return Literal(np.array(value, dtype).tobytes(), dtype)
+
+    @property
+    def value(self) -> float:
+        return np.frombuffer(self.bits, self.dtype).item()
+
+
+@dataclass(frozen=True)
+class Position:
+    """The value of an index."""
+
+    index: Index
+    dtype: np.dtype[Any] = field(default=np.dtype(np.int64), init=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Apply:
+    primitive: Primitive
+    operands: tuple[Expr, ...]
+    dtype: np.dtype[Any]
+
+
+Expr: TypeAlias = Access | Literal | Position | Apply
+
+
+@dataclass(frozen=True)
+class Statement:
+    """Combines `value` into `target`. If `fresh`, the whole buffer starts from the identity."""
+
+    target: Access
+    value: Expr
+    combine: Combine = Combine.SET
+    fresh: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """At each point, every value is computed and then every target written.
+
+    Only elementwise nests have several statements. A nest `on_host` applies one primitive to whole
+    buffers, by calling its NumPy evaluation.
+    """
+
+    variables: tuple[Var, ...]
+    statements: tuple[Statement, ...]
+    source: str = ""
+    on_host: bool = False
+
+    @cached_property
+    def expressions(self) -> list[Expr]:
+        """Everything that it evaluates, once each, after its operands."""
+        found: dict[Expr, None] = {}
+
+        def visit(expr: Expr) -> None:
+            if expr not in found:
+                for operand in operands_of(expr):
+                    visit(operand)
+                found[expr] = None
+
+        for statement in self.statements:
+            for expr in (*operands_of(statement.target), statement.value):
+                visit(expr)
+        return list(found)
+
+    @cached_property
+    def reads(self) -> list[Access]:
+        return [expr for expr in self.expressions if isinstance(expr, Access)]
+
+    @cached_property
+    def writes(self) -> list[Access]:
+        return [statement.target for statement in self.statements]
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        return self.reads + self.writes
+
+    @cached_property
+    def points(self) -> int:
+        return math.prod(variable.extent for variable in self.variables)
+
+    def with_statement(self, **changes: Any) -> Nest:
+        (statement,) = self.statements
+        return replace(self, statements=(replace(statement, **changes),))
+
+
+def operands_of(expr: Expr) -> Iterator[Expr]:
+    if isinstance(expr, Apply):
+        yield from expr.operands
+    elif isinstance(expr, Access):
+        yield from (lookup.value for lookup in expr.lookups)
+
+
+def variables_in(expr: Expr) -> set[Axis]:
+    """The axes that an expression's value depends on."""
+    found: set[Axis] = set()
+    pending, seen = [expr], set()
+    while pending:
+        expr = pending.pop()
+        if isinstance(expr, Access):
+            found.update(expr.axes)
+        elif isinstance(expr, Position):
+            found.update(axis for axis, _ in expr.index.terms)
+        seen.add(expr)
+        pending += [operand for operand in operands_of(expr) if operand not in seen]
+    return found
+
+
+def rewrite(nest: Nest, renamed: Mapping[Axis, Axis], load: Callable[[Access], Expr]) -> Nest:
+    """A copy with variables `renamed`, and then each load replaced by `load` of it."""
+    done: dict[Expr, Expr] = {}
+
+    @cache
+    def new_lookup(lookup: Lookup) -> Lookup:
+        return Lookup(lookup.extent, done[lookup.value])
+
+    def new_axis(axis: Axis) -> Axis:
+        return new_lookup(axis) if isinstance(axis, Lookup) else renamed.get(axis, axis)
+
+    def new_index(index: Index) -> Index:
+        return Index(tuple((new_axis(axis), c) for axis, c in index.terms), index.offset)
+
+    def new_access(access: Access) -> Access:
+        indices = tuple(map(new_index, access.indices))
+        return Access(access.buffer, indices, tuple(map(new_lookup, access.guards)))
+
+    for expr in nest.expressions:
+        match expr:
+            case Access():
+                done[expr] = load(new_access(expr))
+            case Position(index):
+                done[expr] = Position(new_index(index))
+            case Apply(primitive, operands, dtype):
+                done[expr] = Apply(primitive, tuple(done[x] for x in operands), dtype)
+            case Literal():
+                done[expr] = expr
+    statements = tuple(
+        replace(statement, target=new_access(statement.target), value=done[statement.value])
+        for statement in nest.statements
+    )
+    return replace(nest, statements=statements)
+
+
+def whole(buffer: Buffer, variables: tuple[Var, ...]) -> Access:
+    """The element of `buffer` that has one variable for each dimension."""
+    return Access(buffer, tuple(map(Index.of, variables)))

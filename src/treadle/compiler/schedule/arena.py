@@ -1,0 +1,45 @@
+"""Packs buffers into one block of memory, reusing the space of those that are dead."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from treadle.compiler.loops.nests import Buffer
+from treadle.core.memory import CACHE_LINE
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def pack(
+    steps: Sequence[Iterable[Buffer]], sizes: Mapping[Buffer, int]
+) -> tuple[dict[Buffer, int], int]:
+    """Offsets for the buffers in `sizes`, and the total. Each lives while `steps` name it."""
+    used = [[buffer for buffer in step if buffer in sizes] for step in steps]
+    last_step = {buffer: time for time, step in enumerate(used) for buffer in step}
+    dying = defaultdict(list)
+    for buffer, time in last_step.items():
+        dying[time].append(buffer)
+
+    offsets: dict[Buffer, int] = {}
+    total = 0
+    # The best fit, and among equals the latest to be freed, which is still in cache.
+    free: list[tuple[int, int, int]] = []
+    for time, step in enumerate(used):
+        for buffer in step:
+            if buffer in offsets:
+                continue
+            size = round_up(sizes[buffer], CACHE_LINE)
+            found = bisect.bisect_left(free, (size, -time, 0))
+            if found == len(free):
+                offsets[buffer], total = total, total + size
+                continue
+            room, age, offsets[buffer] = free.pop(found)
+            if room > size:
+                bisect.insort(free, (room - size, age, offsets[buffer] + size))
+        for buffer in dying[time]:
+            bisect.insort(free, (round_up(sizes[buffer], CACHE_LINE), -time, offsets[buffer]))
+    return offsets, total

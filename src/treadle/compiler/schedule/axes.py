@@ -1,0 +1,71 @@
+"""Follows axes through a list of nests.
+
+Two loop variables are the same axis if they run over the same dimension of some buffer. No axis is
+declared, and equal sizes prove nothing: the batch is simply the axis that the most work shares.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import Generic, TypeAlias, TypeVar
+
+from treadle.compiler.loops.nests import Axis, Lookup, Nest, variables_in
+from treadle.core.primitives import Combine
+
+Item = TypeVar("Item", bound=Hashable)
+
+# One axis as each nest knows it. A nest may meet it twice, as attention meets positions.
+SharedAxis: TypeAlias = dict[Nest, list[Axis]]
+
+
+class Partition(Generic[Item]):
+    """Union-find."""
+
+    def __init__(self) -> None:
+        self._parent: dict[Item, Item] = {}
+
+    def find(self, item: Item) -> Item:
+        parent = self._parent
+        while (above := parent.get(item, item)) != item:
+            parent[item] = parent.get(above, above)
+            item = parent[item]
+        return item
+
+    def join(self, first: Item, second: Item) -> None:
+        self._parent[self.find(first)] = self.find(second)
+
+
+def shared_axes(nests: Iterable[Nest]) -> list[SharedAxis]:
+    partition: Partition[Hashable] = Partition()
+    members = [(nest, axis) for nest in nests for axis in splittable_axes(nest)]
+    for nest, axis in members:
+        for access in nest.accesses:
+            if axis in access.dimension_of:
+                # Splitting a table among owners has other costs than splitting a loop over it.
+                dimension = access.buffer, access.dimension_of[axis], isinstance(axis, Lookup)
+                partition.join((nest, axis), dimension)
+    groups: dict[Hashable, SharedAxis] = defaultdict(dict)
+    for nest, axis in members:
+        groups[partition.find((nest, axis))].setdefault(nest, []).append(axis)
+    return list(groups.values())
+
+
+def splittable_axes(nest: Nest) -> list[Axis]:
+    """The axes whose range threads can share out. A scatter's lookup is one: each owns some rows."""
+    statement = nest.statements[0]
+    target = statement.target
+    axes: list[Axis] = [variable for variable in nest.variables if not variable.serial]
+    if statement.combine is Combine.SET and target.lookups:
+        ordered = set().union(*(variables_in(lookup.value) for lookup in target.lookups))
+        axes = [axis for axis in axes if axis in target.axes and axis not in ordered]
+    return axes + [lookup for lookup in target.lookups if lookup in target.dimension_of]
+
+
+def is_sink(nest: Nest, axis: Axis) -> bool:
+    """Whether different parts of `axis` may add into the same element."""
+    statement = nest.statements[0]
+    target = statement.target
+    if statement.combine is Combine.SET or axis in target.dimension_of:
+        return False
+    return not (axis in target.axes and target.covers_buffer)

@@ -1,0 +1,56 @@
+"""Rough costs in cycles. They only have to rank choices, and are rarely off by more than twice."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from treadle.compiler.loops.nests import Apply, Nest
+from treadle.core import primitives as p
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the scheduler needs to know of the processor."""
+
+    threads: int
+    lanes: int  # float32 values in a vector
+    l1_bytes: int
+    l2_bytes: int
+
+
+BYTES_PER_CYCLE = 16  # from another core's cache, or the shared one
+BARRIER_CYCLES = 2_000
+SMALLEST_CHUNK_CYCLES = 12_000  # Less work than this is not worth moving to another core.
+
+_SLOW: dict[type[p.Primitive], float] = {
+    p.Divide: 4,
+    p.Sqrt: 6,
+    p.Exp: 8,
+    p.Expm1: 10,
+    p.Log: 10,
+    p.Log1p: 12,
+    p.Tanh: 10,
+    p.Erf: 14,
+    p.Sin: 14,
+    p.Cos: 14,
+    p.Atan2: 20,
+    p.Power: 40,
+    p.Fmod: 40,
+    p.FloorDivide: 60,
+}
+
+
+def cycles_per_vector(primitive: p.Primitive) -> float:
+    return _SLOW.get(type(primitive), 0.5)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def work(nest: Nest, machine: Machine) -> float:
+    """Cycles on one core, with full vectors and the data in cache."""
+    arithmetic = sum(
+        cycles_per_vector(expr.primitive) for expr in nest.expressions if isinstance(expr, Apply)
+    )
+    lookups = sum(2 * len(access.lookups) for access in nest.accesses)
+    moved = sum(access.nbytes for access in nest.accesses) / (4 * machine.lanes)
+    return nest.points / machine.lanes * max(arithmetic + lookups, 0.5) + moved

@@ -1,0 +1,191 @@
+"""Groups nests into regions, and regions into phases.
+
+A *region* is nests that one tile can go through without waiting for any other tile. A *phase* is
+regions that do not depend on each other; a barrier ends it. The scheduler plans the whole step
+for each of a few promising row axes, and keeps the cheapest plan.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from treadle.compiler.loops.lower import Lowered
+from treadle.compiler.loops.nests import CHUNK, Access, Axis, Buffer, Nest
+from treadle.compiler.schedule.axes import Partition
+from treadle.compiler.schedule.costs import (
+    BARRIER_CYCLES,
+    BYTES_PER_CYCLE,
+    SMALLEST_CHUNK_CYCLES,
+    Machine,
+    work,
+)
+from treadle.compiler.schedule.tiling import Tiled, Tiling, ranked_axes, tile
+
+CANDIDATE_AXES = 3
+
+# For each nest, those that must run before it, and whether a barrier must come between.
+Dependencies: TypeAlias = dict[Nest, dict[Nest, bool]]
+
+
+@dataclass(eq=False)
+class Region:
+    """Nests with their row axes. An untiled region has none, and is one tile of one row."""
+
+    tiling: Tiling
+    nests: dict[Nest, Axis | None]
+    first_worker: int = 0  # Its chunks go to consecutive workers.
+
+    @property
+    def on_host(self) -> bool:
+        return next(iter(self.nests)).on_host
+
+
+Phase: TypeAlias = list[Region]
+UNTILED = Tiling(extent=1, tile=1, chunks=1)
+
+
+def schedule(lowered: Lowered, machine: Machine) -> list[Phase]:
+    ranked = ranked_axes(lowered.nests, machine)[:CANDIDATE_AXES]
+    candidates = [axis for score, axis in ranked if score >= ranked[0][0] / 2]
+    plans = []
+    for axis in candidates or [{}]:
+        phases = _phases(tile(lowered.nests, axis, machine), lowered)
+        local = tile_local_buffers(phases)
+        cycles = sum(_share_out(phase, local, machine) for phase in phases)
+        plans.append((cycles, phases))
+        if cycles < SMALLEST_CHUNK_CYCLES:
+            break
+    return min(plans, key=lambda plan: plan[0])[1]
+
+
+def tile_local_buffers(phases: list[Phase]) -> dict[Buffer, int | None]:
+    """The buffers that never leave a tile, each with its row dimension (None if untiled)."""
+    uses: dict[Buffer, set[tuple[Region, int | None]]] = defaultdict(set)
+    for phase in phases:
+        for region in phase:
+            for nest, axis in region.nests.items():
+                for access in nest.accesses:
+                    dimension = None if axis is None else access.dimension_of.get(axis, -1)
+                    uses[access.buffer].add((region, dimension))
+    return {
+        buffer: dimension
+        for buffer, found in uses.items()
+        if len(found) == 1 and not buffer.row_major and not buffer.per_chunk
+        for _, dimension in found
+        if dimension != -1
+    }
+
+
+def _phases(tiled: Tiled, lowered: Lowered) -> list[Phase]:
+    dependencies = _dependencies(tiled, lowered)
+    levels = _levels(tiled, dependencies)
+    # Untiled nests that do not depend on each other stay apart, so that threads can share them.
+    together: Partition[Nest] = Partition()
+    for nest, earlier in dependencies.items():
+        for other in earlier:
+            if nest not in tiled.splits and levels[other] == levels[nest]:
+                together.join(nest, other)
+    phases: dict[tuple[int, int], dict[Hashable, Region]] = defaultdict(dict)
+    for position, nest in enumerate(tiled.nests):
+        tiling, axis = tiled.splits.get(nest, (UNTILED, None))
+        regions = phases[levels[nest], position if nest.on_host else -1]
+        key = together.find(nest) if axis is None else tiling
+        regions.setdefault(key, Region(tiling, {})).nests[nest] = axis
+    return [list(phases[key].values()) for key in sorted(phases)]
+
+
+def _dependencies(tiled: Tiled, lowered: Lowered) -> Dependencies:
+    def needs_barrier(first: Nest, access: Access, second: Nest, other: Access) -> bool:
+        splits = tiled.splits.get(first), tiled.splits.get(second)
+        if splits[0] is None or splits[1] is None:
+            return splits[0] is not splits[1] or first.on_host or second.on_host
+        if splits[0].tiling is not splits[1].tiling:
+            return True
+        if CHUNK in access.axes and CHUNK in other.axes:
+            return False
+        return access.dimension_of.get(splits[0].axis, -1) != other.dimension_of.get(splits[1].axis)
+
+    dependencies: Dependencies = {}
+    last_write: dict[Buffer, list[tuple[Nest, Access]]] = defaultdict(list)
+    reads_since: dict[Buffer, list[tuple[Nest, Access]]] = defaultdict(list)
+    for nest in tiled.nests:
+        (target,) = nest.writes
+        conflicts = [
+            (*use, access) for access in nest.accesses for use in last_write[access.buffer]
+        ]
+        conflicts += [(*use, target) for use in reads_since.pop(target.buffer, [])]
+        earlier = dependencies[nest] = {}
+        for other, theirs, ours in conflicts:
+            earlier[other] = earlier.get(other, False) or needs_barrier(other, theirs, nest, ours)
+        if lowered.verdict and target.buffer in lowered.stores:
+            earlier[lowered.verdict] = True
+        for read in nest.reads:
+            reads_since[read.buffer].append((nest, read))
+        last_write[target.buffer] = [(nest, target)]
+    return dependencies
+
+
+def _levels(tiled: Tiled, dependencies: Dependencies) -> dict[Nest, int]:
+    """How many barriers come before each nest.
+
+    Nests run as late as they can, next to what uses them. Sinks and scalars run as early as they
+    can, since their results are smaller than what they read.
+    """
+    levels = dict.fromkeys(tiled.nests, 0)
+
+    def follow_operands() -> None:
+        for nest, earlier in dependencies.items():
+            after = (levels[other] + barrier for other, barrier in earlier.items())
+            levels[nest] = max([levels[nest], *after])
+
+    follow_operands()
+    needed = {other for earlier in dependencies.values() for other in earlier}
+    deadlines: dict[Nest, int] = {}
+    for nest in reversed(tiled.nests):
+        (target,) = nest.writes
+        if nest in deadlines and nest.variables and not target.buffer.per_chunk:
+            levels[nest] = deadlines[nest]
+        is_result = nest not in needed and target.buffer not in _buffers_read(dependencies[nest])
+        if is_result and not any(dependencies[nest].values()):
+            continue  # A copy to the caller follows its value, wherever that goes.
+        for other, barrier in dependencies[nest].items():
+            deadlines[other] = min(deadlines.get(other, levels[nest]), levels[nest] - barrier)
+    follow_operands()
+    return levels
+
+
+def _buffers_read(nests: dict[Nest, bool]) -> set[Buffer]:
+    return {read.buffer for nest in nests for read in nest.reads}
+
+
+def _share_out(phase: Phase, local: dict[Buffer, int | None], machine: Machine) -> float:
+    """Gives each region its workers, and returns the cycles that the phase will take."""
+    costs = {region: _chunk_cycles(region, local, machine) for region in phase}
+    total = sum(cost * region.tiling.chunks for region, cost in costs.items())
+    widest = max(region.tiling.chunks for region in phase)
+    loads = [0.0] * max(widest, min(int(total / SMALLEST_CHUNK_CYCLES), machine.threads))
+    for region in sorted(phase, key=lambda region: (-region.tiling.chunks, -costs[region])):
+        chunks = region.tiling.chunks
+        starts = range(0, len(loads) - chunks + 1, chunks)
+        region.first_worker = min(starts, key=lambda start: max(loads[start : start + chunks]))
+        for worker in range(region.first_worker, region.first_worker + chunks):
+            loads[worker] += costs[region]
+    return max(loads) + BARRIER_CYCLES * (len(loads) > 1)
+
+
+def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Machine) -> float:
+    sliced: dict[Buffer, int] = {}
+    shared: dict[Buffer, int] = {}
+    for nest, axis in region.nests.items():
+        for access in nest.accesses:
+            if access.buffer not in local:
+                (sliced if axis in access.axes else shared)[access.buffer] = access.nbytes
+    tiling = region.tiling
+    shared_bytes = sum(shared.values())
+    passes = tiling.tiles_per_chunk if shared_bytes > machine.l2_bytes else 1
+    moved = sum(sliced.values()) * tiling.largest_share + shared_bytes * passes
+    computed = sum(work(nest, machine) for nest in region.nests) * tiling.largest_share
+    return computed + moved / BYTES_PER_CYCLE

@@ -1,0 +1,246 @@
+"""Gives each nest a row axis, and cuts that axis into tiles and chunks.
+
+A *tile* is the rows that go through a region together while they are in cache. A *chunk* is one
+thread's share of the tiles. A nest that sums over its row axis is a *sink*: each chunk adds into a
+copy of its own, and a later nest adds up the copies, in order. A sink too large to copy is left to
+be split along an axis of its result instead.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from treadle.compiler.loops.nests import (
+    CHUNK,
+    COMBINERS,
+    Access,
+    Apply,
+    Axis,
+    Buffer,
+    Expr,
+    Index,
+    Lookup,
+    Nest,
+    Statement,
+    Var,
+    variables_in,
+    whole,
+)
+from treadle.compiler.schedule.axes import SharedAxis, is_sink, shared_axes
+from treadle.compiler.schedule.costs import SMALLEST_CHUNK_CYCLES, Machine, work
+from treadle.core.primitives import Combine
+
+USUAL_TILE = 64  # Enough rows to repay loading a weight, or adding into its gradient.
+SHORTEST_RUN_BYTES = 256  # Narrower strips of a matrix waste cache lines and prefetches.
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    extent: int
+    tile: int
+    chunks: int
+
+    @property
+    def tiles(self) -> int:
+        return math.ceil(self.extent / self.tile)
+
+    @property
+    def tiles_per_chunk(self) -> int:
+        return math.ceil(self.tiles / self.chunks)
+
+    @property
+    def largest_share(self) -> float:
+        return min(self.tiles_per_chunk * self.tile / self.extent, 1)
+
+    def rows_of(self, chunk: int) -> range:
+        first, end = (self.tiles * c // self.chunks * self.tile for c in (chunk, chunk + 1))
+        return range(first, min(end, self.extent))
+
+
+class Split(NamedTuple):
+    tiling: Tiling
+    axis: Axis
+
+
+@dataclass
+class Tiled:
+    """Nests in order. Those without a split run whole, on one thread."""
+
+    nests: list[Nest]
+    splits: dict[Nest, Split]
+
+
+def ranked_axes(nests: list[Nest], machine: Machine) -> list[tuple[float, SharedAxis]]:
+    """Axes with the work that each could spread over the threads, most first."""
+    scored = [(_coverage(axis, machine), axis) for axis in shared_axes(nests)]
+    return sorted(scored, key=lambda pair: -pair[0])
+
+
+def tile(nests: list[Nest], first: SharedAxis | None, machine: Machine) -> Tiled:
+    """Splits along `first`, then what is left along its own best axes, until nothing is left."""
+    tiled = Tiled(nests, {})
+    decided: set[Nest] = set()
+    candidates = [first] if first else []
+    while True:
+        before = len(decided)
+        disturbed: set[Nest] = set()
+        for shared in candidates:
+            if disturbed.isdisjoint(shared):
+                tiling, axes = _choose_tiling(shared, machine)
+                decided.update(axes)
+                if axes:
+                    disturbed.update(shared)
+                if tiling.tiles > 1:
+                    tiled.splits.update({nest: Split(tiling, axis) for nest, axis in axes.items()})
+        if len(decided) == before and candidates != [first]:
+            return tiled
+        _give_sinks_copies(tiled)
+        left = [nest for nest in tiled.nests if nest not in decided and nest not in tiled.splits]
+        candidates = [shared for _, shared in ranked_axes(left, machine)]
+        first = None
+
+
+def _coverage(shared: SharedAxis, machine: Machine) -> float:
+    total = 0.0
+    for nest, axes in shared.items():
+        axis = axes[0]
+        per_thread = math.ceil(axis.extent / machine.threads)
+        usefulness = axis.extent / (per_thread * machine.threads) if len(axes) == 1 else 0.0
+        for access in nest.accesses:
+            if _is_fixed_column(access, axis):
+                run = per_thread * access.dtype.itemsize
+                usefulness = min(usefulness, 0.99 * run / max(run, SHORTEST_RUN_BYTES))
+        total += work(nest, machine) * usefulness
+    return total
+
+
+def _is_fixed_column(access: Access, axis: Axis) -> bool:
+    is_fixed = access.buffer.row_major or bool(access.lookups)
+    return is_fixed and 0 < len(access.indices) - 1 == access.dimension_of.get(axis)
+
+
+def _choose_tiling(shared: SharedAxis, machine: Machine) -> tuple[Tiling, dict[Nest, Axis]]:
+    """The tiling of an axis, and the nests that take it."""
+    axes = {nest: min(own, key=functools.partial(is_sink, nest)) for nest, own in shared.items()}
+    tiling = _tiling_for(axes, machine)
+    kept = {
+        nest: axis
+        for nest, axis in axes.items()
+        if not is_sink(nest, axis) or _is_worth_copying(nest, axis, tiling, machine)
+    }
+    return (_tiling_for(kept, machine) if 0 < len(kept) < len(axes) else tiling), kept
+
+
+def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
+    some_axis = next(iter(axes.values()))
+    extent = some_axis.extent
+    total = sum(work(nest, machine) for nest in axes)
+    chunks = max(1, min(int(total / SMALLEST_CHUNK_CYCLES), machine.threads, extent))
+    if isinstance(some_axis, Lookup):  # Each tile reads every index, so there are few.
+        return _even_tiles(extent, extent, chunks, 1)
+
+    row_bytes = max(_peak_live_bytes(axes) / extent, 4)
+    shared_bytes = sum(
+        {
+            access.buffer: access.nbytes
+            for nest, axis in axes.items()
+            for access in nest.accesses
+            if axis not in access.axes
+        }.values()
+    )
+    # Whole vectors of rows, unless rows are so few or so large that they have lanes of their own.
+    fills_lanes = extent > machine.lanes and machine.lanes * row_bytes <= 2 * machine.l2_bytes
+    granule = machine.lanes if fills_lanes else 1
+    rows = USUAL_TILE * max(1, int(machine.l1_bytes * 2 / 3 / row_bytes / USUAL_TILE))
+    while rows > granule and rows * row_bytes > max(machine.l2_bytes * 3 / 4, shared_bytes):
+        rows //= 2
+    return _even_tiles(extent, rows, chunks, granule)
+
+
+def _even_tiles(extent: int, most_rows: int, chunks: int, granule: int) -> Tiling:
+    tiles = chunks * math.ceil(extent / chunks / most_rows)
+    rows = min(granule * math.ceil(extent / tiles / granule), extent)
+    return Tiling(extent, rows, min(chunks, math.ceil(extent / rows)))
+
+
+def _peak_live_bytes(axes: dict[Nest, Axis]) -> int:
+    """The most memory that the intermediates along an axis take at once."""
+    first: dict[Buffer, int] = {}
+    last: dict[Buffer, int] = {}
+    for time, (nest, axis) in enumerate(axes.items()):
+        for access in nest.accesses:
+            if access.buffer.slot is None and axis in access.dimension_of:
+                first.setdefault(access.buffer, time)
+                last[access.buffer] = time
+    changes = [0] * (len(axes) + 1)
+    for buffer, time in first.items():
+        changes[time] += buffer.nbytes
+        changes[last[buffer] + 1] -= buffer.nbytes
+    return max(itertools.accumulate(changes))
+
+
+def _is_worth_copying(sink: Nest, axis: Axis, tiling: Tiling, machine: Machine) -> bool:
+    """Whether copies of a sink move fewer bytes than keeping its operands for a later region."""
+    (target,) = sink.writes
+    size = target.buffer.nbytes
+    if size <= machine.l1_bytes // 8:
+        return True
+    passes = 2.0
+    if not target.lookups and size > machine.l2_bytes // 8:
+        passes += tiling.tiles_per_chunk - 1
+    operands = sum(read.nbytes for read in sink.reads if axis in variables_in(read))
+    return size * passes * tiling.chunks <= 3 * operands
+
+
+def _give_sinks_copies(tiled: Tiled) -> None:
+    """Points sinks at their chunk's copy, and adds up the copies before the sum is next touched."""
+    nests: list[Nest] = []
+    # For each sum under way: the first statement that each tiling added to it, and its copies.
+    open_sums: dict[Buffer, dict[tuple[Tiling, Combine], tuple[Nest, Buffer]]] = defaultdict(dict)
+
+    def close(buffer: Buffer) -> None:
+        nests.extend(itertools.starmap(_sum_of_copies, open_sums.pop(buffer, {}).values()))
+
+    for nest in tiled.nests:
+        for read in nest.reads:
+            close(read.buffer)
+        (statement,) = nest.statements
+        target, split = statement.target, tiled.splits.get(nest)
+        if split is None or target.buffer.per_chunk or not is_sink(nest, split.axis):
+            close(target.buffer)
+            nests.append(nest)
+            continue
+        key = split.tiling, statement.combine
+        if any(combine is not statement.combine for _, combine in open_sums[target.buffer]):
+            close(target.buffer)
+        sums = open_sums[target.buffer]
+        if is_first := key not in sums:
+            shape = (split.tiling.chunks, *target.buffer.shape)
+            sums[key] = nest, Buffer(shape, target.dtype, per_chunk=True)
+        own = replace(target, buffer=sums[key][1], indices=(Index.of(CHUNK), *target.indices))
+        nests.append(nest.with_statement(target=own, fresh=is_first))
+        tiled.splits[nests[-1]] = tiled.splits.pop(nest)
+    for buffer in list(open_sums):
+        close(buffer)
+    tiled.nests = nests
+
+
+def _sum_of_copies(sink: Nest, copies: Buffer) -> Nest:
+    (statement,) = sink.statements
+    variables = tuple(map(Var, statement.target.buffer.shape))
+    target = whole(statement.target.buffer, variables)
+    chunks = copies.shape[0]
+    if chunks > 4 or not statement.fresh:
+        variables = (Var(chunks, serial=True), *variables)
+        total = replace(statement, target=target, value=whole(copies, variables))
+        return Nest(variables, (total,), sink.source)
+    # Written out, the sum is elementwise, and fuses with the optimizer's update.
+    terms: list[Expr] = [Access(copies, (Index((), c), *target.indices)) for c in range(chunks)]
+    combiner = COMBINERS[statement.combine]
+    value = functools.reduce(lambda x, y: Apply(combiner, (x, y), target.dtype), terms)
+    return Nest(variables, (Statement(target, value),), sink.source)

@@ -1,0 +1,145 @@
+"""Rewrites a graph into a smaller one that computes the same bits.
+
+Nodes are rebuilt operands first. Each passes through the rules until none applies, and equal
+nodes are merged. A rule builds on nodes that are already simple, so one pass is enough.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from treadle.compiler.graph import Graph, Node
+from treadle.core.primitives import (
+    Cast,
+    Concatenate,
+    Constant,
+    Contract,
+    Divide,
+    Elementwise,
+    Expand,
+    Gather,
+    Multiply,
+    Permute,
+    Primitive,
+    Reduce,
+    Require,
+    Reshape,
+    Scatter,
+    Slice,
+    Update,
+    View,
+)
+
+Rule = Callable[[Node], Node | None]
+
+# A larger result is cheaper to compute where it is used than to store.
+LARGEST_FOLDED = 64
+
+
+def simplify(graph: Graph) -> Graph:
+    known: dict[tuple[Primitive, tuple[Node, ...]], Node] = {}
+    simple: dict[Node, Node] = {}
+
+    def rebuild(node: Node, source: str) -> Node:
+        if node in simple:
+            return simple[node]
+        key = node.primitive, tuple(rebuild(operand, source) for operand in node.operands)
+        if key not in known:
+            built = Node(*key, source)
+            better = next(filter(None, (rule(built) for rule in RULES)), None)
+            known[key] = built if better is None else rebuild(better, source)
+            simple[known[key]] = known[key]
+        simple[node] = known[key]
+        return known[key]
+
+    for node in graph.nodes_as_written:
+        rebuild(node, node.source)
+    checks = dict.fromkeys(simple[check] for check in graph.checks)
+    return Graph(
+        graph.inputs,
+        tuple(simple[output] for output in graph.outputs),
+        {position: simple[value] for position, value in graph.stores.items()},
+        tuple(check for check in checks if isinstance(check.primitive, Require)),
+    )
+
+
+def _filled(value: float, like: Node) -> Node:
+    return Node(Expand(like.shape), (Node(Constant(np.array(value, like.dtype))),))
+
+
+def drop_empty_work(node: Node) -> Node | None:
+    """After this, only a constant is empty. Exact, and it removes an empty operand or result."""
+    if node.type.size == 0:
+        return Node(Constant(np.empty(*node.type))) if node.operands else None
+    if all(operand.type.size for operand in node.operands):
+        return None
+    match node.primitive:
+        case Reduce(combine):
+            return _filled(combine.identity(node.dtype), node)
+        case Contract() | Gather():
+            return _filled(0, node)
+        case Require():
+            return _filled(True, node)
+        case Update() | Scatter():
+            return node.operands[0]
+        case Concatenate():
+            return Node(node.primitive, tuple(part for part in node.operands if part.type.size))
+    return None
+
+
+def drop_identity(node: Node) -> Node | None:
+    """An operation that returns its operand. Exact, and a node disappears."""
+    match node:
+        case Node(Reshape() | Expand() | Reduce() | Cast(), [x]) if x.type == node.type:
+            return x
+        case Node(Permute(order), [x]) if list(order) == sorted(order):
+            return x
+        case Node(Slice(ranges), [x]) if ranges == tuple(map(range, x.shape)):
+            return x
+        case Node(Concatenate(), [x]):
+            return x
+        case Node(Multiply() | Divide(), [x, Node(Constant(one))]) | Node(
+            Multiply(), [Node(Constant(one)), x]
+        ) if x.type == node.type and (one == 1).all():
+            return x
+    return None
+
+
+def merge_views(node: Node) -> Node | None:
+    """Two views of a kind in a row are one. Exact, and the chain gets shorter."""
+    match node:
+        case Node(Permute(second), [Node(Permute(first), [x])]):
+            return Node(Permute(tuple(first[axis] for axis in second)), (x,))
+        case Node(Reshape(), [Node(Reshape(), [x])]) | Node(Expand(), [Node(Expand(), [x])]):
+            return Node(node.primitive, (x,))
+        case Node(View(), [Node(Expand(), [x])]) if not x.shape:
+            return Node(Expand(node.shape), (x,))
+    return None
+
+
+def expand_last(node: Node) -> Node | None:
+    """Computes before broadcasting, on fewer elements. Exact, and the expansion moves later."""
+    if not isinstance(node.primitive, Elementwise):
+        return None
+    narrow = tuple(x.operands[0] if isinstance(x.primitive, Expand) else x for x in node.operands)
+    if narrow == node.operands:
+        return None
+    return Node(Expand(node.shape), (Node(node.primitive, narrow),))
+
+
+def fold_constants(node: Node) -> Node | None:
+    """Evaluates now what depends on no input. Exact, and operands disappear."""
+    arrays = [x.primitive.array for x in node.operands if isinstance(x.primitive, Constant)]
+    if not arrays or len(arrays) < len(node.operands) or node.type.size > LARGEST_FOLDED:
+        return None
+    if isinstance(node.primitive, Expand):
+        return None  # Later stages recognise a fill in this form.
+    if isinstance(node.primitive, Require) and not arrays[0].all():
+        return None  # It fails when the graph runs.
+    with np.errstate(all="ignore"):
+        return Node(Constant(np.array(node.primitive.evaluate(*arrays), order="C")))
+
+
+RULES: list[Rule] = [drop_empty_work, drop_identity, merge_views, expand_last, fold_constants]
