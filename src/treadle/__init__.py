@@ -20,7 +20,7 @@ from treadle.core.dtypes import (
     uint8,
 )
 from treadle.core.functions import conversion as _conversion
-from treadle.core.functions.arguments import Size
+from treadle.core.functions.arguments import MemoryFormat, Size
 from treadle.core.functions.arithmetic import (
     abs,
     add,
@@ -266,7 +266,7 @@ BoolTensor, ByteTensor = _conversion.KINDS[bool], _conversion.KINDS[uint8]
 CharTensor, ShortTensor = _conversion.KINDS[int8], _conversion.KINDS[int16]
 IntTensor, LongTensor = _conversion.KINDS[int32], _conversion.KINDS[int64]
 FloatTensor, DoubleTensor = _conversion.KINDS[float32], _conversion.KINDS[float64]
-contiguous_format, preserve_format = _conversion.MemoryFormat
+contiguous_format, preserve_format = MemoryFormat
 default_generator = _random.get_default_generator()
 
 newaxis = None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.core.dispatch import needs_grad
 from treadle.core.execution import context
 from treadle.core.functions.arguments import check_tensors, describe
+from treadle.core.grad_mode import recording
 from treadle.core.sparse import SparseRows
 from treadle.core.state import wrap
 
@@ -57,7 +58,7 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
     tensor._base = None
 
 
-def reviewing(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def in_place_view(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """The in-place form of a view, such as `unsqueeze_`: the tensor becomes a view of its old self."""
 
     def become(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -66,9 +67,10 @@ def reviewing(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
             raise RuntimeError(f"{view.__name__}_: cannot change a leaf that requires grad")
         old = detach(input)
         old._grad_fn, old._requires_grad, old._base = input._grad_fn, has_history, input._base
-        new = view(old, *args, **kwargs)
+        with recording(context.grad_enabled or input._grad_fn is not None):
+            new = view(old, *args, **kwargs)
         _move(input, new, f"{view.__name__}_()", f"x = x.{view.__name__}(...)")
-        if context.grad_enabled:
+        if new._base is not None:
             input._grad_fn, input._base, input._viewed_at = new._grad_fn, new._base, new._viewed_at
         return input
 

@@ -98,8 +98,10 @@ def _rewrite_history(target: Tensor, value: Tensor) -> None:
             "a leaf tensor that requires grad, or a view of one, cannot be changed in place; "
             "do it under treadle.no_grad()"
         )
-    updated = apply(Cast(base._data.dtype), put(base, target._path[len(base._path) :], value))
-    adopt_history(base, updated)
+    updated = put(base, target._path[len(base._path) :], value)
+    if not needs_grad(updated):  # What was overwritten whole still gets a gradient, of zero.
+        updated = updated.where(base.new_ones(()).bool(), base)
+    adopt_history(base, apply(Cast(base._data.dtype), updated))
 
 
 def _refuse_self_overlap(target: Tensor) -> None:

@@ -240,10 +240,10 @@ class Tensor(TensorState):
     def mT(self) -> Tensor:
         return views.transpose_matrices(self)
 
-    squeeze_ = identity.reviewing(views.squeeze)
-    t_ = identity.reviewing(views.t)
-    transpose_ = identity.reviewing(views.transpose)
-    unsqueeze_ = identity.reviewing(views.unsqueeze)
+    squeeze_ = identity.in_place_view(views.squeeze)
+    t_ = identity.in_place_view(views.t)
+    transpose_ = identity.in_place_view(views.transpose)
+    unsqueeze_ = identity.in_place_view(views.unsqueeze)
     where = comparison.choose
 
     abs = arithmetic.abs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import operator
@@ -44,6 +45,13 @@ class Size(tuple[int, ...]):
         return f"treadle.Size({list(self)})"
 
 
+class MemoryFormat(enum.Enum):
+    """Both mean the same here: a copy is always contiguous."""
+
+    CONTIGUOUS = enum.auto()
+    PRESERVE = enum.auto()
+
+
 def describe(tensor: Tensor) -> str:
     return f"{tensor._data.dtype}{list(tensor._data.shape)}"
 
@@ -79,6 +87,8 @@ def wrap_axis(name: str, dim: int, ndim: int) -> int:
 
 
 def wrap_axes(name: str, dims: Integers, ndim: int) -> tuple[int, ...]:
+    if type(dims) is int and ndim:
+        return (wrap_axis(name, dims, ndim),)
     axes = tuple([wrap_axis(name, dim, ndim) for dim in integers(name, dims)])
     if len(set(axes)) != len(axes):
         raise RuntimeError(f"{name}: dims {dims} name an axis more than once")

@@ -5,9 +5,12 @@ from __future__ import annotations
 import builtins
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from treadle.core import dtypes
 from treadle.core import primitives as p
 from treadle.core.dispatch import apply, custom_gradient
+from treadle.core.functions.arguments import check_floating
 from treadle.core.functions.checks import require
 from treadle.core.functions.promotion import (
     Number,
@@ -16,6 +19,7 @@ from treadle.core.functions.promotion import (
     broadcast_shape,
     broadcasting,
     convert,
+    is_literal,
     map_pair,
     promote,
     result_type,
@@ -29,23 +33,20 @@ _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE = p.Add(), p.Subtract(), p.Multiply(), p.Div
 
 
 def add(input: Operand, other: Operand, *, alpha: Number | None = None) -> Tensor:
-    if alpha is not None:
-        other = _scaled("add", input, other, alpha)
-    return map_pair("add", _ADD, input, other)
+    x, y = promote(input, other)
+    return broadcasting("add", _ADD, x, y if alpha is None else _scaled("add", y, alpha))
 
 
 def sub(input: Operand, other: Operand, *, alpha: Number | None = None) -> Tensor:
     _refuse_booleans("sub", input, other)
-    if alpha is not None:
-        other = _scaled("sub", input, other, alpha)
-    return map_pair("sub", _SUBTRACT, input, other)
+    x, y = promote(input, other)
+    return broadcasting("sub", _SUBTRACT, x, y if alpha is None else _scaled("sub", y, alpha))
 
 
-def _scaled(name: str, input: Operand, other: Operand, alpha: Number) -> Tensor:
-    dtype = result_type(input, other)
-    if not dtype.is_floating_point and result_type(alpha).is_floating_point:
-        raise RuntimeError(f"{name}: {dtype} operands cannot be scaled by a floating-point number")
-    return mul(convert(other, dtype), convert(alpha, dtype))
+def _scaled(name: str, x: Tensor, factor: Number) -> Tensor:
+    if x._data.dtype.kind != "f" and result_type(factor).is_floating_point:
+        raise RuntimeError(f"{name}: {x.dtype} operands cannot be scaled by a float")
+    return apply(_MULTIPLY, x, convert(factor, x.dtype))
 
 
 def _refuse_booleans(name: str, *operands: Operand) -> None:
@@ -155,9 +156,11 @@ def rsqrt(input: Tensor) -> Tensor:
 
 
 def pow(input: Operand, exponent: Operand) -> Tensor:
+    if isinstance(exponent, np.generic):
+        exponent = exponent.item()
     dtype = result_type(input, exponent)
     x = convert(input, dtype)
-    if isinstance(exponent, (int, float)):
+    if is_literal(exponent):
         if exponent < 0 and not dtype.is_floating_point:
             raise RuntimeError("pow: integers to negative integer powers are not allowed")
         return _constant_power(x, exponent=exponent)
@@ -227,23 +230,20 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
 
 
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Operand, *, value: Number = 1) -> Tensor:
-    x, y, z = promote(input, tensor1, tensor2)
-    return map_pair(
-        "addcmul", _ADD, x, map_pair("addcmul", _MULTIPLY, y * convert(value, y.dtype), z)
-    )
+    scaled = _scaled("addcmul", promote(tensor1, input)[0], value)
+    return map_pair("addcmul", _ADD, input, map_pair("addcmul", _MULTIPLY, scaled, tensor2))
 
 
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
-    if not result_type(tensor1, tensor2).is_floating_point:
-        raise RuntimeError("addcdiv: integer division is not supported")
-    x, y, z = promote(input, tensor1, tensor2)
-    return map_pair("addcdiv", _ADD, x, map_pair("addcdiv", _DIVIDE, y * value, z))
+    dividend, divisor = promote(tensor1, tensor2)
+    check_floating("addcdiv", divisor)
+    return map_pair("addcdiv", _ADD, input, map_pair("addcdiv", _DIVIDE, dividend * value, divisor))
 
 
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """Interpolates from the nearer end, so that weights 0 and 1 give the ends exactly."""
     span = map_pair("lerp", _SUBTRACT, end, input)
-    if isinstance(weight, (int, float)):
+    if is_literal(weight):
         return input + span * weight if builtins.abs(weight) < 0.5 else end - span * (1 - weight)
     share = convert(weight, span.dtype)
     return (input + span * share).where(abs(share) < 0.5, end - span * (1 - share))

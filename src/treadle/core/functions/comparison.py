@@ -105,15 +105,22 @@ def logical_xor(input: Tensor, other: Tensor) -> Tensor:
     return _logical("logical_xor", p.Xor(), input, other)
 
 
-def _bitwise(name: str, primitive: p.Primitive, *operands: Operand, kinds: str = "biu") -> Tensor:
-    tensors = promote(*operands)
-    if tensors[0]._data.dtype.kind not in kinds:
-        raise NotImplementedError(f"{name}: not defined for {tensors[0].dtype}")
-    return broadcasting(name, primitive, *tensors)
+def _bitwise(
+    name: str, primitive: p.Primitive, x: Operand, y: Operand, kinds: str = "biu"
+) -> Tensor:
+    x, y = promote(x, y)
+    _check_kind(name, x, kinds)
+    return broadcasting(name, primitive, x, y)
+
+
+def _check_kind(name: str, x: Tensor, kinds: str) -> None:
+    if x._data.dtype.kind not in kinds:
+        raise NotImplementedError(f"{name}: not defined for {x.dtype}")
 
 
 def bitwise_not(input: Tensor) -> Tensor:
-    return _bitwise("bitwise_not", _NOT, input)
+    _check_kind("bitwise_not", input, "biu")
+    return apply(_NOT, input)
 
 
 def bitwise_and(input: Operand, other: Operand) -> Tensor:

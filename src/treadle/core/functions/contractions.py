@@ -13,6 +13,7 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle.core.dispatch import apply
+from treadle.core.dtypes import promote_types
 from treadle.core.functions.arguments import (
     check_same_dtype,
     check_tensors,
@@ -20,9 +21,8 @@ from treadle.core.functions.arguments import (
     integers,
     wrap_axes,
 )
-from treadle.core.functions.promotion import Number
-from treadle.core.functions.reductions import finish, reduce
-from treadle.core.primitives import Combine, Contract
+from treadle.core.functions.promotion import Number, convert
+from treadle.core.primitives import Contract
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def _keeping(x: Tensor, labels: Labels, kept: set[Hashable]) -> tuple[Tensor, La
     axes = tuple(axis for axis, label in enumerate(labels) if label not in kept)
     if axes:
         is_long = any(x.shape[axis] != 1 for axis in axes)
-        x = finish(reduce(x, Combine.ADD, axes) if is_long else x, axes, keepdim=False)
+        x = x.sum(axes) if is_long else x.squeeze(axes)
     return x, [label for label in labels if label in kept]
 
 
@@ -44,7 +44,8 @@ def _contract(
     name: str, x: Tensor, left: Labels, y: Tensor, right: Labels, result: Labels
 ) -> Tensor:
     """A two-operand einsum, in which an axis of size one broadcasts."""
-    check_same_dtype(name, x, y)
+    if name != "einsum" or set(left) & set(right) - set(result):
+        check_same_dtype(name, x, y)  # PyTorch promotes only an einsum that sums nothing.
     x_sizes, y_sizes = dict(zip(left, x.shape)), dict(zip(right, y.shape))
     x_kept, y_kept = set(left), set(right)
     for label in x_kept & y_kept:
@@ -54,8 +55,12 @@ def _contract(
             (x_kept if x_sizes[label] == 1 else y_kept).remove(label)
     x, left = _keeping(x, left, x_kept & (y_kept | set(result)))
     y, right = _keeping(y, right, y_kept & (x_kept | set(result)))
+    dtype = promote_types(x.dtype, y.dtype)
+    x, y = convert(x, dtype), convert(y, dtype)
     numbers = list(dict.fromkeys([*left, *right]))
-    return apply(Contract(*(tuple(map(numbers.index, x)) for x in (left, right, result))), x, y)
+    return apply(
+        Contract(*(tuple(map(numbers.index, term)) for term in (left, right, result))), x, y
+    )
 
 
 def _mismatch(name: str, x: Tensor, y: Tensor) -> RuntimeError:
@@ -120,10 +125,9 @@ def _blend(name: str, input: Tensor, product: Tensor, beta: Number, alpha: Numbe
         input.ndim > product.ndim
     ):
         raise RuntimeError(f"{name}: cannot add {describe(input)} to {describe(product)}")
-    if beta == 0:  # Then even a NaN in `input` is ignored.
-        input = input.masked_fill(input.new_ones((), dtype=bool), 0)  # type: ignore[arg-type]
-    scaled = input if beta == 1 else input * beta
-    return (scaled + (product if alpha == 1 else product * alpha)).to(product.dtype)
+    scale = convert(beta, input.dtype)
+    # Where beta is zero, even a NaN in `input` is ignored.
+    return (input * scale).where(scale != 0, scale) + product * convert(alpha, input.dtype)
 
 
 def addmm(

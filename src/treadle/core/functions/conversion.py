@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from treadle.core.devices import Device, DeviceLike, check_device
 from treadle.core.dispatch import apply, needs_grad
 from treadle.core.dtypes import DType
 from treadle.core.execution import context
-from treadle.core.functions.arguments import describe
+from treadle.core.functions.arguments import MemoryFormat, describe
 from treadle.core.functions.creation import from_data_or_sizes, from_numpy
 from treadle.core.functions.promotion import convert
 from treadle.core.primitives import Cast
@@ -21,13 +20,6 @@ from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
-
-
-class MemoryFormat(enum.Enum):
-    """Both mean the same here: a copy is always contiguous."""
-
-    CONTIGUOUS = enum.auto()
-    PRESERVE = enum.auto()
 
 
 def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
@@ -41,6 +33,7 @@ def to(
     device: DeviceLike | None = None,
     non_blocking: bool = False,
     copy: bool = False,
+    memory_format: MemoryFormat | None = None,
 ) -> Tensor:
     """Takes a dtype, a device, both, or a tensor to match. Copies only if it must, or is told to."""
     flags = []
@@ -53,6 +46,8 @@ def to(
             dtype = target.dtype if is_tensor(target) else target
     check_device("to", device)
     result = input if dtype is None else convert(input, dtypes.as_dtype("to", dtype))
+    if memory_format is MemoryFormat.CONTIGUOUS:
+        result = result.contiguous()
     return clone(input) if result is input and (copy or any(flags[1:])) else result
 
 

@@ -8,7 +8,6 @@ from treadle.core import dtypes
 from treadle.core.functions.arguments import describe, numpy_keywords, sizes, wrap_axis
 from treadle.core.functions.checks import require
 from treadle.core.functions.creation import iota, zeros
-from treadle.core.functions.joining import cat
 from treadle.core.functions.ordering import searchsorted
 from treadle.core.state import is_tensor
 
@@ -65,15 +64,19 @@ def unique(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> Tensor | tuple[Tensor, ...]:
-    """Always sorted."""
-    if dim is not None and (input.ndim != 1 or dim not in (0, -1)):
-        raise NotImplementedError("unique: only single elements can be compared, not slices")
-    values, order = input.detach().flatten().sort()
-    starts = cat([values[:1].new_ones(len(values[:1])).bool(), values[1:] != values[:-1]])
-    groups = starts.cumsum(0) - 1
-    results = [values[starts]]
+    """The distinct elements, or the distinct slices along `dim`. Always sorted."""
+    slices = input.detach().flatten() if dim is None else input.detach().movedim(dim, 0)
+    rows = slices.unsqueeze(-1).flatten(1)
+    order = iota(len(rows))
+    for column in reversed(rows.unbind(1)):  # Stable sorts, from the last key to the first.
+        order = order[column[order].argsort()]
+    ascending = rows[order]
+    is_first = (ascending != ascending.roll(1, 0)).any(1) | (iota(len(rows)) == 0)
+    groups = is_first.cumsum(0) - 1
+    results = [slices[order[is_first]].movedim(0, dim or 0)]
     if return_inverse:
-        results.append(groups.scatter(0, order, groups).view(input.shape))
+        inverse = groups.scatter(0, order, groups)
+        results.append(inverse.view(input.shape) if dim is None else inverse)
     if return_counts:
         results.append(bincount(groups))
     return results[0] if len(results) == 1 else tuple(results)

@@ -12,9 +12,10 @@ from treadle.core import dtypes
 from treadle.core.devices import DeviceLike, check_device
 from treadle.core.dispatch import apply
 from treadle.core.dtypes import DType
-from treadle.core.functions.arguments import Integers, Size, sizes
+from treadle.core.execution import context
+from treadle.core.functions.arguments import Integers, MemoryFormat, Size, sizes
 from treadle.core.functions.joining import stack
-from treadle.core.functions.promotion import Number, Operand, convert, result_type
+from treadle.core.functions.promotion import Number, Operand, convert, is_literal, result_type
 from treadle.core.primitives import Cast, Constant, Expand, Iota
 from treadle.core.state import TensorState, is_tensor, wrap
 from treadle.core.symbolic import SymbolicFloat
@@ -30,6 +31,7 @@ class Options(TypedDict, total=False):
     device: DeviceLike | None
     requires_grad: bool
     pin_memory: bool
+    memory_format: MemoryFormat
 
 
 def chosen_dtype(name: str, options: Options, default: DType | None = None) -> DType:
@@ -52,6 +54,8 @@ def like(tensor: Tensor, options: Options) -> Options:
 
 def from_numpy(ndarray: np.ndarray) -> Tensor:
     """A tensor on the array's own memory."""
+    if is_tensor(ndarray) and context.executor is not context.numpy:
+        return ndarray  # An array that was passed to a compiled function has become a tensor.
     if not isinstance(ndarray, np.ndarray):
         raise TypeError(f"from_numpy: expected a NumPy array, got {type(ndarray).__name__}")
     dtypes.dtype_of(ndarray.dtype)
@@ -144,7 +148,7 @@ def size_argument(name: str, given: Sequence[Integers], size: Integers | None) -
 
 def full(size: Sequence[int], fill_value: Operand, **options: Unpack[Options]) -> Tensor:
     options["dtype"] = dtype = chosen_dtype("full", options, result_type(fill_value))
-    if isinstance(fill_value, (int, float)):
+    if is_literal(fill_value):
         _check_range("full", np.array(fill_value), dtype)
     return _filled("full", [size], fill_value, options)
 
@@ -224,11 +228,12 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Opt
     if end is None:
         start, end = 0, start
     start, end, step = (x.item() if hasattr(x, "item") else x for x in (start, end, step))
-    natural = result_type(start, end, step)
-    dtype = chosen_dtype("arange", options, natural)
+    dtype = chosen_dtype("arange", options, result_type(start, end, step))
+    if not dtype.is_floating_point and (start % 1 or end % 1 or step % 1):
+        raise NotImplementedError(f"arange: {dtype} values need a whole start, end and step")
     if step == 0 or not math.isfinite(end - start) or (end - start) * step < 0:
         raise RuntimeError(f"arange: cannot go from {start} to {end} in steps of {step}")
-    if natural.is_floating_point:
+    if result_type(start, end, step).is_floating_point:
         values = convert(iota(math.ceil((end - start) / step)), dtypes.float64)
     else:
         values = iota(len(range(start, end, step)))
@@ -239,22 +244,28 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Opt
 
 def linspace(start: Operand, end: Operand, steps: int, **options: Unpack[Options]) -> Tensor:
     dtype = chosen_dtype("linspace", options)
-    (count,) = sizes("linspace", steps)
+    return as_leaf(convert(_evenly_spaced("linspace", start, end, steps, dtype), dtype), options)
+
+
+def _evenly_spaced(name: str, start: Operand, end: Operand, steps: int, dtype: DType) -> Tensor:
+    """In float64. If the result is to be of an integer `dtype`, its ends are made whole first."""
+    (count,) = sizes(name, steps)
     first, last = (convert(x, dtypes.float64).detach().reshape(()) for x in (start, end))
+    if not dtype.is_floating_point:
+        first, last = first.trunc(), last.trunc()
     step = (last - first) / max(count - 1, 1)
     position = convert(iota(count), dtypes.float64)
     # Each half counts from its own end, so that both ends are exact.
-    values = (first + step * position).where(
-        position < count / 2, last - step * (count - 1 - position)
-    )
-    return as_leaf(convert(values, dtype), options)
+    from_first, from_last = first + step * position, last - step * (count - 1 - position)
+    return from_first.where(position < max(count // 2, 1), from_last)
 
 
 def logspace(
     start: Operand, end: Operand, steps: int, base: Number = 10.0, **options: Unpack[Options]
 ) -> Tensor:
-    values = linspace(start, end, steps, dtype=dtypes.float64).__rpow__(base)
-    return as_leaf(convert(values, chosen_dtype("logspace", options)), options)
+    dtype = chosen_dtype("logspace", options)
+    exponents = _evenly_spaced("logspace", start, end, steps, dtype)
+    return as_leaf(convert(convert(base, dtypes.float64) ** exponents, dtype), options)
 
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:

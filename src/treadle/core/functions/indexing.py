@@ -20,7 +20,7 @@ from treadle.core.functions.arguments import (
 )
 from treadle.core.functions.checks import checked_index
 from treadle.core.functions.promotion import Number, Operand, broadcast_shape, convert
-from treadle.core.functions.views import atleast_1d, broadcast_tensors, movedim
+from treadle.core.functions.views import broadcast_tensors, movedim, with_axes
 from treadle.core.mutation import scatter_into
 from treadle.core.primitives import Combine, Constant, Gather, Scatter, Slice
 from treadle.core.state import is_tensor
@@ -51,8 +51,8 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     axis = wrap_axis("gather", dim, input.ndim)
     if not index.numel():
         return input.flatten()[:0].reshape(index.shape).clone()
-    table = _corner("gather", atleast_1d(input), atleast_1d(index), axis)
-    positions = checked_index("gather", atleast_1d(index), table.shape[axis], RuntimeError)
+    table = _corner("gather", with_axes(input), with_axes(index), axis)
+    positions = checked_index("gather", with_axes(index), table.shape[axis], RuntimeError)
     picked = pick_along(table, axis, positions)
     return picked if index.ndim else picked.view(())
 
@@ -84,11 +84,11 @@ def _scatter_along(
     axis = wrap_axis(name, dim, target.ndim)
     if not index.numel():
         return target
-    index = atleast_1d(index)
-    table = _corner(name, atleast_1d(target), index, axis)
+    index = with_axes(index)
+    table = _corner(name, with_axes(target), index, axis)
     if is_tensor(source):
         check_same_dtype(name, target, source)
-        values = _corner(name, atleast_1d(source), index)
+        values = _corner(name, with_axes(source), index)
     else:
         values = convert(source, target.dtype).expand(index.shape)
     positions = checked_index(name, index, table.shape[axis], RuntimeError)
@@ -126,8 +126,8 @@ def _rows(
     check_tensors(name, x, index)
     if index.ndim > 1:
         raise IndexError(f"{name}: expected a vector as the index, got {describe(index)}")
-    table = movedim(atleast_1d(x), wrap_axis(name, dim, x.ndim), 0)
-    return table, checked_index(name, atleast_1d(index), len(table), IndexError, wraps=wraps)
+    table = movedim(with_axes(x), wrap_axis(name, dim, x.ndim), 0)
+    return table, checked_index(name, with_axes(index), len(table), IndexError, wraps=wraps)
 
 
 @numpy_keywords
@@ -141,7 +141,7 @@ def _scatter_rows(
 ) -> Tensor:
     check_same_dtype(name, target, source)
     table, positions = _rows(name, target, dim, index)
-    values = atleast_1d(source)
+    values = with_axes(source)
     values = movedim(values, dim, 0) if values.ndim == table.ndim else values
     if values.shape != positions.shape + table.shape[1:]:
         raise RuntimeError(
@@ -165,8 +165,9 @@ def index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tenso
 
 def index_fill_(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     table, positions = _rows("index_fill", input, dim, index, wraps=True)
-    values = convert(value, input.dtype).expand(positions.shape + table.shape[1:])
-    scatter_into(Scatter(Combine.SET), table, positions, values)
+    # A mask, so that a position which is named twice counts once in the gradient of `value`.
+    is_named = positions.new_zeros(len(table)).scatter_(0, positions, 1).bool()
+    table.masked_fill_(is_named.view(len(table), *[1] * (table.ndim - 1)), value)
     return input
 
 
@@ -200,7 +201,7 @@ def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
 def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
     if as_tuple:
-        return true_positions(atleast_1d(input), "nonzero()").unbind(1)
+        return true_positions(with_axes(input), "nonzero()").unbind(1)
     return true_positions(input, "nonzero()")
 
 

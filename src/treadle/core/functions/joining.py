@@ -19,7 +19,7 @@ from treadle.core.functions.arguments import (
     wrap_axis,
 )
 from treadle.core.functions.promotion import convert
-from treadle.core.functions.views import atleast_1d, atleast_2d, slice_axis, unsqueeze
+from treadle.core.functions.views import slice_axis, unsqueeze, with_axes
 from treadle.core.primitives import Concatenate, Slice
 from treadle.core.state import is_tensor
 
@@ -76,12 +76,12 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
-    parts = [atleast_1d(part) for part in _listed("hstack", tensors)]
+    parts = [with_axes(part) for part in _listed("hstack", tensors)]
     return cat(parts, 0 if parts[0].ndim == 1 else 1)
 
 
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
-    return cat([atleast_2d(part) for part in _listed("vstack", tensors)])
+    return cat([with_axes(part, 2) for part in _listed("vstack", tensors)])
 
 
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:

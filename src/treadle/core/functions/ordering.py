@@ -198,6 +198,7 @@ def searchsorted(
     out_int32: bool = False,
     right: bool = False,
     side: str | None = None,
+    sorter: Tensor | None = None,
 ) -> Tensor:
     """Where each value would go in the last axis of `sorted_sequence`, by binary search."""
     if side not in (None, "left", "right") or (right and side == "left"):
@@ -205,6 +206,8 @@ def searchsorted(
     table, values = (x.detach() for x in promote(sorted_sequence, input))
     if not table.ndim or (table.ndim > 1 and table.shape[:-1] != values.shape[:-1]):
         raise RuntimeError(f"searchsorted: cannot look for {describe(values)} in {describe(table)}")
+    if sorter is not None:
+        table = table.gather(-1, sorter)
     size = table.shape[-1]
     count = values.new_zeros(values.shape, dtype=dtypes.int64)
     for bit in reversed(range(size.bit_length())):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -22,7 +22,15 @@ Number: TypeAlias = "float | SymbolicFloat"
 Operand: TypeAlias = "Tensor | Number"
 
 NUMBER_TYPES = (int, float, np.bool_, np.integer, np.floating, SymbolicFloat)
+_LITERAL_TYPES = (float, int, bool)
+# The numbers that leave a tensor's type as it is, by the kind of that type.
+_ABSORBED_BY = {"f": _LITERAL_TYPES, "i": (int, bool), "u": (int, bool), "b": (bool,)}
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+def is_literal(value: object) -> TypeGuard[float]:
+    """Whether `value` is a plain Python number. `isinstance` would let a `SymbolicFloat` pass."""
+    return type(value) in _LITERAL_TYPES
 
 
 def result_type(*operands: Operand) -> DType:
@@ -57,7 +65,7 @@ def convert(operand: Operand, dtype: DType) -> Tensor:
     """`operand` as a tensor of `dtype`: itself, if it is one already."""
     if is_tensor(operand):
         return operand if operand._data.dtype == dtype.numpy else apply(Cast(dtype.numpy), operand)
-    if isinstance(operand, (int, float)) or not isinstance(operand, SymbolicFloat):
+    if is_literal(operand) or not isinstance(operand, SymbolicFloat):
         return _constant(operand, dtype.numpy)
     return convert(operand.as_tensor(), dtype)
 
@@ -65,18 +73,32 @@ def convert(operand: Operand, dtype: DType) -> Tensor:
 def _constant(number: Any, dtype: np.dtype[Any]) -> Tensor:
     if dtype.kind == "f" and not abs(number) > _LARGEST_FLOAT32:
         array = np.array(number, dtype)
+    elif dtype.kind != "f" and isinstance(number, int):
+        array = np.array(number).astype(dtype)  # One that does not fit wraps around.
     else:
-        with np.errstate(all="ignore"):  # Too large a number becomes infinite, or wraps around.
+        with np.errstate(all="ignore"):  # One that does not fit becomes infinite.
             array = np.array(number).astype(dtype)
     return wrap(array) if context.executor is context.numpy else apply(Constant(array))
 
 
-def promote(*operands: Operand, floating: bool = False) -> list[Tensor]:
-    """The operands as tensors of their common type, which is made a float on request."""
-    dtype = result_type(*operands)
+def promote(x: Any, y: Any, floating: bool = False) -> tuple[Tensor, Tensor]:
+    """Two operands as tensors of their common type, which is made a float on request."""
+    # Nearly always, one is a tensor of that type, and the other is too or is a plain number.
+    first = x if isinstance(x, TensorState) else y
+    if isinstance(first, TensorState):
+        own = first._data.dtype
+        if own.kind == "f" or not floating:
+            if first is x and isinstance(y, TensorState):
+                if y._data.dtype is own:
+                    return x, y
+            elif type(y) in _ABSORBED_BY[own.kind]:
+                return x, _constant(y, own)
+            elif type(x) in _ABSORBED_BY[own.kind]:
+                return _constant(x, own), y
+    dtype = result_type(x, y)
     if floating and not dtype.is_floating_point:
         dtype = dtypes.get_default_dtype()
-    return [convert(operand, dtype) for operand in operands]
+    return convert(x, dtype), convert(y, dtype)
 
 
 def as_floating(x: Tensor) -> Tensor:
@@ -102,13 +124,8 @@ def broadcasting(name: str, primitive: Primitive, *operands: Tensor) -> Tensor:
         raise
 
 
-def map_pair(name: str, primitive: Primitive, x: Any, y: Any, floating: bool = False) -> Tensor:
+def map_pair(
+    name: str, primitive: Primitive, x: Operand, y: Operand, floating: bool = False
+) -> Tensor:
     """Applies an elementwise primitive to two operands, in their common type."""
-    # Most of a training step is a float tensor with another of its type, or with a number.
-    if isinstance(x, TensorState) and (dtype := x._data.dtype).kind == "f":
-        if isinstance(y, TensorState):
-            if y._data.dtype is dtype:
-                return broadcasting(name, primitive, x, y)  # type: ignore[arg-type]
-        elif isinstance(y, (float, int)):
-            return apply(primitive, x, _constant(y, dtype))  # type: ignore[arg-type]
-    return broadcasting(name, primitive, *promote(x, y, floating=floating))
+    return broadcasting(name, primitive, *promote(x, y, floating))

@@ -42,7 +42,7 @@ def _exponential(name: str, shape: Shape, dtype: DType, generator: Generator | N
 
 def _normal(name: str, shape: Shape, dtype: DType, generator: Generator | None) -> Tensor:
     """The Box-Muller transform."""
-    radius = (2 * _exponential(name, shape, dtype, generator)).sqrt()
+    radius = (-2 * (1 - _uniform(name, shape, dtype, generator)).log()).sqrt()
     return radius * (math.tau * _uniform(name, shape, dtype, generator)).cos()
 
 

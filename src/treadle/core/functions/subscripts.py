@@ -20,7 +20,7 @@ from treadle.core.functions.checks import checked_index
 from treadle.core.functions.creation import as_tensor
 from treadle.core.functions.indexing import on_a_copy, true_positions
 from treadle.core.functions.promotion import NUMBER_TYPES, convert
-from treadle.core.functions.views import can_view, movedim, position_in
+from treadle.core.functions.views import can_view, movedim, position_in, select
 from treadle.core.mutation import scatter_into, write
 from treadle.core.primitives import Combine, Gather, Reshape, Scatter, Shape, Slice
 from treadle.core.state import is_tensor
@@ -39,6 +39,13 @@ class Rows(NamedTuple):
     table_shape: Shape  # Its shape once those are merged.
     positions: Tensor
     picked_axes: tuple[int, ...]  # Where the axes of `positions` stand in the result.
+
+
+def _is_several(key: Any) -> bool:
+    """Whether `key` has a part for each axis. PyTorch takes a short list of non-numbers so too."""
+    if isinstance(key, list) and len(key) < 32:
+        return not all(isinstance(entry, NUMBER_TYPES) for entry in key)
+    return isinstance(key, tuple)
 
 
 def _entry(entry: Any) -> Any:
@@ -70,7 +77,7 @@ def _axes_taken(entry: Any) -> int:
 
 
 def _subscript(x: Tensor, key: Any) -> Subscript:
-    entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+    entries = [_entry(entry) for entry in (key if _is_several(key) else (key,))]
     sizes = x._data.shape
     spare = len(sizes) - sum(map(_axes_taken, entries))
     if spare < 0:
@@ -137,6 +144,8 @@ def _table(rows: Rows) -> Tensor:
 
 
 def getitem(input: Tensor, key: Any) -> Tensor:
+    if type(key) is int and input._data.shape:
+        return select(input, 0, key)
     view, indices = _subscript(input, key)
     if not indices:
         return view

@@ -6,13 +6,14 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from treadle.core.dispatch import apply
 from treadle.core.execution import context
 from treadle.core.functions.arguments import (
     Dims,
     Integers,
+    MemoryFormat,
     Size,
     describe,
     integers,
@@ -22,6 +23,7 @@ from treadle.core.functions.arguments import (
 )
 from treadle.core.functions.promotion import broadcast_shape
 from treadle.core.primitives import Cast, Expand, Permute, Reshape, Shape, Slice, Window
+from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -75,7 +77,7 @@ def is_contiguous(input: Tensor) -> bool:
     return context.executor.layout(input).flags.c_contiguous
 
 
-def contiguous(input: Tensor) -> Tensor:
+def contiguous(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
     return input if is_contiguous(input) else apply(Cast(input._data.dtype), input)
 
 
@@ -120,12 +122,25 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
     return apply(Reshape((*shape[:axis], 1, *shape[axis:])), input)
 
 
-def atleast_1d(input: Tensor) -> Tensor:
-    return input if input.ndim else unsqueeze(input, 0)
+def with_axes(x: Tensor, count: int = 1) -> Tensor:
+    """`x` with leading axes of size one, so that it has at least `count`."""
+    shape = x._data.shape
+    return x if len(shape) >= count else apply(Reshape((1,) * (count - len(shape)) + shape), x)
 
 
-def atleast_2d(input: Tensor) -> Tensor:
-    return input if input.ndim > 1 else unsqueeze(atleast_1d(input), 0)
+def _unpacked(tensors: Sequence[Tensor | Sequence[Tensor]]) -> list[Tensor]:
+    """Tensors that were passed one by one, or as one sequence."""
+    return [x for item in tensors for x in (item if isinstance(item, Sequence) else [item])]
+
+
+def atleast_1d(*tensors: Tensor | Sequence[Tensor]) -> Any:
+    results = tuple(with_axes(x, 1) for x in _unpacked(tensors))
+    return results[0] if len(tensors) == 1 and is_tensor(tensors[0]) else results
+
+
+def atleast_2d(*tensors: Tensor | Sequence[Tensor]) -> Any:
+    results = tuple(with_axes(x, 2) for x in _unpacked(tensors))
+    return results[0] if len(tensors) == 1 and is_tensor(tensors[0]) else results
 
 
 def permute(input: Tensor, *order: Integers, dims: Sequence[int] | None = None) -> Tensor:
@@ -165,10 +180,12 @@ def movedim(input: Tensor, source: Integers, destination: Integers) -> Tensor:
     places = wrap_axes("movedim", destination, input.ndim)
     if len(origins) != len(places):
         raise RuntimeError(f"movedim: cannot move the axes {source} to the places {destination}")
+    if origins == places:
+        return input
     order = [axis for axis in range(input.ndim) if axis not in origins]
     for place, origin in sorted(zip(places, origins)):
         order.insert(place, origin)
-    return input if order == sorted(order) else apply(Permute(tuple(order)), input)
+    return apply(Permute(tuple(order)), input)
 
 
 def expand(input: Tensor, *sizes: Integers, size: Sequence[int] | None = None) -> Tensor:
@@ -203,7 +220,7 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
 def meshgrid(
     *tensors: Tensor | Sequence[Tensor], indexing: str | None = None
 ) -> tuple[Tensor, ...]:
-    lines = [x for item in tensors for x in (item if isinstance(item, Sequence) else [item])]
+    lines = _unpacked(tensors)
     if not lines or any(x.ndim > 1 or x.dtype is not lines[0].dtype for x in lines):
         raise RuntimeError(
             f"meshgrid: expected vectors of one dtype, got {[*map(describe, lines)]}"
@@ -291,7 +308,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     """Every run of `size` items along an axis, `step` apart, on a new last axis."""
     axis = wrap_axis("unfold", dimension, input.ndim)
-    x = atleast_1d(input)
+    x = with_axes(input)
     if not 0 <= size <= x.shape[axis] or step <= 0:
         raise RuntimeError(
             f"unfold: cannot take windows of {size}, {step} apart, "

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -42,7 +43,7 @@ class Combine(Enum):
     MAX = "max"
     MIN = "min"
 
-    @property
+    @cached_property
     def ufunc(self) -> np.ufunc:
         return _UFUNCS[self]
 

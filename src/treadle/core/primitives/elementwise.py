@@ -14,6 +14,7 @@ import numpy as np
 
 from treadle.core.memory import aligned_empty
 from treadle.core.primitives.base import Primitive, Pullbacks, TensorType
+from treadle.core.primitives.erf import erf
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -56,7 +57,13 @@ class Cast(Elementwise):
 
 class Where(Elementwise):
     def evaluate(self, condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return np.asarray(np.where(condition, x, y), order="C")
+        if condition.size < 1024:
+            return np.asarray(np.where(condition, x, y), order="C")
+        # `np.where` branches on each element, and a ReLU's mask defeats the branch predictor.
+        chosen, other = x.view(f"u{x.itemsize}"), y.view(f"u{x.itemsize}")
+        bits = np.multiply(chosen ^ other, condition, order="C")
+        bits ^= other
+        return bits.view(x.dtype)
 
     def vjp(self, result: Tensor, condition: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
         return [None, lambda grad: grad.where(condition, 0), lambda grad: grad.where(~condition, 0)]
@@ -224,7 +231,7 @@ class Tanh(Elementwise):
 
 class Erf(Elementwise):
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype, order="C")
+        return erf(x)
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
         return [lambda grad: grad * (2 / math.sqrt(math.pi) * (-x * x).exp())]

@@ -8,6 +8,7 @@ a caller that wants an error asks for one with `Require`.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -27,13 +28,19 @@ class Gather(Primitive):
         return TensorType(index.shape + table.shape[self.batch_axes + 1 :], table.dtype)
 
     def evaluate(self, table: np.ndarray, index: np.ndarray) -> np.ndarray:
-        present = (index >= 0) & (index < table.shape[self.batch_axes])
+        present = _present(index, table.shape[self.batch_axes])
+        if present is None:
+            return self.pick(table, index)
         if not present.any():
             return np.zeros(index.shape + table.shape[self.batch_axes + 1 :], table.dtype)
-        picked = table[(*_shared(index, self.batch_axes), np.where(present, index, 0))]
-        result = np.asarray(picked, order="C")
+        result = self.pick(table, np.where(present, index, 0))
         result[~present] = 0
         return result
+
+    def pick(self, table: np.ndarray, index: np.ndarray) -> np.ndarray:
+        if not self.batch_axes and table.flags.c_contiguous:  # `take` copies any other table whole.
+            return np.asarray(table.take(index, 0))
+        return np.array(table[(*_shared(index, self.batch_axes), index)], order="C", copy=None)
 
     def vjp(self, result: Tensor, table: Tensor, index: Tensor) -> Pullbacks:
         shape = table.shape
@@ -58,15 +65,21 @@ class Scatter(Primitive):
 
     def update(self, table: np.ndarray, index: np.ndarray, values: np.ndarray) -> None:
         """Writes into `table` itself, in time that does not depend on its size."""
-        present = (index >= 0) & (index < table.shape[self.batch_axes])
-        places = tuple(
-            np.broadcast_to(positions, index.shape)[present]
-            for positions in (*_shared(index, self.batch_axes), index)
-        )
+        places = [*_shared(index, self.batch_axes), index]
+        present = _present(index, table.shape[self.batch_axes])
+        if present is not None:
+            places = [np.broadcast_to(along, index.shape)[present] for along in places]
+            values = values[present]
         if self.combine is Combine.SET:
-            table[places] = values[present]
+            table[tuple(places)] = values
+        elif table.flags.c_contiguous and values.size:
+            # `ufunc.at` is many times quicker with one index for each element.
+            width = math.prod(table.shape[len(places) :])
+            rows = np.ravel_multi_index(places, table.shape[: len(places)])
+            elements = np.add.outer(rows * width, np.arange(width))
+            self.combine.ufunc.at(table.reshape(-1), elements.reshape(-1), values.reshape(-1))
         else:
-            self.combine.ufunc.at(table, places, values[present])
+            self.combine.ufunc.at(table, tuple(places), values)
 
     def vjp(self, result: Tensor, table: Tensor, index: Tensor, values: Tensor) -> Pullbacks:
         gather = Gather(self.batch_axes)
@@ -80,6 +93,12 @@ class Scatter(Primitive):
             None,
             lambda grad: grad._apply(gather, index),
         ]
+
+
+def _present(index: np.ndarray, rows: int) -> np.ndarray | None:
+    """Which entries of `index` name a row, or None if all of them do."""
+    present = (index >= 0) & (index < rows)
+    return None if np.count_nonzero(present) == index.size else present
 
 
 def _shared(index: np.ndarray, batch_axes: int) -> list[np.ndarray]:

@@ -27,15 +27,13 @@ class Reduce(Primitive):
         return TensorType(shape, x.dtype)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
+        ufunc = self.combine.ufunc
+        if not x.size:
+            shape = self.infer(TensorType(x.shape, x.dtype)).shape
+            return np.full(shape, self.combine.identity(x.dtype), x.dtype)
         # NumPy keeps one running total along all but the last axis, and in float32 that drifts.
-        is_float_sum = self.combine is Combine.ADD and x.dtype.kind == "f"
-        total = self.combine.ufunc.reduce(
-            x,
-            axis=self.axes,
-            dtype=np.float64 if is_float_sum else x.dtype,
-            keepdims=True,
-            initial=self.combine.identity(x.dtype),
-        )
+        is_float_sum = ufunc is np.add and x.dtype.kind == "f"
+        total = ufunc.reduce(x, self.axes, np.float64 if is_float_sum else x.dtype, keepdims=True)
         return np.asarray(total, x.dtype, order="C")
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
@@ -125,7 +123,8 @@ def _as_matmul(
     summed = [label for label in left if label not in result]
 
     def merged(*groups: list[int]) -> list[int]:
-        return [math.prod(sizes[label] for label in group) for group in groups]
+        shape = [math.prod(sizes[label] for label in group) for group in groups]
+        return shape if batch else shape[1:]
 
     produced = batch + rows + columns
     return (

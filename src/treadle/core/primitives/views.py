@@ -130,7 +130,7 @@ class Window(View):
 
 
 def _restride(x: np.ndarray, shape: Shape, strides: tuple[int, ...]) -> np.ndarray:
-    if x.size == 1:  # Scalars expand all the time, and this is several times quicker.
+    if x.size and x.flags.c_contiguous:  # Then it has a buffer, and this is several times quicker.
         return np.ndarray(shape, x.dtype, x, 0, strides)
     return as_strided(x, shape, strides)
 

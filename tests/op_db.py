@@ -1,0 +1,141 @@
+"""Runs a treadle function on the sample inputs that PyTorch keeps for its namesake.
+
+`check_samples` compares values, shapes, dtypes and gradients with PyTorch's. A sample may be
+refused with NotImplementedError, and the caller says how many; any other difference fails.
+"""
+
+import contextlib
+import functools
+import operator
+import random
+import warnings
+
+import numpy as np
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map
+
+import treadle
+
+DTYPES = (torch.float32, torch.int64, torch.bool)
+TOLERANCES = {np.dtype("float32"): 1e-4, np.dtype("float64"): 1e-9}
+
+# The samples of these do not have their arguments in the function's order.
+REORDERED = {
+    "where": treadle.Tensor.where,
+    "einsum": lambda operands, equation: treadle.einsum(equation, operands),
+}
+
+
+def entries(name):
+    found = [entry for entry in op_db if entry.name == name]
+    assert found, f"PyTorch has no samples for {name}"
+    return found
+
+
+def function_named(name):
+    """treadle's function, or else its method or property."""
+    if name in REORDERED:
+        return REORDERED[name]
+    with contextlib.suppress(AttributeError):
+        return operator.attrgetter(name)(treadle)
+    member = getattr(treadle.Tensor, name)
+    return member.fget if isinstance(member, property) else member
+
+
+def samples_of(entry, dtype):
+    torch.manual_seed(0)
+    is_differentiable = dtype.is_floating_point and entry.supports_autograd
+    return list(entry.sample_inputs("cpu", dtype, requires_grad=is_differentiable))
+
+
+def check_samples(name, *, compiled=False, dtypes=DTYPES, refusals=0):
+    """Checks every sample eagerly, or one seeded choice from each variant when `compiled`."""
+    function = function_named(name)
+    checked = refused = 0
+    for entry in entries(name):
+        supported = [dtype for dtype in dtypes if entry.supports_dtype(dtype, "cpu")]
+        for dtype in supported[:1] if compiled else supported:
+            samples = samples_of(entry, dtype)
+            for sample in [random.Random(name).choice(samples)] if compiled else samples:
+                try:
+                    check_call(entry.op, function, sample, compiled=compiled)
+                    checked += 1
+                except NotImplementedError:
+                    refused += 1
+                    if refused > refusals:
+                        raise
+    assert checked + refused, f"no sample of {name} has one of {dtypes}"
+
+
+def translate(value):
+    """A PyTorch value as treadle's. A tensor is a copy with the same strides."""
+    if isinstance(value, torch.Tensor):
+        translate(value.dtype)
+        array = value.detach().numpy()
+        span = sum((size - 1) * step for size, step in zip(array.shape, value.stride())) + 1
+        memory = np.lib.stride_tricks.as_strided(array, [max(span, 0)], [array.itemsize])
+        memory = memory.copy() if array.size else np.zeros(1, array.dtype)
+        copy = np.lib.stride_tricks.as_strided(memory, array.shape, array.strides)
+        return treadle.from_numpy(copy).requires_grad_(value.requires_grad)
+    if isinstance(value, torch.dtype | torch.memory_format):
+        if not hasattr(treadle, name := str(value).removeprefix("torch.")):
+            raise NotImplementedError(f"treadle has no {name}")
+        return getattr(treadle, name)
+    return str(value) if isinstance(value, torch.device) else value
+
+
+def check_call(reference, function, sample, *, compiled=False):
+    def separate(value):  # So that a tensor which is passed twice gets two gradients.
+        is_tensor = isinstance(value, torch.Tensor)
+        return value.detach().requires_grad_(value.requires_grad) if is_tensor else value
+
+    theirs = tree_map(separate, ((sample.input, *sample.args), sample.kwargs))
+    ours = tree_map(translate, theirs)
+    with warnings.catch_warnings(action="ignore"):
+        expected = _results_and_gradients(torch, reference, *theirs)
+        run = functools.partial(_results_and_gradients, treadle, function)
+        try:
+            if compiled:
+                actual = treadle.compile(lambda: run(*ours))()
+            else:
+                actual = run(*ours)
+            assert len(actual) == len(expected), "the numbers of results differ"
+            for position, pair in enumerate(zip(actual, expected)):
+                assert_agrees(*pair, f"result or gradient {position}")
+        except Exception as error:
+            error.add_note(f"on {sample.summary()}")
+            raise
+
+
+def _results_and_gradients(library, function, args, kwargs):
+    results = tree_leaves(function(*args, **kwargs))
+    outputs = [x for x in results if library.is_tensor(x) and x.requires_grad]
+    inputs = [x for x in tree_leaves((args, kwargs)) if library.is_tensor(x) and x.requires_grad]
+    if not outputs:
+        return results
+    # Uneven weights, so that a gradient which is sent to the wrong place shows.
+    weights = [
+        (library.arange(x.numel(), dtype=x.dtype) * 0.7 + 0.3).cos().reshape(x.shape)
+        for x in outputs
+    ]
+    gradients = library.autograd.grad(outputs, inputs, weights, allow_unused=True)
+    return results + [library.zeros_like(x) if g is None else g for g, x in zip(gradients, inputs)]
+
+
+def assert_agrees(actual, expected, label=""):
+    if not isinstance(expected, torch.Tensor):
+        assert actual == expected, label
+        return
+    actual = actual.to_dense() if actual.is_sparse else actual
+    ours, theirs = actual.detach().numpy(), expected.detach().to_dense().numpy()
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), (
+        f"{label}: {ours.dtype}{ours.shape} for {theirs.dtype}{theirs.shape}"
+    )
+    if theirs.dtype.kind != "f":
+        np.testing.assert_array_equal(ours, theirs, err_msg=label)
+        return
+    # Terms as large as the largest result may have cancelled in the smaller ones.
+    tolerance = TOLERANCES[theirs.dtype]
+    scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+    np.testing.assert_allclose(ours, theirs, tolerance, tolerance / 10 * scale, err_msg=label)
