@@ -81,6 +81,7 @@ from treadle.nn.functional.quantized import (
     sqrrelu,
 )
 from treadle.nn.functional.regression import huber_loss, l1_loss, mse_loss, smooth_l1_loss
+from treadle.nn.functional.resampling import interpolate
 from treadle.nn.functional.tables import embedding, embedding_bag, one_hot, sparse_linear
 from treadle.nn.functional.windows import unfold
 
@@ -128,6 +129,7 @@ __all__ = [
     "hardtanh_",
     "huber_loss",
     "instance_norm",
+    "interpolate",
     "kl_div",
     "l1_loss",
     "layer_norm",

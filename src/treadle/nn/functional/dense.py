@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 
-import treadle
 from treadle import Tensor
 from treadle.core.dispatch import apply
+from treadle.core.functions.promotion import broadcast_shape
 from treadle.core.primitives import Contract
 from treadle.nn.functional.checks import check_same_dtype, mismatch
 from treadle.nn.functional.quantized import clamp_pass_through
@@ -45,9 +45,10 @@ def normalize(
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    shape = broadcast_shape("cosine_similarity", [x1.shape, x2.shape])
     first, second = (
         x / clamp_pass_through(x.norm(2, dim, keepdim=True), eps)
-        for x in treadle.broadcast_tensors(x1, x2)
+        for x in (x1.expand(shape), x2.expand(shape))
     )
     return (first * second).sum(dim)
 

@@ -12,6 +12,7 @@ from treadle.core.dispatch import custom_gradient
 from treadle.core.functions.arguments import check_floating
 from treadle.core.primitives import Pullbacks
 from treadle.nn.functional.checks import Sizes, check_same_dtype, mismatch
+from treadle.nn.functional.pooling import mean_of
 from treadle.nn.functional.windows import Kernel
 
 Axes = tuple[int, ...]
@@ -134,6 +135,8 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Standardises each channel by the batch's statistics if `training`, else by running ones."""
+    if input.shape == (0,):  # An empty batch, with no axis of channels to check.
+        return input.clone()
     _check_channels("batch_norm", input, weight=weight, bias=bias)
     axes = (0, *range(2, input.ndim)) if training else None
     standard = _track("batch_norm", input, running_mean, running_var, axes, momentum, eps)
@@ -203,4 +206,4 @@ def local_response_norm(
         return input
     squares = input.square().movedim(1, -1)
     neighbours = Kernel.of(name, 1, size, 1, 1).slide(squares, [(size // 2, (size - 1) // 2)])
-    return input / (neighbours.mean(-1).movedim(-1, 1) * alpha + k) ** beta
+    return input / (mean_of(neighbours.sum(-1), size).movedim(-1, 1) * alpha + k) ** beta

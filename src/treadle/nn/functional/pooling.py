@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import treadle
 from treadle import Tensor
 from treadle.core.dispatch import custom_gradient
-from treadle.core.functions.arguments import check_floating
 from treadle.core.primitives import Combine, Pullbacks
 from treadle.nn.functional.checks import Sizes, check_spatial, mismatch, per_axis
 from treadle.nn.functional.padding import Margins, with_margins
@@ -28,8 +27,13 @@ class _Pooling:
         self.axes = axes
         self.__name__ = f"{name}{axes}d"
 
-    def _kernel(self, input: Tensor, size: Sizes, stride: Sizes | None, dilation: Sizes) -> Kernel:
+    def _check(self, input: Tensor) -> None:
         check_spatial(self.__name__, input, self.axes)
+        if 0 in input.shape[-self.axes - 1 :]:
+            raise RuntimeError(mismatch(self.__name__, "only the batch may be empty", input=input))
+
+    def _kernel(self, input: Tensor, size: Sizes, stride: Sizes | None, dilation: Sizes) -> Kernel:
+        self._check(input)
         stride = size if stride is None or stride in ((), []) else stride
         return Kernel.of(self.__name__, self.axes, size, stride, dilation)
 
@@ -74,7 +78,7 @@ class _MaxPooling(_Pooling):
             places = _numbered(kernel.sizes)
         axes = tuple(range(-self.axes, 0))
         maxima = _maximum(windows, places, axes=axes)
-        return (maxima, _first(windows, maxima, places, axes).long()) if return_indices else maxima
+        return (maxima, _first(windows, places, axes).long()) if return_indices else maxima
 
 
 def _numbered(shape: Sequence[int]) -> Tensor:
@@ -85,17 +89,18 @@ def _spread(pooled: Tensor, axes: tuple[int, ...]) -> Tensor:
     return pooled.reshape(*pooled.shape, *[1] * len(axes))
 
 
-def _first(windows: Tensor, maxima: Tensor, places: Tensor, axes: tuple[int, ...]) -> Tensor:
-    reached = (windows == _spread(maxima, axes)) | windows.isnan()
+def _first(windows: Tensor, places: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """The least of the `places` at which a window has its maximum."""
+    # Compiled code shares these maxima with the forward pass.
+    reached = (windows == _spread(windows.detach().amax(axes), axes)) | windows.isnan()
     return places.where(reached, _NOWHERE).amin(axes)
 
 
 def _maximum_vjp(
     result: Tensor, windows: Tensor, places: Tensor, *, axes: tuple[int, ...]
 ) -> Pullbacks:
-    # It finds the maxima again, so that the result may be edited in place. Compiled, that is free.
     def to_first_maximum(grad: Tensor) -> Tensor:
-        first = _first(windows, windows.detach().amax(axes), places, axes)
+        first = _first(windows, places, axes)
         return _spread(grad, axes).where(places == _spread(first, axes), 0)
 
     return [to_first_maximum, None]
@@ -118,7 +123,6 @@ class _AveragePooling(_Pooling):
         divisor_override: int | None = None,
     ) -> Tensor:
         kernel = self._kernel(input, kernel_size, stride, 1)
-        check_floating(kernel.name, input)
         if divisor_override == 0:
             raise RuntimeError(f"{kernel.name}: divisor_override must not be zero")
         margins = _margins(input, kernel, padding, ceil_mode)
@@ -126,51 +130,66 @@ class _AveragePooling(_Pooling):
         totals = kernel.slide(input, margins).sum(axes)
         uncounted = [(0, b - a) for a, b in margins] if count_include_pad else margins
         if divisor_override or not any(map(any, uncounted)):
-            return totals / (divisor_override or math.prod(kernel.sizes))
+            return mean_of(totals, divisor_override or math.prod(kernel.sizes))
         counted = input.new_ones(input.shape[-self.axes :])
         if count_include_pad:
             counted = with_margins(counted, kernel.margins(padding), value=1)
-        return totals / kernel.slide(counted, uncounted).sum(axes)
+        return mean_of(totals, kernel.slide(counted, uncounted).sum(axes))
+
+
+def mean_of(totals: Tensor, count: Tensor | int) -> Tensor:
+    """A pool of integers averages to an integer, toward zero."""
+    return totals.div(count, rounding_mode=None if totals.dtype.is_floating_point else "trunc")
 
 
 class _AdaptivePooling(_Pooling):
-    def _pool(
-        self, x: Tensor, output_size: OutputSize, reduce: Callable[[Tensor, int], Tensor]
-    ) -> Tensor:
-        """Reduces one axis at a time, each in as many nearly equal runs as the output has."""
-        name = self.__name__
-        check_spatial(name, x, self.axes)
-        lengths = x.shape[-self.axes :]
-        wanted = (
+    """Reduces one axis at a time, from the last, each in as many runs as the output has."""
+
+    def _counts(self, input: Tensor, output_size: OutputSize) -> list[tuple[int, int]]:
+        """Each axis, and its number of runs."""
+        self._check(input)
+        given = (
             list(output_size) if isinstance(output_size, Iterable) else [output_size] * self.axes
         )
-        if len(wanted) != self.axes or 0 in lengths:
-            raise RuntimeError(mismatch(name, f"cannot pool to size {output_size}", input=x))
-        wanted_sizes = [length if size is None else size for size, length in zip(wanted, lengths)]
-        counts = per_axis(name, "output_size", wanted_sizes, self.axes)
-        for axis in range(-1, -self.axes - 1, -1):
-            length, count = lengths[axis], counts[axis]
-            if length % count == 0:
-                x = reduce(x.unflatten(axis, (count, length // count)), axis)
-                continue
-            bounds = [(i * length // count, -(-(i + 1) * length // count)) for i in range(count)]
-            runs = [x.narrow(axis, start, stop - start) for start, stop in bounds]
-            x = treadle.stack([reduce(run, axis) for run in runs], axis)
-        return x
+        if len(given) != self.axes:
+            raise RuntimeError(f"{self.__name__}: expected {self.axes} sizes, got {output_size}")
+        wanted = [old if new is None else new for old, new in zip(input.shape[-self.axes :], given)]
+        counts = per_axis(self.__name__, "output_size", wanted, self.axes)
+        return list(enumerate(counts, -self.axes))[::-1]
+
+
+def _runs(x: Tensor, axis: int, count: int) -> list[Tensor]:
+    """Cuts `axis` into two: `count` runs, and the places in each. Unequal runs come one by one."""
+    length = x.shape[axis]
+    if length % count == 0:
+        return [x.unflatten(axis, (count, length // count))]
+    bounds = [(i * length // count, -(-(i + 1) * length // count)) for i in range(count)]
+    return [x.narrow(axis, start, stop - start).unsqueeze(axis - 1) for start, stop in bounds]
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else treadle.cat(parts, axis)
 
 
 class _AdaptiveAveragePooling(_AdaptivePooling):
     def __call__(self, input: Tensor, output_size: OutputSize) -> Tensor:
-        return self._pool(input, output_size, lambda x, axis: x.mean(axis))
+        for axis, count in self._counts(input, output_size):
+            input = _joined([run.mean(axis) for run in _runs(input, axis, count)], axis)
+        return input
 
 
 class _AdaptiveMaxPooling(_AdaptivePooling):
-    def __call__(
-        self, input: Tensor, output_size: OutputSize, return_indices: bool = False
-    ) -> Tensor:
-        if return_indices:
-            raise NotImplementedError(f"{self.__name__}: return_indices is not supported")
-        return self._pool(input, output_size, lambda x, axis: x.max(axis).values)
+    def __call__(self, input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+        counts = self._counts(input, output_size)
+        maxima, places = input, _numbered(input.shape[-self.axes :]).expand(input.shape)
+        for axis, count in counts:
+            runs = [
+                (values.movedim(axis, -1), numbers.movedim(axis, -1))
+                for values, numbers in zip(_runs(maxima, axis, count), _runs(places, axis, count))
+            ]
+            maxima = _joined([_maximum(*run, axes=(-1,)) for run in runs], axis)
+            places = _joined([_first(*run, axes=(-1,)) for run in runs], axis)
+        return (maxima, places.long()) if return_indices else maxima
 
 
 max_pool1d, max_pool2d, max_pool3d = (_MaxPooling("max_pool", axes) for axes in (1, 2, 3))

@@ -170,6 +170,26 @@ class Softsign(Layer):
         return F.softsign(input)
 
 
+class CReLU(Layer):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.crelu(input)
+
+
+class SCReLU(Layer):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.screlu(input)
+
+
+class SqrReLU(Layer):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.sqrrelu(input)
+
+
+class PairwiseMul(Layer):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.pairwise_mul(input)
+
+
 class PReLU(Layer):
     def __init__(
         self,

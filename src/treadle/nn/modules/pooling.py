@@ -54,7 +54,7 @@ class _AdaptiveMaxPool(_Pool):
     output_size: OutputSize
     return_indices: bool = False
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Any:
         return self._pool(input, self.output_size, self.return_indices)
 
 

@@ -15,6 +15,7 @@ from treadle.nn.functional.checks import check_probability, check_same_dtype, mi
 from treadle.nn.modules.layer import Layer
 from treadle.nn.modules.linear import fill_uniformly
 from treadle.nn.parameter import blank
+from treadle.nn.utils.rnn import PackedSequence, reordered
 
 # The hidden vector, and for an LSTM the cell vector after it.
 State = Sequence[Tensor]
@@ -184,14 +185,31 @@ class RNNBase(_Recurrent):
     def flatten_parameters(self) -> None:
         """Scripts call this to lay the weights out for cuDNN. Any layout serves here."""
 
-    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
+    def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+        if isinstance(input, PackedSequence):
+            return self._forward_packed(input, hx)
         self._check_input(input, unbatched_axes=2)
         time_axis = int(self.batch_first and input.ndim == 3)
-        steps: Sequence[Tensor] = input.unbind(time_axis)
+        steps = input.unbind(time_axis)
         if not steps:
             raise RuntimeError(mismatch(type(self).__name__, "expected a time step", input=input))
-        leading = (self.num_layers * len(self._directions()), *steps[0].shape[:-1])
-        starts = zip(*(part.unbind(0) for part in self._initial_state(input, hx, leading)))
+        outputs, end = self._run(steps, self._stacked_state(input, hx, steps[0]))
+        return treadle.stack(outputs, time_axis), self._returned(end)
+
+    def _forward_packed(self, input: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
+        self._check_input(input.data, unbatched_axes=1)
+        steps = input.steps()
+        start = self._stacked_state(input.data, hx, steps[0])
+        outputs, end = self._run(steps, [reordered(x, 1, input.sorted_indices) for x in start])
+        end = [reordered(x, 1, input.unsorted_indices) for x in end]
+        return input._replace(data=treadle.cat(outputs)), self._returned(end)
+
+    def _stacked_state(self, input: Tensor, given: Any, first_step: Tensor) -> State:
+        passes = self.num_layers * len(self._directions())
+        return self._initial_state(input, given, (passes, *first_step.shape[:-1]))
+
+    def _run(self, steps: Sequence[Tensor], start: State) -> tuple[Sequence[Tensor], State]:
+        starts = zip(*(part.unbind(0) for part in start))
         ends = []
         for layer in range(self.num_layers):
             if layer:
@@ -203,16 +221,19 @@ class RNNBase(_Recurrent):
                 passes.append(outputs[::order])
                 ends.append(end)
             steps = [treadle.cat(xs, -1) for xs in zip(*passes)] if self.bidirectional else outputs
-        state = [treadle.stack(parts) for parts in zip(*ends)]
-        return treadle.stack(steps, time_axis), self._returned(state)
+        return steps, [treadle.stack(parts) for parts in zip(*ends)]
 
     def _scan(
         self, suffix: str, steps: Sequence[Tensor], state: State
     ) -> tuple[list[Tensor], State]:
         outputs = []
         for x in steps:
-            state = self._step(suffix, x, state)
-            outputs.append(state[0])
+            if x.shape[:-1] == state[0].shape[:-1]:
+                state = stepped = self._step(suffix, x, state)
+            else:  # Packed sequences that are not running at this step keep their state.
+                stepped = self._step(suffix, x, [part[: len(x)] for part in state])
+                state = [treadle.cat([new, old[len(x) :]]) for new, old in zip(stepped, state)]
+            outputs.append(stepped[0])
         return outputs, state
 
 

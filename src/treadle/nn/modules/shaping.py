@@ -1,4 +1,4 @@
-"""Modules that rearrange or pad their input."""
+"""Modules that rearrange, resize or pad their input."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import ClassVar
 from treadle import Tensor
 from treadle.nn import functional as F
 from treadle.nn.functional.checks import Sizes
+from treadle.nn.functional.resampling import Factors
 from treadle.nn.modules.layer import Layer, settings
 
 
@@ -38,6 +39,19 @@ class Unfold(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.unfold(input, self.kernel_size, self.dilation, self.padding, self.stride)
+
+
+@settings
+class Upsample(Layer):
+    size: Sizes | None = None
+    scale_factor: Factors | None = None
+    mode: str = "nearest"
+    align_corners: bool | None = None
+    recompute_scale_factor: bool | None = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        options = self.mode, self.align_corners, self.recompute_scale_factor
+        return F.interpolate(input, self.size, self.scale_factor, *options)
 
 
 class _Pad(Layer):

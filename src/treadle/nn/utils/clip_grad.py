@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import treadle
 from treadle import Tensor, no_grad
+from treadle.core.execution import context
 from treadle.core.functions.checks import require
 from treadle.core.sparse import Gradient, SparseRows
 
@@ -20,7 +21,8 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     for parameter in _listed(parameters):
         grad: Gradient | None = parameter.grad
         if isinstance(grad, SparseRows):
-            parameter.grad = grad = grad.coalesce()
+            grad = grad.coalesce()
+            context.executor.set_grad(parameter, grad)
             gradients.append(grad.rows)
         elif grad is not None:
             gradients.append(grad)

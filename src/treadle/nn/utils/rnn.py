@@ -1,11 +1,13 @@
-"""Batches of sequences that differ in length."""
+"""Batches of sequences that differ in length: padded to one length, or packed step by step."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import treadle
 from treadle import Tensor
+from treadle.nn.functional.checks import mismatch
 from treadle.nn.functional.padding import with_margins
 
 
@@ -26,3 +28,67 @@ def pad_sequence(
         margins = [margin, *[(0, 0)] * (sequence.ndim - 1)]
         padded.append(with_margins(sequence, margins, value=padding_value))
     return treadle.stack(padded, 0 if batch_first else 1)
+
+
+class PackedSequence(NamedTuple):
+    """Time steps end to end. Each has only the sequences that are still running, longest first.
+
+    Its shape depends on the lengths, so packing is for eager code.
+    """
+
+    data: Tensor
+    batch_sizes: Tensor
+    sorted_indices: Tensor | None = None
+    unsorted_indices: Tensor | None = None
+
+    def steps(self) -> Sequence[Tensor]:
+        return self.data.split(self.batch_sizes.tolist())
+
+    def to(self, *args: Any, **kwargs: Any) -> PackedSequence:
+        return self._replace(data=self.data.to(*args, **kwargs))
+
+
+def reordered(x: Tensor, axis: int, order: Tensor | None) -> Tensor:
+    return x if order is None else x.index_select(axis, order)
+
+
+def pack_padded_sequence(
+    input: Tensor,
+    lengths: Tensor | Sequence[int],
+    batch_first: bool = False,
+    enforce_sorted: bool = True,
+) -> PackedSequence:
+    name = "pack_padded_sequence"
+    padded = input.transpose(0, 1) if batch_first else input
+    counts = treadle.as_tensor(lengths, dtype=treadle.int64)
+    if counts.shape != padded.shape[1:2] or counts.min() < 1 or counts.max() > len(padded):
+        rule = "expected a length for each sequence, from 1 to the padded length"
+        raise RuntimeError(mismatch(name, rule, input=input, lengths=counts))
+    if enforce_sorted and (counts.diff() > 0).any():
+        raise RuntimeError(f"{name}: lengths must not rise, unless enforce_sorted is False")
+    order = None if enforce_sorted else counts.argsort(descending=True, stable=True)
+    running = treadle.arange(counts.max()).unsqueeze(1) < reordered(counts, 0, order)
+    data = reordered(padded, 1, order)[: len(running)][running]
+    return PackedSequence(data, running.sum(1), order, None if order is None else order.argsort())
+
+
+def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
+    lengths = list(map(len, sequences))
+    return pack_padded_sequence(pad_sequence(sequences), lengths, enforce_sorted=enforce_sorted)
+
+
+def pad_packed_sequence(
+    sequence: PackedSequence,
+    batch_first: bool = False,
+    padding_value: float = 0.0,
+    total_length: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The padded batch, in its first order, and the length of each sequence."""
+    data, batch_sizes, _, order = sequence
+    missing = 0 if total_length is None else total_length - len(batch_sizes)
+    if missing < 0:
+        raise ValueError(f"pad_packed_sequence: total_length is below {len(batch_sizes)}")
+    running = treadle.arange(batch_sizes[0]) < with_margins(batch_sizes, [(0, missing)])[:, None]
+    padded = data.new_full((*running.shape, *data.shape[1:]), padding_value)
+    padded = reordered(padded.index_put((running,), data), 1, order)
+    return padded.transpose(0, 1) if batch_first else padded, reordered(running.sum(0), 0, order)
