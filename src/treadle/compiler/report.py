@@ -135,7 +135,7 @@ class Profile:
             (linker.scratch_bytes, 8),
         )
         stamps[...] = 0
-        samples = []
+        samples: list[tuple[float, float, int, np.ndarray]] = []
         start = time.perf_counter()
         while len(samples) < 3 or time.perf_counter() < start + PROFILE_SECONDS:
             for array, original in zip(arrays, inputs):

@@ -180,7 +180,7 @@ def _candidates(kernel: Kernel, model: _CostModel, target: Target) -> Iterator[t
 def _piece(
     kernel: Kernel, model: _CostModel, counts: tuple[int, ...], inner: list[int], target: Target
 ) -> int | None:
-    """Splits a long sum of products, so that its vectors stay in L1 and its rounding stays small."""
+    """Splits a long sum of products, to keep its vectors in L1 and its rounding small."""
     if not model.fused or not inner or inner[0] == kernel.lane:
         return None
     most = LONGEST_RUNNING_SUM
@@ -188,5 +188,5 @@ def _piece(
     is_reused = any(model.steps[loop] > counts[loop] for loop in outer)
     if kernel.lane is not None and kernel.lane not in inner and is_reused:
         most = min(most, target.l1_bytes * 2 // 3 // (counts[kernel.lane] * target.lanes * 4))
-    pieces = math.ceil(math.prod(model.steps[loop] for loop in inner) / most)
+    pieces = math.ceil(math.prod(model.steps[loop] for loop in inner) / max(most, 1))
     return math.ceil(model.steps[inner[0]] / pieces) if pieces > 1 else None

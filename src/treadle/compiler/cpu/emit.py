@@ -35,7 +35,7 @@ class Span(NamedTuple):
     """The part of a loop that the current block covers."""
 
     start: Value | int
-    count: int
+    copies: int
     tail: int = 0  # The lanes in use in the last vector, if not all.
 
 
@@ -120,9 +120,9 @@ class _Emitter:
 
     def points(self, loops: Iterable[int]) -> Iterator[Point]:
         """The shortest span varies fastest: its operands stay in registers as the others pass."""
-        order = sorted(loops, key=lambda loop: -self.spans[loop].count)
+        order = sorted(loops, key=lambda loop: -self.spans[loop].copies)
         point = [0] * len(self.kernel.extents)
-        for copies in itertools.product(*(range(self.spans[loop].count) for loop in order)):
+        for copies in itertools.product(*(range(self.spans[loop].copies) for loop in order)):
             for loop, copy in zip(order, copies):
                 point[loop] = copy
             yield tuple(point)

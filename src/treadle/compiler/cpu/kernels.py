@@ -25,7 +25,7 @@ from treadle.compiler.loops.nests import (
     Position,
     Var,
 )
-from treadle.core.primitives import Combine, Primitive
+from treadle.core.primitives import Combine, Elementwise
 
 Strides: TypeAlias = tuple[int, ...]
 
@@ -60,7 +60,7 @@ class Count:
 
 @dataclass(frozen=True)
 class Compute:
-    primitive: Primitive
+    primitive: Elementwise
     operands: tuple[int, ...]
 
 
@@ -127,7 +127,7 @@ class Kernel:
 
 
 class Argument(NamedTuple):
-    """A pointer into `buffer`, in bytes, that moves with the tile's first row and with the chunk."""
+    """A pointer into `buffer`, in bytes, that moves with the tile's first row and the chunk."""
 
     buffer: Buffer
     offset: int
@@ -189,6 +189,7 @@ def specialise(
             case Position():
                 operation = Count(strides(expr), steps[expr][None], per_row(expr))
             case Apply(primitive, operands):
+                assert isinstance(primitive, Elementwise)
                 operation = Compute(primitive, tuple(numbers[x] for x in operands))
             case Literal():
                 operation = expr

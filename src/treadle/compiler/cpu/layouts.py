@@ -31,7 +31,7 @@ class Layouts:
         return self.innermost.get(buffer)
 
     def strides(self, buffer: Buffer, innermost: int | None = None) -> Strides:
-        """In bytes. Given `innermost`, those of a copy in that layout, if it is not the buffer's."""
+        """In bytes. Given `innermost`, those of the buffer or a copy with that layout."""
         return self._measure(buffer, innermost)[1:]
 
     def nbytes(self, buffer: Buffer) -> int:

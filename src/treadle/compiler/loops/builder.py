@@ -1,4 +1,4 @@
-"""Collects nests: puts formulas into memory, and redirects sums that need no buffer of their own."""
+"""Collects nests: puts formulas into memory, and redirects sums into other buffers."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ from treadle.core.primitives import Expand, Permute, Reshape, Shape, Slice, View
 
 
 class Digit(NamedTuple):
-    index: Index
+    value: Index
     radix: int
 
 
@@ -82,7 +82,7 @@ def loops_over(factors: Iterable[Factors]) -> tuple[tuple[Var, ...], Point]:
 
 def flat_index(coordinate: Coordinate) -> Index:
     if len(coordinate) == 1:
-        return coordinate[0].index
+        return coordinate[0].value
     total = Index()
     for index, radix in coordinate:
         total = total.times(radix).plus(index)

@@ -61,7 +61,8 @@ class Lowered:
     nests: list[Nest]
     # Constants; then each check's witness, PASSED if it holds; last, whether any check failed.
     fixtures: list[np.ndarray] = field(default_factory=list)
-    verdict: Nest | None = None  # Once it has run, the last fixture is final.
+    # The nests that can end a call early, by a failed check or in Python. Stores wait for them.
+    exits: list[Nest] = field(default_factory=list)
     stores: set[Buffer] = field(default_factory=set)  # The inputs that are overwritten.
 
 
@@ -331,6 +332,7 @@ class _Lowering(NestBuilder):
         result = anchored(node.shape, node.dtype)
         call = Apply(node.primitive, tuple(map(everything, copies)), node.dtype)
         self.add((), Statement(everything(result), call), on_host=True)
+        self.result.exits.append(self.nests[-1])
         return result
 
     def write_checks(self) -> None:
@@ -354,7 +356,7 @@ class _Lowering(NestBuilder):
             fails = Apply(p.Less(), (Literal.of(PASSED, INT64), value), BOOL)
             flag = Apply(p.Cast(INT64), (fails,), INT64)
             self.add((), Statement(failed, flag, Combine.MAX, fresh=target is worst[0]))
-            self.result.verdict = self.nests[-1]
+        self.result.exits += self.nests[-1:] if witnesses else []
 
     def prepare_store(self, position: int, node: Node) -> Callable[[], None]:
         if not node.type.size or node.primitive == Input(position, node.type):

@@ -14,9 +14,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from treadle.core.primitives import Add, Combine, Maximum, Minimum, Multiply, Primitive, Shape
+from treadle.core.primitives import (
+    Add,
+    Combine,
+    Elementwise,
+    Maximum,
+    Minimum,
+    Multiply,
+    Primitive,
+    Shape,
+)
 
-COMBINERS: dict[Combine, Primitive] = {
+COMBINERS: dict[Combine, Elementwise] = {
     Combine.ADD: Add(),
     Combine.MULTIPLY: Multiply(),
     Combine.MAX: Maximum(),

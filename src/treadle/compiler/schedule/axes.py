@@ -52,7 +52,7 @@ def shared_axes(nests: Iterable[Nest]) -> list[SharedAxis]:
 
 
 def splittable_axes(nest: Nest) -> list[Axis]:
-    """The axes whose range threads can share out. A scatter's lookup is one: each owns some rows."""
+    """The axes whose range threads can share out. A scatter's lookup is one: each owns rows."""
     statement = nest.statements[0]
     target = statement.target
     axes: list[Axis] = [variable for variable in nest.variables if not variable.serial]

@@ -120,8 +120,8 @@ def _dependencies(tiled: Tiled, lowered: Lowered) -> Dependencies:
         earlier = dependencies[nest] = {}
         for other, theirs, ours in conflicts:
             earlier[other] = earlier.get(other, False) or needs_barrier(other, theirs, nest, ours)
-        if lowered.verdict and target.buffer in lowered.stores:
-            earlier[lowered.verdict] = True
+        if target.buffer in lowered.stores:
+            earlier.update(dict.fromkeys(lowered.exits, True))
         for read in nest.reads:
             reads_since[read.buffer].append((nest, read))
         last_write[target.buffer] = [(nest, target)]
