@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import treadle
 from treadle import Tensor
 from treadle.core.dtypes import DType
+from treadle.core.sparse import SparseRows
 from treadle.nn.modules import state
 from treadle.nn.modules.hooks import Hooked
 from treadle.nn.parameter import Buffer, Parameter
@@ -227,8 +228,10 @@ class Module(Hooked):
     def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in self.parameters():
             grad = parameter.grad
-            is_kept = isinstance(grad, Tensor) and not set_to_none
-            parameter.grad = grad.detach().zero_() if grad is not None and is_kept else None
+            if set_to_none or not isinstance(grad, Tensor):
+                parameter.grad = None
+            else:
+                parameter.grad = grad.detach().zero_()
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Converts the floating-point state as `Tensor.to` would, but keeps the same objects."""
@@ -241,7 +244,11 @@ class Module(Hooked):
             converted = values.to(*args, **kwargs)
             if converted is not values:
                 grad, tensor.grad, tensor.data = tensor.grad, None, converted
-                tensor.grad = None if grad is None else grad.to(*args, **kwargs)
+                if isinstance(grad, SparseRows):
+                    grad = grad._replace(rows=grad.rows.to(*args, **kwargs))
+                elif grad is not None:
+                    grad = grad.to(*args, **kwargs)
+                tensor.grad = grad
         return self
 
     def cpu(self) -> Self:

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 import treadle
 from treadle import Tensor, no_grad
-from treadle.core.execution import context
 from treadle.core.functions.checks import require
 from treadle.core.sparse import Gradient, SparseRows
 
@@ -22,7 +21,7 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
         grad: Gradient | None = parameter.grad
         if isinstance(grad, SparseRows):
             grad = grad.coalesce()
-            context.executor.set_grad(parameter, grad)
+            parameter.grad = grad  # type: ignore[assignment]
             gradients.append(grad.rows)
         elif grad is not None:
             gradients.append(grad)
