@@ -1,0 +1,124 @@
+"""Times treadle against PyTorch and JAX, and prints the results as Markdown.
+
+Each engine runs in its own process, from the same weights and data. A step is zero_grad, forward,
+backward, AdamW and reading the loss. Its time counts only if the first steps' losses and weight
+changes agree with PyTorch's. The ratio is the fastest peer's median time over treadle's.
+"""
+
+import argparse
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from benchmarks import machine, tables
+from benchmarks.catalogue import GROUPS, describe_sizes, parse
+from benchmarks.engines import ENGINES, OURS
+from benchmarks.measure import Settings, import_time, measure
+from benchmarks.results import Report
+
+IMPORTS = "imports"
+LIBRARIES = ("treadle", "numpy", "torch", "jax")
+
+
+def argument_parser() -> argparse.ArgumentParser:
+    listing = [
+        f"{group}:\n" + "\n".join(f"  {name}:{describe_sizes(name)}" for name in members)
+        for group, members in GROUPS.items()
+    ]
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="\n\n".join(listing),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add(
+        "names",
+        nargs="*",
+        default=[*GROUPS, IMPORTS],
+        metavar="workload",
+        help=f"a name with any sizes to change, such as tabular:batch=1000,hidden=100; a group; "
+        f"or '{IMPORTS}' for import times (default: everything)",
+    )
+    add("--engines", type=lambda text: text.split(","), help=f"some of {','.join(ENGINES)}")
+    add("--seconds", type=float, default=2, help="how long to time each engine (default: 2)")
+    add("--threads", type=int, default=machine.usable_cores(), help="cores to use (default: all)")
+    add("--avx2", action="store_true", help="restrict every engine to AVX2")
+    add("--json", type=Path, metavar="FILE", help="save the results")
+    add("--markdown", type=Path, metavar="FILE", help="save the tables")
+    add("--chart", type=Path, metavar="FILE", help="save a chart, as .svg or .png")
+    add("--load", type=Path, metavar="FILE", help="show results saved by --json; time nothing")
+    return parser
+
+
+def check(options: argparse.Namespace) -> None:
+    """Finds mistakes before the minutes of timing, not after them."""
+    for name in options.names:
+        if name != IMPORTS and name not in GROUPS:
+            parse(name)
+    for engine in options.engines or ():
+        if engine not in ENGINES:
+            raise ValueError(f"no engine is named {engine!r}; choose from {', '.join(ENGINES)}")
+    if not 1 <= options.threads <= machine.usable_cores():
+        raise ValueError(f"--threads must be from 1 to {machine.usable_cores()}")
+    if options.threads < machine.usable_cores() and sys.platform != "linux":
+        raise ValueError("--threads needs Linux, where every engine can be bound to some cores")
+    if options.avx2 and machine.vector_unit(avx2=True)[0] != "AVX2":
+        raise ValueError("--avx2 needs a processor that has AVX2")
+    if options.chart and options.chart.suffix not in (".svg", ".png"):
+        raise ValueError(f"--chart must end in .svg or .png, unlike {options.chart}")
+    for path in options.json, options.markdown, options.chart:
+        if path and not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: there is no such folder")
+
+
+def run(names: list[str], settings: Settings) -> Report:
+    if settings.threads < machine.usable_cores():
+        machine.keep_to_cores(settings.threads)
+    report = Report(
+        machine.describe(settings.threads, settings.avx2),
+        {name: found.version for name in LIBRARIES for found in metadata.distributions(name=name)},
+        machine.peak_flops(settings.threads, settings.avx2),
+    )
+    members = [member for name in names for member in GROUPS.get(name, [name])]
+    for name in members:
+        print(name, end=" ", file=sys.stderr, flush=True)
+        if name == IMPORTS:
+            report.import_times = {name: import_time(name, settings) for name in report.versions}
+            print(file=sys.stderr)
+        else:
+            report.results.append(measure(name, settings))
+            print(tables.times(report.results[-1].ratio), file=sys.stderr)
+    return report
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """The exit status is 1 if treadle failed on a workload. A missed target is only reported."""
+    parser = argument_parser()
+    options = parser.parse_args(arguments)
+    try:
+        check(options)
+        saved = options.load and Report.from_json(options.load.read_text())
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+    settings = Settings(options.threads, options.seconds, options.avx2, options.engines)
+    report = saved or run(options.names, settings)
+
+    text = tables.markdown(report)
+    print(text, end="")
+    if options.json:
+        options.json.write_text(report.to_json())
+    if options.markdown:
+        options.markdown.write_text(text, encoding="utf-8")
+    if options.chart:
+        from benchmarks import chart  # matplotlib is slow to load.
+
+        try:
+            chart.draw(report, options.chart)
+        except ValueError as error:
+            parser.error(str(error))
+    return int(any(engine in result.failures for result in report.results for engine in OURS))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

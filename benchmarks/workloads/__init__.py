@@ -1,0 +1,1 @@
+"""The workloads that have speed targets, against PyTorch, `torch.compile` and JAX."""
