@@ -121,11 +121,13 @@ class Adam(ElementwiseOptimizer):
         super().__init__(params, defaults)
 
     def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        mean, mean_square = moments(state, parameter)
         peak_square = buffer(state, "max_exp_avg_sq", parameter) if group["amsgrad"] else None
         adam(
             parameter,
             grad,
-            *moments(state, parameter),
+            mean,
+            mean_square,
             peak_square,
             counter(state),
             **settings(group, "lr", "betas", "eps", "weight_decay", "decoupled_weight_decay"),
