@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -228,11 +228,11 @@ def _conform(grad: Gradient, edge: Edge) -> Gradient:
 
 
 def _run_hooks(arrival: Arrival) -> Arrival:
-    edge, grad, _ = arrival
+    edge = arrival.edge
+    grad: Any = arrival.grad
     hooks = edge.hooks if isinstance(edge, Backward) else edge._hooks
     if not hooks:
         return arrival
-    hook: Callable[[Any], Tensor | None]
     for _, hook in sorted(hooks.items()):
         replacement = hook(grad)
         if replacement is not None:
