@@ -1,0 +1,157 @@
+"""What all distributions share: their shapes, and checks of their arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import treadle
+from treadle.core import dtypes
+from treadle.core.functions.arguments import Size
+from treadle.core.functions.checks import require
+from treadle.core.functions.promotion import broadcast_shape, convert
+from treadle.core.tensor import Tensor
+
+
+class Distribution:
+    """A sample has the shape `sample_shape + batch_shape + event_shape`.
+
+    Draws are independent along the batch axes, and the event axes have one joint probability.
+    """
+
+    has_rsample = False  # Whether gradients can flow through samples.
+    _validate_args = True
+    _shown: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        batch_shape: Sequence[int] = (),
+        event_shape: Sequence[int] = (),
+        validate_args: bool | None = None,
+    ) -> None:
+        self.batch_shape = Size(batch_shape)
+        self.event_shape = Size(event_shape)
+        if validate_args is not None:
+            self._validate_args = validate_args
+
+    @staticmethod
+    def set_default_validate_args(value: bool) -> None:
+        Distribution._validate_args = value
+
+    @property
+    def mean(self) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def mode(self) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def variance(self) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def stddev(self) -> Tensor:
+        return self.variance.sqrt()
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        with treadle.no_grad():
+            return self.rsample(sample_shape)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """A sample that is a differentiable function of the parameters."""
+        raise NotImplementedError(f"{type(self).__name__} has no differentiable sample")
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def entropy(self) -> Tensor:
+        raise NotImplementedError
+
+    def perplexity(self) -> Tensor:
+        return self.entropy().exp()
+
+    def __repr__(self) -> str:
+        shapes = (f"{name}: {list(getattr(self, name).shape)}" for name in self._shown)
+        return f"{type(self).__name__}({', '.join(shapes)})"
+
+    def _extended_shape(self, sample_shape: Sequence[int] = ()) -> Size:
+        return Size((*sample_shape, *self.batch_shape, *self.event_shape))
+
+    def _check(self, holds: Callable[[], Tensor], rule: str) -> None:
+        if self._validate_args:
+            require(holds(), ValueError, f"{type(self).__name__}: {rule}")
+
+    def _check_value(self, value: Tensor, holds: Callable[[], Tensor], support: str) -> None:
+        name = type(self).__name__
+        if not isinstance(value, Tensor):
+            raise ValueError(f"{name}: the value must be a tensor, not {type(value).__name__}")
+        try:
+            broadcast_shape(name, [value.shape, self._extended_shape()])
+        except RuntimeError as error:
+            raise ValueError(*error.args) from None
+        self._check(holds, f"the value must be {support}")
+
+
+class Independent(Distribution):
+    """Treats the last `reinterpreted_batch_ndims` batch axes of a distribution as one event."""
+
+    def __init__(
+        self,
+        base_distribution: Distribution,
+        reinterpreted_batch_ndims: int,
+        validate_args: bool | None = None,
+    ) -> None:
+        batch, event = base_distribution.batch_shape, base_distribution.event_shape
+        if not 0 <= reinterpreted_batch_ndims <= len(batch):
+            raise ValueError(
+                f"Independent: cannot take {reinterpreted_batch_ndims} axes "
+                f"from the batch shape {list(batch)}"
+            )
+        kept = len(batch) - reinterpreted_batch_ndims
+        super().__init__(batch[:kept], (*batch[kept:], *event), validate_args)
+        self.base_dist = base_distribution
+        self.reinterpreted_batch_ndims = reinterpreted_batch_ndims
+        self.has_rsample = base_distribution.has_rsample
+
+    @property
+    def mean(self) -> Tensor:
+        return self.base_dist.mean
+
+    @property
+    def mode(self) -> Tensor:
+        return self.base_dist.mode
+
+    @property
+    def variance(self) -> Tensor:
+        return self.base_dist.variance
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.base_dist.sample(sample_shape)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.base_dist.rsample(sample_shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._summed(self.base_dist.log_prob(value))
+
+    def entropy(self) -> Tensor:
+        return self._summed(self.base_dist.entropy())
+
+    def __repr__(self) -> str:
+        return f"Independent({self.base_dist}, {self.reinterpreted_batch_ndims})"
+
+    def _summed(self, terms: Tensor) -> Tensor:
+        count = self.reinterpreted_batch_ndims
+        return terms.sum(tuple(range(-count, 0))) if count else terms
+
+
+def broadcast_all(*values: Any) -> tuple[Tensor, ...]:
+    """Tensors and numbers as tensors of one shape. Numbers take the first float tensor's type."""
+    floats = [x.dtype for x in values if isinstance(x, Tensor) and x.is_floating_point()]
+    dtype = floats[0] if floats else dtypes.get_default_dtype()
+    return tuple(
+        treadle.broadcast_tensors(
+            *(x if isinstance(x, Tensor) else convert(x, dtype) for x in values)
+        )
+    )
