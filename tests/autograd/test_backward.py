@@ -54,6 +54,25 @@ def test_a_shared_node_and_repeated_passes():
     assert x.grad.item() == 228
 
 
+@pytest.mark.parametrize(
+    "once",
+    [
+        lambda x: x.float(),
+        lambda x: x[:, :1].t(),
+        lambda x: treadle.cat([x, x - 1]),
+        lambda x: (2 * x).mean(0),
+        lambda x: x.repeat(2, 1).reshape(-1).clone(),
+    ],
+)
+def test_operations_that_save_nothing_can_be_passed_through_again(once):
+    x = leaf(np.ones((2, 3)))
+    shared = once(x)
+    shared.square().sum().backward()
+    first = x.grad.clone()
+    shared.square().sum().backward()
+    assert treadle.equal(x.grad, 2 * first)
+
+
 def test_a_deep_graph_overflows_no_stack():
     y = x = leaf(0.0)
     one = treadle.tensor(1.0)

@@ -13,7 +13,7 @@ from treadle.core.grad_mode import recording
 from treadle.core.joint import Joint, Outlet
 from treadle.core.primitives import Cast, Pullback
 from treadle.core.sparse import Gradient, SparseRows, add_gradients
-from treadle.core.state import Backward, is_tensor
+from treadle.core.state import Backward, is_tensor, saved_by
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -247,9 +247,7 @@ def _run_hooks(arrival: Arrival) -> Arrival:
 
 def _check_saved(node: Backward, pullback: Pullback) -> None:
     """Refuses a pullback whose tensors were edited, and links a saved result to its history."""
-    for cell in pullback.__closure__ or ():
-        saved = cell.cell_contents
-        if is_tensor(saved):
-            node.check_unchanged(saved)
-            if saved._is_saved_result and context.grad_enabled and saved._grad_fn is None:
-                saved._grad_fn, saved._requires_grad = node, True
+    for saved in saved_by(pullback):
+        node.check_unchanged(saved)
+        if saved._is_saved_result and context.grad_enabled and saved._grad_fn is None:
+            saved._grad_fn, saved._requires_grad = node, True

@@ -11,7 +11,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from treadle.core.anomaly import Origin
-    from treadle.core.primitives import Pullbacks, Shape, View
+    from treadle.core.primitives import Pullback, Pullbacks, Shape, View
     from treadle.core.tensor import Tensor
 
     Hooks = dict[int, Callable[[Tensor], Tensor | None]]
@@ -74,8 +74,16 @@ class Backward:
         self.recorded_at = tick()
 
     def release(self) -> None:
-        """Frees the tensors that were saved for the backward pass."""
-        self.pullbacks = None
+        """Frees the tensors that were saved for the backward pass.
+
+        An operation that saved only constants stays usable, as in PyTorch: scripts cast or slice
+        an input once, and go back through that on every step.
+        """
+        for pullback in self.pullbacks or ():
+            for saved in saved_by(pullback):
+                if saved._data.shape or saved._requires_grad or saved._is_saved_result:
+                    self.pullbacks = None
+                    return
 
     def check_unchanged(self, saved: Tensor) -> None:
         if saved._storage.written_at > self.recorded_at:
@@ -132,6 +140,12 @@ def wrap(data: Data, storage: Storage | None = None, path: tuple[View, ...] = ()
 
 
 _allocate = object.__new__
+
+
+def saved_by(pullback: Pullback | None) -> list[Tensor]:
+    """The tensors that a pullback names."""
+    cells = pullback.__closure__ if pullback else None
+    return [saved for cell in cells or () if is_tensor(saved := cell.cell_contents)]
 
 
 def is_tensor(obj: object) -> TypeGuard[Tensor]:

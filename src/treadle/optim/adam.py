@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from treadle.core.sparse import SparseRows
 from treadle.core.tensor import Tensor
 from treadle.optim.elementwise import (
@@ -167,6 +169,11 @@ class AdamW(Adam):
             bias_correction=bias_correction,
             clip=clip,
         )
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True  # Even if it was Adam that saved the state.
 
 
 class SparseAdam(ElementwiseOptimizer):
