@@ -49,15 +49,16 @@ def samples_of(entry, dtype):
     return list(entry.sample_inputs("cpu", dtype, requires_grad=is_differentiable))
 
 
-def check_samples(name, *, compiled=False, dtypes=DTYPES, refusals=0):
-    """Checks every sample eagerly, or one seeded choice from each variant when `compiled`."""
+def check_samples(name, *, compiled=False, dtypes=DTYPES, refusals=0, limit=None):
+    """Checks every sample, or a seeded choice of `limit`: one from each variant when `compiled`."""
     function = function_named(name)
     checked = refused = 0
     for entry in entries(name):
         supported = [dtype for dtype in dtypes if entry.supports_dtype(dtype, "cpu")]
         for dtype in supported[:1] if compiled else supported:
             samples = samples_of(entry, dtype)
-            for sample in [random.Random(name).choice(samples)] if compiled else samples:
+            random.Random(name).shuffle(samples)
+            for sample in samples[: limit or (1 if compiled else None)]:
                 try:
                     check_call(entry.op, function, sample, compiled=compiled)
                     checked += 1
@@ -96,10 +97,7 @@ def check_call(reference, function, sample, *, compiled=False):
         expected = _results_and_gradients(torch, reference, *theirs)
         run = functools.partial(_results_and_gradients, treadle, function)
         try:
-            if compiled:
-                actual = treadle.compile(lambda: run(*ours))()
-            else:
-                actual = run(*ours)
+            actual = treadle.compile(lambda: run(*ours))() if compiled else run(*ours)
             assert len(actual) == len(expected), "the numbers of results differ"
             for position, pair in enumerate(zip(actual, expected)):
                 assert_agrees(*pair, f"result or gradient {position}")

@@ -4,9 +4,10 @@ import importlib as _importlib
 import typing as _typing
 from math import e, inf, nan, pi
 
+from treadle.backends.switches import set_float32_matmul_precision, use_deterministic_algorithms
 from treadle.core import dtypes as _dtypes
 from treadle.core import random as _random
-from treadle.core.devices import Device
+from treadle.core.devices import Device, get_default_device, set_default_device
 from treadle.core.dtypes import (
     float32,
     float64,
@@ -134,7 +135,15 @@ from treadle.core.functions.joining import (
     tile,
     vstack,
 )
-from treadle.core.functions.matrices import diag, diag_embed, trace, tril, triu
+from treadle.core.functions.matrices import (
+    diag,
+    diag_embed,
+    trace,
+    tril,
+    tril_indices,
+    triu,
+    triu_indices,
+)
 from treadle.core.functions.ordering import (
     argmax,
     argmin,
@@ -256,6 +265,7 @@ from treadle.core.tensor import Tensor
 from treadle.core.threads import get_num_threads, set_num_threads
 
 if _typing.TYPE_CHECKING:
+    from treadle import autograd, backends, cuda, distributions, linalg, nn, optim, random
     from treadle.compiler.compiled import compile
 
 __version__ = "0.1.0"
@@ -277,6 +287,49 @@ greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 clip, moveaxis, swapaxes, concat, concatenate = clamp, movedim, transpose, cat, cat
 numel, is_floating_point, is_complex = Tensor.numel, Tensor.is_floating_point, Tensor.is_complex
 relu_, sigmoid_, tanh_, clamp_ = Tensor.relu_, Tensor.sigmoid_, Tensor.tanh_, Tensor.clamp_
+
+# fmt: off
+__all__ = [
+    "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "Generator",
+    "IntTensor", "LongTensor", "ShortTensor", "Size", "Tensor", "abs", "absolute", "acos", "add",
+    "addcdiv", "addcmul", "addmm", "all", "allclose", "amax", "amin", "any", "arange", "arccos",
+    "arcsin", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "as_tensor", "asin",
+    "atan", "atan2", "atanh", "atleast_1d", "atleast_2d", "autograd", "backends", "baddbmm",
+    "bernoulli", "bincount", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "bmm", "bool", "broadcast_shapes", "broadcast_tensors",
+    "broadcast_to", "bucketize", "cat", "cdist", "ceil", "chunk", "clamp", "clamp_", "clamp_max",
+    "clamp_min", "clip", "clone", "column_stack", "compile", "concat", "concatenate",
+    "contiguous_format", "cos", "cosh", "count_nonzero", "cuda", "cumprod", "cumsum",
+    "default_generator", "deg2rad", "detach", "device", "diag", "diag_embed", "diagonal", "diff",
+    "dist", "distributions", "div", "divide", "dot", "double", "dtype", "e", "einsum", "empty",
+    "empty_like", "enable_grad", "eq", "equal", "erf", "exp", "exp2", "expm1", "eye", "finfo",
+    "flatten", "flip", "float", "float32", "float64", "floor", "floor_divide", "fmod", "frac",
+    "from_dlpack", "from_numpy", "full", "full_like", "gather", "ge", "get_default_device",
+    "get_default_dtype", "get_num_threads", "get_rng_state", "greater", "greater_equal", "gt",
+    "hstack", "iinfo", "index_add", "index_copy", "index_fill", "index_put", "index_select", "inf",
+    "inference_mode", "initial_seed", "int", "int8", "int16", "int32", "int64", "is_complex",
+    "is_floating_point", "is_grad_enabled", "is_tensor", "isclose", "isfinite", "isinf", "isnan",
+    "kthvalue", "le", "lerp", "less", "less_equal", "linalg", "linspace", "log", "log1p", "log2",
+    "log10", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "logit", "logspace", "logsumexp", "long", "lt", "manual_seed", "masked_fill", "masked_select",
+    "matmul", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "mm", "moveaxis",
+    "movedim", "mul", "multinomial", "multiply", "mv", "nan", "nan_to_num", "nanmean", "nansum",
+    "narrow", "ne", "neg", "negative", "newaxis", "nn", "no_grad", "nonzero", "norm", "normal",
+    "not_equal", "numel", "ones", "ones_like", "optim", "outer", "permute", "pi", "positive", "pow",
+    "preserve_format", "prod", "promote_types", "rad2deg", "rand", "rand_like", "randint",
+    "randint_like", "randn", "randn_like", "random", "randperm", "ravel", "reciprocal", "relu",
+    "relu_", "remainder", "repeat_interleave", "reshape", "result_type", "roll", "round", "rsqrt",
+    "scatter", "scatter_add", "searchsorted", "seed", "select", "set_default_device",
+    "set_default_dtype", "set_default_tensor_type", "set_float32_matmul_precision",
+    "set_grad_enabled", "set_num_threads", "set_printoptions", "set_rng_state", "short", "sigmoid",
+    "sigmoid_", "sign", "sin", "sinh", "softmax", "sort", "split", "sqrt", "square", "squeeze",
+    "stack", "std", "sub", "subtract", "sum", "swapaxes", "t", "take", "take_along_dim", "tan",
+    "tanh", "tanh_", "tensor", "tensordot", "tile", "topk", "trace", "transpose", "tril",
+    "tril_indices", "triu", "triu_indices", "true_divide", "trunc", "uint8", "unbind", "unflatten",
+    "unique", "unsqueeze", "use_deterministic_algorithms", "var", "vstack", "where", "xlogy",
+    "zeros", "zeros_like",
+]
+# fmt: on
 
 # These names, and all submodules, load on first use: importing treadle does not load LLVM.
 _LAZY = {

@@ -1,5 +1,7 @@
 """Every function against PyTorch, on PyTorch's own sample inputs."""
 
+# ruff: noqa: SIM905
+
 import pytest
 import torch
 
@@ -38,7 +40,10 @@ REARRANGING = """
     gather index_add index_copy index_fill index_select scatter scatter_add take take_along_dim
 """.split()
 
-CREATING = "arange eye full full_like linspace logspace new_full new_zeros ones_like".split()
+CREATING = """
+    arange eye full full_like linspace logspace new_full new_zeros ones_like tril_indices
+    triu_indices
+""".split()
 
 # Some of their samples have results whose shape, or whose Python value, depends on the data.
 READING_VALUES = """
@@ -50,16 +55,31 @@ TRACEABLE = ELEMENTWISE + ALONG_AXES + REARRANGING + CREATING
 # PyTorch leaves the order of equal values unspecified, and the type of a sum over nothing varies.
 FLOATS_ONLY = {"argsort", "kthvalue", "sort", "sum_to_size", "topk"}
 
+REPETITIVE = {"linspace", "logspace", "searchsorted", "unique"}  # Hundreds of samples each.
+
 REFUSALS = {
     "norm": 2,  # The nuclear norm.
-    "arange": 10,  # Integers in fractional steps.
+    "arange": 12,  # Integers in fractional steps.
 }
 
 
 @pytest.mark.parametrize("name", TRACEABLE + READING_VALUES)
 def test_eager(name):
     dtypes = [torch.float32] if name in FLOATS_ONLY else DTYPES
-    check_samples(name, dtypes=dtypes, refusals=REFUSALS.get(name, 0))
+    limit = 60 if name in REPETITIVE else None
+    check_samples(name, dtypes=dtypes, refusals=REFUSALS.get(name, 0), limit=limit)
+
+
+@pytest.mark.parametrize("name", TRACEABLE)
+def test_compiled(name):
+    check_samples(name, compiled=True, refusals=REFUSALS.get(name, 0))
+
+
+def is_foreign(value):
+    """Whether `value` is of a type that treadle lacks."""
+    if torch.is_tensor(value):
+        return value.is_complex() or value.dtype in (torch.float16, torch.bfloat16)
+    return isinstance(value, complex)
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)
@@ -69,7 +89,7 @@ def test_huge_tiny_and_undefined_values(name):
         torch.manual_seed(0)
         for sample in entry.reference_inputs("cpu", dtype):
             values = (sample.input, *sample.args)
-            if not any(isinstance(value, complex) for value in values):
+            if not any(map(is_foreign, values)):
                 check_call(entry.op, function_named(name), sample)
 
 

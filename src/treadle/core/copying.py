@@ -1,4 +1,4 @@
-"""`copy.deepcopy` and `pickle` of tensors. Both keep the class, `requires_grad` and attributes."""
+"""Copies and pickles of tensors. They keep the class, `requires_grad` and attributes."""
 
 from __future__ import annotations
 
@@ -13,6 +13,14 @@ from treadle.core.state import TensorState
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
+
+
+def shallow_copy(tensor: Tensor) -> Tensor:
+    """A new leaf on the same memory."""
+    result = tensor.detach().requires_grad_(tensor.requires_grad)
+    result.__class__ = type(tensor)
+    vars(result).update(_attributes(tensor))
+    return result
 
 
 def deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:

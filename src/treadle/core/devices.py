@@ -33,6 +33,14 @@ DeviceLike: TypeAlias = Device | str | int
 CPU = Device("cpu")
 
 
+def get_default_device() -> Device:
+    return CPU
+
+
+def set_default_device(device: DeviceLike | None) -> None:
+    check_device("set_default_device", device)
+
+
 def check_device(name: str, device: DeviceLike | None) -> None:
     if device is not None and Device(device).type != "cpu":
         raise RuntimeError(f"{name}: device '{Device(device)}' is not available; use 'cpu'")

@@ -59,7 +59,7 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
 
 
 def in_place_view(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """The in-place form of a view, such as `unsqueeze_`: the tensor becomes a view of its old self."""
+    """`unsqueeze_` from `unsqueeze`: the tensor becomes a view of its old self."""
 
     def become(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         has_history = needs_grad(input)

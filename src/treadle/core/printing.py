@@ -79,7 +79,7 @@ def _body(values: np.ndarray) -> str:
     width = max((len(spell(x)) for x in shown[np.isfinite(shown) & (shown != 0)]), default=1)
     if values.dtype.kind == "b" and not shown.all():
         width = len("False")
-    return np.array2string(
+    text = np.array2string(
         values,
         max_line_width=_options.linewidth + 1,
         separator=", ",
@@ -88,6 +88,7 @@ def _body(values: np.ndarray) -> str:
         threshold=0 if is_cut else values.size,
         edgeitems=_options.edgeitems,
     )
+    return text.replace(", ...,", ",  ...,")
 
 
 def _notation(values: np.ndarray) -> Callable[[Any], str]:

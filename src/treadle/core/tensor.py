@@ -204,6 +204,7 @@ class Tensor(TensorState):
     __array_priority__ = 1000  # So that `array + tensor` comes here.
     __hash__ = object.__hash__
     __repr__ = printing.represent
+    __copy__ = copying.shallow_copy
     __deepcopy__ = copying.deep_copy
     __reduce__ = copying.pickled
 

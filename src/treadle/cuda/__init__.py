@@ -1,4 +1,4 @@
-"""What programs ask before they choose a device. There is no GPU back end, so they choose the CPU."""
+"""What programs ask before they choose a device. The answers lead them to the CPU."""
 
 from treadle.core.devices import DeviceLike
 

@@ -58,10 +58,9 @@ def describe(tensor: Tensor) -> str:
 
 def integers(name: str, *values: Any) -> tuple[int, ...]:
     """Integers that were passed one by one, or as one sequence."""
-    if len(values) == 1 and not isinstance(values[0], int) and getattr(values[0], "ndim", 1):
+    given = values
+    if len(values) == 1 and type(values[0]) is not int and getattr(values[0], "ndim", None) != 0:
         (given,) = values
-    else:
-        given = values
     try:
         return tuple(map(operator.index, given))
     except TypeError:
@@ -102,6 +101,7 @@ def check_tensors(name: str, *values: object) -> None:
 
 
 def check_floating(name: str, tensor: Tensor) -> None:
+    check_tensors(name, tensor)
     if tensor._data.dtype.kind != "f":
         raise RuntimeError(f"{name}: expected a floating-point tensor, got {describe(tensor)}")
 

@@ -246,4 +246,5 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     if is_literal(weight):
         return input + span * weight if builtins.abs(weight) < 0.5 else end - span * (1 - weight)
     share = convert(weight, span.dtype)
+    broadcast_shape("lerp", [span.shape, share.shape])
     return (input + span * share).where(abs(share) < 0.5, end - span * (1 - share))

@@ -35,7 +35,7 @@ def to(
     copy: bool = False,
     memory_format: MemoryFormat | None = None,
 ) -> Tensor:
-    """Takes a dtype, a device, both, or a tensor to match. Copies only if it must, or is told to."""
+    """Takes a dtype, a device, both, or a tensor to match. Copies only if it must."""
     flags = []
     for target in targets:
         if isinstance(target, bool):

@@ -23,7 +23,7 @@ def repeat_interleave(
     *,
     output_size: int | None = None,
 ) -> Tensor:
-    """Repeats each slice in its place. With a tensor of `repeats`, `output_size` lets it compile."""
+    """Repeats each slice. With a tensor of `repeats`, it compiles only given `output_size`."""
     if repeats is None:
         input, repeats = iota(len(input)).to(input.dtype), input
     x = input.flatten() if dim is None else input

@@ -1,4 +1,4 @@
-"""New tensors. All but those on a caller's array come from primitives, so a tracer sees them born."""
+"""New tensors. Unless on a caller's array, they come from primitives, so tracers see them born."""
 
 from __future__ import annotations
 
@@ -205,7 +205,7 @@ def new_ones(
 
 
 def from_data_or_sizes(dtype: DType, *arguments: Any, device: DeviceLike | None = None) -> Tensor:
-    """The old constructors, such as `FloatTensor`: integers are sizes, and anything else is data."""
+    """The old constructors, such as `FloatTensor`: integers are sizes, the rest is data."""
     match arguments:
         case ():
             return empty(0, dtype=dtype, device=device)

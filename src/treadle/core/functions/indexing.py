@@ -61,11 +61,12 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:
         return gather(input.flatten(), 0, indices.flatten())
-    if input.ndim != indices.ndim:
-        raise RuntimeError(f"take_along_dim: {describe(indices)} does not fit {describe(input)}")
     axis = wrap_axis("take_along_dim", dim, input.ndim)
-    others = [(*x.shape[:axis], 1, *x.shape[axis + 1 :]) for x in (input, indices)]
-    shape = list(broadcast_shape("take_along_dim", others))
+    pairs = list(zip(input.shape, indices.shape))
+    clashes = {i for i, pair in enumerate(pairs) if len(set(pair) - {1}) > 1}
+    if input.ndim != indices.ndim or clashes - {axis}:
+        raise RuntimeError(f"take_along_dim: {describe(indices)} does not fit {describe(input)}")
+    shape = [second if first == 1 else first for first, second in pairs]
     shape[axis] = -1
     positions = checked_index(
         "take_along_dim", indices, input.shape[axis], RuntimeError, wraps=True
@@ -190,7 +191,7 @@ index_fill = on_a_copy(index_fill_)
 
 
 def true_positions(mask: Tensor, purpose: str) -> Tensor:
-    """One row for each element that is not zero. Their number depends on values, so it reads them."""
+    """One row for each element that is not zero. To count those, it must read the values."""
     positions = np.argwhere(context.executor.read(mask, purpose))
     return apply(Constant(np.ascontiguousarray(positions, dtypes.int64.numpy)))
 

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Unpack
 
-from treadle.core.functions.arguments import describe
-from treadle.core.functions.creation import iota
+import numpy as np
+
+from treadle.core import dtypes
+from treadle.core.dispatch import apply
+from treadle.core.functions.arguments import describe, sizes
+from treadle.core.functions.creation import Options, chosen_dtype, iota
+from treadle.core.primitives import Constant
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -50,3 +56,18 @@ def fill_diagonal_(input: Tensor, fill_value: float) -> Tensor:
     if input.ndim != 2:
         raise NotImplementedError(f"fill_diagonal_: expected a matrix, got {describe(input)}")
     return input.masked_fill_(_diagonal_numbers("fill_diagonal_", input) == 0, fill_value)
+
+
+def _positions(name: str, positions: Sequence[np.ndarray], options: Options) -> Tensor:
+    dtype = chosen_dtype(name, options, dtypes.int64)
+    return apply(Constant(np.array(positions, dtype.numpy)))
+
+
+def tril_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
+    rows, columns = sizes("tril_indices", row, col)
+    return _positions("tril_indices", np.tril_indices(rows, offset, columns), options)
+
+
+def triu_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
+    rows, columns = sizes("triu_indices", row, col)
+    return _positions("triu_indices", np.triu_indices(rows, offset, columns), options)

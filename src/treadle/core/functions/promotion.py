@@ -12,7 +12,7 @@ from treadle.core.dispatch import apply
 from treadle.core.dtypes import DType
 from treadle.core.execution import context
 from treadle.core.primitives import Cast, Constant, Primitive
-from treadle.core.state import TensorState, is_tensor, wrap
+from treadle.core.state import is_tensor, wrap
 from treadle.core.symbolic import SymbolicFloat
 
 if TYPE_CHECKING:
@@ -65,9 +65,11 @@ def convert(operand: Operand, dtype: DType) -> Tensor:
     """`operand` as a tensor of `dtype`: itself, if it is one already."""
     if is_tensor(operand):
         return operand if operand._data.dtype == dtype.numpy else apply(Cast(dtype.numpy), operand)
-    if is_literal(operand) or not isinstance(operand, SymbolicFloat):
-        return _constant(operand, dtype.numpy)
-    return convert(operand.as_tensor(), dtype)
+    if not is_literal(operand):
+        if isinstance(operand, SymbolicFloat):
+            return convert(operand.as_tensor(), dtype)
+        _number_type(operand)
+    return _constant(operand, dtype.numpy)
 
 
 def _constant(number: Any, dtype: np.dtype[Any]) -> Tensor:
@@ -84,11 +86,11 @@ def _constant(number: Any, dtype: np.dtype[Any]) -> Tensor:
 def promote(x: Any, y: Any, floating: bool = False) -> tuple[Tensor, Tensor]:
     """Two operands as tensors of their common type, which is made a float on request."""
     # Nearly always, one is a tensor of that type, and the other is too or is a plain number.
-    first = x if isinstance(x, TensorState) else y
-    if isinstance(first, TensorState):
+    first = x if is_tensor(x) else y
+    if is_tensor(first):
         own = first._data.dtype
         if own.kind == "f" or not floating:
-            if first is x and isinstance(y, TensorState):
+            if first is x and is_tensor(y):
                 if y._data.dtype is own:
                     return x, y
             elif type(y) in _ABSORBED_BY[own.kind]:

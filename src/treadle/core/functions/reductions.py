@@ -13,13 +13,14 @@ from treadle.core.functions.arguments import (
     Dims,
     Integers,
     check_floating,
+    check_tensors,
     describe,
     integers,
     numpy_keywords,
     wrap_axes,
 )
-from treadle.core.functions.promotion import as_floating, convert
-from treadle.core.primitives import Combine, Pullbacks, Reduce, Reshape
+from treadle.core.functions.promotion import as_floating, convert, map_pair
+from treadle.core.primitives import Combine, Pullbacks, Reduce, Reshape, Subtract
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -29,6 +30,7 @@ Axes = tuple[int, ...]
 
 def reduced_axes(name: str, x: Tensor, dim: Dims) -> Axes:
     """The axes that `dim` names, in order: all of them, if it names none."""
+    check_tensors(name, x)
     ndim = len(x._data.shape)
     return (dim is not None and tuple(sorted(wrap_axes(name, dim, ndim)))) or tuple(range(ndim))
 
@@ -274,7 +276,7 @@ def norm(
 
 
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
-    return vector_norm(input - other, p)
+    return vector_norm(map_pair("dist", Subtract(), input, other), p)
 
 
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:

@@ -84,11 +84,22 @@ def randint(
     least, most = _whole_numbers(dtype)
     if not least <= low < high <= most + 1 or high - low > 2**63:
         raise RuntimeError(f"randint: cannot draw {dtype} values from [{low}, {high})")
-    words = (generator or get_default_generator()).words(arguments.sizes("randint", size))
-    offsets = high_bits(words, 63)
-    if high - low < 2**63:
-        offsets = offsets.fmod(high - low)
+    shape = arguments.sizes("randint", size)
+    offsets = _below(high - low, shape, generator or get_default_generator())
     return as_leaf(convert(offsets + low, dtype), options)
+
+
+def _below(limit: int, shape: Shape, generator: Generator) -> Tensor:
+    """Integers under `limit`, from so many more bits than it has that none is favoured."""
+    values = high_bits(generator.words(shape), 63)
+    if limit < 2**63:
+        values = values.fmod(limit)
+    if limit > 2**32 and limit.bit_count() > 1:
+        extra = generator.words(shape)
+        for bit in range(32):  # values = (2 * values + bit) % limit, without overflow.
+            doubled = values - limit + values + ((extra >> bit) & 1)
+            values = (doubled + limit).where(doubled < 0, doubled)
+    return values
 
 
 def _whole_numbers(dtype: DType) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from treadle.core.functions.arguments import check_same_dtype, describe
 from treadle.core.functions.checks import checked_index
 from treadle.core.functions.creation import as_tensor
 from treadle.core.functions.indexing import on_a_copy, true_positions
-from treadle.core.functions.promotion import NUMBER_TYPES, convert
+from treadle.core.functions.promotion import NUMBER_TYPES, convert, is_literal
 from treadle.core.functions.views import can_view, movedim, position_in, select
 from treadle.core.mutation import scatter_into, write
 from treadle.core.primitives import Combine, Gather, Reshape, Scatter, Shape, Slice
@@ -81,7 +81,7 @@ def _subscript(x: Tensor, key: Any) -> Subscript:
     sizes = x._data.shape
     spare = len(sizes) - sum(map(_axes_taken, entries))
     if spare < 0:
-        raise IndexError(f"too many indices for {describe(x)}")
+        raise IndexError(f"index: too many indices for {describe(x)}")
     ranges = list(map(range, sizes))
     shape: list[int] = []
     indices = {}
@@ -103,7 +103,7 @@ def _subscript(x: Tensor, key: Any) -> Subscript:
                 indices[len(shape)] = entry
                 if _is_mask(entry) and entry.shape != sizes[axis : axis + taken]:
                     raise IndexError(
-                        f"the mask {describe(entry)} does not match {describe(x)} at axis {axis}"
+                        f"index: the mask {describe(entry)} does not match {describe(x)}"
                     )
             shape += sizes[axis : axis + taken] or [1]
         axis += taken
@@ -130,7 +130,7 @@ def _rows(view: Tensor, indices: dict[int, Tensor]) -> Rows:
             positions = positions * view.shape[axis] + by_axis[axis]
     except RuntimeError:
         shapes = ", ".join(str(list(index.shape)) for index in by_axis.values())
-        raise IndexError(f"indices of shapes {shapes} do not broadcast") from None
+        raise IndexError(f"index: shapes {shapes} do not broadcast") from None
     source = movedim(view, axes, range(len(axes)))
     table_shape = (math.prod(source.shape[: len(axes)]), *source.shape[len(axes) :])
     # As in NumPy, picks replace the indexed axes if those are neighbours, and else come first.
@@ -159,9 +159,7 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
 
 
 def _assign(x: Tensor, key: Any, value: Any, combine: Combine) -> None:
-    values = (
-        convert(value, x.dtype) if isinstance(value, NUMBER_TYPES) else as_tensor(value, x.dtype)
-    )
+    values = convert(value, x.dtype) if is_literal(value) else as_tensor(value, x.dtype)
     view, indices = _subscript(x, key)
     if not indices:
         values = _spread(values, view.shape)

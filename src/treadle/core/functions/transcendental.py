@@ -55,12 +55,11 @@ def log10(input: Tensor) -> Tensor:
     return _logarithm(as_floating(input), base=10)
 
 
-@custom_gradient(
-    lambda result, x, y: [
-        lambda grad: grad / (1 + exp(y - x)),
-        lambda grad: grad / (1 + exp(x - y)),
-    ]
-)
+def _logaddexp_vjp(result: Tensor, x: Tensor, y: Tensor) -> p.Pullbacks:
+    return [lambda grad: grad * sigmoid(x - y), lambda grad: grad * sigmoid(y - x)]
+
+
+@custom_gradient(_logaddexp_vjp)
 def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
     gap = (x - y).abs().where(x != y, 0)  # Equal infinities have no gap.
     return x.maximum(y) + log1p(exp(-gap))

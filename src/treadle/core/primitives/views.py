@@ -185,5 +185,5 @@ class Concatenate(Primitive):
         for part in parts:
             ranges[self.axis] = range(start, start + part.shape[self.axis])
             start += part.shape[self.axis]
-            pullbacks.append(lambda grad, own=Slice(tuple(ranges)): grad._apply(own))  # noqa: B008
+            pullbacks.append(lambda grad, own=Slice(tuple(ranges)): grad._apply(own))
         return pullbacks
