@@ -6,6 +6,7 @@ changes agree with PyTorch's. The ratio is the fastest peer's median time over t
 """
 
 import argparse
+import os
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -73,6 +74,8 @@ def check(options: argparse.Namespace) -> None:
 
 
 def run(names: list[str], settings: Settings) -> Report:
+    if (load := os.getloadavg()[0]) > machine.usable_cores() / 2:
+        print(f"warning: the load average is {load:.1f}, so times may be wrong", file=sys.stderr)
     if settings.threads < machine.usable_cores():
         machine.keep_to_cores(settings.threads)
     report = Report(

@@ -23,7 +23,7 @@ LOSS_TOLERANCE = 1e-4
 # whose gradient is nearly zero. Changes are therefore compared by their norm.
 CHANGE_TOLERANCE = 0.02
 
-# Settings that would slow one library or another, or give one a warm cache.
+# Settings that would slow or restrict one library, or give it a warm cache.
 UNSET = (
     "OPENBLAS_CORETYPE",
     "OPENBLAS_L2_SIZE",
@@ -40,7 +40,8 @@ ONLY_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    # XLA's YNNPACK kernels use AVX-512 whatever the limit, so they have to be switched off.
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2 --xla_cpu_experimental_ynn_fusion_type=",
 }
 
 

@@ -35,7 +35,8 @@ class Gpt(Workload):
             def __init__(self) -> None:
                 super().__init__()
                 self.attention_norm = nn.LayerNorm(width)
-                self.query_key_value = nn.Linear(width, 3 * width)
+                # A bias on the keys has no gradient, so Adam would move it by rounding noise.
+                self.query_key_value = nn.Linear(width, 3 * width, bias=False)
                 self.projection = nn.Linear(width, width)
                 self.perceptron_norm = nn.LayerNorm(width)
                 self.perceptron = perceptron(torch, [width, 4 * width, width], "GELU")

@@ -73,11 +73,11 @@ def pinn_loss(workload: Pinn, weights: Weights, x: Array, t: Array) -> Array:
     def solution(x: Array, t: Array) -> Array:
         return perceptron(weights, "", "Tanh", jnp.concatenate([x, t], axis=1))
 
-    def with_slope(function: Callable, at: Array) -> tuple:
-        return jax.jvp(function, (at,), (jnp.ones_like(at),))
+    def with_slopes(x: Array) -> tuple[Array, ...]:
+        u, pullback = jax.vjp(solution, x, t)
+        return u, *pullback(jnp.ones_like(u))
 
-    (u, u_x), (_, u_xx) = with_slope(lambda x: with_slope(lambda x: solution(x, t), x), x)
-    _, u_t = with_slope(lambda t: solution(x, t), t)
+    (u, u_x, u_t), (_, u_xx, _) = jax.jvp(with_slopes, (x,), (jnp.ones_like(x),))
     return ((u_t + u * u_x - VISCOSITY * u_xx) ** 2).mean()
 
 
@@ -132,7 +132,7 @@ def gpt_loss(workload: Gpt, weights: Weights, text: Array, following: Array) -> 
     for index in range(workload.depth):
         block = f"blocks.{index}"
         normed = layer_norm(weights, f"{block}.attention_norm", x)
-        mixed = attention(linear(weights, f"{block}.query_key_value", normed))
+        mixed = attention(normed @ weights[f"{block}.query_key_value.weight"])
         x += linear(weights, f"{block}.projection", mixed)
         normed = layer_norm(weights, f"{block}.perceptron_norm", x)
         x += perceptron(weights, f"{block}.perceptron.", "GELU", normed)
