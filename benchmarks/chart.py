@@ -22,6 +22,7 @@ def draw(report: Report, path: Path) -> None:
 
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(8.5, 1 + 0.46 * len(results)), layout="constrained")
+        figure.get_layout_engine().set(w_pad=0.15, h_pad=0.12)
         axes = figure.subplots()
 
         def label(text: str, x: float, y: float, gap: float = 5, **style: object) -> None:
@@ -34,13 +35,13 @@ def draw(report: Report, path: Path) -> None:
             axes.barh(row - 0.16, result.ratio, height=0.44, color=OURS)
             axes.barh(row + 0.24, 1, height=0.26, color=PEER)
             label(f"{result.ratio:.1f}x", result.ratio, row - 0.16, color=OURS, weight="bold")
-            label(duration(ours.step), result.ratio, row - 0.16, gap=42, size=9)
+            label(f"treadle, {duration(ours.step)}", result.ratio, row - 0.16, gap=42, size=9)
             peer_time = f"{LABELS[result.fastest_peer]}, {duration(peer.step)}"
             label(peer_time, 1, row + 0.26, color=FAINT, size=8)
 
         axes.set_yticks(range(len(results)), [result.name for result in results], color=INK)
         axes.set(
-            xticks=[], xlim=(0, 1.22 * max(results[0].ratio, 1)), ylim=(len(results) - 0.4, -0.7)
+            xticks=[], xlim=(0, 1.35 * max(results[0].ratio, 1)), ylim=(len(results) - 0.4, -0.7)
         )
         axes.tick_params(length=0, pad=8)
         axes.spines[:].set_visible(False)

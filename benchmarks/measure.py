@@ -32,6 +32,7 @@ UNSET = (
     "MKL_NUM_THREADS",
     "JAX_COMPILATION_CACHE_DIR",
     "TREADLE_TARGET",
+    "PYTHONDONTWRITEBYTECODE",  # Installed libraries have bytecode, and a checkout would not.
 )
 ONLY_AVX2 = {
     "TREADLE_TARGET": "avx2",
