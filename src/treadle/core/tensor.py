@@ -167,7 +167,10 @@ class Tensor(TensorState):
         return self._data.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (views.select(self, 0, index) for index in range(len(self)))
+        positions = range(len(self))
+        if needs_grad(self):
+            return iter(self.unbind())  # Its gradient is cheaper than that of row after row.
+        return (views.select(self, 0, index) for index in positions)
 
     def __contains__(self, element: Any) -> builtins.bool:
         return bool(comparison.eq(self, element).any())

@@ -1,0 +1,10 @@
+"""The device-neutral way to ask for a GPU. The answers lead programs to the CPU."""
+
+from treadle.core.devices import Device
+from treadle.cuda import device_count, is_available, synchronize
+
+__all__ = ["current_accelerator", "device_count", "is_available", "synchronize"]
+
+
+def current_accelerator(check_available: bool = False) -> Device | None:
+    return None
