@@ -1,4 +1,8 @@
-"""The norms of `torch.linalg`. Factorisations and solvers are not provided."""
+"""Norms, Cholesky factors and triangular solves, under the names of `torch.linalg`.
+
+The last two loop over rows in tensor ops. So they differentiate and compile like any composite,
+and suit the small matrices of a covariance.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +10,33 @@ import math
 from collections.abc import Sequence
 
 from treadle.core.dtypes import DType
-from treadle.core.functions.arguments import Dims, describe, numpy_keywords, wrap_axes
+from treadle.core.functions.arguments import (
+    Dims,
+    check_floating,
+    check_same_dtype,
+    describe,
+    numpy_keywords,
+    wrap_axes,
+)
+from treadle.core.functions.checks import require
 from treadle.core.functions.contractions import matmul
+from treadle.core.functions.joining import cat
 from treadle.core.functions.reductions import finish, vector_norm
 from treadle.core.tensor import Tensor
 
-__all__ = ["matmul", "matrix_norm", "norm", "vector_norm"]
+__all__ = [
+    "LinAlgError",
+    "cholesky",
+    "matmul",
+    "matrix_norm",
+    "norm",
+    "solve_triangular",
+    "vector_norm",
+]
+
+
+class LinAlgError(RuntimeError):
+    """A matrix has no factorisation of the kind that was asked for."""
 
 
 def matrix_norm(
@@ -49,3 +74,50 @@ def norm(
     if ord is not None and (isinstance(ord, str) or len(axes) > 1):
         return matrix_norm(A, ord, axes, keepdim, dtype=dtype)
     return vector_norm(A, 2 if ord is None else ord, axes, keepdim, dtype=dtype)
+
+
+def _check_square(name: str, matrices: Tensor) -> None:
+    check_floating(name, matrices)
+    if matrices.ndim < 2 or matrices.shape[-1] != matrices.shape[-2]:
+        raise RuntimeError(f"{name}: expected square matrices, got {describe(matrices)}")
+
+
+def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
+    """The triangular `L` with `L @ L.mT == A`. It reads one triangle of `A`."""
+    _check_square("cholesky", A)
+    if upper:
+        return cholesky(A.mT).mT.contiguous()
+    # The values of the lower triangle, with the symmetric gradient that PyTorch gives.
+    read = A.detach().tril() + A.detach().tril(-1).mT
+    change = (A - A.detach()).where(A.isfinite(), 0)
+    symmetric = read + (change + change.mT) / 2
+    factor = symmetric[..., :0]
+    for j in range(A.shape[-1]):
+        column = symmetric[..., j : j + 1] - factor @ factor[..., j, :, None]
+        pivot = column[..., j : j + 1, :]
+        require(pivot > 0, LinAlgError, "cholesky: the input is not positive-definite")
+        factor = cat([factor, (column / pivot.sqrt()).tril(-j)], -1)
+    return factor
+
+
+def solve_triangular(
+    A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor:
+    """The `X` with `A @ X == B`, or with `X @ A == B` if not `left`."""
+    _check_square("solve_triangular", A)
+    check_same_dtype("solve_triangular", A, B)
+    if B.ndim < 2 or B.shape[-2 if left else -1] != A.shape[-1]:
+        raise RuntimeError(f"solve_triangular: {describe(B)} does not fit {describe(A)}")
+    if not left:
+        transposed = solve_triangular(A.mT, B.mT, upper=not upper, unitriangular=unitriangular)
+        return transposed.mT.contiguous()
+    if upper:  # Reversing the rows and columns makes it lower.
+        lower = A.flip(-2, -1)
+        return solve_triangular(lower, B.flip(-2), upper=False, unitriangular=unitriangular).flip(
+            -2
+        )
+    solved = A[..., :0, :] @ B  # No rows yet, for each pair of matrices.
+    for i in range(A.shape[-1]):
+        row = B[..., i : i + 1, :] - A[..., i : i + 1, :i] @ solved
+        solved = cat([solved, row if unitriangular else row / A[..., i, i, None, None]], -2)
+    return solved

@@ -30,6 +30,7 @@ ALONG_AXES = """
     kthvalue linalg.vector_norm log_softmax logsumexp max mean median min nanmean nansum norm prod
     searchsorted softmax sort std sum sum_to_size topk var
     addmm baddbmm bmm dot einsum matmul mm mv outer tensordot
+    linalg.cholesky linalg.solve_triangular
 """.split()
 
 REARRANGING = """
@@ -55,7 +56,8 @@ TRACEABLE = ELEMENTWISE + ALONG_AXES + REARRANGING + CREATING
 # PyTorch leaves the order of equal values unspecified, and the type of a sum over nothing varies.
 FLOATS_ONLY = {"argsort", "kthvalue", "sort", "sum_to_size", "topk"}
 
-REPETITIVE = {"linspace", "logspace", "searchsorted", "unique"}  # Hundreds of samples each.
+# These have hundreds of samples each.
+REPETITIVE = {"linspace", "logspace", "searchsorted", "unique", "linalg.solve_triangular"}
 
 REFUSALS = {
     "norm": 2,  # The nuclear norm.
