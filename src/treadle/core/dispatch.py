@@ -64,15 +64,23 @@ def record(
 
 def needs_grad(tensor: Tensor) -> bool:
     """Whether gradients flow to `tensor`. This also brings a view's `_grad_fn` up to date."""
-    base = tensor._base
-    if base is not None and tensor._storage.written_at > tensor._viewed_at:
-        fresh = base
-        with enable_grad():
-            for view in tensor._path[len(base._path) :]:
-                fresh = apply(view, fresh)
-        adopt_history(tensor, fresh)
+    if tensor._base is not None and tensor._storage.written_at > tensor._viewed_at:
+        fresh = base = base_of(tensor)
+        if base is not tensor:
+            with enable_grad():
+                for view in tensor._path[len(base._path) :]:
+                    fresh = apply(view, fresh)
+            adopt_history(tensor, fresh)
         tensor._viewed_at = tick()
     return tensor._requires_grad
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor whose history a write to this one changes. A base may have moved elsewhere."""
+    base = tensor
+    while base._base is not None and base._base._storage is tensor._storage:
+        base = base._base
+    return base
 
 
 def adopt_history(tensor: Tensor, source: Tensor) -> None:

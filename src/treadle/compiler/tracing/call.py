@@ -1,0 +1,139 @@
+"""Writes the part of a call function that follows its guards: addresses, native code, journal."""
+
+from __future__ import annotations
+
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.compiler.graph import Node
+from treadle.compiler.tracing import aliasing
+from treadle.compiler.tracing.native import POINTERS, Native, address, extract, packed
+from treadle.compiler.tracing.results import Results
+from treadle.compiler.tracing.script import indented
+from treadle.compiler.tracing.tracer import Tracer
+from treadle.core.primitives import Constant
+from treadle.core.state import tick
+
+
+class Call:
+    """The graph of a trace. `closing` are the last statements of its call function."""
+
+    def __init__(self, tracer: Tracer, results: Results, closing: Sequence[str]) -> None:
+        self._tracer = tracer
+        self._script = tracer.script
+        self._results = results
+        self._closing = closing
+        stores = {node: m.current for node, m in tracer.memories.items() if m.is_written}
+        stores |= {node: value for node, (_, _, value) in results.buffers.items()}
+        # Ctrl-C raises wherever Python happens to be. This flag says whether the step took place.
+        self._flag = None
+        if stores or results.journal:
+            raised = Node(Constant(np.ones((), np.int64)))
+            self._flag = tracer.input(raised.type)
+            stores[self._flag] = raised
+        self.graph, self._inputs = extract(list(results.outputs.values()), stores, tracer.checks)
+        self.memories = [tracer.memories[node] for node in self._inputs if node in tracer.memories]
+
+    def arrays(self) -> list[np.ndarray]:
+        """The graph's inputs, as they were when it was traced."""
+        memories, scalars = self._tracer.memories, self._tracer.scalars
+        return [
+            packed(memories[node].array)
+            if node in memories
+            else np.full(node.shape, scalars[node][1] if node in scalars else 0, node.dtype)
+            for node in self._inputs
+        ]
+
+    def function(self, native: Native) -> Callable[..., Any]:
+        constant = self._script.constant
+        aliasing.guard_apart(self._script, self.memories)
+        self._fixed: dict[int, int] = {}  # The addresses that stay, by position.
+        self._addresses = constant(memoryview(native.program.addresses).cast("B").cast("q"))
+        self._setting_up: list[str] = []
+        self._committing: list[str] = []
+        self._point_at_memories()
+        self._point_at_floats()
+        self._point_at_buffers()
+        self._setting_up += self._results.making
+        for position, name in enumerate(self._results.outputs, len(self._inputs)):
+            self._point_at(position, name)
+        body = [
+            f"if {constant(native)}.tenant is not {constant(self._fixed)}:",
+            f"    {constant(native)}.admit({constant(self._fixed)})",
+            *self._setting_up,
+            *self._running(f"{constant(native.program.run)}()"),
+        ]
+        lock = constant(native.lock)
+        return self._script.function([f"with {lock}:", *indented(body), *self._closing])
+
+    def _running(self, run: str) -> list[str]:
+        """Committing makes no calls, and Python handles signals only at calls and in loops."""
+        if self._flag is None:
+            return [run]
+        array = np.zeros(1, np.int64)
+        self._fixed[self._inputs.index(self._flag)] = address(array)
+        flag = f"{self._script.constant(array.data)}[0]"
+        committing = [*self._committing, *self._results.journal]
+        return [
+            f"{flag} = 0",
+            f"now = {self._script.constant(tick)}()",
+            "try:",
+            f"    {run}",
+            "finally:",
+            f"    if {flag}:",
+            *indented(indented(committing or ["pass"])),
+        ]
+
+    def _point_at(self, position: int, array: str) -> None:
+        found = f"{self._script.constant(POINTERS)}[id({array}) >> 3]"
+        self._setting_up.append(f"{self._addresses}[{position}] = {found}")
+
+    def _point_at_memories(self) -> None:
+        script = self._script
+        for position, node in enumerate(self._inputs):
+            if (memory := self._tracer.memories.get(node)) is None:
+                continue
+            if memory.is_written:
+                if memory.owner is not None:
+                    script.guard(f"{memory.source}.flags.writeable", f"the flags of {memory.label}")
+                storages = filter(None, memory.storages.values())
+                self._committing += [f"{storage}.written_at = now" for storage in storages]
+            if not (memory.array.flags.c_contiguous and memory.array.flags.aligned):
+                copy = script.new_name("p")
+                self._setting_up.append(f"{copy} = {script.constant(packed)}({memory.source})")
+                self._point_at(position, copy)
+                if memory.is_written:
+                    self._committing.append(f"{memory.source}[...] = {copy}")
+            elif memory.owner is None:
+                self._fixed[position] = address(memory.array)
+            else:
+                found = aliasing.address_of(script, memory.source)
+                self._setting_up.append(f"{self._addresses}[{position}] = {found}")
+
+    def _point_at_floats(self) -> None:
+        scalars, constant = self._tracer.scalars, self._script.constant
+        variables = {i: scalars[node][0] for i, node in enumerate(self._inputs) if node in scalars}
+        if variables:
+            block = np.zeros(len(variables))
+            self._fixed |= {position: address(block[i:]) for i, position in enumerate(variables)}
+            pack = constant(struct.Struct(f"{len(block)}d").pack_into)
+            self._setting_up.append(
+                f"{pack}({constant(block.data)}, 0, {', '.join(variables.values())})"
+            )
+
+    def _point_at_buffers(self) -> None:
+        constant = self._script.constant
+        fixed = constant(self._fixed)
+        for position, node in enumerate(self._inputs):
+            if node in self._results.buffers:
+                buffer, owner, _ = self._results.buffers[node]
+                name = constant(buffer)
+                self._setting_up += [
+                    f"if {buffer.is_taken(name, owner, constant(sys.getrefcount))}:",
+                    f"    {fixed}[{position}] = {name}.renew()",
+                    f"    {self._addresses}[{position}] = {fixed}[{position}]",
+                ]

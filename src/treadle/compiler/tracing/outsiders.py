@@ -1,0 +1,176 @@
+"""Tensors that existed before the trace: those the function reached, and those passed to it.
+
+A tensor that was reached is *captured*: the function sees the tensor itself, and each call uses its
+memory. One that was passed gets a *stand-in*, since the next call brings another.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle.compiler.tracing.records import Fields
+from treadle.compiler.tracing.tracer import Tracer
+from treadle.core.dispatch import needs_grad
+from treadle.core.joint import Joint
+from treadle.core.primitives import Reshape
+from treadle.core.source import user_line
+from treadle.core.state import Backward, Storage, is_tensor
+
+if TYPE_CHECKING:
+    from treadle.compiler.tracing.watch import Watch
+    from treadle.core.tensor import Tensor
+
+HISTORY_FIELDS = ("_grad_fn", "_requires_grad", "_base", "_viewed_at")
+MEMORY_FIELDS = ("_data", "_storage", "_path")
+_FIELDS = (*HISTORY_FIELDS, *MEMORY_FIELDS, "_grad", "_hooks")
+
+
+@dataclass
+class Lessons:
+    """What earlier attempts at one trace have found out."""
+
+    pinned: dict[int, object] = field(default_factory=dict)  # Arguments that must be captured.
+    follows_history: bool = False  # Whether a backward pass leads into a history from outside.
+
+
+class Retry(BaseException):
+    """Abandons an attempt at tracing. No `except Exception` of the user's may catch it."""
+
+
+class Boundary(Backward):
+    """Stands for a history made outside, which differs from call to call."""
+
+    __slots__ = ("lessons", "source")
+
+    def __init__(self, tensor: Tensor, source: str, lessons: Lessons) -> None:
+        self.lessons: Lessons | None = lessons  # None once the function has returned.
+        self.source = source
+        assert tensor._grad_fn is not None
+        super().__init__(tensor._grad_fn.operation, tensor._data, [], ())
+
+    @property
+    def edges(self) -> list[Backward | Tensor]:
+        if self.lessons is None:
+            return []
+        self.lessons.follows_history = True
+        raise Retry
+
+    @edges.setter
+    def edges(self, edges: object) -> None:
+        pass
+
+
+class Outsiders:
+    def __init__(self, watch: Watch, tracer: Tracer, lessons: Lessons) -> None:
+        self.records: dict[int, Fields] = {}  # By the `id` of the tensor that the function sees.
+        self.bases: dict[Storage, tuple[str, Tensor]] = {}  # Each stand-in, after its source.
+        self.storages: set[Storage] = set()  # Those of the captured tensors.
+        self.boundaries: list[Boundary] = []
+        self._watch = watch
+        self._tracer = tracer
+        self._script = tracer.script
+        self._lessons = lessons
+
+    def capture(self, tensor: Tensor, label: str, line: str) -> None:
+        if not isinstance(tensor._data, np.ndarray):
+            return  # It escaped from another trace, and raises if it is used.
+        script, source = self._script, self._script.constant(tensor)
+        script.guard(f"{source}._data is {script.constant(tensor._data)}", f"{label}.data")
+        self.storages.add(tensor._storage)
+        self._guard_history(tensor, source, label, may_be_view=tensor._base is not None)
+        record = self._record(tensor, source, label, line)
+        self._watch.reach(tensor._base, label, line)
+        if tensor._grad_fn is None:
+            if tensor._requires_grad:
+                self._watch.guard(record, "_hooks", line)
+        elif self._lessons.follows_history:
+            self._follow(tensor._grad_fn, label, line)
+        elif tensor._base is not None:
+            record.substitute("_viewed_at", -1)  # Its history is derived anew, within the trace.
+        else:
+            record.substitute("_grad_fn", self._boundary(tensor, source))
+
+    def can_stand_in(self, tensor: Tensor) -> bool:
+        if needs_grad(tensor) and tensor._grad_fn is not None and self._lessons.follows_history:
+            return False
+        return not tensor._hooks and all(name in _FIELDS or name[0] == "_" for name in vars(tensor))
+
+    def stand_in(self, owner: Tensor | np.ndarray, source: str, label: str, line: str) -> Tensor:
+        script = self._script
+        array = np.asarray(owner._data if is_tensor(owner) else owner)
+        data = script.variable(f"{source}._data") if is_tensor(owner) else source
+        for aspect in ("shape", "dtype", "strides"):
+            expected = script.constant(getattr(array, aspect))
+            found = f"{data}.{aspect}"
+            quick = f"{found} is {expected} or " if aspect == "dtype" else ""
+            script.guard(f"{quick}{found} == {expected}", f"the {aspect} of {label}")
+        storage = f"{source}._storage" if is_tensor(owner) else None
+        stand_in = self._tracer.argument(owner, array, data, storage, label)
+        if not array.flags.c_contiguous:  # Only views are checked for overlap when written to.
+            stand_in._path = (Reshape(array.shape),)
+        self.bases[stand_in._storage] = source, stand_in
+        if not is_tensor(owner):
+            script.guard(f"{data}.flags.aligned is {array.flags.aligned}", f"the layout of {label}")
+            return stand_in
+        stand_in.__class__ = type(owner)
+        self._guard_history(owner, source, label, may_be_view=True)
+        stand_in._requires_grad, stand_in._grad = owner._requires_grad, owner._grad
+        if owner._grad_fn is not None:
+            stand_in._grad_fn = self._boundary(owner, source)
+        elif owner._requires_grad:
+            script.guard(f"not {source}._hooks", f"the hooks of {label}")
+        self._record(stand_in, source, label, line)
+        return stand_in
+
+    def on_grad(self, tensor: Tensor, is_assigned: bool) -> None:
+        """A gradient is new with each call, so one that is read is like an argument."""
+        line = user_line()
+        with self._watch.interception.paused():
+            if isinstance(tensor._data, np.ndarray) and tensor._storage not in self.storages:
+                self._watch.reach(tensor, "a tensor", line)  # Something opaque holds it.
+                self._watch.settle()
+            if (record := self.records.get(id(tensor))) is None:
+                return
+            if is_assigned:
+                record.assigned["_grad"] = line
+            else:
+                self._watch.guard(record, "_grad", line, varies=True)
+                self._watch.settle()
+
+    def _record(self, tensor: Tensor, source: str, label: str, line: str) -> Fields:
+        record = self.records[id(tensor)] = Fields(tensor, source, label, line, _FIELDS)
+        return self._watch.add(record)
+
+    def _guard_history(self, tensor: Tensor, source: str, label: str, may_be_view: bool) -> None:
+        if tensor._data.dtype.kind != "f":
+            return
+        script = self._script
+        found = f"{script.constant(needs_grad)}({source})"
+        if not may_be_view:
+            found = f"{source}._requires_grad"
+        script.guard(f"{found} is {needs_grad(tensor)}", f"{label}.requires_grad")
+        if tensor._requires_grad:
+            is_leaf = tensor._grad_fn is None
+            script.guard(
+                f"{source}._grad_fn is {'' if is_leaf else 'not '}None", f"{label}.grad_fn"
+            )
+
+    def _boundary(self, tensor: Tensor, source: str) -> Boundary:
+        self.boundaries.append(Boundary(tensor, source, self._lessons))
+        return self.boundaries[-1]
+
+    def _follow(self, start: Backward, label: str, line: str) -> None:
+        """Records a real history, whose saved tensors the traced backward pass will free."""
+        pending: list[Any] = [start]
+        while pending:
+            edge = pending.pop()
+            if not isinstance(edge, Backward):
+                self._watch.reach(edge, f"a leaf behind {label}", line)
+            elif id(edge) not in self._watch.reached:
+                self._watch.reached[id(edge)] = edge
+                fields = ("pullbacks", "pullback") if isinstance(edge, Joint) else ("pullbacks",)
+                self._watch.add(Fields(edge, self._script.constant(edge), label, line, fields))
+                pending += edge.edges

@@ -1,0 +1,253 @@
+"""What leaves a trace: the returned value, and the journal of assignments to Python objects.
+
+Each becomes an expression of the call function that builds the same structure afresh, around real
+tensors on the native code's outputs.
+"""
+
+from __future__ import annotations
+
+import copy
+import enum
+import types
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle.compiler.graph import Node
+from treadle.compiler.tracing.floats import TracedFloat
+from treadle.compiler.tracing.native import address, allocator
+from treadle.compiler.tracing.outsiders import HISTORY_FIELDS, MEMORY_FIELDS
+from treadle.compiler.tracing.records import MISSING, Items, Record
+from treadle.compiler.tracing.tracer import Tracer, unreplayable
+from treadle.compiler.tracing.watch import PLAIN, Watch
+from treadle.core.dispatch import needs_grad
+from treadle.core.memory import CACHE_LINE
+from treadle.core.primitives import Cast, TensorType, View
+from treadle.core.state import Storage, TensorState, is_tensor, wrap
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+_KEPT = (*PLAIN, enum.Enum, type, types.FunctionType, types.ModuleType, types.BuiltinFunctionType)
+
+
+class GradientBuffer:
+    """The tensor that a call leaves in one `.grad`. The next reuses it, unless others hold it."""
+
+    __slots__ = ("array", "tensor", "type")
+
+    # An idle buffer's references: our own, and that of `getrefcount`. The array also has its
+    # tensor's and its storage's.
+    TENSOR_REFERENCES, ARRAY_REFERENCES = 2, 4
+
+    def __init__(self, type: TensorType) -> None:
+        self.type = type
+        self.tensor: Any = None
+        self.array: Any = None
+
+    def renew(self) -> int:
+        block = np.empty(self.type.size * self.type.dtype.itemsize + CACHE_LINE, np.uint8)
+        # NumPy makes a view hold the last array beneath it. Over a memoryview, that is this one.
+        memory = np.frombuffer(
+            block.data, self.type.dtype, self.type.size, -address(block) % CACHE_LINE
+        )
+        memory.shape = self.type.shape
+        self.array, self.tensor = memory, wrap(memory)
+        return address(memory)
+
+    def is_taken(self, name: str, owner: str, references: str) -> str:
+        """A condition of the call function, which knows this buffer as `name`."""
+        tensor, array = f"{name}.tensor", f"{name}.array"
+        return (
+            f"{references}({tensor}) - ({owner}._grad is {tensor}) != {self.TENSOR_REFERENCES} "
+            f"or {references}({array}) != {self.ARRAY_REFERENCES} "
+            f"or {tensor}._data is not {array} or {tensor}._requires_grad"
+        )
+
+
+class Results:
+    def __init__(self, watch: Watch, tracer: Tracer) -> None:
+        self.tensors: dict[int, tuple[Tensor, str]] = {}  # Those to be made, with their names.
+        self.outputs: dict[str, Node] = {}  # By the name of the array that receives each.
+        self.buffers: dict[Node, tuple[GradientBuffer, str, Node]] = {}  # By input: owner, value.
+        self.making: list[str] = []  # Statements that make the tensors, and then the structures.
+        self.journal: list[str] = []
+        self.rewritten: list[tuple[Tensor, str]] = []  # Outside tensors with a new history.
+        self.views: list[tuple[str, str]] = []  # Results whose history follows their base's.
+        self.keeps_memory = False  # Whether it holds memory that tracing made, good for one call.
+        self._watch = watch
+        self._tracer = tracer
+        self._script = tracer.script
+        self._names = {id(bound.stand_in): bound.source for bound in watch.arguments.bound.values()}
+        self._alive: list[object] = []  # So that no `id` among the names is used again.
+        self._structures: list[str] = []
+        self._gradient_of: dict[int, str] = {}
+
+    def expression(self, value: Any) -> str:
+        if type(value) is TracedFloat:
+            return value.variable
+        if isinstance(value, _KEPT) or id(value) in self._watch.reached:
+            return self._script.constant(value)
+        if id(value) not in self._names:
+            self._alive.append(value)
+            self._names[id(value)] = ""
+            name = self._script.new_name("r")
+            if is_tensor(value):
+                needs_grad(value)
+                self.tensors[id(value)] = value, name
+                self._names[id(value)] = name
+                self._copy_fields(value, name)
+            else:
+                self._structures.append(f"{name} = {self._structure(value)}")
+                self._names[id(value)] = name
+        if not self._names[id(value)]:
+            what = f"the making of a {type(value).__name__} that contains itself"
+            raise unreplayable(what, "", "return the tensors in it instead")
+        return self._names[id(value)]
+
+    def _structure(self, value: Any) -> str:
+        constant, listed = self._script.constant, self._listed
+        if type(value) in (tuple, list):
+            return f"({listed(value)})" if type(value) is tuple else f"[{listed(value)}]"
+        if type(value) is dict:
+            items = (f"{self.expression(key)}: {self.expression(x)}" for key, x in value.items())
+            return f"{{{', '.join(items)}}}"
+        if isinstance(value, np.ndarray):
+            return f"{constant(value.copy())}.copy()"
+        try:
+            recipe = value.__reduce_ex__(4)
+        except TypeError:  # It cannot be copied, so it is not ours to make.
+            recipe = ""
+        if isinstance(recipe, str):
+            return constant(value)
+        parts = [*recipe[:3], *(items and list(items) for items in recipe[3:5])]
+        return f"{constant(copy.copy)}({constant(_Recipe)}(({listed(parts)})))"
+
+    def _listed(self, values: Iterable[object]) -> str:
+        return "".join(f"{self.expression(value)}, " for value in values)
+
+    def _copy_fields(self, tensor: Tensor, name: str) -> None:
+        """All but the values and the history."""
+        fields = {key: x for key, x in vars(tensor).items() if not hasattr(TensorState, key)}
+        if tensor._grad is not None:
+            fields["_grad"] = tensor._grad
+        if tensor._grad_fn is None and tensor._requires_grad:
+            fields["_requires_grad"] = True
+        if type(tensor) is not TensorState._concrete:
+            fields["__class__"] = type(tensor)
+        for key, value in fields.items():
+            found = self.expression(value)
+            self._structures.append(f"setattr({name}, {self._script.constant(key)}, {found})")
+
+    # The journal.
+
+    def replay(self, record: Record, changes: dict[Any, Any]) -> None:
+        script = self._script
+        if isinstance(record, Items) and (
+            len(record.owner) != len(record.before) or not isinstance(record.owner, list)
+        ):
+            remedy = "return the value, and add it outside the function"
+            raise unreplayable(f"adding to or removing from {record.label}", record.line, remedy)
+        if id(record.owner) in self._watch.outsiders.records:
+            changes = self._tensor_changes(record, changes)
+        for key, value in changes.items():
+            place = record.place(script, key)
+            if value is MISSING:
+                script.guard(f"not ({record.absence(script, key)})", record.name(key))
+                self.journal.append(f"del {place}")
+            else:
+                self.journal.append(f"{place} = {self.expression(value)}")
+
+    def _tensor_changes(self, record: Record, changes: dict[Any, Any]) -> dict[Any, Any]:
+        tensor = record.owner
+        if any(key in changes for key in MEMORY_FIELDS):
+            what = f"moving {record.label} to other memory"
+            raise unreplayable(what, record.line, "write to it with copy_(), or use a new name")
+        if id(tensor) in self._watch.reached:
+            self._gradient_of[id(changes.get("_grad"))] = record.source
+        if tensor._grad_fn is None and "_viewed_at" not in changes:
+            return changes
+        if "_grad_fn" in changes and tensor._base is None:
+            self.rewritten.append((tensor, record.source))
+        return {key: value for key, value in changes.items() if key not in HISTORY_FIELDS}
+
+    # Tensors, once all are known.
+
+    def finish(self) -> None:
+        sharing: dict[Storage, list[tuple[Tensor, str]]] = defaultdict(list)
+        for tensor, name in self.tensors.values():
+            sharing[tensor._storage].append((tensor, name))
+            if tensor._base is not None and (base := self.name_of(tensor._base)):
+                self.views.append((name, base))
+        for storage, tensors in sharing.items():
+            if len(tensors) == 1 and self._tracer.memory(storage) is None:
+                self._make_alone(*tensors[0])
+                continue
+            base, skipped = self._base(storage)
+            for tensor, name in tensors:
+                path = self._script.constant(tensor._path[skipped:])
+                self.making.append(f"{name} = {self._script.constant(view_of)}({base}, {path})")
+        self.making += self._structures
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        """The real tensor that corresponds to a traced one, if it is outside or leaves."""
+        record = self._watch.outsiders.records.get(id(tensor))
+        return record.source if record else self._names.get(id(tensor))
+
+    def output(self, node: Node) -> str:
+        """An expression for a new tensor that will hold the node's values."""
+        script, name = self._script, self._script.new_name("o")
+        self.outputs[name] = node if node.operands else Node(Cast(node.dtype), (node,))
+        arguments = f"{script.constant(node.shape)}, {script.constant(node.dtype)}"
+        self.making.append(f"{name} = {script.constant(allocator(node.type))}({arguments})")
+        return f"{script.constant(wrap)}({name})"
+
+    def _make_alone(self, tensor: Tensor, name: str) -> None:
+        node = self._tracer.node(tensor)
+        is_plain = not tensor._requires_grad and tensor._grad is None and not tensor._hooks
+        if id(tensor) in self._gradient_of and is_plain:
+            # It is stored to, and is no output, so that a call that fails leaves it alone.
+            buffer = GradientBuffer(node.type)
+            self.buffers[self._tracer.input(node.type)] = (
+                buffer,
+                self._gradient_of[id(tensor)],
+                node,
+            )
+            self.making.append(f"{name} = {self._script.constant(buffer)}.tensor")
+        else:
+            made = self.output(node)
+            self.making.append(f"{name} = {made}")
+
+    def _base(self, storage: Storage) -> tuple[str, int]:
+        """A real tensor for a storage, and how many of the views in a path it already stands for."""
+        script, outsiders = self._script, self._watch.outsiders
+        if storage in outsiders.bases:
+            source, stand_in = outsiders.bases[storage]
+            is_array = id(stand_in) not in outsiders.records
+            return f"{script.constant(wrap)}({source})" if is_array else source, len(stand_in._path)
+        root = wrap(storage.root, storage)
+        if isinstance(storage.root, np.ndarray):
+            self.keeps_memory |= storage not in outsiders.storages
+            return script.constant(root), 0
+        name, made = script.new_name("r"), self.output(self._tracer.node(root))
+        self.making.append(f"{name} = {made}")
+        return name, 0
+
+
+def view_of(base: Tensor, path: tuple[View, ...]) -> Tensor:
+    data = base._data
+    for view in path:
+        data = view.evaluate(data)
+    return wrap(data, base._storage, base._path + path)
+
+
+class _Recipe:
+    """Lets `copy.copy` build an object from the parts that `__reduce_ex__` took it into."""
+
+    def __init__(self, parts: tuple[Any, ...]) -> None:
+        self.parts = parts
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return self.parts

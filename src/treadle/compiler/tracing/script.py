@@ -1,0 +1,121 @@
+"""The source of a trace's call function, written while the user's function runs.
+
+A compiled step can take less time than a loop over its guards would. So all the Python work of a
+call is one flat function. Every object, key and message in it is a name bound in its globals:
+none of the user's text becomes source.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MAX_GUARDS = 100_000
+
+
+class Miss(NamedTuple):
+    """What a call function returns, having changed nothing, when a guard fails."""
+
+    cause: str
+
+
+class Script:
+    def __init__(self) -> None:
+        self.namespace: dict[str, Any] = {"Miss": Miss}
+        self.opening: list[str] = []  # Guards and the variables that they need, in order.
+        self.is_closed = False
+        self.source = ""
+        self._constants: dict[int, str] = {}
+        self._variables: dict[str, str] = {}
+        self._conditions: set[str] = set()
+        self._count = 0
+
+    def constant(self, value: object) -> str:
+        if value is None or value is True or value is False:
+            return repr(value)
+        if id(value) not in self._constants:
+            name = self._constants[id(value)] = self.new_name("c")
+            self.namespace[name] = value
+        return self._constants[id(value)]
+
+    def variable(self, expression: str) -> str:
+        """A name for the value that `expression` has before the call."""
+        if expression.isidentifier():
+            return expression
+        if expression not in self._variables:
+            name = self.new_name("v")
+            self._add(f"{name} = {expression}")
+            self._variables[expression] = name
+        return self._variables[expression]
+
+    def new_name(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def guard(self, condition: str, subject: str) -> None:
+        """Lets the trace run only if `condition` holds. `subject` is what changed, otherwise."""
+        if condition in self._conditions:
+            return
+        if len(self._conditions) >= MAX_GUARDS:
+            raise RuntimeError(
+                f"compile: the function reaches more than {MAX_GUARDS:,} Python values, such as "
+                f"{subject}; pass it only the ones that it needs, as arguments"
+            )
+        self._add(f"if not ({condition}): return {self.constant(Miss(f'{subject} changed'))}")
+        self._conditions.add(condition)
+
+    def guard_equal(self, expression: str, value: object, subject: str) -> None:
+        """Guards that `expression` is `value`, or is a plain value that no code can tell from it."""
+        condition = f"{expression} is {self.constant(value)}"
+        if isinstance(value, _BY_VALUE) and not isinstance(value, bool):
+            condition += f" or {self.constant(same)}({expression}, {self.constant(value)})"
+        self.guard(condition, subject)
+
+    def function(self, body: Iterable[str]) -> Callable[..., Any]:
+        """Compiles the guards followed by `body`, as a function of `args` and `kwargs`."""
+        self.is_closed = True
+        reshaped = self.constant(Miss("the structure of an argument or a container changed"))
+        lines = [
+            "try:",
+            *indented(self.opening),
+            "except Exception:",  # An item is gone, say. If that is an error, tracing will find it.
+            f"    return {reshaped}",
+            *body,
+        ]
+        self.source = "\n".join(["def call(args, kwargs):", *indented(lines)])
+        exec(compile(self.source, "<compiled call>", "exec"), self.namespace)
+        return self.namespace.pop("call")  # Left there, it would be in a reference cycle.
+
+    def _add(self, line: str) -> None:
+        if self.is_closed:
+            raise RuntimeError(
+                "a float that a compiled function was traced with is used outside that trace; "
+                "return the values that are needed from the function"
+            )
+        self.opening.append(line)
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+_BY_VALUE = (int, float, complex, str, bytes, tuple, range, slice, np.generic)
+
+
+def same(first: Any, second: Any) -> bool:
+    """Equality that tells 1 from 1.0 and 0.0 from -0.0, and is identity for anything mutable."""
+    if first is second:
+        return True
+    if type(first) is not type(second) or not isinstance(first, _BY_VALUE):
+        return False
+    if isinstance(first, tuple):
+        return len(first) == len(second) and all(map(same, first, second))
+    if isinstance(first, slice):
+        return same((first.start, first.stop, first.step), (second.start, second.stop, second.step))
+    if isinstance(first, float | np.floating):
+        is_equal = first == second or (math.isnan(first) and math.isnan(second))
+        return is_equal and math.copysign(1, first) == math.copysign(1, second)
+    return bool(first == second)

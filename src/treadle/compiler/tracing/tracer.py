@@ -1,0 +1,222 @@
+"""The executor that adds primitives to a graph.
+
+A tensor is a storage and a path of views. The tracer keeps the node that each storage holds now:
+reading a tensor replays its path on that node, and writing replaces the node. So the graph is
+pure. Every tensor born in the trace holds a node, and any other is outside memory: an input.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from treadle.compiler.graph import Input, Node, operands_first
+from treadle.compiler.tracing.script import Script
+from treadle.core.grad_mode import no_grad
+from treadle.core.mutation import put
+from treadle.core.primitives import Cast, Primitive, Require, TensorType
+from treadle.core.source import user_line
+from treadle.core.state import Storage, wrap
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+def unreplayable(what: str, line: str, remedy: str) -> RuntimeError:
+    where = f" at {line}" if line else ""
+    return RuntimeError(f"compile: cannot replay {what}{where}; {remedy}")
+
+
+class TracedNode(Node):
+    """A node that a tensor holds. If the tensor outlives its trace, NumPy gets an error from it."""
+
+    __slots__ = ()
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        made = f" at {self.source}" if self.source else ""
+        raise RuntimeError(
+            f"this tensor was made{made} while a compiled function was being traced, and escaped "
+            "from it without values; return it from the function, or assign it to an attribute"
+        )
+
+    __getitem__ = __setitem__ = __array__
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        self.__array__()
+
+
+@dataclass(eq=False)
+class Memory:
+    """An array outside the graph. `source` and `storages` are expressions of the call function."""
+
+    array: np.ndarray  # As it was when traced.
+    source: str
+    initial: Node
+    current: Node
+    owner: object = None  # The argument that brings it, unless it is the same for every call.
+    label: str = "a tensor"
+    storages: dict[Storage, str | None] = field(default_factory=dict)
+
+    @property
+    def is_written(self) -> bool:
+        return self.current is not self.initial
+
+
+class Tracer:
+    def __init__(self, script: Script) -> None:
+        self.script = script
+        self.checks: dict[Node, None] = {}
+        self.memories: dict[Node, Memory] = {}  # By their input.
+        self.scalars: dict[Node, tuple[str, float]] = {}  # Python floats: variable and value.
+        self.on_grad: Callable[[Tensor, bool], None] | None = None  # Told if `.grad` is assigned.
+        self.written_at: dict[Storage, int] = {}  # As it was when each was first met.
+        self._outside: dict[Storage, Memory] = {}
+        self._by_address: dict[object, Memory] = {}
+        self._by_variable: dict[str, Node] = {}
+        self._rewritten: dict[Storage, Node] = {}
+        self._interned: dict[tuple[Primitive, tuple[Node, ...]], Node] = {}
+        self._input_count = 0
+
+    # What an executor does.
+
+    def run(self, primitive: Primitive, operands: Sequence[Tensor]) -> Node:
+        node = self._intern(primitive, tuple(map(self.node, operands)))
+        if isinstance(primitive, Require):
+            self.checks[node] = None
+        return node
+
+    def write(self, target: Tensor, value: Tensor) -> None:
+        storage = target._storage
+        if target._path:
+            with no_grad():
+                # On storage of its own, it can take any reshape on the way back as a view.
+                packed = wrap(self.node(value))
+                value = put(wrap(self._root(storage)), target._path, packed)
+        node = self.node(value)
+        if (memory := self.memory(storage)) is None:
+            self._root(storage)  # Refuses a tensor of another trace.
+            self._rewritten[storage] = node
+        else:
+            # Storing a value that is unchanged still counts as an edit.
+            is_unchanged = node is memory.initial
+            memory.current = self._intern(Cast(node.dtype), (node,)) if is_unchanged else node
+
+    def read(self, tensor: Tensor, purpose: str) -> np.ndarray:
+        """Only values that are the same for every call can be read."""
+        values: dict[Node, np.ndarray] = {}
+        nodes = operands_first([self.node(tensor)])
+        if any(isinstance(node.primitive, Input) for node in nodes):
+            remedy = (
+                "a traced tensor has no values yet, so return it and look at it outside the "
+                "function, or keep to fixed shapes and choose with treadle.where"
+            )
+            raise unreplayable(purpose, user_line(), remedy)
+        with np.errstate(all="ignore"):
+            for node in nodes:
+                values[node] = node.primitive.evaluate(*(values[x] for x in node.operands))
+        # A write to this array would not reach the tensor.
+        return np.broadcast_to(values[nodes[-1]], nodes[-1].shape)
+
+    def layout(self, tensor: Tensor) -> np.ndarray:
+        if isinstance(tensor._data, np.ndarray):
+            return tensor._data
+        root = tensor._storage.root
+        if (memory := self.memory(tensor._storage)) is not None:
+            strides = memory.array.strides
+        else:
+            strides = _packed_strides(root.shape, root.dtype.itemsize)
+        layout = as_strided(np.empty(1, root.dtype), root.shape, strides)
+        for view in tensor._path:
+            layout = view.evaluate(layout)
+        return layout
+
+    def get_grad(self, tensor: Tensor) -> Tensor | None:
+        if self.on_grad is not None:
+            self.on_grad(tensor, False)
+        return tensor._grad
+
+    def set_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
+        if self.on_grad is not None:
+            self.on_grad(tensor, True)
+        tensor._grad = grad
+
+    # Inputs.
+
+    def input(self, type: TensorType) -> Node:
+        self._input_count += 1
+        return self._intern(Input(self._input_count - 1, type), ())
+
+    def scalar(self, variable: str, value: float) -> Tensor:
+        """The float that the call function has in `variable`, as a tensor."""
+        if variable not in self._by_variable:
+            node = self._by_variable[variable] = self.input(TensorType((), np.dtype(np.float64)))
+            self.scalars[node] = variable, value
+        return wrap(self._by_variable[variable])
+
+    def argument(
+        self, owner: object, array: np.ndarray, source: str, storage: str | None, label: str
+    ) -> Tensor:
+        """A tensor that stands for whichever array `source` is, call by call."""
+        memory = self._new_memory(array, source)
+        memory.owner, memory.label = owner, label
+        stand_in = wrap(memory.initial)
+        memory.storages[stand_in._storage] = storage
+        self._outside[stand_in._storage] = memory
+        return stand_in
+
+    def memory(self, storage: Storage) -> Memory | None:
+        """The outside memory of a storage, unless that was born in the trace."""
+        root = storage.root
+        if storage not in self._outside and isinstance(root, np.ndarray):
+            key = root.ctypes.data, root.shape, root.strides, root.dtype
+            if key not in self._by_address:
+                self._by_address[key] = self._new_memory(root, self.script.constant(root))
+            memory = self._outside[storage] = self._by_address[key]
+            memory.storages[storage] = self.script.constant(storage)
+            self.written_at[storage] = storage.written_at
+        return self._outside.get(storage)
+
+    def _new_memory(self, array: np.ndarray, source: str) -> Memory:
+        node = self.input(TensorType(array.shape, array.dtype))
+        memory = self.memories[node] = Memory(array, source, node, node)
+        return memory
+
+    # Nodes.
+
+    def node(self, tensor: Tensor) -> Node:
+        """The node for the values that `tensor` has now."""
+        storage = tensor._storage
+        node = self._root(storage)
+        if node is storage.root:
+            return tensor._data
+        for view in tensor._path:
+            node = self._intern(view, (node,))
+        return node
+
+    def _root(self, storage: Storage) -> Node:
+        if (memory := self.memory(storage)) is not None:
+            return memory.current
+        root: Any = storage.root
+        if self._interned.get((root.primitive, root.operands)) is not root:
+            root.__array__()
+        return self._rewritten.get(storage, root)
+
+    def _intern(self, primitive: Primitive, operands: tuple[Node, ...]) -> Node:
+        node = self._interned.get((primitive, operands))
+        if node is None:
+            node = TracedNode(primitive, operands, user_line())
+            self._interned[primitive, operands] = node
+        return node
+
+
+def _packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    strides = [itemsize]
+    for size in reversed(shape):
+        strides.append(strides[-1] * max(size, 1))
+    return tuple(strides[-2::-1])
