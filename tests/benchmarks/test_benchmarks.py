@@ -6,7 +6,7 @@ import pytest
 from benchmarks import tables
 from benchmarks.__main__ import main
 from benchmarks.catalogue import CATALOGUE, parse
-from benchmarks.engines import start
+from benchmarks.engines import OURS, start
 from benchmarks.measure import BenchmarkError, check_changes, check_outputs
 from benchmarks.results import Report, Result, Timing
 
@@ -28,12 +28,13 @@ def first_steps(run):
     return np.ravel([run.read(run.step(*batch)) for batch in run.batches])
 
 
+@pytest.mark.parametrize("engine", OURS)
 @pytest.mark.parametrize("name", CATALOGUE)
-def test_treadle_trains_as_pytorch_does(name):
+def test_treadle_trains_as_pytorch_does(name, engine):
     workload = parse(f"{name}:{SMALLER.get(name, '')}")
     reference = start("pytorch", workload)
     initial = {key: array.copy() for key, array in reference.weights().items()}
-    run = start("treadle-eager", workload, initial)
+    run = start(engine, workload, initial)
     check_outputs(first_steps(run), first_steps(reference))
     check_changes(initial, run.weights(), reference.weights())
 
