@@ -114,7 +114,7 @@ def _results_and_gradients(library, function, args, kwargs):
         return results
     # Uneven weights, so that a gradient which is sent to the wrong place shows.
     weights = [
-        (library.arange(x.numel(), dtype=x.dtype) * 0.7 + 0.3).cos().reshape(x.shape)
+        library.tensor(np.cos(np.arange(x.numel()) * 0.7 + 0.3), dtype=x.dtype).reshape(x.shape)
         for x in outputs
     ]
     gradients = library.autograd.grad(outputs, inputs, weights, allow_unused=True)

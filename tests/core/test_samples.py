@@ -35,7 +35,7 @@ ALONG_AXES = """
 
 REARRANGING = """
     T mT atleast_1d atleast_2d broadcast_tensors broadcast_to cat chunk clone column_stack
-    contiguous diag diag_embed diagonal expand expand_as flatten flip hstack meshgrid movedim narrow
+    contiguous diag diag_embed diagonal expand expand_as flatten flip hstack meshgrid movedim
     permute ravel repeat reshape reshape_as roll select split squeeze stack t tile trace transpose
     tril triu unbind unflatten unfold unsqueeze view view_as vstack
     gather index_add index_copy index_fill index_select scatter scatter_add take take_along_dim
@@ -48,7 +48,8 @@ CREATING = """
 
 # Some of their samples have results whose shape, or whose Python value, depends on the data.
 READING_VALUES = """
-    __getitem__ allclose bincount equal index_put masked_select nonzero repeat_interleave unique
+    __getitem__ allclose bincount equal index_put masked_select narrow nonzero repeat_interleave
+    unique
 """.split()
 
 TRACEABLE = ELEMENTWISE + ALONG_AXES + REARRANGING + CREATING

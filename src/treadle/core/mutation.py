@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 import numpy as np
 
-from treadle.core.dispatch import adopt_history, apply, needs_grad
+from treadle.core.dispatch import adopt_history, apply, base_of, needs_grad
 from treadle.core.execution import context
 from treadle.core.layout import overlap_in_part, repeats_elements
 from treadle.core.primitives import Cast, Expand, Scatter, View
@@ -92,7 +92,7 @@ def in_place(
 
 
 def _rewrite_history(target: Tensor, value: Tensor) -> None:
-    base = target if target._base is None else target._base
+    base = base_of(target)
     if base._requires_grad and base._grad_fn is None:
         raise RuntimeError(
             "a leaf tensor that requires grad, or a view of one, cannot be changed in place; "
