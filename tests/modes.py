@@ -9,3 +9,8 @@ eager_and_compiled = pytest.mark.parametrize(
     [lambda function: function, lambda function: treadle.compile(function)],
     ids=["eager", "compiled"],
 )
+
+
+def assert_never_retraced(step):
+    """The first call, which creates an optimizer's state, may have a trace of its own."""
+    assert getattr(step, "trace_count", 0) <= 2

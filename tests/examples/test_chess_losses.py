@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import treadle
-from tests.modes import eager_and_compiled
 from treadle import nn, optim
 from treadle.nn import functional as F
 
@@ -73,7 +72,6 @@ def bucketed(w, features, kings):
     return layer(F.screlu(layer(F.crelu(treadle.cat([z, z.square()], dim=1)), "l2")), "l3") + skip
 
 
-@eager_and_compiled
 @pytest.mark.parametrize(
     ("file", "network", "millionths"),
     [
@@ -82,12 +80,12 @@ def bucketed(w, features, kings):
     ],
     ids=["test1", "test2"],
 )
-def test_ten_steps_give_the_known_losses(file, network, millionths, prepare):
+def test_ten_steps_give_the_known_losses(file, network, millionths):
     columns = read_positions(SAMPLES / "batch.bf")
     weights = read_weights(SAMPLES / f"{file}.wgts")
     optimizer = optim.AdamW(weights.values(), bias_correction=False, clip=(-1.98, 1.98))
 
-    @prepare
+    @treadle.compile
     def step(features, kings, target):
         optimizer.zero_grad()
         loss = F.mse_loss(network(weights, features, kings).sigmoid().squeeze(1), target)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import treadle
-from tests.modes import eager_and_compiled
+from tests.modes import assert_never_retraced, eager_and_compiled
 from treadle import optim
 
 STEPS = 50
@@ -25,6 +25,7 @@ CASES = [
     ),
     ("RMSprop", {}),
     ("RMSprop", {"alpha": 0.9, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+    ("Adadelta", {"rho": 0.8, "weight_decay": 0.1}),
     ("Adagrad", {}),
     ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5}),
 ]
@@ -65,13 +66,15 @@ class Problem:
 )
 def test_trajectories_match_pytorch(name, options, dtype, prepare):
     ours, theirs = Problem(treadle, name, options, dtype), Problem(torch, name, options, dtype)
+    step = prepare(ours.step)
     np.testing.assert_allclose(
-        ours.run(prepare(ours.step), ours.batches),
+        ours.run(step, ours.batches),
         theirs.run(theirs.step, theirs.batches),
         rtol=0,
         atol=1e-10 if dtype == "float64" else 1e-5,
         strict=True,
     )
+    assert_never_retraced(step)
 
 
 def converted(tree):
@@ -134,6 +137,7 @@ def test_trajectories_match_bullet(name, options, prepare):
     for grad, expected in zip(grads, bullet(start, grads, rectified=name == "Ranger")):
         step(treadle.tensor(grad))
         np.testing.assert_allclose(w.detach().numpy(), expected, atol=1e-12)
+    assert_never_retraced(step)
 
 
 @eager_and_compiled

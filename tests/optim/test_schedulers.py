@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import treadle
+from tests.modes import assert_never_retraced
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of", "ignore:The epoch parameter")
 
@@ -43,7 +44,7 @@ METRICS = np.random.default_rng(0).uniform(size=50)
 
 
 def make(library, name, kind="Adam"):
-    groups = [{"params": library.ones(1, requires_grad=True), "lr": lr} for lr in (0.1, 0.03)]
+    groups = [{"params": library.ones(1).double().requires_grad_(), "lr": lr} for lr in (0.1, 0.03)]
     optimizer = getattr(library.optim, kind)(groups)
     return optimizer, SCHEDULES[name](library.optim.lr_scheduler, optimizer)
 
@@ -67,6 +68,28 @@ def run(optimizer, scheduler, metrics=METRICS):
 def test_schedules_match_pytorch(name, kind):
     expected = run(*make(torch, name, kind))
     np.testing.assert_allclose(run(*make(treadle, name, kind)), expected, rtol=1e-9, atol=1e-15)
+
+
+@each_schedule
+def test_a_compiled_step_follows_the_schedule(name):
+    def weights(library, prepare):
+        optimizer, scheduler = make(library, name)
+        a, b = (group["params"][0] for group in optimizer.param_groups)
+
+        @prepare
+        def step():
+            optimizer.zero_grad()
+            (a * b - 9).square().sum().backward()
+            optimizer.step()
+
+        for metric in METRICS:
+            step()
+            run(optimizer, scheduler, [metric])
+            yield a.item(), b.item()
+        assert_never_retraced(step)
+
+    expected = list(weights(torch, lambda step: step))
+    np.testing.assert_allclose(list(weights(treadle, treadle.compile)), expected, rtol=1e-9)
 
 
 @each_schedule

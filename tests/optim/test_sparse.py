@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import treadle
-from tests.modes import eager_and_compiled
+from tests.modes import assert_never_retraced, eager_and_compiled
 from treadle import nn, optim
 
 
@@ -62,6 +62,7 @@ def test_trajectories_match_pytorch(name, options, prepare):
         for indices in random.integers(23, size=(50, 3, 4)):
             step(library.tensor(indices))
             yield weight.tolist()
+        assert_never_retraced(step)
 
     expected = list(trajectory(torch, lambda step: step))
     np.testing.assert_allclose(list(trajectory(treadle, prepare)), expected, atol=1e-10)

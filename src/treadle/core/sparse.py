@@ -8,10 +8,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from treadle.core.dispatch import apply, custom_gradient
-from treadle.core.execution import context
-from treadle.core.mutation import write
+from treadle.core.mutation import scatter_into
 from treadle.core.primitives import ArgSort, Combine, Concatenate, Gather, Iota, Scan, Scatter
-from treadle.core.state import tick
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -88,10 +86,5 @@ def gather_rows(table: Tensor, index: Tensor, *, padding_idx: int | None = None)
 
 
 def set_rows(table: Tensor, indices: Tensor, rows: Tensor) -> None:
-    """Overwrites the named rows, without history, in time that does not depend on the others."""
-    scatter = Scatter(Combine.SET)
-    if context.executor is context.numpy:
-        scatter.update(table._data, indices._data, rows._data)
-        table._storage.written_at = tick()
-    else:
-        write(table, apply(scatter, table, indices, rows))
+    """Overwrites the named rows, in time that does not depend on the others."""
+    scatter_into(Scatter(Combine.SET), table, indices, rows)

@@ -1,6 +1,7 @@
 """Optimizers and learning-rate schedules. They are plain tensor code, which the compiler fuses."""
 
 from treadle.optim import lr_scheduler
+from treadle.optim.adadelta import Adadelta
 from treadle.optim.adagrad import Adagrad
 from treadle.optim.adam import Adam, AdamW, SparseAdam
 from treadle.optim.lbfgs import LBFGS
@@ -12,6 +13,7 @@ from treadle.optim.sgd import SGD
 __all__ = [
     "LBFGS",
     "SGD",
+    "Adadelta",
     "Adagrad",
     "Adam",
     "AdamW",
