@@ -95,6 +95,20 @@ def test_a_loaded_state_continues_the_run(name, options, source):
     np.testing.assert_allclose(second.run(second.step, second.batches[3:9]), expected, atol=1e-10)
 
 
+@each_case
+def test_a_compiled_step_uses_the_state_that_was_loaded_last(name, options):
+    problem = Problem(treadle, name, options)
+    step = treadle.compile(problem.step)
+    problem.run(step, problem.batches[:3])
+    twin = copy.deepcopy(problem)
+    problem.run(step, problem.batches[3:6])
+    problem.optimizer.load_state_dict(twin.optimizer.state_dict())
+    for loaded, saved in zip(problem.weights, twin.weights):
+        loaded.detach().copy_(saved.detach())
+    expected = twin.run(twin.step, twin.batches[6:10])
+    np.testing.assert_allclose(problem.run(step, problem.batches[6:10]), expected, atol=1e-12)
+
+
 def bullet(w, grads, rectified, lr=0.05, beta2=0.999, decay=0.01, limit=0.7):
     """bullet's AdamW and Ranger, one formula at a time."""
     beta1 = 0.99 if rectified else 0.9
