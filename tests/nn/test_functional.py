@@ -6,16 +6,10 @@ import numpy as np
 import pytest
 
 import treadle
+from tests.modes import eager_and_compiled
 from treadle import nn, ones, tensor
 from treadle.autograd import gradcheck, gradgradcheck
 from treadle.nn import functional as F
-
-
-@pytest.fixture(params=["eager"])
-def call(request):
-    """Calls a function of tensors, as it is or compiled."""
-    wrap = treadle.compile if request.param == "compiled" else lambda function: function
-    return lambda function, *args: wrap(function)(*args)
 
 
 def assert_close(actual, expected):
@@ -84,6 +78,7 @@ VALUES = {
         [3],
         [1],
     ),
+    "one_hot": (lambda x: F.one_hot(x.long(), 3) * x[:, None], [2.0], [[0, 0, 2]], [1]),
     "sum of empty bags": (bags([0, 0, 2], mode="sum"), TABLE, [[0], [5], [0]], [[1], [0], [1]]),
     "mean of empty bags": (bags([0, 0, 2]), TABLE, [[0], [2.5], [0]], [[0.5], [0], [0.5]]),
     "mean without padding": (bags([0], padding_idx=0), TABLE, [[4]], [[0], [0], [1]]),
@@ -135,14 +130,15 @@ VALUES = {
 
 
 @pytest.mark.parametrize("name", VALUES)
-def test_value_and_gradient(call, name):
+@eager_and_compiled
+def test_value_and_gradient(prepare, name):
     function, argument, *expected = VALUES[name]
 
     def both(x):
         value = function(x)
         return value, *treadle.autograd.grad(value.sum(), x)
 
-    for pair in zip(call(both, tensor(argument, requires_grad=True)), expected, strict=True):
+    for pair in zip(prepare(both)(tensor(argument, requires_grad=True)), expected, strict=True):
         assert_close(*pair)
 
 
@@ -206,9 +202,10 @@ def name_of(function):
 @pytest.mark.parametrize(
     ("function", "args", "shown"), MISMATCHES, ids=[name_of(row[0]) for row in MISMATCHES]
 )
-def test_a_mismatch_names_the_call_and_the_shapes(call, function, args, shown):
+@eager_and_compiled
+def test_a_mismatch_names_the_call_and_the_shapes(prepare, function, args, shown):
     with pytest.raises((RuntimeError, ValueError), match=f"^{name_of(function)}: .*{shown}"):
-        call(lambda *args: function(*args), *args)
+        prepare(function)(*args)
 
 
 @pytest.mark.parametrize(
@@ -227,16 +224,51 @@ def test_a_mismatch_names_the_call_and_the_shapes(call, function, args, shown):
         (lambda p: F.binary_cross_entropy(p, ones(1)), [1.5], RuntimeError, "between 0 and 1"),
     ],
 )
-def test_a_value_out_of_range_raises(call, function, values, error, shown):
+@eager_and_compiled
+def test_a_value_out_of_range_raises(prepare, function, values, error, shown):
     with pytest.raises(error, match=shown):
-        call(function, tensor(values))
+        prepare(function)(tensor(values))
 
 
-def test_a_loss_that_broadcasts_warns(call):
+@eager_and_compiled
+def test_a_loss_that_broadcasts_warns(prepare):
     with pytest.warns(UserWarning, match=r"\[2\].*\[2, 1\]") as warned:
-        loss = call(lambda *pair: F.mse_loss(*pair), tensor([[0.0], [4]]), tensor([0.0, 4]))
+        loss = prepare(lambda *pair: F.mse_loss(*pair))(tensor([[0.0], [4]]), tensor([0.0, 4]))
     assert loss.item() == 8
     assert warned[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        F.dropout,
+        F.leaky_relu,
+        F.elu,
+        F.softplus,
+        F.fake_quantize,
+        F.clamp_pass_through,
+        lambda x, bound: F.hardtanh(x, -bound, bound),
+        lambda x, power: F.abs_power_error(*x, power),
+        lambda x, delta: F.huber_loss(*x, delta=delta),
+        lambda x, var: F.gaussian_nll_loss(*x, var),
+        lambda x, share: F.cross_entropy(x, zeros(2), label_smoothing=share),
+        lambda x, eps: F.layer_norm(x, [9], eps=eps),
+        lambda x, scale: F.scaled_dot_product_attention(x, x, x, scale=scale),
+    ],
+)
+def test_a_float_setting_changes_without_retracing(function):
+    def both(x, setting):
+        value = function(x, setting)
+        return value, *treadle.autograd.grad(value.square().sum(), x)
+
+    x, compiled = treadle.linspace(-2, 2, 18).reshape(2, 9).requires_grad_(), treadle.compile(both)
+    for setting in (0.3, 0.6, 0.8):
+        treadle.manual_seed(0)
+        expected = both(x, setting)
+        treadle.manual_seed(0)
+        for pair in zip(compiled(x, setting), expected):
+            np.testing.assert_allclose(*(y.detach().numpy() for y in pair), rtol=1e-4, atol=1e-5)
+    assert compiled.trace_count == 1
 
 
 def test_evaluation_uses_running_statistics_and_no_dropout():

@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import treadle
+from tests.modes import eager_and_compiled
 from tests.op_db import assert_agrees, translate
 
 generator = torch.Generator().manual_seed(0)
@@ -177,31 +178,28 @@ def run(library, module, args, kwargs):
     results = [x for x in tree_leaves(module(*args, **kwargs)) if x is not None]
     inputs = [x for x in tree_leaves((args, kwargs)) if library.is_tensor(x) and x.requires_grad]
     total = sum(
-        (x * (library.arange(x.numel()) * 0.7).cos().reshape(x.shape)).sum() for x in results
+        (x * (library.arange(x.numel()) * 0.75).cos().reshape(x.shape)).sum() for x in results
     )
     return [*results, *library.autograd.grad(total, [*inputs, *module.parameters()])]
 
 
-def check_against_pytorch(case, wrap):
+@eager_and_compiled
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.build)
+def test_agrees_with_pytorch(prepare, case):
     torch.manual_seed(0)
     theirs, ours = case.module(torch), case.module(treadle)
     for parameter in theirs.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)  # Away from ones and zeros.
     assert list(ours.state_dict()) == list(theirs.state_dict())
     ours.load_state_dict(tree_map(translate, theirs.state_dict()))
-    step = wrap(lambda args, kwargs: run(treadle, ours, args, kwargs))
+    step = prepare(lambda args, kwargs: run(treadle, ours, args, kwargs))
     for training in (True, True, False):
         theirs.train(training), ours.train(training)
         actual = [*step(*tree_map(translate, case.inputs)), *ours.state_dict().values()]
         expected = [*run(torch, theirs, *case.inputs), *theirs.state_dict().values()]
         for position, pair in enumerate(zip(actual, expected, strict=True)):
             assert_agrees(*pair, f"result, gradient or state {position}")
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning:torch")
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.build)
-def test_agrees_with_pytorch(case):
-    check_against_pytorch(case, lambda step: step)
 
 
 @pytest.mark.parametrize(

@@ -41,19 +41,21 @@ ADAPTED = {
 }
 
 
-def check(name, compiled):
+# Without `num_classes`, as in half of its samples, the shape of a `one_hot` depends on values.
+@pytest.mark.parametrize(
+    ("name", "compiled"),
+    [(name, False) for name in NAMES] + [(name, True) for name in NAMES if name != "one_hot"],
+)
+def test_samples(name, compiled):
     full_name = f"nn.functional.{name}"
     # In float32, PyTorch's gradient of a layer_norm over one element is 2e-5 rather than zero.
     dtypes = (torch.float64,) if name == "layer_norm" else DTYPES
     if name not in ADAPTED:
-        return check_samples(full_name, compiled=compiled, dtypes=dtypes)
+        check_samples(full_name, compiled=compiled, dtypes=dtypes)
+        return
     (entry,) = entries(full_name)
     samples = samples_of(entry, torch.float32)
-    for sample in random.Random(name).sample(samples, 4) if compiled else samples:
+    random.Random(name).shuffle(samples)
+    for sample in samples[: 2 if compiled else None]:
         reference, function = (ADAPTED[name](getattr(x.nn.functional, name)) for x in LIBRARIES)
         check_call(reference, function, sample, compiled=compiled)
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_eager(name):
-    check(name, compiled=False)

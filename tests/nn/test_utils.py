@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import treadle
+from tests.modes import eager_and_compiled
 from tests.op_db import assert_agrees, translate
 from treadle import nn
 
@@ -68,13 +69,18 @@ def test_orthogonal(shape):
     ],
 )
 @pytest.mark.parametrize("sparse", [False, True])
-def test_clipping(name, args, sparse):
+@eager_and_compiled
+def test_clipping(prepare, name, args, sparse):
     def program(library):
         table, scale, unused = (library.nn.Parameter(library.ones(3, 2)) for _ in range(3))
         is_sparse = sparse and library is treadle  # PyTorch cannot clip those.
         rows = library.nn.functional.embedding(library.tensor([2, 0, 2]), table, sparse=is_sparse)
         (rows * scale * library.arange(-2, 4).reshape(3, 2) ** 2).sum().backward()
-        norm = getattr(library.nn.utils, name)(iter([table, scale, unused]), *args)
+
+        def clip():
+            return getattr(library.nn.utils, name)(iter([table, scale, unused]), *args)
+
+        norm = prepare(clip)() if library is treadle else clip()
         return norm, [(table.grad.to_dense() if is_sparse else table.grad), scale.grad]
 
     assert_same(program)
