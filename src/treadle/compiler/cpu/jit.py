@@ -22,7 +22,10 @@ class Library:
     """Object code in executable memory, for as long as this object lives."""
 
     def __init__(self, code: bytes, target: Target) -> None:
-        self._engine = llvm.create_mcjit_compiler(_parse("", target), _machine(target))
+        # In the global context: the collector could free a private one before the engine.
+        empty = llvm.parse_assembly("")
+        empty.triple = target.triple
+        self._engine = llvm.create_mcjit_compiler(empty, _machine(target))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 

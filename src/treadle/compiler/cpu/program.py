@@ -92,12 +92,15 @@ class Program:
 
     def _failure(self) -> Exception:
         *witnesses, failed = self._fixtures[-1 - len(self._graph.checks) :]
-        errors = [
-            check.primitive.failure(witness.item())
+        check, found = next(
+            (check, witness.item())
             for check, witness in zip(self._graph.checks, witnesses)
-            if isinstance(check.primitive, Require) and witness != PASSED
-        ]
+            if witness != PASSED
+        )
         for witness in witnesses:
             witness[...] = PASSED
         failed[...] = 0
-        return errors[0]
+        assert isinstance(check.primitive, Require)
+        error = check.primitive.failure(found)
+        error.add_note(f"raised by compiled code, at {check.source}")
+        return error

@@ -81,7 +81,7 @@ def tile_local_buffers(phases: list[Phase]) -> dict[Buffer, int | None]:
 
 def _phases(tiled: Tiled, lowered: Lowered) -> list[Phase]:
     dependencies = _dependencies(tiled, lowered)
-    levels = _levels(tiled, dependencies)
+    levels = _levels(tiled, dependencies, lowered.stores)
     # Untiled nests that do not depend on each other stay apart, so that threads can share them.
     together: Partition[Nest] = Partition()
     for nest, earlier in dependencies.items():
@@ -128,37 +128,39 @@ def _dependencies(tiled: Tiled, lowered: Lowered) -> Dependencies:
     return dependencies
 
 
-def _levels(tiled: Tiled, dependencies: Dependencies) -> dict[Nest, int]:
+def _levels(tiled: Tiled, dependencies: Dependencies, stores: set[Buffer]) -> dict[Nest, int]:
     """How many barriers come before each nest.
 
-    Nests run as late as they can, next to what uses them. Sinks and scalars run as early as they
-    can, since their results are smaller than what they read.
+    Nests run as late as they can, next to what uses them. Then those whose results are smaller
+    than what they read, or leave the program, move back up to their operands.
     """
-    levels = dict.fromkeys(tiled.nests, 0)
+    levels: dict[Nest, int] = {}
 
-    def follow_operands() -> None:
-        for nest, earlier in dependencies.items():
-            after = (levels[other] + barrier for other, barrier in earlier.items())
-            levels[nest] = max([levels[nest], *after])
+    def earliest(nest: Nest) -> int:
+        return max((levels[x] + barrier for x, barrier in dependencies[nest].items()), default=0)
 
-    follow_operands()
-    needed = {other for earlier in dependencies.values() for other in earlier}
-    deadlines: dict[Nest, int] = {}
+    users: dict[Nest, list[Nest]] = defaultdict(list)
+    for nest, earlier in dependencies.items():
+        levels[nest] = earliest(nest)
+        for other in earlier:
+            users[other].append(nest)
+
+    last = max(levels.values(), default=0)
+    moves_up: set[Nest] = set()
     for nest in reversed(tiled.nests):
-        (target,) = nest.writes
-        if nest in deadlines and nest.variables and not target.buffer.per_chunk:
-            levels[nest] = deadlines[nest]
-        is_result = nest not in needed and target.buffer not in _buffers_read(dependencies[nest])
-        if is_result and not any(dependencies[nest].values()):
-            continue  # A copy to the caller follows its value, wherever that goes.
-        for other, barrier in dependencies[nest].items():
-            deadlines[other] = min(deadlines.get(other, levels[nest]), levels[nest] - barrier)
-    follow_operands()
+        after = users[nest]
+        levels[nest] = min((levels[x] - dependencies[x][nest] for x in after), default=last)
+        buffer = nest.writes[0].buffer
+        is_end = buffer.per_chunk or not after or not nest.variables
+        if buffer not in stores and (is_end or (len(after) == 1 and after[0] in moves_up)):
+            moves_up.add(nest)
+    for nest in tiled.nests:
+        has_neighbour = not all(dependencies[nest].values())
+        if nest in moves_up and (
+            has_neighbour or not nest.variables or nest.writes[0].buffer.per_chunk
+        ):
+            levels[nest] = earliest(nest)
     return levels
-
-
-def _buffers_read(nests: dict[Nest, bool]) -> set[Buffer]:
-    return {read.buffer for nest in nests for read in nest.reads}
 
 
 def _share_out(phase: Phase, local: dict[Buffer, int | None], machine: Machine) -> float:
