@@ -46,12 +46,12 @@ def interpolate(
         size = [int(length * factor) for length, factor in zip(lengths, factors)]
     elif size is None or scale_factor is not None:
         raise ValueError(f"{name}: give either size or scale_factor")
-    for axis, (length, count) in enumerate(zip(lengths, per_axis(name, "size", size, axes)), 2):
-        step = (
-            1 / float(factors[axis - 2])
-            if factors and not recompute_scale_factor
-            else length / count
-        )
+    counts = per_axis(name, "size", size, axes)
+    steps = [length / count for length, count in zip(lengths, counts)]
+    if factors and not recompute_scale_factor:
+        steps = [1 / float(factor) for factor in factors]
+
+    for axis, (count, step) in enumerate(zip(counts, steps), 2):
         if mode == "nearest":
             input = _nearest(input, axis, count, step)
         else:
