@@ -86,12 +86,11 @@ class Compiled(Generic[Parameters, Result]):
         if context.executor is not context.numpy:  # It becomes part of the caller's trace.
             return self.__wrapped__(*args, **kwargs)
         for kept in self._kept:
-            if (
-                kept.call is not self._latest
-                and type(result := kept.call(args, kwargs)) is not Miss
-            ):
-                self._promote(kept)
-                return result
+            if kept.call is not self._latest:
+                if type(result := kept.call(args, kwargs)) is not Miss:
+                    self._promote(kept)
+                    return result
+                miss = result if result.progress > miss.progress else miss  # The nearest says why.
         with TRACING:
             # Guards also fail while another thread is tracing, and that has now ended.
             if type(result := self._latest(args, kwargs)) is not Miss:
@@ -150,7 +149,8 @@ def _twin(module: Any) -> Any:
         "profile": staticmethod(compiled.profile),
         "trace_count": property(lambda self: compiled.trace_count),
     }
-    twin: Any = object.__new__(type(kind)(kind.__name__, (kind,), members))
+    subclass = types.new_class(kind.__name__, (kind,), None, lambda body: body.update(members))
+    twin: Any = object.__new__(subclass)
     object.__setattr__(twin, "__dict__", vars(module))
     return twin
 

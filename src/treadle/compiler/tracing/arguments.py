@@ -71,6 +71,8 @@ class Arguments:
         if is_array:
             dtype_of(value.dtype)
         if id(value) in self._pinned or not (is_array or self._varies(value)):
+            if is_array or is_tensor(value):
+                label += ", which has a history, hooks, attributes or an alias that is written,"
             script.guard_equal(source, value, label)
             self._watch.reach(value, label, line)
             return from_numpy(value) if is_array else value

@@ -56,7 +56,7 @@ def names_in(code: CodeType) -> Names:
 @functools.lru_cache(maxsize=1024)
 def _names_in(outermost: CodeType, file: str) -> Names:
     variables: dict[str, dict[str, str]] = {"GLOBAL": {}, "DEREF": {}}
-    imports, attributes = set(), set()
+    imports, attributes = set[str](), set[str]()
     pending = [outermost]
     while pending:
         code = pending.pop()

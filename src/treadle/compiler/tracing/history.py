@@ -81,7 +81,7 @@ def freed_like(node: Backward) -> Backward:
     """A history that raises as this one would, and holds nothing."""
     end = Backward(node.operation, node, [], ())
     freed = Backward(node.operation, node, [end], ())
-    freed.release()
+    freed.pullbacks = None
     return freed
 
 
@@ -112,7 +112,7 @@ class _Derivative(NamedTuple):
 
 
 class History:
-    """`results` are traced tensors, and `outside` the edges where their histories leave the trace."""
+    """`results` are traced tensors, and `outside` the edges where their histories begin."""
 
     def __init__(self, scene: Scene, results: Sequence[Tensor], outside: Sequence[Edge]) -> None:
         self.__name__ = scene.name
@@ -138,7 +138,7 @@ class History:
         return [levels[depth] for depth in sorted(levels)]
 
     def needs(self, given: Collection[Node]) -> list[Node]:
-        """The inputs, and the nodes among those `given`, that a call must save for any derivative."""
+        """The inputs, and those of the `given` nodes, that a call must save for a derivative."""
         tracer = self._scene.tracer
         roots = [tracer.node(result) for result in self._results]
         for level in self._levels:
@@ -161,8 +161,10 @@ class History:
             joint = Joint(self, used, chosen, functools.partial(self._pull, number, used, saved))
             for position, (i, result) in enumerate(zip(level.results, chosen)):
                 result._grad_fn, result._requires_grad = Outlet(joint, position, result), True
-                if RETAINING_HOOK in (self._nodes[i].hooks or ()):
-                    retain_grad(result)
+                if hooks := self._nodes[i].hooks:
+                    result._grad_fn.hooks = dict(hooks)
+                    if RETAINING_HOOK in hooks:
+                        retain_grad(result)
 
     def _pull(
         self,
@@ -218,12 +220,14 @@ class History:
         tracer = self._scene.tracer
         outputs = [self._results[level.results[i]] for i in arrived]
         targets = [self._edges[position] for position in level.operands]
-        # The pass outside carries on from the targets, and runs their hooks.
         settings = [*self._scene.settings, (tracer, "checks", checks := dict[Node, None]())]
+        # The pass outside runs the hooks at both ends, and carries on from the targets.
+        settings += [(output._grad_fn, "hooks", None) for output in outputs]
         for target in targets:
-            is_node = isinstance(target, Backward)
-            settings += [(target, "hooks", None), (target, "edges", [])] if is_node else []
-            settings += [] if is_node else [(target, "_hooks", None)]
+            if isinstance(target, Backward):
+                settings += [(target, "hooks", None), (target, "edges", [])]
+            else:
+                settings.append((target, "_hooks", None))
         with TRACING, assigned(settings), executing_with(tracer), recording(creates_graph):
             before = [memory.current for memory in tracer.memories.values()]
             seeds = [wrap(tracer.input(TensorType(x._data.shape, x._data.dtype))) for x in outputs]

@@ -79,7 +79,7 @@ def extract(
 
 
 class Native:
-    """A graph's program, built on first use. Whoever sets its addresses and runs it holds `lock`."""
+    """A graph's program, built on first use. Hold `lock` to set its addresses and run it."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph

@@ -17,11 +17,15 @@ from treadle.core.dispatch import needs_grad
 from treadle.core.joint import Joint
 from treadle.core.primitives import Reshape
 from treadle.core.source import user_line
-from treadle.core.state import Backward, Storage, is_tensor
+from treadle.core.state import Backward, Storage, saved_by, wrap
 
 if TYPE_CHECKING:
     from treadle.compiler.tracing.watch import Watch
     from treadle.core.tensor import Tensor
+
+# How often a value may be replaced before it is treated as an argument. Once is too few: loading
+# a checkpoint replaces much, and what is captured costs each call less.
+KEEPS_CHANGING = 2
 
 HISTORY_FIELDS = ("_grad_fn", "_requires_grad", "_base", "_viewed_at")
 MEMORY_FIELDS = ("_data", "_storage", "_path")
@@ -66,9 +70,11 @@ class Boundary(Backward):
 class Outsiders:
     def __init__(self, watch: Watch, tracer: Tracer, lessons: Lessons) -> None:
         self.records: dict[int, Fields] = {}  # By the `id` of the tensor that the function sees.
-        self.bases: dict[Storage, tuple[str, Tensor]] = {}  # Each stand-in, after its source.
+        # For each stand-in's storage: the real tensor, and the length of the stand-in's path.
+        self.bases: dict[Storage, tuple[str, int]] = {}
         self.storages: set[Storage] = set()  # Those of the captured tensors.
         self.boundaries: list[Boundary] = []
+        self.operations: list[Fields] = []  # Those of the outside histories that are followed.
         self._watch = watch
         self._tracer = tracer
         self._script = tracer.script
@@ -78,15 +84,22 @@ class Outsiders:
         if not isinstance(tensor._data, np.ndarray):
             return  # It escaped from another trace, and raises if it is used.
         script, source = self._script, self._script.constant(tensor)
-        script.guard(f"{source}._data is {script.constant(tensor._data)}", f"{label}.data")
         self.storages.add(tensor._storage)
         self._guard_history(tensor, source, label, may_be_view=tensor._base is not None)
         record = self._record(tensor, source, label, line)
+        moves = self._watch.sight(tensor, "_data", tensor._data) >= KEEPS_CHANGING
+        if moves and id(tensor) not in self._lessons.pinned:  # As with `p.data = p.data - step`.
+            memory = self._memory_for(tensor, source, label)
+            for name in MEMORY_FIELDS:
+                record.substitute(name, getattr(memory, name))
+        else:
+            script.guard(f"{source}._data is {script.constant(tensor._data)}", f"{label}.data")
         self._watch.reach(tensor._base, label, line)
         if tensor._grad_fn is None:
             if tensor._requires_grad:
                 self._watch.guard(record, "_hooks", line)
         elif self._lessons.follows_history:
+            script.guard_equal(f"{source}._grad_fn", tensor._grad_fn, f"{label}.grad_fn")
             self._follow(tensor._grad_fn, label, line)
         elif tensor._base is not None:
             record.substitute("_viewed_at", -1)  # Its history is derived anew, within the trace.
@@ -100,20 +113,10 @@ class Outsiders:
 
     def stand_in(self, owner: Tensor | np.ndarray, source: str, label: str, line: str) -> Tensor:
         script = self._script
-        array = np.asarray(owner._data if is_tensor(owner) else owner)
-        data = script.variable(f"{source}._data") if is_tensor(owner) else source
-        for aspect in ("shape", "dtype", "strides"):
-            expected = script.constant(getattr(array, aspect))
-            found = f"{data}.{aspect}"
-            quick = f"{found} is {expected} or " if aspect == "dtype" else ""
-            script.guard(f"{quick}{found} == {expected}", f"the {aspect} of {label}")
-        storage = f"{source}._storage" if is_tensor(owner) else None
-        stand_in = self._tracer.argument(owner, array, data, storage, label)
-        if not array.flags.c_contiguous:  # Only views are checked for overlap when written to.
-            stand_in._path = (Reshape(array.shape),)
-        self.bases[stand_in._storage] = source, stand_in
-        if not is_tensor(owner):
-            script.guard(f"{data}.flags.aligned is {array.flags.aligned}", f"the layout of {label}")
+        stand_in = self._memory_for(owner, source, label)
+        if isinstance(owner, np.ndarray):
+            is_aligned = owner.flags.aligned
+            script.guard(f"{source}.flags.aligned is {is_aligned}", f"the layout of {label}")
             return stand_in
         stand_in.__class__ = type(owner)
         self._guard_history(owner, source, label, may_be_view=True)
@@ -140,6 +143,24 @@ class Outsiders:
                 self._watch.guard(record, "_grad", line, varies=True)
                 self._watch.settle()
 
+    def _memory_for(self, owner: Tensor | np.ndarray, source: str, label: str) -> Tensor:
+        """A tensor that has the values and layout of whichever one `source` is, call by call."""
+        script = self._script
+        if isinstance(owner, np.ndarray):
+            array, data, base = np.asarray(owner), source, f"{script.constant(wrap)}({source})"
+        else:
+            array, data, base = np.asarray(owner._data), script.variable(f"{source}._data"), source
+        for aspect in ("shape", "dtype", "strides"):
+            found, expected = f"{data}.{aspect}", script.constant(getattr(array, aspect))
+            quick = f"{found} is {expected} or " if aspect == "dtype" else ""
+            script.guard(f"{quick}{found} == {expected}", f"the {aspect} of {label}")
+        storage = f"{source}._storage" if base is source else None
+        tensor = self._tracer.argument(owner, array, data, storage, label)
+        if not array.flags.c_contiguous:  # Only views are checked for overlap when written to.
+            tensor._path = (Reshape(array.shape),)
+        self.bases[tensor._storage] = base, len(tensor._path)
+        return tensor
+
     def _record(self, tensor: Tensor, source: str, label: str, line: str) -> Fields:
         record = self.records[id(tensor)] = Fields(tensor, source, label, line, _FIELDS)
         return self._watch.add(record)
@@ -163,7 +184,7 @@ class Outsiders:
         return self.boundaries[-1]
 
     def _follow(self, start: Backward, label: str, line: str) -> None:
-        """Records a real history, whose saved tensors the traced backward pass will free."""
+        """Records a real history, which the traced backward pass goes through."""
         pending: list[Any] = [start]
         while pending:
             edge = pending.pop()
@@ -171,6 +192,25 @@ class Outsiders:
                 self._watch.reach(edge, f"a leaf behind {label}", line)
             elif id(edge) not in self._watch.reached:
                 self._watch.reached[id(edge)] = edge
-                fields = ("pullbacks", "pullback") if isinstance(edge, Joint) else ("pullbacks",)
-                self._watch.add(Fields(edge, self._script.constant(edge), label, line, fields))
+                self._guard_operation(edge, f"the history of {label}", line)
                 pending += edge.edges
+
+    def _guard_operation(self, node: Backward, label: str, line: str) -> None:
+        script, source = self._script, self._script.constant(node)
+        fields = ["pullbacks", "hooks", *(["pullback"] if isinstance(node, Joint) else [])]
+        record = self._watch.add(Fields(node, source, label, line, fields))
+        self.operations.append(record)
+        self._watch.guard(record, "hooks", line)
+        script.guard(f"{source}.pullbacks is {script.constant(node.pullbacks)}", label)
+        for pullback in node.pullbacks or ():
+            for saved in saved_by(pullback):
+                storage = saved._storage
+                script.guard(
+                    f"{script.constant(storage)}.written_at == {storage.written_at}", label
+                )
+
+    def uses_up_history(self) -> bool:
+        """Whether the trace freed a history from outside, or cannot tell that one is intact."""
+        return any(
+            record.changes() or isinstance(record.owner, Joint) for record in self.operations
+        )

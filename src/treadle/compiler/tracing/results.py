@@ -162,16 +162,20 @@ class Results:
 
     def _tensor_changes(self, record: Record, changes: dict[Any, Any]) -> dict[Any, Any]:
         tensor = record.owner
-        if any(key in changes for key in MEMORY_FIELDS):
-            what = f"moving {record.label} to other memory"
-            raise unreplayable(what, record.line, "write to it with copy_(), or use a new name")
         if id(tensor) in self._watch.reached:
             self._gradient_of[id(changes.get("_grad"))] = record.source
-        if tensor._grad_fn is None and "_viewed_at" not in changes:
-            return changes
-        if "_grad_fn" in changes and tensor._base is None:
-            self.rewritten.append((tensor, record.source))
-        return {key: value for key, value in changes.items() if key not in HISTORY_FIELDS}
+        omitted: tuple[str, ...] = MEMORY_FIELDS
+        has_moved = any(key in changes for key in MEMORY_FIELDS)
+        if has_moved:
+            memory = self.expression(tensor.detach())
+            self.journal += [f"{record.source}.{key} = {memory}.{key}" for key in MEMORY_FIELDS]
+            self.journal.append(f"{record.source}._base = None")
+        # A traced history is replaced by a real one, and a view derives its own from its base.
+        if tensor._grad_fn is not None or "_viewed_at" in changes:
+            omitted += HISTORY_FIELDS
+            if "_grad_fn" in changes and tensor._grad_fn and (has_moved or tensor._base is None):
+                self.rewritten.append((tensor, record.source))
+        return {key: value for key, value in changes.items() if key not in omitted}
 
     # Tensors, once all are known.
 
@@ -221,12 +225,10 @@ class Results:
             self.making.append(f"{name} = {made}")
 
     def _base(self, storage: Storage) -> tuple[str, int]:
-        """A real tensor for a storage, and how many of the views in a path it already stands for."""
+        """A real tensor for a storage, and how many of a path's views it already stands for."""
         script, outsiders = self._script, self._watch.outsiders
         if storage in outsiders.bases:
-            source, stand_in = outsiders.bases[storage]
-            is_array = id(stand_in) not in outsiders.records
-            return f"{script.constant(wrap)}({source})" if is_array else source, len(stand_in._path)
+            return outsiders.bases[storage]
         root = wrap(storage.root, storage)
         if isinstance(storage.root, np.ndarray):
             self.keeps_memory |= storage not in outsiders.storages

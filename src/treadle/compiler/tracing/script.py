@@ -20,6 +20,7 @@ class Miss(NamedTuple):
     """What a call function returns, having changed nothing, when a guard fails."""
 
     cause: str
+    progress: int = 0  # How many guards had passed.
 
 
 class Script:
@@ -64,11 +65,12 @@ class Script:
                 f"compile: the function reaches more than {MAX_GUARDS:,} Python values, such as "
                 f"{subject}; pass it only the ones that it needs, as arguments"
             )
-        self._add(f"if not ({condition}): return {self.constant(Miss(f'{subject} changed'))}")
+        miss = Miss(f"{subject} changed", len(self._conditions))
+        self._add(f"if not ({condition}): return {self.constant(miss)}")
         self._conditions.add(condition)
 
     def guard_equal(self, expression: str, value: object, subject: str) -> None:
-        """Guards that `expression` is `value`, or is a plain value that no code can tell from it."""
+        """Guards that `expression` is `value`, or a plain value that is just like it."""
         condition = f"{expression} is {self.constant(value)}"
         if isinstance(value, _BY_VALUE) and not isinstance(value, bool):
             condition += f" or {self.constant(same)}({expression}, {self.constant(value)})"

@@ -175,7 +175,7 @@ class Trace:
                 )
 
     def _why_not_reusable(self, results: Results) -> str | None:
-        if self._watch.lessons.follows_history:
+        if self._watch.outsiders.uses_up_history():
             return "its backward pass goes on into a history that was made outside it"
         known = self._watch.outsiders.storages
         if results.keeps_memory or any(
@@ -268,4 +268,4 @@ class Trace:
         storage = memory and next(iter(memory.storages.values()))
         if memory is None or storage is None or memory.is_written:
             return results.output(node)
-        return f"{constant(wrap)}({memory.source}, {storage})"
+        return f"{constant(wrap)}({memory.source}, {self._script.variable(storage)})"

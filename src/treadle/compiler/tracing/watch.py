@@ -2,7 +2,7 @@
 
 From a function it follows the globals and closure cells that the bytecode names, from a container
 every item, and from an object the attributes that are read while the function runs. Modules and
-built-in objects cannot report reads, so there it follows each attribute that any reached code names.
+built-in objects cannot report reads, so there it follows each attribute that reached code names.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from treadle.compiler.tracing import bytecode, probes
 from treadle.compiler.tracing.arguments import Arguments
 from treadle.compiler.tracing.floats import FLOAT_TYPES, TracedFloat
 from treadle.compiler.tracing.interception import Interception, can_intercept
-from treadle.compiler.tracing.outsiders import Lessons, Outsiders
+from treadle.compiler.tracing.outsiders import KEEPS_CHANGING, Lessons, Outsiders
 from treadle.compiler.tracing.records import (
     MISSING,
     Attributes,
@@ -114,21 +114,24 @@ class Watch:
             self.script.guard(record.absence(self.script, key), label)
             return
         source = record.reading(self.script, key)
-        place = id(record.owner), key
-        last = self._earlier.get(place, Sighting(value, 0))
-        changes = last.changes + (not same(last.value, value))
-        self.sightings[place] = Sighting(value, changes)
+        changes = self.sight(record.owner, key, value)
         is_setting = id(record.owner) in self._settings
         if key == "param_groups" or (is_setting and isinstance(value, list | dict)):
             self._settings.add(id(value))
-        # Anything but a float gets a second chance: loading a checkpoint replaces much, once.
         is_number = type(value) in FLOAT_TYPES or (type(value) is tuple and _all_plain(value))
-        varies = varies or changes >= 2 or (is_number and (changes > 0 or is_setting))
+        varies = varies or changes >= KEEPS_CHANGING or (is_number and (changes > 0 or is_setting))
         if varies and record.get(key) is value:
             record.substitute(key, self.arguments.bind(value, source, label, line))
         else:
             self.script.guard_equal(source, value, label)
             self.reach(value, label, line)
+
+    def sight(self, owner: object, key: Any, value: object) -> int:
+        """How often traces, up to this one, have found a new value in a place."""
+        last = self._earlier.get((id(owner), key), Sighting(value, 0))
+        changes = last.changes + (not same(last.value, value))
+        self.sightings[id(owner), key] = Sighting(value, changes)
+        return changes
 
     # What lies inside each kind of value.
 
@@ -191,10 +194,10 @@ class Watch:
         if names is None:
             return
         self._names |= names.attributes
-        record = self._once(function.__globals__, Globals, "", self._names)
+        variables = self._once(function.__globals__, Globals, "", self._names)
         for name, used_at in names.globals.items():
-            if name in record.before or not hasattr(builtins, name):
-                self.guard(record, name, used_at)
+            if name in variables.before or not hasattr(builtins, name):
+                self.guard(variables, name, used_at)
         for name in names.imports:
             for module in (name, bytecode.package_of(name)):
                 self.reach(sys.modules.get(module), module, line)

@@ -1,0 +1,379 @@
+"""Nothing that a compiled function read may go stale."""
+
+import argparse
+import collections
+import copy
+import dataclasses
+import functools
+import math
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import treadle
+from tests.tracing.replay import grads, replays, training_step
+from treadle import nn, optim, tensor
+from treadle.compiler import compiled
+from treadle.compiler.cpu.program import Program
+
+SCALE = 1
+
+
+class Plain:
+    value = 0
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+
+class Computed:
+    @property
+    def value(self):
+        return self.hidden
+
+    @value.setter
+    def value(self, value):
+        self.hidden = value
+
+
+class Forwarding:
+    def __init__(self):
+        self.__dict__["table"] = {}
+
+    def __getattr__(self, name):
+        if name not in self.table:
+            raise AttributeError(name)
+        return self.table[name]
+
+    def __setattr__(self, name, value):
+        self.table[name] = value
+
+
+def attribute_of(owner):
+    return (lambda: owner.value), functools.partial(setattr, owner, "value")
+
+
+def item_of(owner, key):
+    return (lambda: owner[key]), functools.partial(owner.__setitem__, key)
+
+
+def global_variable():
+    return (lambda: SCALE), functools.partial(setattr, sys.modules[__name__], "SCALE")
+
+
+def closure_cell():
+    value = None
+
+    def assign(new):
+        nonlocal value
+        value = new
+
+    return (lambda: value), assign
+
+
+def class_attribute():
+    class Base:
+        value = None
+
+    owner = type("Derived", (Base,), {})()
+    return (lambda: owner.value), functools.partial(setattr, Base, "value")
+
+
+def computed_name():
+    owner, suffix = Plain(), 1
+    return (lambda: getattr(owner, f"v{suffix}")), functools.partial(setattr, owner, "v1")
+
+
+def behind_super():
+    read, assign = closure_cell()
+
+    class Base:
+        def helper(self):
+            return read()
+
+    class Derived(Base):
+        def __call__(self):
+            return super().helper()
+
+    return Derived(), assign
+
+
+def behind_decorators():
+    read, assign = closure_cell()
+    return functools.partial(treadle.no_grad()(read)), assign
+
+
+def behind_an_instance_made_inside():
+    read, assign = closure_cell()
+
+    class Helper:
+        def __init__(self):
+            self.found = read()
+
+    return (lambda: Helper().found), assign
+
+
+def default_argument():
+    options = {}
+    return (lambda options=options: options["a"]), functools.partial(options.__setitem__, "a")
+
+
+def nested_containers():
+    tree = {"a": ([0, {}],)}
+    return (lambda: tree["a"][0][1]["b"]), functools.partial(tree["a"][0][1].__setitem__, "b")
+
+
+PLACES = {
+    **{
+        place.__name__: place
+        for place in (
+            global_variable,
+            closure_cell,
+            class_attribute,
+            computed_name,
+            behind_super,
+            behind_decorators,
+            behind_an_instance_made_inside,
+            default_argument,
+            nested_containers,
+        )
+    },
+    **{
+        kind.__name__: lambda kind=kind: attribute_of(kind())
+        for kind in (Plain, Slotted, Computed, Forwarding, nn.Module, types.SimpleNamespace)
+    },
+    "namespace": lambda: attribute_of(argparse.Namespace()),
+    "module": lambda: attribute_of(types.ModuleType("settings")),
+    "tensor": lambda: attribute_of(treadle.zeros(1)),
+    "function": lambda: attribute_of(lambda: None),
+    "list": lambda: item_of([0, 0], 1),
+    "deque": lambda: item_of(collections.deque([0]), 0),
+    "defaultdict": lambda: item_of(collections.defaultdict(int), "a"),
+    "UserDict": lambda: item_of(collections.UserDict(), "a"),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(("kind", "traces"), [(int, 6), (float, 2), (tensor, 3)])
+def test_a_changed_value_is_seen(place, kind, traces):
+    read, assign = PLACES[place]()
+    function = treadle.compile(lambda x: x * read())
+    for value in (2.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 2.0):
+        assign(kind(value))
+        assert function(treadle.ones(1)).item() == value
+    assert function.trace_count <= traces
+
+
+@replays()
+def test_a_long_list_of_numbers(compile):
+    numbers = [0.0] * 200_000
+    function = compile(lambda x: x * numbers[700])
+    for value in (1.0, 1.0, 2.0, 3.0):
+        numbers[700] = value
+        yield function(treadle.ones(1))
+
+
+@replays(traces=2)
+def test_hyperparameters_are_inputs(compile):
+    model = nn.Linear(3, 2)
+    optimizer = optim.AdamW(model.parameters())
+    step = compile(training_step(model, optimizer))
+    for i in range(6):
+        settings = {"lr": 0.5 / (i + 1), "betas": (0.9 - i / 10, 0.99), "weight_decay": i / 7}
+        optimizer.param_groups[0].update(settings)
+        yield step(treadle.randn(4, 3), treadle.randn(4, 2)), model.state_dict(), grads(model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "slope", "rates", "expected"),
+    [
+        (optim.SGD, 1, [0.5, 0.25, 0, 0.125], [0.5, 0.25, 0.25, 0.125]),
+        (optim.Adam, 2, [0.1] * 4, [0.9, 0.8, 0.7, 0.6]),
+    ],
+)
+def test_known_trajectories(kind, slope, rates, expected):
+    w = tensor(1.0, requires_grad=True)
+    optimizer = kind([w], lr=1.0)
+    step = treadle.compile(training_step(lambda x: w * x, optimizer, lambda loss, _: loss))
+    for rate, value in zip(rates, expected):
+        optimizer.param_groups[0]["lr"] = rate
+        step(slope, None)
+        assert w.item() == pytest.approx(value)
+
+
+@replays(traces=2)
+def test_train_and_eval(compile):
+    model = nn.Sequential(nn.BatchNorm1d(1), nn.Dropout())
+    function = compile(lambda x: model(x))
+    for mode in (True, False, True, False, False):
+        model.train(mode)
+        yield function(tensor([[2.0], [6.0]])), model.state_dict()
+
+
+@replays()
+def test_replaced_weights(compile):
+    model = nn.Sequential(nn.Linear(1, 1))
+    function = compile(model)
+    for change in (
+        lambda: model.load_state_dict({"0.weight": tensor([[5.0]]), "0.bias": tensor([1.0])}),
+        lambda: setattr(model[0], "weight", nn.Parameter(tensor([[7.0]]))),
+        lambda: setattr(model[0].weight, "data", tensor([[8.0]])),
+        lambda: model[0].weight.detach().numpy().fill(9),
+        lambda: setattr(model[0], "bias", None),
+        lambda: model.append(nn.Tanh()),
+        lambda: model.__setitem__(1, nn.Sigmoid()),
+        lambda: model.requires_grad_(False),
+        lambda: model[0].register_forward_hook(lambda module, args, output: -output),
+        lambda: setattr(model[1], "forward", treadle.sin),
+    ):
+        yield function(tensor([[0.25]]))
+        change()
+        yield function(tensor([[0.25]]))
+
+
+@replays()
+def test_frozen_layers_hooks_and_a_reset_optimizer(compile):
+    model = nn.Linear(2, 1)
+    optimizer = optim.Adam(model.parameters(), lr=0.1)
+    step = compile(training_step(model, optimizer))
+    for change in (
+        lambda: model.bias.requires_grad_(False),
+        lambda: model.bias.requires_grad_(True),
+        lambda: model.weight.register_hook(lambda grad: -grad),
+        optimizer.state.clear,
+        optimizer.state.clear,
+        lambda: optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict())),
+    ):
+        change()
+        for _ in range(2):
+            yield step(treadle.randn(4, 2), treadle.randn(4, 1)), model.state_dict(), grads(model)
+
+
+@replays()
+def test_modes(compile):
+    w = treadle.ones(2, requires_grad=True)
+    function = compile(lambda: w * 2 + treadle.ones(2))
+    for _ in range(2):
+        yield function()
+        with treadle.no_grad():
+            yield function()
+        treadle.set_default_dtype(treadle.float64)
+        try:
+            yield function()
+        finally:
+            treadle.set_default_dtype(treadle.float32)
+
+
+@pytest.mark.filterwarnings("ignore::treadle.compiler.compiled.RetraceWarning")
+@replays()
+def test_arguments_that_are_equal_but_not_alike(compile):
+    function = compile(lambda x, a, both=False: (x * a, 1 / (x * a).float()) if both else x * a)
+    for a in (1, True, 1.0, 0.0, -0.0, np.float32(2), np.float64(3), np.int64(4)):
+        yield function(treadle.arange(1, 3), a), function(treadle.arange(1, 3), both=True, a=a)
+
+
+@replays(traces=2)
+def test_each_object_has_its_own_trace(compile):
+    class Scaler:
+        def __init__(self, w):
+            self.w = w
+            self.step = 0
+
+        @compile
+        def apply(self, x):
+            return x * self.w
+
+    scalers = Scaler(4), Scaler(7)
+    for scaler in scalers * 3:
+        scaler.step += 1  # It is not read, so it costs no trace.
+        yield scaler.apply(treadle.ones(1))
+
+
+@replays()
+def test_numpy_arrays_that_are_reached(compile):
+    array = np.arange(4, dtype=np.float32)
+    function = compile(lambda x: x * treadle.from_numpy(array) + float(array.sum()))
+    for i in range(4):
+        array[i] += i
+        yield function(treadle.ones(4))
+
+
+@replays(traces=2)
+def test_float_arithmetic_is_pythons(compile):
+    @compile
+    def function(x, a):
+        assert isinstance(a, float)
+        b = np.exp(-a) * 2 ** (a % 1) if a > 0.5 else abs(-a) / 3
+        return x * b + max(a, 0.5), b, treadle.tensor([a, 1.0]), treadle.full((2,), a)
+
+    for a in (0.1, 0.7, 0.2, 0.9, 1.3, -4.0):
+        yield function(treadle.ones(2), a)
+
+
+@replays()
+def test_a_float_that_python_looks_at(compile):
+    function = compile(lambda x, a: (x[: int(a)] * math.exp(a), f"{a:.1f}", (a - 2) ** 0.5))
+    for a in (2.5, 3.5, 1.5, 2.5):
+        yield function(treadle.ones(4), a)
+
+
+def test_constants_keep_their_bits():
+    function = treadle.compile(lambda x, a: (x * (1 / 7), x * a))
+    for result in function(treadle.ones(1), 1 / 7):
+        assert result.numpy().view(np.uint32)[0] == 0x3E124925
+
+
+@dataclasses.dataclass
+class Batch:
+    x: treadle.Tensor
+    weight: float
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@replays(traces=1)
+def test_trees_of_arguments_and_results(compile):
+    @compile
+    def function(tree, batch, *, pair):
+        total = tree["a"][0] + tree["a"][1] * batch.x * batch.weight
+        scaled = Batch(total, batch.weight * 2)
+        return {"pair": Pair(total, None), "all": [pair, "text", 3]}, scaled
+
+    for i in range(4):
+        x, y, z = treadle.randn(3, 2)
+        tree, batch = function({"a": [x, y]}, Batch(z, i / 3), pair=Pair(x + 1, (5, None)))
+        yield tree, vars(batch)
+
+
+def test_numpy_arguments_of_any_layout():
+    function = treadle.compile(lambda x: treadle.from_numpy(x) * 2)
+    array = np.arange(12.0).reshape(3, 4)
+    unaligned = np.frombuffer(b"\0" + array.tobytes(), offset=1).reshape(3, 4)
+    for x in (array, array[::-1], array[:, ::2], array.T, unaligned, array[:0]) * 2:
+        np.testing.assert_array_equal(function(x).numpy(), x * 2, strict=True)
+
+
+def test_new_floats_and_short_batches_build_nothing_more(monkeypatch):
+    built, build = [], Program.__init__
+    monkeypatch.setattr(Program, "__init__", lambda *args: built.append(build(*args)))
+    model = nn.Linear(3, 1)
+    step = training_step(model, optim.Adam(model.parameters()))
+    function = treadle.compile(lambda x, scale: step(x * scale, x[:, :1]))
+    for i in range(10_000):
+        function(treadle.ones(8 if i % 5 else 3, 3), i / 10_000)
+    assert (function.trace_count, len(built)) == (3, 2)
+
+
+def test_retracing_warns_with_its_cause_and_is_bounded(monkeypatch):
+    monkeypatch.setattr(compiled, "MAX_TRACES", 4)
+    epoch = 0
+    function = treadle.compile(lambda x: x if epoch < 100 else -x)
+    with pytest.warns(compiled.RetraceWarning, match="because epoch changed") as caught:
+        for epoch in range(12):  # noqa: B007
+            function(treadle.ones(1))
+    assert [warning.filename for warning in caught] == [__file__]
+    assert len(function._kept) == 4
