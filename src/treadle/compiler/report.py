@@ -25,7 +25,7 @@ from treadle.core.primitives import Combine
 from treadle.core.threads import get_num_threads
 
 PROFILE_SECONDS = 0.5
-HEAVY_SHARE = 0.01
+HEAVY_SHARE = 0.02
 
 
 class Explanation:
@@ -155,15 +155,20 @@ class Profile:
         lines = [f"{self.seconds * 1e6:.1f} µs a call", f"{'µs':>10} {'GFLOP/s':>8} {'GB/s':>6}"]
         for heading, routine in self._explanation.headings():
             steps = routine.setup + routine.body
+            if not self._is_heavy(steps):
+                continue
             lines.append(f"{self._rates(steps)}  {heading}")
             for step in steps:
-                if self.step_seconds[step] >= HEAVY_SHARE * self.seconds:
-                    what = self._explanation.printer.statements(step.nest)[0]
+                if self._is_heavy([step]):
+                    what = self._explanation.printer.statements(step.nest)[-1]
                     how = self._explanation.describe(step, routine)
                     lines.append(f"{self._rates([step])}    {what[:70]}  {how}")
         return "\n".join(lines)
 
     __repr__ = __str__
+
+    def _is_heavy(self, steps: list[Step]) -> bool:
+        return sum(self.step_seconds[step] for step in steps) >= HEAVY_SHARE * self.seconds
 
     def _rates(self, steps: list[Step]) -> str:
         seconds = sum(self.step_seconds[step] for step in steps)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from treadle.compiler.loops.nests import Access, Buffer, Expr, Index, Var
-from treadle.core.primitives import Expand, Permute, Reshape, Shape, Slice, View, Window
+from treadle.core.primitives import Diagonal, Expand, Permute, Reshape, Shape, Slice, View, Window
 
 
 class Digit(NamedTuple):
@@ -131,6 +131,11 @@ def viewed(view: View, x: Formula) -> Formula | None:
             padded = ((),) * (len(new_shape) - len(shape)) + x.factors
             factors = tuple(old or new for old, new in zip(padded, unfactored(new_shape)))
             source = lambda point: broadcast_point(point, x)  # noqa: E731
+        case Diagonal():
+            if (shared := common_factors(*x.factors[-2:])) is None:
+                return None
+            factors = (*x.factors[:-2], shared)
+            source = lambda point: (*point, point[-1])  # noqa: E731
         case Slice(ranges):
             return _sliced(x, ranges)
         case Window():

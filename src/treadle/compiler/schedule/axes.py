@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Generic, TypeAlias, TypeVar
 
-from treadle.compiler.loops.nests import Axis, Lookup, Nest, variables_in
+from treadle.compiler.loops.nests import Access, Axis, Lookup, Nest, variables_in
 from treadle.core.primitives import Combine
 
 Item = TypeVar("Item", bound=Hashable)
@@ -69,3 +69,9 @@ def is_sink(nest: Nest, axis: Axis) -> bool:
     if statement.combine is Combine.SET or axis in target.dimension_of:
         return False
     return not (axis in target.axes and target.covers_buffer)
+
+
+def is_fixed_column(access: Access, axis: Axis) -> bool:
+    """Whether `axis` runs along the rows of a matrix that is stored row by row."""
+    is_fixed = access.buffer.row_major or bool(access.lookups)
+    return is_fixed and 0 < len(access.indices) - 1 == access.dimension_of.get(axis)

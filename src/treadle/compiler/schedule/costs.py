@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from treadle.compiler.loops.nests import Apply, Nest
 from treadle.core import primitives as p
@@ -19,7 +19,8 @@ class Machine:
     l2_bytes: int
 
 
-BYTES_PER_CYCLE = 16  # from another core's cache, or the shared one
+STREAMED_BYTES_PER_CYCLE = 32
+LARGEST_CACHED_BYTES = 16 << 20
 BARRIER_CYCLES = 2_000
 SMALLEST_CHUNK_CYCLES = 12_000  # Less work than this is not worth moving to another core.
 
@@ -41,16 +42,23 @@ _SLOW: dict[type[p.Primitive], float] = {
 }
 
 
+_WORK: WeakKeyDictionary[Nest, float] = WeakKeyDictionary()
+
+
 def cycles_per_vector(primitive: p.Primitive) -> float:
     return _SLOW.get(type(primitive), 0.5)
 
 
-@functools.lru_cache(maxsize=1 << 14)
+def transfer_cycles(nbytes: int) -> float:
+    """To fetch or write back a buffer: from another core's cache, or if it is large from memory."""
+    return nbytes / (16 if nbytes <= LARGEST_CACHED_BYTES else 6)
+
+
 def work(nest: Nest, machine: Machine) -> float:
     """Cycles on one core, with full vectors and the data in cache."""
-    arithmetic = sum(
-        cycles_per_vector(expr.primitive) for expr in nest.expressions if isinstance(expr, Apply)
-    )
-    lookups = sum(2 * len(access.lookups) for access in nest.accesses)
-    moved = sum(access.nbytes for access in nest.accesses) / (4 * machine.lanes)
-    return nest.points / machine.lanes * max(arithmetic + lookups, 0.5) + moved
+    if nest not in _WORK:
+        applied = [expr.primitive for expr in nest.expressions if isinstance(expr, Apply)]
+        lookups = sum(2 * len(access.lookups) for access in nest.accesses)
+        each = max(sum(map(cycles_per_vector, applied)) + lookups, 0.5)
+        _WORK[nest] = nest.points * each + sum(access.nbytes for access in nest.accesses) / 4
+    return _WORK[nest] / machine.lanes

@@ -14,12 +14,14 @@ from typing import TypeAlias
 
 from treadle.compiler.loops.lower import Lowered
 from treadle.compiler.loops.nests import CHUNK, Access, Axis, Buffer, Nest
-from treadle.compiler.schedule.axes import Partition
+from treadle.compiler.schedule.arena import round_up
+from treadle.compiler.schedule.axes import Partition, is_fixed_column
 from treadle.compiler.schedule.costs import (
     BARRIER_CYCLES,
-    BYTES_PER_CYCLE,
     SMALLEST_CHUNK_CYCLES,
+    STREAMED_BYTES_PER_CYCLE,
     Machine,
+    transfer_cycles,
     work,
 )
 from treadle.compiler.schedule.tiling import Tiled, Tiling, ranked_axes, tile
@@ -48,10 +50,12 @@ UNTILED = Tiling(extent=1, tile=1, chunks=1)
 
 
 def schedule(lowered: Lowered, machine: Machine) -> list[Phase]:
-    ranked = ranked_axes(lowered.nests, machine)[:CANDIDATE_AXES]
-    candidates = [axis for score, axis in ranked if score >= ranked[0][0] / 2]
+    ranked = ranked_axes(lowered.nests, machine)
+    # The optimizer can outweigh the model, so the axis that most nests share is always tried.
+    widest = max((axis for _, axis in ranked), key=len, default={})
+    best = [axis for score, axis in ranked[:CANDIDATE_AXES] if score >= ranked[0][0] * 0.8]
     plans = []
-    for axis in candidates or [{}]:
+    for axis in best + [widest] * all(axis is not widest for axis in best):
         phases = _phases(tile(lowered.nests, axis, machine), lowered)
         local = tile_local_buffers(phases)
         cycles = sum(_share_out(phase, local, machine) for phase in phases)
@@ -179,15 +183,29 @@ def _share_out(phase: Phase, local: dict[Buffer, int | None], machine: Machine) 
 
 
 def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Machine) -> float:
+    tiling = region.tiling
     sliced: dict[Buffer, int] = {}
     shared: dict[Buffer, int] = {}
+    each_tile: dict[Buffer, float] = {}
+    computed = 0.0
     for nest, axis in region.nests.items():
+        in_use = 1.0  # Of a vector or a cache line, along a row axis that has to be contiguous.
         for access in nest.accesses:
-            if access.buffer not in local:
-                (sliced if axis in access.axes else shared)[access.buffer] = access.nbytes
-    tiling = region.tiling
-    shared_bytes = sum(shared.values())
-    passes = tiling.tiles_per_chunk if shared_bytes > machine.l2_bytes else 1
-    moved = sum(sliced.values()) * tiling.largest_share + shared_bytes * passes
-    computed = sum(work(nest, machine) for nest in region.nests) * tiling.largest_share
-    return computed + moved / BYTES_PER_CYCLE
+            if axis and is_fixed_column(access, axis):
+                in_use = tiling.tile / round_up(tiling.tile, machine.lanes)
+            if access.buffer in local:
+                continue
+            if axis in access.axes:
+                sliced[access.buffer] = access.nbytes
+            else:
+                shared[access.buffer] = access.nbytes
+                touched = nest.points * access.dtype.itemsize / tiling.tiles
+                each_tile[access.buffer] = min(access.nbytes, touched)
+        computed += work(nest, machine) * tiling.largest_share / in_use
+    once = sum(transfer_cycles(size) for size in shared.values())
+    once += sum(transfer_cycles(size) for size in sliced.values()) * tiling.largest_share
+    if sum(shared.values()) <= machine.l2_bytes:
+        return computed + once
+    # What does not fit in L2 streams past every tile, while the tile computes.
+    streamed = sum(each_tile.values()) * (tiling.tiles_per_chunk - 1) / STREAMED_BYTES_PER_CYCLE
+    return max(computed, streamed) + once

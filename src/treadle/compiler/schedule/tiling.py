@@ -31,7 +31,7 @@ from treadle.compiler.loops.nests import (
     variables_in,
     whole,
 )
-from treadle.compiler.schedule.axes import SharedAxis, is_sink, shared_axes
+from treadle.compiler.schedule.axes import SharedAxis, is_fixed_column, is_sink, shared_axes
 from treadle.compiler.schedule.costs import SMALLEST_CHUNK_CYCLES, Machine, work
 from treadle.core.primitives import Combine
 
@@ -112,16 +112,11 @@ def _coverage(shared: SharedAxis, machine: Machine) -> float:
         per_thread = math.ceil(axis.extent / machine.threads)
         usefulness = axis.extent / (per_thread * machine.threads) if len(axes) == 1 else 0.0
         for access in nest.accesses:
-            if _is_fixed_column(access, axis):
+            if is_fixed_column(access, axis):
                 run = per_thread * access.dtype.itemsize
                 usefulness = min(usefulness, 0.99 * run / max(run, SHORTEST_RUN_BYTES))
         total += work(nest, machine) * usefulness
     return total
-
-
-def _is_fixed_column(access: Access, axis: Axis) -> bool:
-    is_fixed = access.buffer.row_major or bool(access.lookups)
-    return is_fixed and 0 < len(access.indices) - 1 == access.dimension_of.get(axis)
 
 
 def _choose_tiling(shared: SharedAxis, machine: Machine) -> tuple[Tiling, dict[Nest, Axis]]:
@@ -155,9 +150,15 @@ def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
     )
     # Whole vectors of rows, unless rows are so few or so large that they have lanes of their own.
     fills_lanes = extent > machine.lanes and machine.lanes * row_bytes <= 2 * machine.l2_bytes
-    granule = machine.lanes if fills_lanes else 1
+    is_column = any(
+        is_fixed_column(access, axis) and access.nbytes > machine.l1_bytes
+        for nest, axis in axes.items()
+        for access in nest.accesses
+    )
+    granule = machine.lanes if fills_lanes or is_column else 1
+    fewest = USUAL_TILE if is_column else granule
     rows = USUAL_TILE * max(1, int(machine.l1_bytes * 2 / 3 / row_bytes / USUAL_TILE))
-    while rows > granule and rows * row_bytes > max(machine.l2_bytes * 3 / 4, shared_bytes):
+    while rows > fewest and rows * row_bytes > max(machine.l2_bytes * 3 / 4, shared_bytes):
         rows //= 2
     return _even_tiles(extent, rows, chunks, granule)
 
