@@ -26,6 +26,8 @@ CASES = [
     (p.Reshape((2, 6)), (3, 4)),
     (p.Permute((1, 2, 0)), (2, 3, 4)),
     (p.Expand((2, 3, 4)), (3, 1)),
+    (p.Diagonal(), (2, 3, 3)),
+    (p.Update(p.Diagonal(), SET), (2, 3, 3), (2, 3)),
     (BACKWARDS, (3, 4)),
     (WINDOW, (2, 5)),
     (p.Update(BACKWARDS, SET), (3, 4), (2, 3)),

@@ -6,7 +6,7 @@ import torch
 
 import treadle
 from tests.modes import eager_and_compiled
-from treadle.distributions.multivariate import MultivariateNormal
+from treadle.distributions import MultivariateNormal
 
 MATRICES = ["covariance_matrix", "precision_matrix", "scale_tril"]
 

@@ -54,7 +54,7 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
         return  # `x.data += y` ends by assigning `x.data` to itself.
     if needs_grad(tensor) and data._data.dtype.kind != "f":
         raise RuntimeError(f"data: a tensor that requires grad cannot hold {describe(data)}")
-    _move(tensor, data, "assigning to .data", "x.data.copy_(value)")
+    _move(tensor, data)
     tensor._base = None
 
 
@@ -69,7 +69,7 @@ def in_place_view(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
         old._grad_fn, old._requires_grad, old._base = input._grad_fn, has_history, input._base
         with recording(context.grad_enabled or input._grad_fn is not None):
             new = view(old, *args, **kwargs)
-        _move(input, new, f"{view.__name__}_()", f"x = x.{view.__name__}(...)")
+        _move(input, new)
         if new._base is not None:
             input._grad_fn, input._base, input._viewed_at = new._grad_fn, new._base, new._viewed_at
         return input
@@ -77,7 +77,5 @@ def in_place_view(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return become
 
 
-def _move(tensor: Tensor, source: Tensor, action: str, remedy: str) -> None:
-    if context.executor is not context.numpy:
-        raise RuntimeError(f"{action} cannot be replayed by a compiled function; use {remedy}")
+def _move(tensor: Tensor, source: Tensor) -> None:
     tensor._data, tensor._storage, tensor._path = source._data, source._storage, source._path

@@ -22,7 +22,7 @@ from treadle.core.functions.arguments import (
     wrap_axis,
 )
 from treadle.core.functions.promotion import broadcast_shape
-from treadle.core.primitives import Cast, Expand, Permute, Reshape, Shape, Slice, Window
+from treadle.core.primitives import Cast, Diagonal, Expand, Permute, Reshape, Shape, Slice, Window
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -336,6 +336,6 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
     matrices = movedim(input, (dim1, dim2), (-2, -1))
     *batch, rows, columns = matrices.shape
     count = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
-    start = offset if offset >= 0 else -offset * columns
-    kept = range(start, start + (count - 1) * (columns + 1) + 1, columns + 1)
-    return slice_axis(flatten(matrices, -2), len(batch), kept if count else range(0))
+    starts = (max(-offset, 0), max(offset, 0)) if count else (0, 0)
+    square = Slice((*map(range, batch), *(range(start, start + count) for start in starts)))
+    return apply(Diagonal(), apply(square, matrices))

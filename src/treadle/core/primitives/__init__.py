@@ -44,6 +44,7 @@ from treadle.core.primitives.reductions import ArgSort, Contract, Reduce, Scan
 from treadle.core.primitives.sources import Constant, Iota, Require
 from treadle.core.primitives.views import (
     Concatenate,
+    Diagonal,
     Expand,
     Permute,
     Reshape,
@@ -66,6 +67,7 @@ __all__ = [
     "Constant",
     "Contract",
     "Cos",
+    "Diagonal",
     "Divide",
     "Elementwise",
     "Equal",

@@ -129,6 +129,16 @@ class Window(View):
         return _restride(x, self.shape_from(x.shape), tuple(strides))
 
 
+class Diagonal(View):
+    """`result[..., i] = x[..., i, i]`, where the last two axes are equally long."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.shape[:-1], x.dtype)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return _restride(x, x.shape[:-1], (*x.strides[:-2], x.strides[-2] + x.strides[-1]))
+
+
 def _restride(x: np.ndarray, shape: Shape, strides: tuple[int, ...]) -> np.ndarray:
     if x.size and x.flags.c_contiguous:  # Then it has a buffer, and this is several times quicker.
         return np.ndarray(shape, x.dtype, x, 0, strides)
