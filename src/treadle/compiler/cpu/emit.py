@@ -43,20 +43,18 @@ def emit(module: ir.Module, name: str, kernel: Kernel, blocking: Blocking) -> No
     addresses = [op for op in kernel.operations if isinstance(op, Address)]
     addresses += [write.address for write in kernel.writes]
     count = 1 + max(address.pointer for address in addresses)
-    with table.kernel_function(module, name, count) as (first_row, pointers):
+    with table.kernel_function(module, name, count) as frame:
         if kernel.transposed_loop is None:
-            _Emitter(kernel, blocking, first_row, pointers).run()
+            _Emitter(kernel, blocking, frame).run()
         else:
-            transpose(first_row.builder, kernel, blocking.width, *pointers)
+            transpose(frame.first_row.builder, kernel, blocking.width, *frame.pointers)
 
 
 class _Emitter:
-    def __init__(
-        self, kernel: Kernel, blocking: Blocking, first_row: Value, pointers: list[ir.Value]
-    ) -> None:
+    def __init__(self, kernel: Kernel, blocking: Blocking, frame: table.Frame) -> None:
         self.kernel, self.blocking = kernel, blocking
-        self.first_row, self.pointers = first_row, pointers
-        self.builder = first_row.builder
+        self.first_row, self.is_first_tile, self.pointers = frame
+        self.builder = self.first_row.builder
         self.lane, self.width = kernel.lane, blocking.width
         self.outer = [loop for loop in blocking.order if loop not in kernel.reduced]
         self.inner = [loop for loop in blocking.order if loop in kernel.reduced]
@@ -143,7 +141,7 @@ class _Emitter:
             for point in self.points(self.outer):
                 values = [self.vector(write.value, point) for write in self.kernel.writes]
                 for write, value in zip(self.kernel.writes, values):
-                    self.write(write, point, value)
+                    self.write(write, {point: value})
             return []
 
         return self.guarded([], write_all)
@@ -170,25 +168,47 @@ class _Emitter:
         def combine(x: Value, y: Value) -> Value:
             return elementwise.emit(combiner, [x, y])
 
+        if write.is_sink and across is None:
+            # Another core read these lines last. Fetching them back overlaps with the sum.
+            for point in results:
+                code.prefetch_to_write(self.builder, self.locate(write.address, point, 1)[0])
         identity = constant(self.builder, write.combine.identity(dtype), dtype, self.width)
         totals = self.nest(
             self.inner,
             [identity] * (len(results) * copies),
             lambda totals: self.guarded(totals, lambda: accumulate(totals)),
         )
-        for point, first in first_of.items():
-            total = functools.reduce(combine, totals[first : first + copies])
-            self.write(write, point, total if across is None else _across_lanes(total, combine))
+        if across is not None:
+            totals = [
+                _across_lanes(functools.reduce(combine, totals[first : first + copies]), combine)
+                for first in first_of.values()
+            ]
+        self.write(write, dict(zip(results, totals)))
         return []
 
-    def write(self, write: Write, point: Point, value: Value) -> None:
-        pointer, mask, _ = self.locate(write.address, point, value.lanes)
-        if write.combine is not Combine.SET and not (write.fresh and self.piece_start is None):
+    def write(self, write: Write, results: dict[Point, Value]) -> None:
+        places = [self.locate(write.address, at, value.lanes) for at, value in results.items()]
+        values = list(results.values())
+
+        def with_old(value: Value, pointer: ir.Value, mask: Value | None) -> Value:
             old = code.load(self.builder, pointer, value.dtype, value.lanes, mask)
-            total = elementwise.emit(COMBINERS[write.combine], [old, value])
-            is_first = write.fresh and self.piece_start and self.piece_start.equals(0)
-            value = select(is_first, value, total) if is_first else total
-        code.store(value, pointer, mask)
+            return elementwise.emit(COMBINERS[write.combine], [old, value])
+
+        def all_with_old() -> list[Value]:
+            return [with_old(value, *place[:2]) for value, place in zip(values, places)]
+
+        if write.fresh and (begun := self.has_begun(write)):
+            values = code.when(begun, values, all_with_old)
+        for value, (pointer, mask, _) in zip(values, places):
+            # One at a time, since the elements of a sum that is not fresh may overlap.
+            adds = write.combine is not Combine.SET and not write.fresh
+            code.store(with_old(value, pointer, mask) if adds else value, pointer, mask)
+
+    def has_begun(self, write: Write) -> Value | None:
+        """Whether an earlier tile or piece has written a fresh sum, if one can have."""
+        reasons = [~self.is_first_tile] if write.is_sink else []
+        reasons += [self.piece_start > 0] if self.piece_start else []
+        return functools.reduce(operator.or_, reasons) if reasons else None
 
     # Values.
 

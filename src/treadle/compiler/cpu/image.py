@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import marshal
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 from typing import TypeAlias
@@ -22,7 +23,7 @@ from treadle.compiler.cpu.plan import Plan, Routine, Step
 from treadle.compiler.cpu.table import WORD, Pointer, Run, Table
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.graph import Graph
-from treadle.compiler.loops.nests import Apply, Buffer
+from treadle.compiler.loops.nests import Access, Apply, Buffer
 from treadle.compiler.schedule.arena import pack, round_up
 
 PAGE = 4096
@@ -103,7 +104,7 @@ class Linker:
         for routine in routines:
             steps = [[a.buffer for a in s.nest.accesses] for s in routine.setup + routine.body]
             set_up = [buffer for step in steps[: len(routine.setup)] for buffer in step]
-            offsets, size = pack([*steps, set_up], in_scratch)
+            offsets, size = pack([*steps, set_up], in_scratch, self.overwrites(routine))
             self.offsets.update(offsets)
             self.scratch_bytes = max(self.scratch_bytes, round_up(size, PAGE))
         self.stamps_start = self.scratch_start + self.scratch_bytes
@@ -111,6 +112,23 @@ class Linker:
             steps_in_all = sum(len(routine.setup) + len(routine.body) for routine in routines)
             self.scratch_bytes += round_up((steps_in_all + 2) * WORD, PAGE)
         self.arena_bytes = self.scratch_start + self.workers * self.scratch_bytes
+
+    def overwrites(self, routine: Routine) -> dict[Buffer, list[Buffer]]:
+        """An elementwise result can replace an operand, whose lines are already in cache."""
+        layouts = self.plan.layouts
+
+        def form(access: Access) -> object:
+            buffer = access.buffer
+            return access.indices, access.dtype, layouts.strides(buffer), layouts.nbytes(buffer)
+
+        found: dict[Buffer, list[Buffer]] = {}
+        for nest, _, _ in routine.body:
+            uses = Counter(access.buffer for access in nest.accesses)
+            reads = [read for read in nest.reads if uses[read.buffer] == 1]
+            for target in nest.writes:
+                same = [read.buffer for read in reads if form(read) == form(target)]
+                found.setdefault(target.buffer, same if nest.is_elementwise else [])
+        return found
 
     def jobs(self, phase: list[Routine]) -> list[int]:
         workers = max(r.region.first_worker + r.region.tiling.chunks for r in phase)
@@ -128,9 +146,10 @@ class Linker:
                 if routine.setup:
                     own.append(Run(1, 0, 1, setup))
                 if rows.start < end:
-                    own.append(Run(tiling.tile, rows.start, end, body))
+                    own.append(Run(tiling.tile, rows.start, end, body, rows.start))
                 if end < rows.stop:
-                    own.append(Run(short, end, rows.stop, self.calls(routine, routine.body, short)))
+                    last = self.calls(routine, routine.body, short)
+                    own.append(Run(short, end, rows.stop, last, rows.start))
         return [self.table.job(own) for own in runs]
 
     def calls(self, routine: Routine, steps: list[Step], rows: int) -> int:

@@ -136,6 +136,11 @@ def store(value: Value, pointer: ir.Value, mask: Value | None = None) -> None:
         intrinsic(value.builder, name, ir.VoidType(), [value.llvm, pointer, I32(1), mask.llvm])
 
 
+def prefetch_to_write(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+    write, into_l1, data = I32(1), I32(3), I32(1)
+    intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, write, into_l1, data])
+
+
 def _masked(pointer: ir.Value, type_: ir.Type, contiguous: str, scattered: str) -> str:
     if isinstance(pointer.type, ir.VectorType):
         return f"llvm.masked.{scattered}.{suffix(type_)}.v{type_.count}p0"

@@ -72,6 +72,7 @@ class Write(NamedTuple):
     value: int
     combine: Combine
     fresh: bool  # What the address holds is to be ignored.
+    is_sink: bool  # It is fresh only in a chunk's first tile.
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Kernel:
     @cached_property
     def reduced(self) -> tuple[int, ...]:
         """The loops whose values are combined in registers before they are written."""
-        address, _, combine, _ = self.writes[0]
+        address, _, combine, *_ = self.writes[0]
         if combine is Combine.SET or address.indirections:
             return ()
         return tuple(loop for loop, stride in enumerate(address.strides) if not stride)
@@ -105,7 +106,7 @@ class Kernel:
     @cached_property
     def guard(self) -> tuple[Indirection, ...]:
         """Positions that leave a whole iteration with nothing to do when they are out of range."""
-        address, value, combine, _ = self.writes[0]
+        address, value, combine, *_ = self.writes[0]
         if address.indirections:
             return address.indirections
         added = self.operations[value]
@@ -117,7 +118,7 @@ class Kernel:
     def transposed_loop(self) -> int | None:
         """If it only copies, and swaps the contiguous loop as it does, the source's."""
         match self.operations, self.writes:
-            case [Address(_, strides, (), dtype)], [Write(target, _, Combine.SET, _)]:
+            case [Address(_, strides, (), dtype)], [Write(target, _, Combine.SET)]:
                 size = dtype.itemsize
                 if self.lane is None or target.strides[self.lane] != size or size not in strides:
                     return None
@@ -195,8 +196,8 @@ def specialise(
                 operation = expr
         numbers[expr] = operations.setdefault(operation, len(operations))
     writes = tuple(
-        Write(address(each.target), numbers[each.value], each.combine, each.fresh)
-        for each in nest.statements
+        Write(address(s.target), numbers[s.value], s.combine, s.fresh, s.target.buffer.per_chunk)
+        for s in nest.statements
     )
     lane_loop = next((i for i, variable in enumerate(loops) if variable is lane), None)
     return Kernel(tuple(loops.values()), lane_loop, tuple(operations), writes), list(arguments)

@@ -150,12 +150,11 @@ class _RoutineBuilder:
         return known[innermost, row_dimension]
 
     def with_fill(self, step: Step) -> Step:
-        """A fresh sum that is not simply stored, once, needs its buffer to hold the identity."""
+        """A fresh sum that skips or revisits elements needs its buffer to hold the identity."""
         nest, axis, lane = step
         statement = nest.statements[0]
         target, buffer = statement.target, statement.target.buffer
-        is_revisited = buffer.per_chunk and self.region.tiling.tiles_per_chunk > 1
-        if not statement.fresh or (target.covers_buffer and not is_revisited):
+        if not statement.fresh or target.covers_buffer:
             return step
         own = (Index.of(CHUNK),) * buffer.per_chunk
         variables = tuple(map(Var, buffer.shape[len(own) :]))

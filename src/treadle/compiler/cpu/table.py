@@ -3,7 +3,7 @@
     program = phase ... 0
     phase   = workers, then for each of them: where its job is
     job     = run ... 0
-    run     = rows in a tile, first row, end row, where its calls are
+    run     = rows in a tile, first row, end row, where its calls are, the chunk's first row
     calls   = call ... 0
     call    = the kernel's slot, then for each pointer: slot, offset, per row, per worker
 
@@ -25,8 +25,9 @@ from treadle.compiler.cpu.instructions import I64, POINTER
 
 WORD = 8
 
-# Takes its call, the slots, the tile's first row and the worker. Returns the next call.
-KERNEL = ir.FunctionType(POINTER, [POINTER, POINTER, I64, I64])
+# Takes its call, the slots, the tile's first row, whether the tile is its chunk's first, and the
+# worker. Returns the next call.
+KERNEL = ir.FunctionType(POINTER, [POINTER, POINTER, I64, I64, I64])
 
 
 class Pointer(NamedTuple):
@@ -41,6 +42,15 @@ class Run(NamedTuple):
     first_row: int
     end_row: int
     calls: int
+    chunk_start: int = 0
+
+
+class Frame(NamedTuple):
+    """What the body of a kernel starts from."""
+
+    first_row: Value
+    is_first_tile: Value
+    pointers: list[ir.Value]
 
 
 class Table:
@@ -76,11 +86,9 @@ def address_in(builder: ir.IRBuilder, pointer: ir.Value, index: Value | int) -> 
 
 
 @contextmanager
-def kernel_function(
-    module: ir.Module, name: str, pointers: int
-) -> Iterator[tuple[Value, list[ir.Value]]]:
-    """Defines a kernel around the body of the `with`, which gets the first row and the pointers."""
-    builder, (call, slots, first_row, worker) = code.define(module, name, KERNEL)
+def kernel_function(module: ir.Module, name: str, pointers: int) -> Iterator[Frame]:
+    """Defines a kernel around the body of the `with`."""
+    builder, (call, slots, first_row, is_first, worker) = code.define(module, name, KERNEL)
     size = len(Pointer._fields)
 
     def decode(start: int) -> ir.Value:
@@ -88,7 +96,7 @@ def kernel_function(
         distance = offset + per_row * first_row + per_worker * worker
         return code.advance(builder, address_in(builder, slots, slot), distance)
 
-    yield first_row, [decode(1 + size * i) for i in range(pointers)]
+    yield Frame(first_row, is_first > 0, [decode(1 + size * i) for i in range(pointers)])
     builder.ret(code.advance(builder, call, (1 + size * pointers) * WORD))
 
 
@@ -114,18 +122,21 @@ def job_function(module: ir.Module) -> ir.Function:
     builder.function.linkage = "internal"
 
     def run(entry: ir.Value) -> ir.Value:
-        tile, first_row, end_row, calls = (word(builder, entry, i) for i in range(len(Run._fields)))
+        fields = [word(builder, entry, i) for i in range(len(Run._fields))]
+        tile, first_row, end_row, calls, chunk_start = fields
 
         def one_tile(row: Value, _: list[Value]) -> None:
+            is_first = row.equals(chunk_start).astype(code.INT64)
+
             def call(entry: ir.Value) -> ir.Value:
                 address = word(builder, slots, word(builder, entry))
                 kernel = builder.inttoptr(address.llvm, KERNEL.as_pointer())
-                return builder.call(kernel, [entry, slots, row.llvm, worker.llvm])
+                return builder.call(kernel, [entry, slots, row.llvm, is_first.llvm, worker.llvm])
 
             each_entry(table + calls, call)
 
         code.repeat(first_row, end_row, tile, [], one_tile)
-        return code.advance(builder, entry, len(Run._fields) * WORD)
+        return code.advance(builder, entry, len(fields) * WORD)
 
     each_entry(table + job, run)
     builder.ret_void()

@@ -229,6 +229,14 @@ class Nest:
     def points(self) -> int:
         return math.prod(variable.extent for variable in self.variables)
 
+    @cached_property
+    def is_elementwise(self) -> bool:
+        """Whether each point sets elements of its own, so that points can run in any order."""
+        statement = self.statements[0]
+        if self.on_host or statement.combine is not Combine.SET or statement.target.lookups:
+            return False
+        return all(v in statement.target.axes and not v.serial for v in self.variables)
+
     def with_statement(self, **changes: Any) -> Nest:
         (statement,) = self.statements
         return replace(self, statements=(replace(statement, **changes),))

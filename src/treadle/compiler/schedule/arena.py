@@ -15,9 +15,14 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def pack(
-    steps: Sequence[Iterable[Buffer]], sizes: Mapping[Buffer, int]
+    steps: Sequence[Iterable[Buffer]],
+    sizes: Mapping[Buffer, int],
+    overwrites: Mapping[Buffer, Sequence[Buffer]] | None = None,
 ) -> tuple[dict[Buffer, int], int]:
-    """Offsets for the buffers in `sizes`, and the total. Each lives while `steps` name it."""
+    """Offsets for the buffers in `sizes`, and the total. Each lives while `steps` name it.
+
+    `overwrites` lists, for a buffer, those of its size that it may overwrite in the step that makes it.
+    """
     used = [[buffer for buffer in step if buffer in sizes] for step in steps]
     last_step = {buffer: time for time, step in enumerate(used) for buffer in step}
     dying = defaultdict(list)
@@ -31,6 +36,11 @@ def pack(
     for time, step in enumerate(used):
         for buffer in step:
             if buffer in offsets:
+                continue
+            spent = [other for other in (overwrites or {}).get(buffer, ()) if other in dying[time]]
+            if spent:
+                offsets[buffer] = offsets[spent[0]]
+                dying[time].remove(spent[0])
                 continue
             size = round_up(sizes[buffer], CACHE_LINE)
             found = bisect.bisect_left(free, (size, -time, 0))

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Generic, TypeAlias, TypeVar
 
-from treadle.compiler.loops.nests import Access, Axis, Lookup, Nest, variables_in
+from treadle.compiler.loops.nests import Access, Axis, Nest, variables_in
 from treadle.core.primitives import Combine
 
 Item = TypeVar("Item", bound=Hashable)
@@ -42,9 +42,7 @@ def shared_axes(nests: Iterable[Nest]) -> list[SharedAxis]:
     for nest, axis in members:
         for access in nest.accesses:
             if axis in access.dimension_of:
-                # Splitting a table among owners has other costs than splitting a loop over it.
-                dimension = access.buffer, access.dimension_of[axis], isinstance(axis, Lookup)
-                partition.join((nest, axis), dimension)
+                partition.join((nest, axis), (access.buffer, access.dimension_of[axis]))
     groups: dict[Hashable, SharedAxis] = defaultdict(dict)
     for nest, axis in members:
         groups[partition.find((nest, axis))].setdefault(nest, []).append(axis)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from treadle.compiler.loops.nests import Apply, Nest
+from treadle.compiler.loops.nests import Apply, Axis, Lookup, Nest, Var, variables_in
 from treadle.core import primitives as p
 
 
@@ -22,6 +23,7 @@ class Machine:
 STREAMED_BYTES_PER_CYCLE = 32
 LARGEST_CACHED_BYTES = 16 << 20
 BARRIER_CYCLES = 2_000
+CONTENDED_LINE_CYCLES = 200
 SMALLEST_CHUNK_CYCLES = 12_000  # Less work than this is not worth moving to another core.
 
 _SLOW: dict[type[p.Primitive], float] = {
@@ -52,6 +54,13 @@ def cycles_per_vector(primitive: p.Primitive) -> float:
 def transfer_cycles(nbytes: int) -> float:
     """To fetch or write back a buffer: from another core's cache, or if it is large from memory."""
     return nbytes / (16 if nbytes <= LARGEST_CACHED_BYTES else 6)
+
+
+def rescan_cycles(nest: Nest, row_axis: Axis | None) -> float:
+    """A tile that owns some rows of a table reads every index, to find those that are its own."""
+    if not isinstance(row_axis, Lookup):
+        return 0
+    return 3 * math.prod(v.extent for v in variables_in(row_axis.value) if isinstance(v, Var))
 
 
 def work(nest: Nest, machine: Machine) -> float:

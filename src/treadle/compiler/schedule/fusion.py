@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from treadle.compiler.loops.nests import Access, Axis, Buffer, Nest, rewrite
 from treadle.compiler.schedule.regions import Phase, Region
-from treadle.core.primitives import Combine
 
 MOST_EXPRESSIONS = 96
 MOST_PARTNERS = 4  # How many earlier users of a buffer are tried.
@@ -63,7 +62,7 @@ def _fused(region: Region, readers: Counter[Buffer]) -> dict[Nest, Axis | None]:
 
 
 def _merged(first: Nest, rows: Axis | None, second: Nest, second_rows: Axis | None) -> Nest | None:
-    if not (_is_elementwise(first) and _is_elementwise(second)):
+    if not (first.is_elementwise and second.is_elementwise):
         return None
     if len(first.expressions) + len(second.expressions) > MOST_EXPRESSIONS:
         return None
@@ -79,13 +78,6 @@ def _merged(first: Nest, rows: Axis | None, second: Nest, second_rows: Axis | No
     if any(other.buffer is target.buffer and other != target for other in first.accesses):
         return None
     return replace(first, statements=first.statements + second.statements)
-
-
-def _is_elementwise(nest: Nest) -> bool:
-    statement = nest.statements[0]
-    if nest.on_host or statement.combine is not Combine.SET or statement.target.lookups:
-        return False
-    return all(v in statement.target.axes and not v.serial for v in nest.variables)
 
 
 def _matching_variables(first: Nest, second: Nest) -> dict[Axis, Axis] | None:

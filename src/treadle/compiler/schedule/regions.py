@@ -18,13 +18,16 @@ from treadle.compiler.schedule.arena import round_up
 from treadle.compiler.schedule.axes import Partition, is_fixed_column
 from treadle.compiler.schedule.costs import (
     BARRIER_CYCLES,
+    CONTENDED_LINE_CYCLES,
     SMALLEST_CHUNK_CYCLES,
     STREAMED_BYTES_PER_CYCLE,
     Machine,
+    rescan_cycles,
     transfer_cycles,
     work,
 )
 from treadle.compiler.schedule.tiling import Tiled, Tiling, ranked_axes, tile
+from treadle.core.memory import CACHE_LINE
 
 CANDIDATE_AXES = 3
 
@@ -197,11 +200,17 @@ def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Mach
                 continue
             if axis in access.axes:
                 sliced[access.buffer] = access.nbytes
+                if axis and is_fixed_column(access, axis) and access in nest.writes:
+                    # Threads fight over the lines where their strips meet.
+                    rows = access.nbytes // (tiling.extent * access.dtype.itemsize)
+                    is_ragged = tiling.extent * access.dtype.itemsize % CACHE_LINE != 0
+                    computed += rows * CONTENDED_LINE_CYCLES * is_ragged * (tiling.chunks > 1)
             else:
                 shared[access.buffer] = access.nbytes
                 touched = nest.points * access.dtype.itemsize / tiling.tiles
                 each_tile[access.buffer] = min(access.nbytes, touched)
         computed += work(nest, machine) * tiling.largest_share / in_use
+        computed += rescan_cycles(nest, axis) * tiling.tiles_per_chunk
     once = sum(transfer_cycles(size) for size in shared.values())
     once += sum(transfer_cycles(size) for size in sliced.values()) * tiling.largest_share
     if sum(shared.values()) <= machine.l2_bytes:

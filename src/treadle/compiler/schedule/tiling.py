@@ -24,7 +24,6 @@ from treadle.compiler.loops.nests import (
     Buffer,
     Expr,
     Index,
-    Lookup,
     Nest,
     Statement,
     Var,
@@ -32,7 +31,13 @@ from treadle.compiler.loops.nests import (
     whole,
 )
 from treadle.compiler.schedule.axes import SharedAxis, is_fixed_column, is_sink, shared_axes
-from treadle.compiler.schedule.costs import SMALLEST_CHUNK_CYCLES, Machine, work
+from treadle.compiler.schedule.costs import (
+    SMALLEST_CHUNK_CYCLES,
+    Machine,
+    rescan_cycles,
+    transfer_cycles,
+    work,
+)
 from treadle.core.primitives import Combine
 
 USUAL_TILE = 64  # Enough rows to repay loading a weight, or adding into its gradient.
@@ -132,12 +137,15 @@ def _choose_tiling(shared: SharedAxis, machine: Machine) -> tuple[Tiling, dict[N
 
 
 def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
-    some_axis = next(iter(axes.values()))
-    extent = some_axis.extent
-    total = sum(work(nest, machine) for nest in axes)
+    extent = next(iter(axes.values())).extent
+    far = {
+        access.buffer: transfer_cycles(access.nbytes)
+        for nest, axis in axes.items()
+        for access in nest.accesses
+        if axis in access.axes and (access.buffer.slot is not None or access.buffer.per_chunk)
+    }
+    total = sum(work(nest, machine) for nest in axes) + sum(far.values())
     chunks = max(1, min(int(total / SMALLEST_CHUNK_CYCLES), machine.threads, extent))
-    if isinstance(some_axis, Lookup):  # Each tile reads every index, so there are few.
-        return _even_tiles(extent, extent, chunks, 1)
 
     row_bytes = max(_peak_live_bytes(axes) / extent, 4)
     shared_bytes = sum(
@@ -150,6 +158,8 @@ def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
     )
     # Whole vectors of rows, unless rows are so few or so large that they have lanes of their own.
     fills_lanes = extent > machine.lanes and machine.lanes * row_bytes <= 2 * machine.l2_bytes
+    if row_bytes >= 4 * machine.lanes and all(nest.is_elementwise for nest in axes):
+        fills_lanes = False
     is_column = any(
         is_fixed_column(access, axis) and access.nbytes > machine.l1_bytes
         for nest, axis in axes.items()
@@ -160,6 +170,8 @@ def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
     rows = USUAL_TILE * max(1, int(machine.l1_bytes * 2 / 3 / row_bytes / USUAL_TILE))
     while rows > fewest and rows * row_bytes > max(machine.l2_bytes * 3 / 4, shared_bytes):
         rows //= 2
+    rescan = sum(itertools.starmap(rescan_cycles, axes.items()))
+    rows = max(rows, math.ceil(extent * min(4 * rescan / total, 1)))
     return _even_tiles(extent, rows, chunks, granule)
 
 
