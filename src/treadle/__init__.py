@@ -267,6 +267,7 @@ from treadle.core.threads import get_num_threads, set_num_threads
 if _typing.TYPE_CHECKING:
     from treadle import autograd, backends, cuda, distributions, linalg, nn, optim, random
     from treadle.compiler.compiled import compile
+    from treadle.serialization import load, save
 
 __version__ = "0.1.0"
 
@@ -309,31 +310,33 @@ __all__ = [
     "hstack", "iinfo", "index_add", "index_copy", "index_fill", "index_put", "index_select", "inf",
     "inference_mode", "initial_seed", "int", "int8", "int16", "int32", "int64", "is_complex",
     "is_floating_point", "is_grad_enabled", "is_tensor", "isclose", "isfinite", "isinf", "isnan",
-    "kthvalue", "le", "lerp", "less", "less_equal", "linalg", "linspace", "log", "log1p", "log2",
-    "log10", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
-    "logit", "logspace", "logsumexp", "long", "lt", "manual_seed", "masked_fill", "masked_select",
-    "matmul", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "mm", "moveaxis",
-    "movedim", "mul", "multinomial", "multiply", "mv", "nan", "nan_to_num", "nanmean", "nansum",
-    "narrow", "ne", "neg", "negative", "newaxis", "nn", "no_grad", "nonzero", "norm", "normal",
-    "not_equal", "numel", "ones", "ones_like", "optim", "outer", "permute", "pi", "positive", "pow",
-    "preserve_format", "prod", "promote_types", "rad2deg", "rand", "rand_like", "randint",
-    "randint_like", "randn", "randn_like", "random", "randperm", "ravel", "reciprocal", "relu",
-    "relu_", "remainder", "repeat_interleave", "reshape", "result_type", "roll", "round", "rsqrt",
-    "scatter", "scatter_add", "searchsorted", "seed", "select", "set_default_device",
-    "set_default_dtype", "set_default_tensor_type", "set_float32_matmul_precision",
-    "set_grad_enabled", "set_num_threads", "set_printoptions", "set_rng_state", "short", "sigmoid",
-    "sigmoid_", "sign", "sin", "sinh", "softmax", "sort", "split", "sqrt", "square", "squeeze",
-    "stack", "std", "sub", "subtract", "sum", "swapaxes", "t", "take", "take_along_dim", "tan",
-    "tanh", "tanh_", "tensor", "tensordot", "tile", "topk", "trace", "transpose", "tril",
-    "tril_indices", "triu", "triu_indices", "true_divide", "trunc", "uint8", "unbind", "unflatten",
-    "unique", "unsqueeze", "use_deterministic_algorithms", "var", "vstack", "where", "xlogy",
-    "zeros", "zeros_like",
+    "kthvalue", "le", "lerp", "less", "less_equal", "linalg", "linspace", "load", "log", "log1p",
+    "log2", "log10", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "logit", "logspace", "logsumexp", "long", "lt", "manual_seed", "masked_fill",
+    "masked_select", "matmul", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum",
+    "mm", "moveaxis", "movedim", "mul", "multinomial", "multiply", "mv", "nan", "nan_to_num",
+    "nanmean", "nansum", "narrow", "ne", "neg", "negative", "newaxis", "nn", "no_grad", "nonzero",
+    "norm", "normal", "not_equal", "numel", "ones", "ones_like", "optim", "outer", "permute", "pi",
+    "positive", "pow", "preserve_format", "prod", "promote_types", "rad2deg", "rand", "rand_like",
+    "randint", "randint_like", "randn", "randn_like", "random", "randperm", "ravel", "reciprocal",
+    "relu", "relu_", "remainder", "repeat_interleave", "reshape", "result_type", "roll", "round",
+    "rsqrt", "save", "scatter", "scatter_add", "searchsorted", "seed", "select",
+    "set_default_device", "set_default_dtype", "set_default_tensor_type",
+    "set_float32_matmul_precision", "set_grad_enabled", "set_num_threads", "set_printoptions",
+    "set_rng_state", "short", "sigmoid", "sigmoid_", "sign", "sin", "sinh", "softmax", "sort",
+    "split", "sqrt", "square", "squeeze", "stack", "std", "sub", "subtract", "sum", "swapaxes", "t",
+    "take", "take_along_dim", "tan", "tanh", "tanh_", "tensor", "tensordot", "tile", "topk",
+    "trace", "transpose", "tril", "tril_indices", "triu", "triu_indices", "true_divide", "trunc",
+    "uint8", "unbind", "unflatten", "unique", "unsqueeze", "use_deterministic_algorithms", "var",
+    "vstack", "where", "xlogy", "zeros", "zeros_like",
 ]
 # fmt: on
 
 # These names, and all submodules, load on first use: importing treadle does not load LLVM.
 _LAZY = {
     "compile": "treadle.compiler.compiled",
+    "load": "treadle.serialization",
+    "save": "treadle.serialization",
 }
 
 

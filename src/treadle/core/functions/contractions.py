@@ -22,6 +22,7 @@ from treadle.core.functions.arguments import (
     wrap_axes,
 )
 from treadle.core.functions.promotion import Number, convert
+from treadle.core.functions.reductions import accumulated
 from treadle.core.primitives import Contract
 from treadle.core.state import is_tensor
 
@@ -157,7 +158,7 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> 
     left = list(range(a.ndim))
     right = [pairs.get(axis, a.ndim + axis) for axis in range(b.ndim)]
     result = [label for label in left + right if label not in pairs.values()]
-    return _contract("tensordot", a, left, b, right, result)
+    return convert(_contract("tensordot", a, left, b, right, result), a.dtype)
 
 
 def einsum(equation: str, *operands: Any) -> Tensor:
@@ -174,7 +175,8 @@ def einsum(equation: str, *operands: Any) -> Tensor:
         needed = [label for label in dict.fromkeys([*left, *right]) if label in later]
         kept = needed if rest else result
         x, left = _contract("einsum", x, left, y, right, kept), kept
-    x, left = _keeping(x, left, set(result))
+    if len(left) > len(result):
+        x, left = _keeping(accumulated("einsum", x, None), left, set(result))
     return x if left == result else x.permute([left.index(label) for label in result])
 
 
