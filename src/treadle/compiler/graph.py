@@ -12,6 +12,8 @@ import numpy as np
 
 from treadle.core.primitives import Primitive, Shape, TensorType
 
+PASSED = np.iinfo(np.int64).min  # What compiled code reports as the witness of a check that holds.
+
 
 @dataclass(frozen=True)
 class Input(Primitive):

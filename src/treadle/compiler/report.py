@@ -12,7 +12,8 @@ import numpy as np
 
 from treadle.compiler.cpu import jit
 from treadle.compiler.cpu.blocking import block
-from treadle.compiler.cpu.image import Image, Linker
+from treadle.compiler.cpu.image import Image
+from treadle.compiler.cpu.linker import Linker
 from treadle.compiler.cpu.plan import Routine, Step, make_plan
 from treadle.compiler.cpu.program import Program
 from treadle.compiler.cpu.target import current
@@ -41,7 +42,7 @@ class Explanation:
         self.printer = NestPrinter(len(traced.inputs), len(traced.outputs))
 
     def llvm_ir(self) -> str:
-        return self.linker.source()
+        return self.linker.source(self.linker.kernels)
 
     def assembly(self) -> str:
         return jit.assembly(self.llvm_ir(), self.target)

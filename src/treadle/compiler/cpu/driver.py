@@ -8,49 +8,18 @@ with the job, so the result does not depend on who ran it.
 
 from __future__ import annotations
 
-from enum import IntEnum
-
 from llvmlite import ir
 
 from treadle.compiler.codegen.values import Value, intrinsic, select
 from treadle.compiler.cpu import instructions as code
 from treadle.compiler.cpu import table
 from treadle.compiler.cpu.instructions import I32, I64, POINTER
-from treadle.compiler.cpu.table import WORD, address_in, word
+from treadle.compiler.cpu.protocol import LINE, WORD, Call, Mailbox, Pool
+from treadle.compiler.cpu.table import address_in, word
 from treadle.compiler.cpu.target import Target
-from treadle.core.threads import MAX_THREADS
 
-LINE = 16  # Words that one thread writes are this far from those of another.
 SPINS_BEFORE_YIELDING = 500
 SPINS_BEFORE_SLEEPING = 5_000  # A millisecond or two: longer than the gap between steps.
-
-
-class Pool(IntEnum):
-    """The words that the threads share."""
-
-    YIELD = 0  # The system's function that gives up the CPU.
-    LEADER = LINE  # Whether some call is using the helpers.
-    FINISHED = 2 * LINE
-    ASLEEP = 3 * LINE  # A byte for each helper.
-    MAILBOXES = ASLEEP + MAX_THREADS // WORD
-    SIZE = MAILBOXES + LINE * (MAX_THREADS + 1)
-
-
-class Mailbox(IntEnum):
-    POSTED = 0
-    JOB = 1
-    TABLE = 2
-    SLOTS = 3
-
-
-class Call(IntEnum):
-    """The words that `run` takes."""
-
-    TABLE = 0
-    PROGRAM = 1
-    SLOTS = 2
-    POOL = 3
-    FAILED = 4  # The address of a word that stops the program at the next barrier.
 
 
 def source(target: Target) -> str:

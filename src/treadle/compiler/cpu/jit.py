@@ -5,6 +5,8 @@ The IR is already vectorised and hoisted, so it skips LLVM's optimiser: that wou
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from llvmlite import binding as llvm
 
 from treadle.compiler.cpu.target import Target
@@ -21,12 +23,13 @@ def assembly(source: str, target: Target) -> str:
 class Library:
     """Object code in executable memory, for as long as this object lives."""
 
-    def __init__(self, code: bytes, target: Target) -> None:
+    def __init__(self, objects: Iterable[bytes], target: Target) -> None:
         # In the global context: the collector could free a private one before the engine.
         empty = llvm.parse_assembly("")
         empty.triple = target.triple
         self._engine = llvm.create_mcjit_compiler(empty, _machine(target))
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        for code in objects:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
     def address(self, name: str) -> int:

@@ -11,8 +11,8 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from treadle.compiler.cpu import cache, driver, jit
-from treadle.compiler.cpu.driver import Pool
+from treadle.compiler.cpu import cache, jit
+from treadle.compiler.cpu.protocol import Pool
 from treadle.compiler.cpu.target import runnable_targets
 from treadle.core.memory import aligned_empty
 from treadle.core.threads import MAX_THREADS
@@ -23,9 +23,11 @@ class ThreadPool:
         target = next(iter(runnable_targets().values()))
 
         def build() -> bytes:
+            from treadle.compiler.cpu import driver  # Slow to import, and seldom needed.
+
             return jit.object_code(driver.source(target), target)
 
-        self.library = jit.Library(cache.cached(f"driver {target}".encode(), build), target)
+        self.library = jit.Library([cache.cached(f"driver {target}".encode(), build)], target)
         self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self.library.address("run"))
         serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
         self._serve = serve(self.library.address("serve"))

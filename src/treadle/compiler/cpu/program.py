@@ -9,13 +9,11 @@ from collections.abc import Callable
 import numpy as np
 
 from treadle.compiler.cpu import cache, jit
-from treadle.compiler.cpu.driver import Call
-from treadle.compiler.cpu.image import HostCall, Image, Linker
-from treadle.compiler.cpu.plan import make_plan
+from treadle.compiler.cpu.image import HostCall, Image
 from treadle.compiler.cpu.pool import thread_pool
+from treadle.compiler.cpu.protocol import Call
 from treadle.compiler.cpu.target import Target, current
-from treadle.compiler.graph import Graph
-from treadle.compiler.loops.lower import PASSED
+from treadle.compiler.graph import PASSED, Graph
 from treadle.compiler.simplify import simplify
 from treadle.core.memory import aligned_empty
 from treadle.core.primitives import Constant, Require
@@ -34,7 +32,7 @@ class Program:
         self._target = target = target or current()
         image = self._image()
         self._pool = pool = thread_pool()
-        self._library = jit.Library(image.code, target)
+        self._library = jit.Library(image.objects, target)
         self._table = np.frombuffer(image.table, np.int64).copy()
         self._fixtures = [np.frombuffer(*fixture).copy() for fixture in image.fixtures]
         self.arena = aligned_empty((image.arena_bytes,), np.dtype(np.uint8))
@@ -64,7 +62,10 @@ class Program:
         graph, target, threads = self._graph, self._target, self.threads
 
         def build() -> bytes:
-            return Linker(graph, make_plan(graph, target, threads), target).image().to_bytes()
+            # Most of the compiler is not even imported when the cache has the image.
+            from treadle.compiler.cpu.linker import build_image
+
+            return build_image(graph, target, threads).to_bytes()
 
         constants = [n.primitive.array for n in graph.nodes if isinstance(n.primitive, Constant)]
         checks = [graph.nodes.index(check) for check in graph.checks]

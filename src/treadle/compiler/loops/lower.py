@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.compiler.graph import Graph, Input, Node
+from treadle.compiler.graph import PASSED, Graph, Input, Node
 from treadle.compiler.loops.builder import NestBuilder
 from treadle.compiler.loops.formulas import (
     Digit,
@@ -49,7 +49,6 @@ from treadle.core.primitives import Combine, Shape, TensorType
 BOOL, INT64 = np.dtype(np.bool_), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
-PASSED = np.iinfo(np.int64).min  # The witness of a check that holds.
 LARGEST_FORMULA = 48  # Keeps kernels, and the time to compile them, in proportion.
 LONGEST_FLOAT32_SUM = 1024  # A longer running total drifts, so it is kept in float64.
 

@@ -21,7 +21,7 @@ def pack(
 ) -> tuple[dict[Buffer, int], int]:
     """Offsets for the buffers in `sizes`, and the total. Each lives while `steps` name it.
 
-    `overwrites` lists, for a buffer, those of its size that it may overwrite in the step that makes it.
+    `overwrites` lists, for a buffer, those of its size that it may replace as it is made.
     """
     used = [[buffer for buffer in step if buffer in sizes] for step in steps]
     last_step = {buffer: time for time, step in enumerate(used) for buffer in step}

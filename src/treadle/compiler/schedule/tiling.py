@@ -178,6 +178,8 @@ def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
 def _even_tiles(extent: int, most_rows: int, chunks: int, granule: int) -> Tiling:
     tiles = chunks * math.ceil(extent / chunks / most_rows)
     rows = min(granule * math.ceil(extent / tiles / granule), extent)
+    if extent % tiles == 0 and extent // tiles > 3 * USUAL_TILE // 4:
+        rows = extent // tiles  # Evenly shared, and no short tile needs kernels of its own.
     return Tiling(extent, rows, min(chunks, math.ceil(extent / rows)))
 
 
