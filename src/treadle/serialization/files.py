@@ -43,6 +43,10 @@ def save(obj: object, f: File) -> None:
         contents = safetensors.numpy.save(arrays, {_METADATA_KEY: metadata})
     except safetensors.SafetensorError as error:
         raise ValueError(f"save: {error}; keep long lists of numbers in tensors") from None
+    write(contents, f)
+
+
+def write(contents: bytes, f: File) -> None:
     if isinstance(f, str | os.PathLike):
         with atomic_write(f) as file:
             file.write(contents)
