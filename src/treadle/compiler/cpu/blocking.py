@@ -7,6 +7,7 @@ attention, plain sums and gathered rows go through the same search.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -29,6 +30,8 @@ class Blocking:
     counts: tuple[int, ...]  # For each loop, the iterations (or vectors) in one block.
     order: tuple[int, ...]  # Outermost first; the reduced loops come last.
     cycles: float
+    # The loops of the operands that stay in registers while the most numerous one passes through.
+    held: frozenset[int] = frozenset()
     # The outermost reduced loop runs in pieces of this length, each through the whole result.
     piece: int | None = None
 
@@ -40,15 +43,33 @@ def block(kernel: Kernel, target: Target) -> Blocking:
     width = _width(kernel, target)
     model = _CostModel(kernel, width)
     counts = min(_candidates(kernel, model, target), key=model.cycles)
-    outer = [loop for loop in range(len(counts)) if loop not in kernel.reduced]
-    if kernel.lane in outer:
-        outer.remove(kernel.lane)
-        # One strip of columns is reused from cache, whether a weight panel or part of a table.
-        outer.insert(0 if kernel.reduced or kernel.guard else len(outer), kernel.lane)
+    outer = _outer_loops(kernel, width)
     inner = sorted(kernel.reduced, key=lambda loop: loop == kernel.lane)
     cycles = model.cycles(counts) if _can_vectorise(kernel) else math.inf
     piece = _piece(kernel, model, counts, inner, target)
-    return Blocking(width, counts, (*outer, *inner), cycles, piece)
+    operands = sorted(model.loads, key=lambda loops: math.prod(counts[loop] for loop in loops))
+    held = frozenset(itertools.chain(*operands[:-1]))
+    return Blocking(width, counts, (*outer, *inner), cycles, held, piece)
+
+
+def _outer_loops(kernel: Kernel, width: int) -> list[int]:
+    lane, address = kernel.lane, kernel.writes[0].address
+    outer = [loop for loop in range(len(kernel.extents)) if loop not in kernel.reduced]
+    if lane is None or lane not in outer:
+        return outer
+    outer.remove(lane)
+    # A load that straddles a recent store has to wait for it, so such loops go outermost.
+    if kernel.writes[0].combine is not Combine.SET and not kernel.writes[0].fresh:
+        reach = address.strides[lane] * min(width, kernel.extents[lane])
+        outer.sort(key=lambda loop: not 0 < abs(address.strides[loop]) < reach)
+    if not kernel.guard:
+        # One strip of columns, a panel of weights say, is reused from cache.
+        return [lane, *outer] if kernel.reduced else [*outer, lane]
+    # So is a strip of a table, if its rows come up again. Otherwise whole rows stream best.
+    looked_up = kernel.loops_of[kernel.guard[0].value]
+    if math.prod(kernel.extents[loop] for loop in looked_up) >= kernel.guard[0].extent:
+        return [lane, *outer]
+    return [*outer[:1], lane, *outer[1:]]
 
 
 def _width(kernel: Kernel, target: Target) -> int:

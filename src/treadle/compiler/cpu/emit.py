@@ -117,8 +117,7 @@ class _Emitter:
                     self.value(number, point)
 
     def points(self, loops: Iterable[int]) -> Iterator[Point]:
-        """The shortest span varies fastest: its operands stay in registers as the others pass."""
-        order = sorted(loops, key=lambda loop: -self.spans[loop].copies)
+        order = sorted(loops, key=lambda loop: loop in self.blocking.held)
         point = [0] * len(self.kernel.extents)
         for copies in itertools.product(*(range(self.spans[loop].copies) for loop in order)):
             for loop, copy in zip(order, copies):

@@ -65,22 +65,20 @@ def _square(module: ir.Module, itemsize: int, width: int, partial: bool) -> ir.F
     dtype: np.dtype[Any] = np.dtype(f"{'f' if itemsize >= 4 else 'i'}{itemsize}")
     lanes = code.vector_of(builder, range(width), np.dtype(np.int32))
 
-    def mask(line: int, lines: Value, used: Value) -> Value | None:
+    def line(
+        start: ir.Value, step: Value, number: int, lines: Value, used: Value
+    ) -> tuple[ir.Value, Value | None]:
+        """Where a line of the square is, and which of its lanes exist."""
         if not partial:
-            return None
-        used = select(lines > line, select(used < width, used, width), 0)
-        return lanes < used.astype(np.int32).splat(width)
+            return code.advance(builder, start, step * number), None
+        # Even a fully masked access is slow on a page that is not mapped, so it stays on line 0.
+        exists = lines > number
+        used = select(exists, select(used < width, used, width), 0).astype(np.int32)
+        pointer = code.advance(builder, start, select(exists, step * number, 0))
+        return pointer, lanes < used.splat(width)
 
-    vectors = [
-        code.load(
-            builder,
-            code.advance(builder, source, source_step * i),
-            dtype,
-            width,
-            mask(i, height, length),
-        )
-        for i in range(width)
-    ]
+    sources = (line(source, source_step, i, height, length) for i in range(width))
+    vectors = [code.load(builder, pointer, dtype, width, mask) for pointer, mask in sources]
     # Each round swaps the off-diagonal blocks of one size, and all the sizes make a transposition.
     for size in (1 << bit for bit in range(width.bit_length() - 1)):
         upper = [width + j - size if j & size else j for j in range(width)]
@@ -93,6 +91,6 @@ def _square(module: ir.Module, itemsize: int, width: int, partial: bool) -> ir.F
                     code.shuffle(*pair, lower),
                 )
     for i, vector in enumerate(vectors):
-        code.store(vector, code.advance(builder, target, target_step * i), mask(i, length, height))
+        code.store(vector, *line(target, target_step, i, length, height))
     builder.ret_void()
     return builder.function

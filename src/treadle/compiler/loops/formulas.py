@@ -17,8 +17,25 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from treadle.compiler.loops.nests import Access, Buffer, Expr, Index, Var
+from treadle.compiler.loops.nests import Access, Apply, Buffer, Expr, Index, Var
+from treadle.core import primitives as p
 from treadle.core.primitives import Diagonal, Expand, Permute, Reshape, Shape, Slice, View, Window
+
+SINGLE_INSTRUCTIONS = (
+    p.Add,
+    p.Subtract,
+    p.Multiply,
+    p.Negate,
+    p.Abs,
+    p.Maximum,
+    p.Minimum,
+    p.Comparison,
+    p.Not,
+    p.And,
+    p.Or,
+    p.Where,
+    p.Cast,
+)
 
 
 class Digit(NamedTuple):
@@ -50,6 +67,25 @@ class Formula:
     @property
     def dimensions(self) -> Shape:
         return tuple(itertools.chain(*self.factors))
+
+    @property
+    def is_trivial(self) -> bool:
+        """Whether computing an element again costs no more than storing and loading it."""
+        if self.operations > 3:
+            return False
+        variables, point = loops_over(self.factors)
+        pending, streams = [self.at(point)], set()
+        while pending:
+            match pending.pop():
+                case Apply(primitive, operands) if isinstance(primitive, SINGLE_INSTRUCTIONS):
+                    pending += operands
+                case Apply():
+                    return False
+                case Access() as load if load.lookups:
+                    return False
+                case Access() as load if len(load.axes) >= len(variables):
+                    streams.add(load)
+        return len(streams) <= 1
 
     def access(self, point: Point) -> Access:
         """The element at `point`, of a formula that is known to be a view of a buffer."""

@@ -78,6 +78,7 @@ class _Lowering(NestBuilder):
         self.inputs = [_external(type_, slot) for slot, type_ in enumerate(graph.inputs)]
         self.uses = Counter(operand for node in graph.nodes for operand in set(node.operands))
         self.uses.update([*graph.outputs, *graph.stores.values()])
+        self.read_in_passing = _read_in_passing(graph)
         self.in_place = {
             node for position, node in graph.stores.items() if self.can_edit(position, node)
         }
@@ -110,8 +111,8 @@ class _Lowering(NestBuilder):
 
     def settle(self, node: Node, x: Formula) -> Formula:
         if self.uses[node] > 1:
-            is_cheap = x.operations == 1 and isinstance(node.primitive, p.Comparison)
-            x = replace(x if is_cheap else self.reusable(x), owned=None)
+            is_recomputed = node in self.read_in_passing and x.is_trivial
+            x = replace(x if is_recomputed else self.reusable(x), owned=None)
         if max(x.operations, x.depth) > LARGEST_FORMULA:
             x = replace(self.store(x), owned=None)
         return x
@@ -380,6 +381,21 @@ class _Lowering(NestBuilder):
         x = self.reusable(self.formulas[node])
         element = x.at(loops_over(x.factors)[1])
         return self.store(x) if isinstance(element, Access) and element.buffer.row_major else x
+
+
+def _read_in_passing(graph: Graph) -> set[Node]:
+    """The nodes whose every user reads each element at most once, so needs none in memory."""
+    found = set(graph.nodes) - {*graph.outputs, *graph.stores.values()}
+    for user in reversed(graph.nodes):
+        for operand in user.operands:
+            if isinstance(user.primitive, p.View):
+                passes = user in found and user.type.size <= operand.type.size
+            else:
+                passes = isinstance(user.primitive, p.Elementwise | p.Reduce | p.Require)
+                passes = passes and user.type.size <= operand.type.size
+            if not passes:
+                found.discard(operand)
+    return found
 
 
 def _external(type_: TensorType, slot: int) -> Buffer:

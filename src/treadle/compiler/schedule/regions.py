@@ -19,6 +19,7 @@ from treadle.compiler.schedule.axes import Partition, is_fixed_column
 from treadle.compiler.schedule.costs import (
     BARRIER_CYCLES,
     CONTENDED_LINE_CYCLES,
+    LARGEST_CACHED_BYTES,
     SMALLEST_CHUNK_CYCLES,
     STREAMED_BYTES_PER_CYCLE,
     Machine,
@@ -196,6 +197,8 @@ def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Mach
         for access in nest.accesses:
             if axis and is_fixed_column(access, axis):
                 in_use = tiling.tile / round_up(tiling.tile, machine.lanes)
+                if access.nbytes > LARGEST_CACHED_BYTES:  # Memory is slow to serve short runs.
+                    computed += transfer_cycles(access.nbytes) * tiling.largest_share
             if access.buffer in local:
                 continue
             if axis in access.axes:

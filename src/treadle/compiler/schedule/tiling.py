@@ -148,14 +148,7 @@ def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
     chunks = max(1, min(int(total / SMALLEST_CHUNK_CYCLES), machine.threads, extent))
 
     row_bytes = max(_peak_live_bytes(axes) / extent, 4)
-    shared_bytes = sum(
-        {
-            access.buffer: access.nbytes
-            for nest, axis in axes.items()
-            for access in nest.accesses
-            if axis not in access.axes
-        }.values()
-    )
+    shared_bytes = _bytes_for_each_tile(axes)
     # Whole vectors of rows, unless rows are so few or so large that they have lanes of their own.
     fills_lanes = extent > machine.lanes and machine.lanes * row_bytes <= 2 * machine.l2_bytes
     if row_bytes >= 4 * machine.lanes and all(nest.is_elementwise for nest in axes):
@@ -181,6 +174,21 @@ def _even_tiles(extent: int, most_rows: int, chunks: int, granule: int) -> Tilin
     if extent % tiles == 0 and extent // tiles > 3 * USUAL_TILE // 4:
         rows = extent // tiles  # Evenly shared, and no short tile needs kernels of its own.
     return Tiling(extent, rows, min(chunks, math.ceil(extent / rows)))
+
+
+def _bytes_for_each_tile(axes: dict[Nest, Axis]) -> int:
+    """The weights and sinks that a tile goes through, however few rows it has.
+
+    One that a single row hardly reuses counts each time, as in every step of a recurrent layer.
+    """
+    sizes: dict[Buffer | tuple[Nest, Buffer], int] = {}
+    for nest, axis in axes.items():
+        for access in nest.accesses:
+            if axis not in access.axes:
+                reuse = nest.points / axis.extent * access.dtype.itemsize / access.nbytes
+                is_dense = 1 <= reuse < USUAL_TILE / 4 and not access.lookups
+                sizes[(nest, access.buffer) if is_dense else access.buffer] = access.nbytes
+    return sum(sizes.values())
 
 
 def _peak_live_bytes(axes: dict[Nest, Axis]) -> int:
