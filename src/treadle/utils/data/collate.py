@@ -1,0 +1,89 @@
+"""From a list of samples to one batch with the same structure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import treadle
+from treadle import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Shared:
+    """Marks an entry that is the same for all rows. A batch holds its `value` once, as it is."""
+
+    value: Any
+
+
+def is_numeric(array: np.ndarray | np.generic) -> bool:
+    return array.dtype.kind in "biuf"
+
+
+def arrays_in(batch: Any) -> Iterator[Any]:
+    """The tensors and arrays in nested dicts, lists and tuples."""
+    if isinstance(batch, Tensor | np.ndarray):
+        yield batch
+    elif isinstance(batch, Mapping | list | tuple):
+        for entry in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from arrays_in(entry)
+
+
+def default_convert(data: Any) -> Any:
+    """The same structure, with tensors in place of NumPy's numbers and arrays."""
+    match data:
+        case Shared(value):
+            return default_convert(value)
+        case np.ndarray() | np.generic() if is_numeric(data):
+            return treadle.as_tensor(np.asarray(data))
+        case Mapping():
+            return {key: default_convert(value) for key, value in data.items()}
+        case list() | tuple():
+            return _like(data, map(default_convert, data))
+    return data
+
+
+def default_collate(batch: Sequence[Any]) -> Any:
+    """Stacks the samples' numbers, arrays and tensors along a new first axis. Text stays a list."""
+    match first := batch[0]:
+        case Shared():
+            return default_convert(first)
+        case Tensor():
+            _check_alike("shapes", {tuple(sample.shape) for sample in batch})
+            if any(sample.requires_grad or sample.dtype is not first.dtype for sample in batch):
+                return treadle.stack(list(batch))
+            return treadle.from_numpy(np.array([sample.numpy() for sample in batch]))
+        case str() | bytes():
+            return list(batch)
+        case np.ndarray() | np.generic() if is_numeric(first):
+            _check_alike("shapes", set(map(np.shape, batch)))
+            return treadle.from_numpy(np.array(batch))
+        case float():
+            return treadle.tensor(list(batch), dtype=treadle.float64)
+        case int():
+            return treadle.tensor(list(batch))
+        case Mapping():
+            return {key: default_collate([sample[key] for sample in batch]) for key in first}
+        case Sequence():
+            _check_alike("lengths", set(map(len, batch)))
+            return _like(first, map(default_collate, zip(*batch)))
+    raise TypeError(
+        "default_collate: a sample must hold tensors, numeric arrays, numbers, text, dicts or "
+        f"lists, not {type(first).__name__}; pass a collate_fn"
+    )
+
+
+def _like(sequence: Any, items: Iterable[Any]) -> Any:
+    """As in PyTorch, a named tuple keeps its type and a plain one becomes a list."""
+    return type(sequence)(*items) if hasattr(sequence, "_fields") else list(items)
+
+
+def _check_alike(what: str, sizes: set[Any]) -> None:
+    if len(sizes) > 1:
+        raise RuntimeError(
+            f"default_collate: each sample in a batch should be of equal size, but their {what} "
+            f"include {min(sizes)} and {max(sizes)}; use pad_ragged, or pass a collate_fn"
+        )

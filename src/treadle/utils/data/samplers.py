@@ -1,0 +1,178 @@
+"""The order in which a pass visits a dataset's rows."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+import treadle
+from treadle import Generator
+from treadle.utils.data.randomness import numpy_generator
+
+Index = TypeVar("Index", covariant=True)
+
+
+def check_count(call: str, name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{call}: {name} must be an integer of at least {least}, got {value!r}")
+
+
+def chunks(items: Iterable[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
+    remaining = iter(items)
+    while len(chunk := list(itertools.islice(remaining, size))) >= (size if drop_last else 1):
+        yield chunk
+
+
+def count_chunks(items: int, size: int, drop_last: bool) -> int:
+    return items // size if drop_last else -(-items // size)
+
+
+class Sampler(Generic[Index]):
+    """A subclass defines `__iter__`, and usually `__len__`."""
+
+    def __init__(self, data_source: Sized | None = None) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[Index]:
+        raise NotImplementedError(f"{type(self).__name__} must define __iter__")
+
+
+class ArraySampler(Sampler[int]):
+    """Makes a whole pass's order at once, so that no Python code runs for each row."""
+
+    def order(self) -> np.ndarray:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, self.order())
+
+
+class SequentialSampler(ArraySampler):
+    def __init__(self, data_source: Sized) -> None:
+        self.data_source = data_source
+
+    def __len__(self) -> int:
+        return len(self.data_source)
+
+    def order(self) -> np.ndarray:
+        return np.arange(len(self))
+
+
+class RandomSampler(ArraySampler):
+    def __init__(
+        self,
+        data_source: Sized,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        generator: Generator | None = None,
+    ) -> None:
+        if not len(data_source):
+            raise ValueError("RandomSampler: the dataset is empty")
+        self.data_source, self.replacement, self.generator = data_source, replacement, generator
+        self._num_samples = num_samples
+        check_count("RandomSampler", "num_samples", self.num_samples)
+
+    @property
+    def num_samples(self) -> int:
+        return len(self.data_source) if self._num_samples is None else self._num_samples
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def order(self) -> np.ndarray:
+        rng, rows = numpy_generator(self.generator), len(self.data_source)
+        if self.replacement:
+            return rng.integers(rows, size=len(self))
+        rounds = [rng.permutation(rows) for _ in range(0, len(self), rows)]
+        return (rounds[0] if len(rounds) == 1 else np.concatenate(rounds))[: len(self)]
+
+
+class SubsetRandomSampler(ArraySampler):
+    def __init__(self, indices: Sequence[int], generator: Generator | None = None) -> None:
+        self.indices, self.generator = indices, generator
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def order(self) -> np.ndarray:
+        return numpy_generator(self.generator).permutation(np.asarray(self.indices))
+
+
+class WeightedRandomSampler(ArraySampler):
+    """Draws row `i` with a probability in proportion to `weights[i]`."""
+
+    def __init__(
+        self,
+        weights: Any,
+        num_samples: int,
+        replacement: bool = True,
+        generator: Generator | None = None,
+    ) -> None:
+        check_count("WeightedRandomSampler", "num_samples", num_samples)
+        self.weights = treadle.as_tensor(weights, dtype=treadle.float64)
+        if self.weights.ndim != 1:
+            shape = list(self.weights.shape)
+            raise ValueError(f"WeightedRandomSampler: weights must have one axis, got {shape}")
+        self.num_samples, self.replacement, self.generator = num_samples, replacement, generator
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def order(self) -> np.ndarray:
+        drawn = self.weights.multinomial(len(self), self.replacement, generator=self.generator)
+        return drawn.numpy()
+
+
+class DistributedSampler(ArraySampler):
+    """One rank's rows of a dataset. Call `set_epoch` before each pass, for a new shuffle.
+
+    Every rank gets equally many: a few rows are repeated, or with `drop_last` left out.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        if num_replicas is None:
+            num_replicas = treadle.distributed.get_world_size()
+        if rank is None:
+            rank = treadle.distributed.get_rank()
+        if not 0 <= rank < num_replicas:
+            raise ValueError(f"DistributedSampler: rank {rank} is not one of {num_replicas}")
+        self.dataset, self.num_replicas, self.rank = dataset, num_replicas, rank
+        self.shuffle, self.seed, self.drop_last = shuffle, seed, drop_last
+        self.num_samples = count_chunks(len(dataset), num_replicas, drop_last)
+        self.total_size = self.num_samples * num_replicas
+        self.epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def order(self) -> np.ndarray:
+        rows = np.arange(len(self.dataset))
+        if self.shuffle:
+            numpy_generator(Generator().manual_seed(self.seed + self.epoch)).shuffle(rows)
+        return np.resize(rows, self.total_size)[self.rank :: self.num_replicas]
+
+
+class BatchSampler(Sampler[list[int]]):
+    def __init__(self, sampler: Any, batch_size: int, drop_last: bool) -> None:
+        check_count("BatchSampler", "batch_size", batch_size)
+        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+
+    def __len__(self) -> int:
+        return count_chunks(len(self.sampler), self.batch_size, self.drop_last)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return chunks(self.sampler, self.batch_size, self.drop_last)
