@@ -1,0 +1,169 @@
+"""Operations that every rank takes part in. Those on tensors work in compiled functions too.
+
+A graph is pure, so the compiler may fold, merge, drop or reorder its nodes, and ranks whose graphs
+differ would then disagree about their calls. So each collective reads the tensor `_turn` and
+overwrites it from its result: that chain ends in a store, and pins every link in its place.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import treadle
+from treadle import Tensor, no_grad
+from treadle.core.dispatch import apply
+from treadle.core.execution import context
+from treadle.core.primitives import Primitive, TensorType
+from treadle.distributed.world import current
+
+_turn = treadle.from_numpy(np.zeros(()))
+
+
+class ReduceOp(enum.Enum):
+    SUM = "SUM"
+    PRODUCT = "PROD"
+    MIN = "MIN"
+    MAX = "MAX"
+    AVG = "AVG"
+
+
+@dataclass(frozen=True)
+class Collective(Primitive):
+    """On a vector. A back end has no lowering for it, and so calls `evaluate`."""
+
+    def infer(self, x: TensorType, turn: TensorType) -> TensorType:
+        return x
+
+    def rehearse(self, x: np.ndarray, turn: np.ndarray) -> np.ndarray:
+        return x
+
+
+@dataclass(frozen=True)
+class AllReduce(Collective):
+    operation: str  # MPI's name for it.
+
+    def evaluate(self, x: np.ndarray, turn: np.ndarray) -> np.ndarray:
+        world, result = current(), np.empty(x.shape, x.dtype)
+        operation = getattr(world.mpi, self.operation)
+        world.next_collective().Allreduce(np.ascontiguousarray(x), result, operation)
+        return result
+
+
+@dataclass(frozen=True)
+class Broadcast(Collective):
+    source: int
+
+    def evaluate(self, x: np.ndarray, turn: np.ndarray) -> np.ndarray:
+        result = x.copy()
+        current().next_collective().Bcast(result, self.source)
+        return result
+
+
+def _in_turn(collective: Collective, vector: Tensor) -> Tensor:
+    if not len(vector):
+        return vector
+    _ = _turn.grad  # A tracer does not search libraries for state, and this shows it ours.
+    result = apply(collective, vector, _turn)
+    _turn.copy_(result[0])
+    return result
+
+
+@no_grad()
+def _together(collective: Collective, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The collective's result for each tensor, from one call for each dtype."""
+    results = list(tensors)
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        chosen = {i: tensor.flatten() for i, tensor in enumerate(tensors) if tensor.dtype is dtype}
+        whole = _in_turn(collective, treadle.cat(list(chosen.values())))
+        for i, part in zip(chosen, whole.split(list(map(len, chosen.values())))):
+            results[i] = part.view(tensors[i].shape)
+    return results
+
+
+def summed(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Each tensor's sum over the ranks."""
+    return _together(AllReduce("SUM"), tensors)
+
+
+@no_grad()
+def broadcast_all(tensors: Iterable[Tensor], source: int = 0) -> None:
+    tensors = list(tensors)
+    for tensor, received in zip(tensors, _together(Broadcast(source), tensors)):
+        tensor.copy_(received)
+
+
+@no_grad()
+def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM) -> None:
+    """Overwrites `tensor`, on every rank, with the combination of all their values."""
+    if not isinstance(op, ReduceOp):
+        raise TypeError(f"all_reduce: op must be a ReduceOp, got {op!r}")
+    is_mean = op is ReduceOp.AVG
+    if is_mean and not tensor.is_floating_point():
+        raise TypeError(f"all_reduce: cannot store an average in {tensor.dtype}")
+    values = tensor.int() if tensor.dtype is treadle.bool else tensor
+    (result,) = _together(AllReduce("SUM" if is_mean else op.value), [values])
+    tensor.copy_(result / current().size if is_mean else result)
+
+
+def broadcast(tensor: Tensor, src: int) -> None:
+    """Overwrites `tensor` with that of rank `src`."""
+    broadcast_all([tensor], _checked_rank("broadcast", src))
+
+
+@no_grad()
+def all_gather(tensor_list: Sequence[Tensor], tensor: Tensor) -> None:
+    """Overwrites `tensor_list[rank]` with that rank's `tensor`."""
+    _check_length("all_gather", tensor_list)
+    tensor_list[current().rank].copy_(tensor)
+    for rank, target in enumerate(tensor_list):
+        broadcast_all([target], rank)
+
+
+# These involve Python's objects or its timing, which a compiled call does not replay.
+
+
+def barrier() -> None:
+    """Returns when every rank has called it."""
+    _communicator("barrier").Barrier()
+
+
+def broadcast_object_list(object_list: list[Any], src: int = 0) -> None:
+    source = _checked_rank("broadcast_object_list", src)
+    object_list[:] = _communicator("broadcast_object_list").bcast(object_list, source)
+
+
+def all_gather_object(object_list: list[Any], obj: Any) -> None:
+    _check_length("all_gather_object", object_list)
+    object_list[:] = _communicator("all_gather_object").allgather(obj)
+
+
+def start_alike(tensors: Sequence[Tensor]) -> None:
+    """Gives every rank the values of rank 0, after checking that they have the same shapes."""
+    layouts: list[Any] = [None] * current().size
+    all_gather_object(layouts, [f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors])
+    for rank, layout in enumerate(layouts):
+        if layout != layouts[0]:
+            raise RuntimeError(f"the model on rank {rank} has {layout}, and on rank 0 {layouts[0]}")
+    broadcast_all(tensors)
+
+
+def _communicator(call: str) -> Any:
+    if context.executor is not context.numpy:
+        raise RuntimeError(f"compile: cannot replay {call}(); call it outside the function")
+    return current().next_collective()
+
+
+def _checked_rank(call: str, rank: int) -> int:
+    if rank not in range(current().size):
+        raise ValueError(f"{call}: there is no rank {rank!r} in a job of {current().size}")
+    return rank
+
+
+def _check_length(call: str, places: Sequence[Any]) -> None:
+    if len(places) != current().size:
+        raise ValueError(f"{call}: expected a list of {current().size} entries, got {len(places)}")

@@ -1,0 +1,78 @@
+"""Runs a `Step` on this rank's batches, and combines what the ranks find."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+import treadle
+from treadle import Tensor
+from treadle.nn.parallel import DistributedDataParallel
+from treadle.nn.utils.inspection import evaluating
+from treadle.train.feed import Feed
+from treadle.train.step import Step, Turn
+from treadle.train.team import Team
+from treadle.utils.data.recipe import Loaded
+
+
+class Engine:
+    def __init__(self, step: Step, team: Team, is_compiled: bool) -> None:
+        self._step, self._team, self._is_compiled = step, team, is_compiled
+        self._train = treadle.compile(step.train) if is_compiled else step.train
+        self._validate = treadle.compile(step.validate) if is_compiled else step.validate
+
+    def feed(self, name: str, source: Iterable[Any]) -> Feed:
+        return Feed(name, source, self._team, self._is_compiled)
+
+    def parameters(self) -> list[Tensor]:
+        """The model's, and then any others of the optimizer."""
+        groups = self._step.optimizer.param_groups
+        trained = (parameter for group in groups for parameter in group["params"])
+        return list({id(x): x for x in (*self._step.model.parameters(), *trained)}.values())
+
+    def count_non_finite(self) -> int:
+        arrays = (parameter.numpy(force=True) for parameter in self.parameters())
+        return sum(array.size - np.count_nonzero(np.isfinite(array)) for array in arrays)
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        model = self._step.model
+        if not model.training:  # A layer that alone is in evaluation mode has been frozen.
+            model.train()
+        # The step does the averaging itself, since it knows how many rows each rank has.
+        is_wrapped = isinstance(model, DistributedDataParallel)
+        with treadle.enable_grad(), model.no_sync() if is_wrapped else contextlib.nullcontext():
+            yield
+
+    def run(self, batches: list[Loaded], number: int, signal: int) -> tuple[float, int, bool]:
+        """Takes step `number`. Returns its loss, its rows, and whether any rank has a `signal`."""
+        team, count = self._team, len(batches)
+        if count == team.size == 1:
+            ((batch, rows),) = batches
+            return self._train(batch, 1.0, None, True, None).item(), rows, signal != 0
+        total, result, turn = sum(rows for _, rows in batches), None, None
+        for i, (batch, rows) in enumerate(batches):
+            if team.size > 1:
+                serial = (number * count + i) * team.size + team.rank + 1
+                turn = Turn(float(total), float(signal), float(serial))
+            earlier = None if result is None else result.item()
+            result = self._train(batch, rows / max(total, 1), earlier, i == count - 1, turn)
+        if team.size == 1:
+            return result.item(), total, signal != 0
+        loss, all_rows, signals = result.tolist()
+        return loss, round(all_rows), signals != 0
+
+    def evaluate(self, feed: Feed) -> dict[str, float]:
+        model, names = self._step.model, ["loss", *self._step.metrics]
+        sums = np.zeros(1 + len(names))  # The rows come first.
+        with evaluating(model):
+            feed.begin_pass()
+            while taken := feed.take(1):
+                ((batch, rows),) = taken
+                if rows:
+                    sums += rows * np.array([1, *self._validate(batch).tolist()])
+        sums = np.sum(self._team.from_all(sums), axis=0)
+        return dict(zip(names, (sums[1:] / sums[0]).tolist()))

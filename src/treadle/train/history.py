@@ -1,0 +1,52 @@
+"""What a run has measured."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.serialization import atomic_write
+
+RECORDED = ("epoch", "step", "loss", "validation_loss", "lr", "seconds")  # Besides the metrics.
+
+
+@dataclass
+class History:
+    """`losses` has one entry for each step of the run, and `epochs` one for each finished epoch.
+
+    An epoch's record holds `epoch`, `step` (the steps so far), its mean `loss`, `lr` and `seconds`;
+    with validation, also `validation_loss` and each metric.
+    """
+
+    losses: list[float] = field(default_factory=list, repr=False)
+    epochs: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def epoch_start(self) -> int:
+        """The number of steps in the finished epochs."""
+        return self.epochs[-1]["step"] if self.epochs else 0
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for record in self.epochs for name in record))
+
+    @property
+    def metrics(self) -> list[str]:
+        return [name for name in self.columns if name not in RECORDED]
+
+    def write_csv(self, path: str | os.PathLike[str]) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self.columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(self.epochs)
+        with atomic_write(path) as file:
+            file.write(text.getvalue().encode())
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draws the losses, and any metrics, in the format that the suffix names."""
+        from treadle.train import curves  # matplotlib is an extra, and slow to load.
+
+        curves.draw(self, path)
