@@ -26,7 +26,8 @@ from treadle.compiler.loops.nests import (
 )
 from treadle.compiler.schedule.costs import Machine
 from treadle.compiler.schedule.fusion import fuse
-from treadle.compiler.schedule.regions import Region, schedule, tile_local_buffers
+from treadle.compiler.schedule.regions import Region, tile_local_buffers
+from treadle.compiler.schedule.search import schedule
 from treadle.core.memory import CACHE_LINE
 
 # How often a worker must read each element of a badly strided matrix to repay a tidy copy.

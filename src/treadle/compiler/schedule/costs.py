@@ -21,6 +21,7 @@ class Machine:
 
 
 STREAMED_BYTES_PER_CYCLE = 32
+PRIVATELY_CACHED_BYTES = 128 << 10
 LARGEST_CACHED_BYTES = 16 << 20
 BARRIER_CYCLES = 2_000
 CONTENDED_LINE_CYCLES = 200
@@ -51,9 +52,12 @@ def cycles_per_vector(primitive: p.Primitive) -> float:
     return _SLOW.get(type(primitive), 0.5)
 
 
-def transfer_cycles(nbytes: int) -> float:
-    """To fetch or write back a buffer: from another core's cache, or if it is large from memory."""
-    return nbytes / (16 if nbytes <= LARGEST_CACHED_BYTES else 6)
+def transfer_cycles(nbytes: int, is_traded: bool = False) -> float:
+    """To fetch or write back a buffer, which another core has just used if `is_traded`."""
+    if nbytes > LARGEST_CACHED_BYTES:
+        return nbytes / 6
+    near = min(nbytes, PRIVATELY_CACHED_BYTES)
+    return near / 4 * is_traded + (nbytes - near) / 16
 
 
 def rescan_cycles(nest: Nest, row_axis: Axis | None) -> float:

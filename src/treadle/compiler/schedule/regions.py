@@ -1,8 +1,7 @@
 """Groups nests into regions, and regions into phases.
 
 A *region* is nests that one tile can go through without waiting for any other tile. A *phase* is
-regions that do not depend on each other; a barrier ends it. The scheduler plans the whole step
-for each of a few promising row axes, and keeps the cheapest plan.
+regions that do not depend on each other; a barrier ends it.
 """
 
 from __future__ import annotations
@@ -14,23 +13,8 @@ from typing import TypeAlias
 
 from treadle.compiler.loops.lower import Lowered
 from treadle.compiler.loops.nests import CHUNK, Access, Axis, Buffer, Nest
-from treadle.compiler.schedule.arena import round_up
-from treadle.compiler.schedule.axes import Partition, is_fixed_column
-from treadle.compiler.schedule.costs import (
-    BARRIER_CYCLES,
-    CONTENDED_LINE_CYCLES,
-    LARGEST_CACHED_BYTES,
-    SMALLEST_CHUNK_CYCLES,
-    STREAMED_BYTES_PER_CYCLE,
-    Machine,
-    rescan_cycles,
-    transfer_cycles,
-    work,
-)
-from treadle.compiler.schedule.tiling import Tiled, Tiling, ranked_axes, tile
-from treadle.core.memory import CACHE_LINE
-
-CANDIDATE_AXES = 3
+from treadle.compiler.schedule.axes import Partition
+from treadle.compiler.schedule.tiling import Tiled, Tiling
 
 # For each nest, those that must run before it, and whether a barrier must come between.
 Dependencies: TypeAlias = dict[Nest, dict[Nest, bool]]
@@ -53,22 +37,6 @@ Phase: TypeAlias = list[Region]
 UNTILED = Tiling(extent=1, tile=1, chunks=1)
 
 
-def schedule(lowered: Lowered, machine: Machine) -> list[Phase]:
-    ranked = ranked_axes(lowered.nests, machine)
-    # The optimizer can outweigh the model, so the axis that most nests share is always tried.
-    widest = max((axis for _, axis in ranked), key=len, default={})
-    best = [axis for score, axis in ranked[:CANDIDATE_AXES] if score >= ranked[0][0] * 0.8]
-    plans = []
-    for axis in best + [widest] * all(axis is not widest for axis in best):
-        phases = _phases(tile(lowered.nests, axis, machine), lowered)
-        local = tile_local_buffers(phases)
-        cycles = sum(_share_out(phase, local, machine) for phase in phases)
-        plans.append((cycles, phases))
-        if cycles < SMALLEST_CHUNK_CYCLES:
-            break
-    return min(plans, key=lambda plan: plan[0])[1]
-
-
 def tile_local_buffers(phases: list[Phase]) -> dict[Buffer, int | None]:
     """The buffers that never leave a tile, each with its row dimension (None if untiled)."""
     uses: dict[Buffer, set[tuple[Region, int | None]]] = defaultdict(set)
@@ -87,7 +55,7 @@ def tile_local_buffers(phases: list[Phase]) -> dict[Buffer, int | None]:
     }
 
 
-def _phases(tiled: Tiled, lowered: Lowered) -> list[Phase]:
+def phases_of(tiled: Tiled, lowered: Lowered) -> list[Phase]:
     dependencies = _dependencies(tiled, lowered)
     levels = _levels(tiled, dependencies, lowered.stores)
     # Untiled nests that do not depend on each other stay apart, so that threads can share them.
@@ -169,55 +137,3 @@ def _levels(tiled: Tiled, dependencies: Dependencies, stores: set[Buffer]) -> di
         ):
             levels[nest] = earliest(nest)
     return levels
-
-
-def _share_out(phase: Phase, local: dict[Buffer, int | None], machine: Machine) -> float:
-    """Gives each region its workers, and returns the cycles that the phase will take."""
-    costs = {region: _chunk_cycles(region, local, machine) for region in phase}
-    total = sum(cost * region.tiling.chunks for region, cost in costs.items())
-    widest = max(region.tiling.chunks for region in phase)
-    loads = [0.0] * max(widest, min(int(total / SMALLEST_CHUNK_CYCLES), machine.threads))
-    for region in sorted(phase, key=lambda region: (-region.tiling.chunks, -costs[region])):
-        chunks = region.tiling.chunks
-        starts = range(0, len(loads) - chunks + 1, chunks)
-        region.first_worker = min(starts, key=lambda start: max(loads[start : start + chunks]))
-        for worker in range(region.first_worker, region.first_worker + chunks):
-            loads[worker] += costs[region]
-    return max(loads) + BARRIER_CYCLES * (len(loads) > 1)
-
-
-def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Machine) -> float:
-    tiling = region.tiling
-    sliced: dict[Buffer, int] = {}
-    shared: dict[Buffer, int] = {}
-    each_tile: dict[Buffer, float] = {}
-    computed = 0.0
-    for nest, axis in region.nests.items():
-        in_use = 1.0  # Of a vector or a cache line, along a row axis that has to be contiguous.
-        for access in nest.accesses:
-            if axis and is_fixed_column(access, axis):
-                in_use = tiling.tile / round_up(tiling.tile, machine.lanes)
-                if access.nbytes > LARGEST_CACHED_BYTES:  # Memory is slow to serve short runs.
-                    computed += transfer_cycles(access.nbytes) * tiling.largest_share
-            if access.buffer in local:
-                continue
-            if axis in access.axes:
-                sliced[access.buffer] = access.nbytes
-                if axis and is_fixed_column(access, axis) and access in nest.writes:
-                    # Threads fight over the lines where their strips meet.
-                    rows = access.nbytes // (tiling.extent * access.dtype.itemsize)
-                    is_ragged = tiling.extent * access.dtype.itemsize % CACHE_LINE != 0
-                    computed += rows * CONTENDED_LINE_CYCLES * is_ragged * (tiling.chunks > 1)
-            else:
-                shared[access.buffer] = access.nbytes
-                touched = nest.points * access.dtype.itemsize / tiling.tiles
-                each_tile[access.buffer] = min(access.nbytes, touched)
-        computed += work(nest, machine) * tiling.largest_share / in_use
-        computed += rescan_cycles(nest, axis) * tiling.tiles_per_chunk
-    once = sum(transfer_cycles(size) for size in shared.values())
-    once += sum(transfer_cycles(size) for size in sliced.values()) * tiling.largest_share
-    if sum(shared.values()) <= machine.l2_bytes:
-        return computed + once
-    # What does not fit in L2 streams past every tile, while the tile computes.
-    streamed = sum(each_tile.values()) * (tiling.tiles_per_chunk - 1) / STREAMED_BYTES_PER_CYCLE
-    return max(computed, streamed) + once

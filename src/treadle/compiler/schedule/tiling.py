@@ -30,9 +30,9 @@ from treadle.compiler.loops.nests import (
     variables_in,
     whole,
 )
+from treadle.compiler.schedule import costs
 from treadle.compiler.schedule.axes import SharedAxis, is_fixed_column, is_sink, shared_axes
 from treadle.compiler.schedule.costs import (
-    SMALLEST_CHUNK_CYCLES,
     Machine,
     rescan_cycles,
     transfer_cycles,
@@ -139,13 +139,13 @@ def _choose_tiling(shared: SharedAxis, machine: Machine) -> tuple[Tiling, dict[N
 def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
     extent = next(iter(axes.values())).extent
     far = {
-        access.buffer: transfer_cycles(access.nbytes)
+        access.buffer: transfer_cycles(access.nbytes, access.buffer.per_chunk)
         for nest, axis in axes.items()
         for access in nest.accesses
         if axis in access.axes and (access.buffer.slot is not None or access.buffer.per_chunk)
     }
     total = sum(work(nest, machine) for nest in axes) + sum(far.values())
-    chunks = max(1, min(int(total / SMALLEST_CHUNK_CYCLES), machine.threads, extent))
+    chunks = max(1, min(int(total / costs.SMALLEST_CHUNK_CYCLES), machine.threads, extent))
 
     row_bytes = max(_peak_live_bytes(axes) / extent, 4)
     shared_bytes = _bytes_for_each_tile(axes)

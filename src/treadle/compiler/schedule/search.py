@@ -1,0 +1,105 @@
+"""Plans the whole step for each of a few promising row axes, and keeps the cheapest plan."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from treadle.compiler.loops.lower import Lowered
+from treadle.compiler.loops.nests import Access, Axis, Buffer, Nest
+from treadle.compiler.schedule import costs
+from treadle.compiler.schedule.arena import round_up
+from treadle.compiler.schedule.axes import is_fixed_column
+from treadle.compiler.schedule.costs import Machine, rescan_cycles, transfer_cycles, work
+from treadle.compiler.schedule.regions import Phase, Region, phases_of, tile_local_buffers
+from treadle.compiler.schedule.tiling import Tiling, ranked_axes, tile
+
+CANDIDATE_AXES = 3
+SMALL_STEP_CYCLES = 400_000  # Below this, one thread may beat several that trade cache lines.
+
+
+def schedule(lowered: Lowered, machine: Machine) -> list[Phase]:
+    total = sum(work(nest, machine) for nest in lowered.nests)
+    machines = [replace(machine, threads=1)] if total < SMALL_STEP_CYCLES else []
+    if not machines or (machine.threads > 1 and total > 2 * costs.SMALLEST_CHUNK_CYCLES):
+        machines.append(machine)
+    plans = [plan for each in machines for plan in _plans(lowered, each)]
+    return min(plans, key=lambda plan: plan[0])[1]
+
+
+def _plans(lowered: Lowered, machine: Machine) -> list[tuple[float, list[Phase]]]:
+    ranked = ranked_axes(lowered.nests, machine)
+    axes = [axis for score, axis in ranked[:CANDIDATE_AXES] if score >= ranked[0][0] * 0.8]
+    # The optimizer can outweigh the model, so the axis that most nests share is always tried.
+    widest = max((axis for _, axis in ranked), key=len, default={})
+    if all(axis is not widest for axis in axes):
+        axes.append(widest)
+    plans = []
+    for axis in axes:
+        phases = phases_of(tile(lowered.nests, axis, machine), lowered)
+        local = tile_local_buffers(phases)
+        plans.append((sum(_share_out(phase, local, machine) for phase in phases), phases))
+    return plans
+
+
+def _share_out(phase: Phase, local: dict[Buffer, int | None], machine: Machine) -> float:
+    """Gives each region its workers, and returns the cycles that the phase will take."""
+    cycles = {region: _chunk_cycles(region, local, machine) for region in phase}
+    total = sum(each * region.tiling.chunks for region, each in cycles.items())
+    widest = max(region.tiling.chunks for region in phase)
+    loads = [0.0] * max(widest, min(int(total / costs.SMALLEST_CHUNK_CYCLES), machine.threads))
+    for region in sorted(phase, key=lambda region: (-region.tiling.chunks, -cycles[region])):
+        chunks = region.tiling.chunks
+        starts = range(0, len(loads) - chunks + 1, chunks)
+        if not any(nest.variables for nest in region.nests):
+            starts = range(1)  # Scalars share cache lines, with each other and with Python.
+        region.first_worker = min(starts, key=lambda start: max(loads[start : start + chunks]))
+        for worker in range(region.first_worker, region.first_worker + chunks):
+            loads[worker] += cycles[region]
+    return max(loads) + costs.BARRIER_CYCLES * (len(loads) > 1)
+
+
+def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Machine) -> float:
+    tiling = region.tiling
+    once: dict[Buffer, float] = {}
+    each_tile: dict[Buffer, float] = {}
+    shared: dict[Buffer, int] = {}
+    for nest, axis in region.nests.items():
+        for access in nest.accesses:
+            buffer, size = access.buffer, access.nbytes
+            if buffer in local:
+                continue
+            is_sliced = axis is None or axis in access.axes
+            # The caller's rows go to the same worker on every call, and so stay in its cache.
+            is_traded = machine.threads > 1 and not (is_sliced and buffer.slot is not None)
+            once[buffer] = transfer_cycles(size, is_traded)
+            if is_sliced:
+                once[buffer] *= tiling.largest_share
+            else:
+                shared[buffer] = size
+                each_tile[buffer] = min(size, nest.points * access.dtype.itemsize / tiling.tiles)
+    computed = sum(_nest_cycles(nest, axis, tiling, machine) for nest, axis in region.nests.items())
+    if sum(shared.values()) > machine.l2_bytes:
+        # What does not fit in L2 streams past every tile, while the tile computes.
+        streamed = sum(each_tile.values()) * (tiling.tiles_per_chunk - 1)
+        computed = max(computed, streamed / costs.STREAMED_BYTES_PER_CYCLE)
+    return computed + sum(once.values())
+
+
+def _nest_cycles(nest: Nest, axis: Axis | None, tiling: Tiling, machine: Machine) -> float:
+    cycles = work(nest, machine) * tiling.largest_share
+    strips = [access for access in nest.accesses if axis and is_fixed_column(access, axis)]
+    if strips:
+        cycles *= round_up(tiling.tile, machine.lanes) / tiling.tile
+        cycles += sum(_strip_cycles(access, access in nest.writes, tiling) for access in strips)
+    return cycles + rescan_cycles(nest, axis) * tiling.tiles_per_chunk
+
+
+def _strip_cycles(access: Access, is_written: bool, tiling: Tiling) -> float:
+    """What it adds to take a matrix in strips of columns."""
+    cycles = 0.0
+    if access.nbytes > costs.LARGEST_CACHED_BYTES:  # Memory is slow to serve short runs.
+        cycles += transfer_cycles(access.nbytes) * tiling.largest_share
+    if is_written and tiling.chunks > 1:  # Each core prefetches into its neighbour's strip.
+        rows = access.nbytes / (tiling.extent * access.dtype.itemsize)
+        cycles += rows * costs.CONTENDED_LINE_CYCLES
+    return cycles
