@@ -6,6 +6,7 @@ from math import e, inf, nan, pi
 
 from treadle.backends.switches import set_float32_matmul_precision, use_deterministic_algorithms
 from treadle.core import dtypes as _dtypes
+from treadle.core import hot as _hot
 from treadle.core import random as _random
 from treadle.core.devices import Device, get_default_device, set_default_device
 from treadle.core.dtypes import (
@@ -250,6 +251,7 @@ from treadle.core.grad_mode import (
     no_grad,
     set_grad_enabled,
 )
+from treadle.core.hot import get_hot_threshold, set_hot_threshold
 from treadle.core.identity import detach
 from treadle.core.printing import set_printoptions
 from treadle.core.random import (
@@ -306,29 +308,30 @@ __all__ = [
     "empty_like", "enable_grad", "eq", "equal", "erf", "exp", "exp2", "expm1", "eye", "finfo",
     "flatten", "flip", "float", "float32", "float64", "floor", "floor_divide", "fmod", "frac",
     "from_dlpack", "from_numpy", "full", "full_like", "gather", "ge", "get_default_device",
-    "get_default_dtype", "get_num_threads", "get_rng_state", "greater", "greater_equal", "gt",
-    "hstack", "iinfo", "index_add", "index_copy", "index_fill", "index_put", "index_select", "inf",
-    "inference_mode", "initial_seed", "int", "int8", "int16", "int32", "int64", "is_complex",
-    "is_floating_point", "is_grad_enabled", "is_tensor", "isclose", "isfinite", "isinf", "isnan",
-    "kthvalue", "le", "lerp", "less", "less_equal", "linalg", "linspace", "load", "log", "log1p",
-    "log2", "log10", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "logit", "logspace", "logsumexp", "long", "lt", "manual_seed", "masked_fill",
-    "masked_select", "matmul", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum",
-    "mm", "moveaxis", "movedim", "mul", "multinomial", "multiply", "mv", "nan", "nan_to_num",
-    "nanmean", "nansum", "narrow", "ne", "neg", "negative", "newaxis", "nn", "no_grad", "nonzero",
-    "norm", "normal", "not_equal", "numel", "ones", "ones_like", "optim", "outer", "permute", "pi",
-    "positive", "pow", "preserve_format", "prod", "promote_types", "rad2deg", "rand", "rand_like",
-    "randint", "randint_like", "randn", "randn_like", "random", "randperm", "ravel", "reciprocal",
-    "relu", "relu_", "remainder", "repeat_interleave", "reshape", "result_type", "roll", "round",
-    "rsqrt", "save", "scatter", "scatter_add", "searchsorted", "seed", "select",
-    "set_default_device", "set_default_dtype", "set_default_tensor_type",
-    "set_float32_matmul_precision", "set_grad_enabled", "set_num_threads", "set_printoptions",
-    "set_rng_state", "short", "sigmoid", "sigmoid_", "sign", "sin", "sinh", "softmax", "sort",
-    "split", "sqrt", "square", "squeeze", "stack", "std", "sub", "subtract", "sum", "swapaxes", "t",
-    "take", "take_along_dim", "tan", "tanh", "tanh_", "tensor", "tensordot", "tile", "topk",
-    "trace", "transpose", "tril", "tril_indices", "triu", "triu_indices", "true_divide", "trunc",
-    "uint8", "unbind", "unflatten", "unique", "unsqueeze", "use_deterministic_algorithms", "var",
-    "vstack", "where", "xlogy", "zeros", "zeros_like",
+    "get_default_dtype", "get_hot_threshold", "get_num_threads", "get_rng_state", "greater",
+    "greater_equal", "gt", "hstack", "iinfo", "index_add", "index_copy", "index_fill", "index_put",
+    "index_select", "inf", "inference_mode", "initial_seed", "int", "int8", "int16", "int32",
+    "int64", "is_complex", "is_floating_point", "is_grad_enabled", "is_tensor", "isclose",
+    "isfinite", "isinf", "isnan", "kthvalue", "le", "lerp", "less", "less_equal", "linalg",
+    "linspace", "load", "log", "log1p", "log2", "log10", "log_softmax", "logaddexp", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logit", "logspace", "logsumexp", "long", "lt",
+    "manual_seed", "masked_fill", "masked_select", "matmul", "max", "maximum", "mean", "median",
+    "meshgrid", "min", "minimum", "mm", "moveaxis", "movedim", "mul", "multinomial", "multiply",
+    "mv", "nan", "nan_to_num", "nanmean", "nansum", "narrow", "ne", "neg", "negative", "newaxis",
+    "nn", "no_grad", "nonzero", "norm", "normal", "not_equal", "numel", "ones", "ones_like",
+    "optim", "outer", "permute", "pi", "positive", "pow", "preserve_format", "prod",
+    "promote_types", "rad2deg", "rand", "rand_like", "randint", "randint_like", "randn",
+    "randn_like", "random", "randperm", "ravel", "reciprocal", "relu", "relu_", "remainder",
+    "repeat_interleave", "reshape", "result_type", "roll", "round", "rsqrt", "save", "scatter",
+    "scatter_add", "searchsorted", "seed", "select", "set_default_device", "set_default_dtype",
+    "set_default_tensor_type", "set_float32_matmul_precision", "set_grad_enabled",
+    "set_hot_threshold", "set_num_threads", "set_printoptions", "set_rng_state", "short", "sigmoid",
+    "sigmoid_", "sign", "sin", "sinh", "softmax", "sort", "split", "sqrt", "square", "squeeze",
+    "stack", "std", "sub", "subtract", "sum", "swapaxes", "t", "take", "take_along_dim", "tan",
+    "tanh", "tanh_", "tensor", "tensordot", "tile", "topk", "trace", "transpose", "tril",
+    "tril_indices", "triu", "triu_indices", "true_divide", "trunc", "uint8", "unbind", "unflatten",
+    "unique", "unsqueeze", "use_deterministic_algorithms", "var", "vstack", "where", "xlogy",
+    "zeros", "zeros_like",
 ]
 # fmt: on
 
@@ -349,3 +352,6 @@ def __getattr__(name: str) -> _typing.Any:
         if error.name != f"{__name__}.{name}":
             raise
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_hot.compiler = lambda composite: __getattr__("compile")(composite)

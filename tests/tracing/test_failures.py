@@ -44,6 +44,10 @@ def count_in_namespace(x):
     namespace.count += 1
 
 
+def refill_an_array(x):
+    return [treadle.tensor(scratch := np.ones(2)), scratch.fill(5)]
+
+
 def python_state():
     states = random.getstate(), np.random.get_state(), own_random.getstate()
     counters = calls, holder.count, counts, namespace.count, losses, list(recent), list(sizes)
@@ -66,6 +70,9 @@ def python_state():
         (lambda x: recent.append(x), "recent"),
         (lambda x: sizes.add(len(x)), "sizes"),
         (lambda x: array.fill(1), "NumPy array array"),
+        (refill_an_array, "after a tensor was made"),
+        (lambda x: treadle.from_numpy(array).add_(x) + array.sum(), "through a tensor"),
+        (lambda x: treadle.from_numpy(np.zeros(2)).add_(x), "through a tensor"),
         (lambda x: x * random.random(), "random module"),
         (lambda x: x * own_random.random(), "own_random"),
         (lambda x: x * np.random.rand(), "numpy.random"),

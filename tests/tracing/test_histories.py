@@ -93,6 +93,19 @@ def test_an_argument_that_is_changed_in_place(compile):
         yield x, leaf.grad, w.grad
 
 
+@replays()
+def test_a_view_that_is_changed_in_place(compile):
+    w = treadle.randn(2, requires_grad=True)
+    function = compile(lambda x: x.mul_(w))
+    for _ in range(4):
+        leaf = treadle.randn(3, 2, requires_grad=True)
+        base = leaf * 2
+        function(base[0] * 1)
+        function(base[1])
+        base.sum().backward()
+        yield base, leaf.grad, w.grad
+
+
 @replays(traces=2)
 def test_inputs_that_were_cast_once(compile):
     leaves = [treadle.randn(3, dtype=treadle.float64, requires_grad=True) for _ in range(2)]
@@ -163,5 +176,5 @@ def test_a_backward_pass_that_cannot_be_traced_raises_only_if_it_runs():
 
     result = function(treadle.ones(1, requires_grad=True))
     assert result.item() == 3 and not seen
-    with pytest.raises(RuntimeError, match="cannot backward through function.*seen"):
+    with pytest.raises(RuntimeError, match=r"cannot backward through function.*seen"):
         result.backward()

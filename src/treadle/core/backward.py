@@ -157,7 +157,7 @@ class _Sweep:
             grads = node.pull(grad)
             for i in followed:
                 if (pulled := grads[i]) is not None:
-                    self.pass_on(node, i, pulled, private=False)
+                    self.pass_on(node, i, pulled, node.gives_private_gradients)
         else:
             for i in followed:
                 pullback = node.pullbacks[i]

@@ -24,6 +24,8 @@ JointPullback: TypeAlias = "Callable[[Joint, dict[int, Tensor]], Sequence[Tensor
 class Joint(Backward):
     __slots__ = ("differentiated", "pullback")
 
+    gives_private_gradients = False  # Whether nothing else holds those that `pullback` returns.
+
     def __init__(
         self,
         operation: object,

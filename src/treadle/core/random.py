@@ -19,6 +19,7 @@ from treadle.core.devices import CPU, DeviceLike, check_device
 from treadle.core.dtypes import DType
 from treadle.core.functions.creation import iota, tensor
 from treadle.core.functions.promotion import convert
+from treadle.core.hot import cool_down
 from treadle.core.primitives import Shape
 from treadle.core.state import wrap
 
@@ -95,6 +96,7 @@ def get_default_generator() -> Generator:
 
 
 def manual_seed(seed: int) -> Generator:
+    cool_down()  # Compiled code rounds differently, so a seeded run must reach it at the same call.
     return get_default_generator().manual_seed(seed)
 
 

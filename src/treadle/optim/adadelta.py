@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from treadle.core.hot import hot
 from treadle.core.tensor import Tensor
 from treadle.optim.elementwise import (
     ElementwiseOptimizer,
@@ -14,6 +15,7 @@ from treadle.optim.elementwise import (
 from treadle.optim.optimizer import Group, Params, State
 
 
+@hot()
 def adadelta(
     parameter: Tensor,
     grad: Tensor,

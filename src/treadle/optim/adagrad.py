@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from treadle.core.hot import hot
 from treadle.core.sparse import SparseRows
 from treadle.core.tensor import Tensor
 from treadle.optim.elementwise import (
@@ -15,6 +16,7 @@ from treadle.optim.elementwise import (
 from treadle.optim.optimizer import Group, Params, State
 
 
+@hot()
 def adagrad(
     parameter: Tensor,
     grad: Tensor,

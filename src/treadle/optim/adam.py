@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from treadle.core.hot import hot
 from treadle.core.sparse import SparseRows
 from treadle.core.tensor import Tensor
 from treadle.optim.elementwise import (
@@ -42,6 +43,7 @@ def descend(
     parameter.copy_(moved if clip is None else moved.clamp(*clip))
 
 
+@hot()
 def adam(
     parameter: Tensor,
     grad: Tensor,
@@ -70,6 +72,7 @@ def adam(
     descend(parameter, change, lr * weight_decay if decoupled_weight_decay else None, clip)
 
 
+@hot()
 def sparse_adam(
     rows: Tensor,
     grad: Tensor,

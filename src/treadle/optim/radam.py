@@ -6,6 +6,7 @@ take plain momentum steps, and after that Adam's, scaled down by how uncertain i
 
 from __future__ import annotations
 
+from treadle.core.hot import hot
 from treadle.core.tensor import Tensor
 from treadle.optim.adam import Pair, corrections, descend, moments, update_moments
 from treadle.optim.elementwise import ElementwiseOptimizer, buffer, counter, penalized, settings
@@ -25,6 +26,7 @@ def rectify(step: Tensor, betas: Pair) -> tuple[Tensor, Tensor]:
     return trusted, (variance.sqrt() * second).where(trusted, 1) / first
 
 
+@hot()
 def radam(
     parameter: Tensor,
     grad: Tensor,
@@ -46,6 +48,7 @@ def radam(
     descend(parameter, change, lr * weight_decay if decoupled_weight_decay else None)
 
 
+@hot()
 def ranger(
     parameter: Tensor,
     grad: Tensor,

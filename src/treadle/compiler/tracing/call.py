@@ -67,6 +67,7 @@ class Call:
             *self._setting_up,
             *self._running(f"{constant(native.program.run)}()"),
         ]
+        self._tracer.forget_arguments()
         lock = constant(native.lock)
         return self._script.function([f"with {lock}:", *indented(body), *self._closing])
 

@@ -26,7 +26,7 @@ from treadle.core.hooks import retain_grad
 from treadle.core.joint import Joint, Outlet
 from treadle.core.primitives import Cast, TensorType
 from treadle.core.sparse import SparseRows
-from treadle.core.state import RETAINING_HOOK, Backward, wrap
+from treadle.core.state import RETAINING_HOOK, Backward, saved_by, wrap
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -95,6 +95,21 @@ class Scene:
     settings: list[Setting]
 
 
+class _CompiledJoint(Joint):
+    __slots__ = ()
+
+    gives_private_gradients = True
+
+
+class _LastingJoint(_CompiledJoint):
+    """It saved nothing, so like a sum or a cast it can be passed through again."""
+
+    __slots__ = ()
+
+    def release(self) -> None:
+        pass
+
+
 class _Level(NamedTuple):
     """Results of which none was computed from another, and the edges that they lead to."""
 
@@ -116,7 +131,7 @@ class History:
 
     def __init__(self, scene: Scene, results: Sequence[Tensor], outside: Sequence[Edge]) -> None:
         self.__name__ = scene.name
-        self.error: Exception | None = None  # Why no derivative can be traced, if none can.
+        self.error: str | None = None  # Why no derivative can be traced, if none can.
         self._scene = scene
         self._results = list(map(with_history, results))
         self._nodes = [result._grad_fn for result in self._results if result._grad_fn]
@@ -137,10 +152,17 @@ class History:
             level.operands[:] = sorted({*level.operands, *reached})
         return [levels[depth] for depth in sorted(levels)]
 
+    def kept_results(self) -> dict[Node, int]:
+        """The results that their own pullbacks read, as those of `tanh` do, and their positions."""
+        return {
+            self._scene.tracer.node(result): position
+            for position, (result, node) in enumerate(zip(self._results, self._nodes))
+            if any(x._is_saved_result for each in node.pullbacks or () for x in saved_by(each))
+        }
+
     def needs(self, given: Collection[Node]) -> list[Node]:
         """The inputs, and those of the `given` nodes, that a call must save for a derivative."""
-        tracer = self._scene.tracer
-        roots = [tracer.node(result) for result in self._results]
+        tracer, roots = self._scene.tracer, []
         for level in self._levels:
             derivative = self._trace(level, dict.fromkeys(range(len(level.results)), False), False)
             roots += [*derivative.checks, *map(tracer.node, derivative.tensors())]
@@ -158,7 +180,8 @@ class History:
         for number, level in enumerate(self._levels):
             chosen = [results[i] for i in level.results]
             used = [with_history(operands[position]) for position in level.operands]
-            joint = Joint(self, used, chosen, functools.partial(self._pull, number, used, saved))
+            kind = _CompiledJoint if saved or self.error else _LastingJoint
+            joint = kind(self, used, chosen, functools.partial(self._pull, number, used, saved))
             for position, (i, result) in enumerate(zip(level.results, chosen)):
                 result._grad_fn, result._requires_grad = Outlet(joint, position, result), True
                 if hooks := self._nodes[i].hooks:

@@ -72,7 +72,6 @@ class Outsiders:
         self.records: dict[int, Fields] = {}  # By the `id` of the tensor that the function sees.
         # For each stand-in's storage: the real tensor, and the length of the stand-in's path.
         self.bases: dict[Storage, tuple[str, int]] = {}
-        self.storages: set[Storage] = set()  # Those of the captured tensors.
         self.boundaries: list[Boundary] = []
         self.operations: list[Fields] = []  # Those of the outside histories that are followed.
         self._watch = watch
@@ -84,7 +83,7 @@ class Outsiders:
         if not isinstance(tensor._data, np.ndarray):
             return  # It escaped from another trace, and raises if it is used.
         script, source = self._script, self._script.constant(tensor)
-        self.storages.add(tensor._storage)
+        self._tracer.captured.add(tensor._storage)
         self._guard_history(tensor, source, label, may_be_view=tensor._base is not None)
         record = self._record(tensor, source, label, line)
         moves = self._watch.sight(tensor, "_data", tensor._data) >= KEEPS_CHANGING
@@ -132,7 +131,10 @@ class Outsiders:
         """A gradient is new with each call, so one that is read is like an argument."""
         line = user_line()
         with self._watch.interception.paused():
-            if isinstance(tensor._data, np.ndarray) and tensor._storage not in self.storages:
+            if (
+                isinstance(tensor._data, np.ndarray)
+                and tensor._storage not in self._tracer.captured
+            ):
                 self._watch.reach(tensor, "a tensor", line)  # Something opaque holds it.
                 self._watch.settle()
             if (record := self.records.get(id(tensor))) is None:

@@ -76,7 +76,7 @@ class Results:
         self.journal: list[str] = []
         self.rewritten: list[tuple[Tensor, str]] = []  # Outside tensors with a new history.
         self.views: list[tuple[str, str]] = []  # Results whose history follows their base's.
-        self.keeps_memory = False  # Whether it holds memory that tracing made, good for one call.
+        self.kept: set[Storage] = set()  # Real memory that tracing made, good for only one call.
         self._watch = watch
         self._tracer = tracer
         self._script = tracer.script
@@ -231,7 +231,7 @@ class Results:
             return outsiders.bases[storage]
         root = wrap(storage.root, storage)
         if isinstance(storage.root, np.ndarray):
-            self.keeps_memory |= storage not in outsiders.storages
+            self.kept |= {storage} - self._tracer.captured
             return script.constant(root), 0
         name, made = script.new_name("r"), self.output(self._tracer.node(root))
         self.making.append(f"{name} = {made}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,7 +29,7 @@ from treadle.core.backward import Edge
 from treadle.core.dtypes import get_default_dtype
 from treadle.core.execution import NumpyExecutor, context, executing_with
 from treadle.core.random import get_default_generator
-from treadle.core.state import is_tensor, wrap
+from treadle.core.state import Storage, is_tensor, wrap
 from treadle.core.threads import get_num_threads
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ class Trace:
         guard(f"{constant(get_num_threads)}() == {get_num_threads()}", "the number of threads")
         dtype = constant(get_default_dtype())
         guard(f"{constant(get_default_dtype)}() is {dtype}", "the default dtype")
-        self._watch.outsiders.storages.add(get_default_generator()._state._storage)
+        self._tracer.captured.add(get_default_generator()._state._storage)
 
     def _pin(self, arguments: list[object]) -> None:
         """Starts again, with these arguments captured as they are."""
@@ -138,6 +138,7 @@ class Trace:
         for probe in watch.probes:
             if probe.has_changed():
                 raise probe.error
+        self._tracer.settle_borrowed()
         for boundary in watch.outsiders.boundaries:
             boundary.lessons = None
         results = Results(watch, self._tracer)
@@ -145,6 +146,8 @@ class Trace:
             changes = self._changes()
             for record, changed in changes.items():
                 results.replay(record, changed)
+            self._refuse_hidden_bases(results)
+            state = {tensor._storage for tensor, _ in results.tensors.values()}
             returning = f"return {results.expression(returned)}"
             results.finish()
             closing = [*self._histories(results), returning]
@@ -156,34 +159,43 @@ class Trace:
             if value != record.before[key]
         ]
         self.call = Call(self._tracer, results, closing)
-        self._check_memories()
+        self._check_memories(self._tracer.captured | state)
         watch.arguments.guard_identities()
         self.not_reusable = self._why_not_reusable(results)
 
     def _changes(self) -> Changes:
         return {record: changed for record in self._watch.records if (changed := record.changes())}
 
-    def _check_memories(self) -> None:
+    def _refuse_hidden_bases(self, results: Results) -> None:
+        """A write through a view changes its base's history, and a stand-in has no base."""
+        rewritten = {id(tensor) for tensor, _ in results.rewritten}
+        for bound in self._watch.arguments.bound.values():
+            if id(bound.stand_in) in rewritten and is_tensor(bound.value):
+                self._pin([] if bound.value._base is None else [bound.value])
+                self._script.guard(f"{bound.source}._base is None", f"the base of {bound.label}")
+
+    def _check_memories(self, held: set[Storage]) -> None:
+        """`held` are the storages of the captured tensors, and of state that the trace made."""
         for pair in aliasing.clashes(self.call.memories):
             self._pin([memory.owner for memory in pair if memory.owner is not None])
             what = "a write to memory that two tensors got separately from NumPy"
             raise unreplayable(what, "", "make one a view of the other, or clone it")
+        arrays = [x for x in self._watch.reached.values() if isinstance(x, np.ndarray)]
         for memory in self.call.memories:
-            if memory.is_written and not memory.array.flags.writeable:
-                raise ValueError(
-                    f"compile: {memory.label} is written to, but its array is read-only"
-                )
+            if not memory.is_written:
+                continue
+            if not memory.array.flags.writeable:
+                raise ValueError(f"compile: {memory.label} is written to, but it is read-only")
+            # NumPy code in the function would have seen the values from before the write.
+            is_borrowed = memory.owner is None and held.isdisjoint(memory.storages)
+            if is_borrowed or any(np.may_share_memory(memory.array, x) for x in arrays):
+                what = "a write through a tensor to a NumPy array"
+                raise unreplayable(what, memory.current.source, "copy it with treadle.tensor")
 
     def _why_not_reusable(self, results: Results) -> str | None:
         if self._watch.outsiders.uses_up_history():
             return "its backward pass goes on into a history that was made outside it"
-        known = self._watch.outsiders.storages
-        if results.keeps_memory or any(
-            memory.is_written and memory.owner is None and known.isdisjoint(memory.storages)
-            for memory in self.call.memories
-        ):
-            return "it writes to or keeps a tensor on memory that it made or got from NumPy"
-        return None
+        return "it makes state, or keeps a tensor on a NumPy array" if results.kept else None
 
     def _undo(self) -> None:
         watch = self._watch
@@ -191,6 +203,9 @@ class Trace:
         self._tracer.on_grad = None
         for record in reversed(watch.records):
             record.restore()
+        for bound in watch.arguments.bound.values():
+            if is_tensor(bound.stand_in):
+                bound.stand_in._grad = None  # A history may keep the stand-in.
         for probe in watch.probes:
             if probe.has_changed():
                 probe.undo()
@@ -229,7 +244,11 @@ class Trace:
         scene = Scene(self._name, self._tracer, self._programs, list(self._settings()))
         past = History(scene, list(live.values()), [edge for edge, _ in outside.values()])
         constant = self._script.constant
-        saved = (f"{constant(node)}: {self._saving(results, node)}" for node in self._needs(past))
+        kept = {node: f"{list(live)[i]}.detach()" for node, i in past.kept_results().items()}
+        saved = [
+            f"{constant(node)}: {kept.get(node) or self._saving(results, node)}"
+            for node in self._needs(past, kept)
+        ]
         operands = ", ".join(name for _, name in outside.values())
         return f"{constant(past)}.attach([{', '.join(live)}], [{operands}], {{{', '.join(saved)}}})"
 
@@ -240,20 +259,20 @@ class Trace:
             for field in (*HISTORY_FIELDS, *MEMORY_FIELDS):
                 yield record.owner, field, record.get(field)
 
-    def _needs(self, past: History) -> list[Node]:
+    def _needs(self, past: History, kept: Iterable[Node]) -> list[Node]:
         """Rehearses the backward pass. What goes wrong there is an error only if it is ever run."""
         memories = self._tracer.memories.values()
         stored = {memory: memory.current for memory in memories}
         before = self._changes()
         try:
             with self._watch.interception.resumed():
-                nodes = past.needs({memory.current for memory in memories if memory.is_written})
+                nodes = past.needs({*kept, *(m.current for m in memories if m.is_written)})
             for record, changed in self._changes().items():
                 for key, value in changed.items():
                     if before.get(record, {}).get(key, MISSING) is not value:
                         raise RuntimeError(f"its backward pass assigns to {record.name(key)}")
         except Exception as error:
-            past.error, nodes = error.with_traceback(None), []
+            past.error, nodes = str(error), []
         for memory in memories:
             memory.current = stored.get(memory, memory.initial)
         return nodes

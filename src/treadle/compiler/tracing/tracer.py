@@ -20,7 +20,7 @@ from treadle.core.grad_mode import no_grad
 from treadle.core.mutation import put
 from treadle.core.primitives import Cast, Primitive, Require, TensorType
 from treadle.core.source import user_line
-from treadle.core.state import Storage, wrap
+from treadle.core.state import Data, Storage, wrap
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -76,6 +76,8 @@ class Tracer:
         self.scalars: dict[Node, tuple[str, float]] = {}  # Python floats: variable and value.
         self.on_grad: Callable[[Tensor, bool], None] | None = None  # Told if `.grad` is assigned.
         self.written_at: dict[Storage, int] = {}  # As it was when each was first met.
+        self.captured: set[Storage] = set()  # Those of tensors that existed before the trace.
+        self.borrowed: dict[Memory, np.ndarray] = {}  # All other memory, as it was first seen.
         self._outside: dict[Storage, Memory] = {}
         self._by_address: dict[object, Memory] = {}
         self._by_variable: dict[str, Node] = {}
@@ -128,10 +130,9 @@ class Tracer:
             return tensor._data
         root = tensor._storage.root
         if (memory := self.memory(tensor._storage)) is not None:
-            strides = memory.array.strides
+            layout = memory.array
         else:
-            strides = _packed_strides(root.shape, root.dtype.itemsize)
-        layout = as_strided(np.empty(1, root.dtype), root.shape, strides)
+            layout = _hollow(root, _packed_strides(root.shape, root.dtype.itemsize))
         for view in tensor._path:
             layout = view.evaluate(layout)
         return layout
@@ -180,7 +181,25 @@ class Tracer:
             memory = self._outside[storage] = self._by_address[key]
             memory.storages[storage] = self.script.constant(storage)
             self.written_at[storage] = storage.written_at
+            if storage not in self.captured:
+                self._check_borrowed(memory, self.borrowed.setdefault(memory, root.copy()))
         return self._outside.get(storage)
+
+    def settle_borrowed(self) -> None:
+        """The graph reads an array once, so NumPy must not have changed it in the meantime."""
+        while self.borrowed:
+            self._check_borrowed(*self.borrowed.popitem())
+
+    def _check_borrowed(self, memory: Memory, first_seen: np.ndarray) -> None:
+        if memory.array.tobytes() != first_seen.tobytes():
+            what = "a write to a NumPy array after a tensor was made from it"
+            raise unreplayable(what, memory.initial.source, "make the tensor from a copy")
+
+    def forget_arguments(self) -> None:
+        """Keeps only their layouts: the tracer may live on, to differentiate the results."""
+        for memory in self.memories.values():
+            if memory.owner is not None:
+                memory.array, memory.owner = _hollow(memory.array, memory.array.strides), None
 
     def _new_memory(self, array: np.ndarray, source: str) -> Memory:
         node = self.input(TensorType(array.shape, array.dtype))
@@ -213,6 +232,11 @@ class Tracer:
             node = TracedNode(primitive, operands, user_line())
             self._interned[primitive, operands] = node
         return node
+
+
+def _hollow(like: Data, strides: tuple[int, ...]) -> np.ndarray:
+    """An array with no memory behind it."""
+    return as_strided(np.empty(1, like.dtype), like.shape, strides)
 
 
 def _packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

@@ -24,6 +24,7 @@ from treadle.core.functions.promotion import (
     promote,
     result_type,
 )
+from treadle.core.hot import LARGE, hot
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -178,6 +179,7 @@ def _constant_power_vjp(result: Tensor, x: Tensor, *, exponent: float) -> p.Pull
     return [lambda grad: grad * (_constant_power(x, exponent=exponent - 1) * exponent)]
 
 
+@hot(at_least=LARGE)
 @custom_gradient(_constant_power_vjp)
 def _constant_power(x: Tensor, *, exponent: float) -> Tensor:
     if exponent == 0:

@@ -18,6 +18,7 @@ from treadle.core.functions.promotion import (
     map_pair,
     promote,
 )
+from treadle.core.hot import LARGE, hot
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -213,6 +214,7 @@ def clamp_max(input: Tensor, max: Operand) -> Tensor:
     return _at_most(*promote(input, max))
 
 
+@hot(at_least=LARGE)
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     if min is None and max is None:
         raise RuntimeError("clamp: at least one of 'min' or 'max' must not be None")
@@ -220,6 +222,7 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     return raised if max is None else clamp_max(raised, max)
 
 
+@hot(at_least=LARGE)
 @custom_gradient(lambda result, x: [lambda grad: choose(0, result <= 0, grad)])
 def _relu(x: Tensor) -> Tensor:
     return maximum(x, 0)

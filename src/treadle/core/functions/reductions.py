@@ -20,6 +20,7 @@ from treadle.core.functions.arguments import (
     wrap_axes,
 )
 from treadle.core.functions.promotion import as_floating, convert, map_pair
+from treadle.core.hot import LARGE, hot
 from treadle.core.primitives import Combine, Pullbacks, Reduce, Reshape, Subtract
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ def reduced_axes(name: str, x: Tensor, dim: Dims) -> Axes:
     return (dim is not None and tuple(sorted(wrap_axes(name, dim, ndim)))) or tuple(range(ndim))
 
 
+@hot(at_least=LARGE)
 def reduce(x: Tensor, combine: Combine, axes: Axes) -> Tensor:
     """Combines along `axes`, and keeps them."""
     return apply(Reduce(combine, axes), x) if axes else x.clone()
@@ -310,6 +312,7 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
         lambda grad: (grad - reduce(grad * result, Combine.ADD, axes)) * result
     ]
 )
+@hot(at_least=LARGE)
 def _softmax(x: Tensor, *, axes: Axes) -> Tensor:
     weights = _shifted(x, axes).exp()
     return weights / reduce(weights, Combine.ADD, axes)
@@ -323,6 +326,7 @@ def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
 @custom_gradient(
     lambda result, x, *, axes: [lambda grad: grad - result.exp() * reduce(grad, Combine.ADD, axes)]
 )
+@hot(at_least=LARGE)
 def _log_softmax(x: Tensor, *, axes: Axes) -> Tensor:
     shifted = _shifted(x, axes)
     return shifted - reduce(shifted.exp(), Combine.ADD, axes).log()

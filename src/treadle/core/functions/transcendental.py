@@ -14,6 +14,7 @@ from treadle.core.functions.promotion import (
     map_pair,
     promote,
 )
+from treadle.core.hot import LARGE, hot
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -87,6 +88,7 @@ def xlogy(input: Operand, other: Operand) -> Tensor:
     return _xlogy(x, y)
 
 
+@hot(at_least=LARGE)
 @custom_gradient(lambda result, x: [lambda grad: grad * ((1 - result) * result)])
 def _sigmoid(x: Tensor) -> Tensor:
     return 1 / (exp(-x) + 1)
@@ -155,6 +157,7 @@ def acos(input: Tensor) -> Tensor:
     return _acos(as_floating(input))
 
 
+@hot(at_least=LARGE)
 def tanh(input: Tensor) -> Tensor:
     return apply(p.Tanh(), as_floating(input))
 

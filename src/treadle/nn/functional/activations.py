@@ -10,6 +10,7 @@ from treadle import Tensor
 from treadle.core.dispatch import custom_gradient
 from treadle.core.dtypes import DType
 from treadle.core.functions.arguments import check_floating
+from treadle.core.hot import hot
 from treadle.core.mutation import in_place
 from treadle.core.primitives import Pullbacks
 from treadle.nn.functional.checks import check_same_dtype, mismatch
@@ -89,6 +90,7 @@ def selu(input: Tensor, inplace: bool = False) -> Tensor:
     return selu_(input) if inplace else 1.0507009873554805 * elu(input, 1.6732632423543772)
 
 
+@hot()
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """`x` times the normal distribution function at `x`, or its approximation by `tanh`."""
     if approximate not in ("none", "tanh"):

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import math
+
 from treadle import Tensor
 from treadle.core.dispatch import apply
+from treadle.core.hot import hot
 from treadle.core.primitives import Contract
 from treadle.nn.functional.checks import Sizes, check_same_dtype, check_spatial, mismatch, per_axis
 from treadle.nn.functional.padding import Margins, with_margins
 from treadle.nn.functional.windows import Kernel
+
+
+def _in_windows(_: object, input: Tensor, weight: Tensor, *__: object, **___: object) -> int:
+    return input.numel() * math.prod(weight.shape[2:])
 
 
 class Convolution:
@@ -17,6 +24,7 @@ class Convolution:
         self.axes = axes
         self.__name__ = f"conv{axes}d"
 
+    @hot(elements=_in_windows)
     def __call__(
         self,
         input: Tensor,
@@ -41,6 +49,7 @@ class TransposedConvolution:
         self.axes = axes
         self.__name__ = f"conv_transpose{axes}d"
 
+    @hot(elements=_in_windows)
     def __call__(
         self,
         input: Tensor,

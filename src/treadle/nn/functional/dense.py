@@ -7,11 +7,13 @@ import functools
 from treadle import Tensor
 from treadle.core.dispatch import apply
 from treadle.core.functions.promotion import broadcast_shape
+from treadle.core.hot import hot
 from treadle.core.primitives import Contract
 from treadle.nn.functional.checks import check_same_dtype, mismatch
 from treadle.nn.functional.quantized import clamp_pass_through
 
 
+@hot(elements=lambda *_, **__: 0)  # NumPy multiplies large matrices well, so only calls count.
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`, for shapes `(..., inputs)` and `(outputs, inputs)`."""
     check_same_dtype("linear", input=input, weight=weight, bias=bias)

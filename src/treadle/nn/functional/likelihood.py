@@ -11,6 +11,7 @@ from treadle.core.dispatch import custom_gradient
 from treadle.core.functions.arguments import check_floating
 from treadle.core.functions.checks import require
 from treadle.core.functions.promotion import broadcast_shape, convert
+from treadle.core.hot import hot
 from treadle.core.primitives import Pullbacks
 from treadle.nn.functional.activations import log1p_exp
 from treadle.nn.functional.checks import as_index, check_same_dtype, mismatch
@@ -82,6 +83,7 @@ def _pick(values: Tensor, chosen: Tensor, axis: int) -> Tensor:
     return values.where(chosen, 0).sum(axis)
 
 
+@hot()
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -98,6 +100,7 @@ def nll_loss(
     return classes.reduce(-_pick(input, chosen, classes.axis), chosen, counted, reduction)
 
 
+@hot()
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -164,6 +167,7 @@ def _check_binary(name: str, input: Tensor, target: Tensor, *weights: Tensor | N
             raise RuntimeError(mismatch(name, rule, input=input, weight=weight))
 
 
+@hot()
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -196,6 +200,7 @@ def _binary_surprise(p: Tensor, target: Tensor) -> Tensor:
     return (target - 1) * (-p).log1p().clamp(min=-100) - target * p.log().clamp(min=-100)
 
 
+@hot()
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,

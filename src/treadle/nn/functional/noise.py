@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import treadle
 from treadle import Tensor
 from treadle.core.functions.arguments import check_floating
+from treadle.core.hot import hot
 from treadle.nn.functional.checks import check_probability, check_spatial
 
 
@@ -22,6 +23,7 @@ def _drop(
     return x.mul_(factor) if inplace else x * factor
 
 
+@hot()
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     return _drop("dropout", input, input.shape, p, training, inplace)
 

@@ -10,6 +10,7 @@ import numpy as np
 from treadle import Tensor, no_grad
 from treadle.core.dispatch import custom_gradient
 from treadle.core.functions.arguments import check_floating
+from treadle.core.hot import hot
 from treadle.core.primitives import Pullbacks
 from treadle.nn.functional.checks import Sizes, check_same_dtype, mismatch
 from treadle.nn.functional.pooling import mean_of
@@ -71,6 +72,7 @@ def as_shape(sizes: Sizes) -> tuple[int, ...]:
     return tuple(sizes) if isinstance(sizes, Iterable) else (sizes,)
 
 
+@hot()
 def layer_norm(
     input: Tensor,
     normalized_shape: Sizes,
@@ -83,6 +85,7 @@ def layer_norm(
     return _affine(_standardize(input, axes=axes, eps=eps), weight, bias)
 
 
+@hot()
 def rms_norm(
     input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -107,6 +110,7 @@ def _channel_affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Te
     return _affine(x, weight, bias)
 
 
+@hot()
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -124,6 +128,7 @@ def group_norm(
     return _channel_affine(standard.flatten(1, 2), weight, bias)
 
 
+@hot()
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,

@@ -9,6 +9,7 @@ from typing import Any
 import treadle
 from treadle import Tensor
 from treadle.core.dispatch import custom_gradient
+from treadle.core.hot import hot
 from treadle.core.primitives import Combine, Pullbacks
 from treadle.nn.functional.checks import Sizes, check_spatial, mismatch, per_axis
 from treadle.nn.functional.padding import Margins, with_margins
@@ -58,6 +59,7 @@ def _margins(input: Tensor, kernel: Kernel, padding: Sizes, ceil_mode: bool) -> 
 
 
 class _MaxPooling(_Pooling):
+    @hot()
     def __call__(
         self,
         input: Tensor,
@@ -112,6 +114,7 @@ def _maximum(windows: Tensor, places: Tensor, *, axes: tuple[int, ...]) -> Tenso
 
 
 class _AveragePooling(_Pooling):
+    @hot()
     def __call__(
         self,
         input: Tensor,

@@ -7,6 +7,7 @@ from treadle import Tensor
 from treadle.core.dispatch import apply, custom_gradient
 from treadle.core.functions.arguments import check_floating
 from treadle.core.functions.checks import require
+from treadle.core.hot import hot
 from treadle.core.primitives import Gather, Pullbacks
 from treadle.nn.functional.checks import as_index, mismatch
 from treadle.nn.functional.regression import difference, reduce_losses
@@ -17,6 +18,7 @@ def crelu(input: Tensor) -> Tensor:
     return input.clamp(0, 1)
 
 
+@hot()
 def screlu(input: Tensor) -> Tensor:
     """The squared clipped ReLU, `clamp(x, 0, 1) ** 2`."""
     return _screlu(input)
@@ -61,6 +63,7 @@ def select_bucket(input: Tensor, bucket: Tensor, buckets: int) -> Tensor:
     return apply(Gather(batch_axes=len(rows)), runs, bucket)
 
 
+@hot()
 def abs_power_error(input: Tensor, target: Tensor, power: float, reduction: str = "mean") -> Tensor:
     """`|input - target| ** power`, whose gradient is zero where the two are equal."""
     if not power > 0:

@@ -7,6 +7,7 @@ import warnings
 import treadle
 from treadle import Tensor
 from treadle.core.functions.promotion import broadcast_shape
+from treadle.core.hot import hot
 from treadle.nn.functional.checks import mismatch
 
 
@@ -39,7 +40,7 @@ def difference(name: str, input: Tensor, target: Tensor) -> Tensor:
         warnings.warn(
             f"{name}: using a target size ({list(target.shape)}) that is different to the input "
             f"size ({list(input.shape)}); they broadcast, which likely gives the wrong loss",
-            stacklevel=3,
+            stacklevel=4,
         )
     return input - target
 
@@ -52,6 +53,7 @@ def _weighted(name: str, losses: Tensor, weight: Tensor | None) -> Tensor:
     return losses * weight
 
 
+@hot()
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -65,6 +67,7 @@ def mse_loss(
     return reduce_losses("mse_loss", losses, reduction, weight)
 
 
+@hot()
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -83,6 +86,7 @@ def _huber(error: Tensor, delta: float) -> Tensor:
     return treadle.where(distance < delta, 0.5 * error.square(), delta * (distance - 0.5 * delta))
 
 
+@hot()
 def huber_loss(
     input: Tensor,
     target: Tensor,
@@ -97,6 +101,7 @@ def huber_loss(
     return reduce_losses("huber_loss", _weighted("huber_loss", losses, weight), reduction)
 
 
+@hot()
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,

@@ -9,10 +9,9 @@ from typing import ClassVar
 from treadle import Tensor
 from treadle.core.devices import DeviceLike
 from treadle.core.dtypes import DType
+from treadle.nn import functional as F
 from treadle.nn.functional.checks import Sizes, per_axis
 from treadle.nn.functional.convolution import (
-    Convolution,
-    TransposedConvolution,
     convolution_margins,
 )
 from treadle.nn.functional.padding import with_margins
@@ -76,7 +75,7 @@ class _Conv(_ConvNd):
         if self.padding_mode != "zeros":
             margins = convolution_margins(self._kernel(), padding)
             input, padding = with_margins(input, margins, self.padding_mode), 0
-        convolve = Convolution(self.axes)
+        convolve = (F.conv1d, F.conv2d, F.conv3d)[self.axes - 1]
         return convolve(
             input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
         )
@@ -108,7 +107,7 @@ class _ConvTranspose(_ConvNd):
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         extras = self.output_padding if output_size is None else self._extras(input, output_size)
-        convolve = TransposedConvolution(self.axes)
+        convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[self.axes - 1]
         sizes = self.stride, self.padding, extras
         return convolve(input, self.weight, self.bias, *sizes, self.groups, self.dilation)
 

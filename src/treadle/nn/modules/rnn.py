@@ -10,6 +10,7 @@ import treadle
 from treadle import Tensor
 from treadle.core.devices import DeviceLike
 from treadle.core.dtypes import DType
+from treadle.core.hot import hot
 from treadle.nn import functional as F
 from treadle.nn.functional.checks import check_probability, check_same_dtype, mismatch
 from treadle.nn.modules.layer import Layer
@@ -109,7 +110,9 @@ class _Elman(_Recurrent):
 class _Gated(_Recurrent):
     gates = 3
 
-    def _update(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    @staticmethod
+    @hot()
+    def _update(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
         (reset_i, keep_i, new_i), (reset_h, keep_h, new_h) = (
             x.chunk(3, -1) for x in (from_input, from_hidden)
         )
@@ -120,7 +123,9 @@ class _Gated(_Recurrent):
 class _LongShortTerm(_Recurrent):
     gates, states = 4, 2
 
-    def _update(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    @staticmethod
+    @hot()
+    def _update(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
         admit, keep, new, emit = (from_input + from_hidden).chunk(4, -1)
         cell = keep.sigmoid() * state[1] + admit.sigmoid() * new.tanh()
         return emit.sigmoid() * cell.tanh(), cell
