@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from treadle.compiler import drawing
 from treadle.compiler.cpu import jit
 from treadle.compiler.cpu.blocking import block
 from treadle.compiler.cpu.image import Image
@@ -22,7 +22,7 @@ from treadle.compiler.loops.nests import Apply
 from treadle.compiler.loops.printing import NestPrinter
 from treadle.compiler.simplify import simplify
 from treadle.core.memory import aligned_empty
-from treadle.core.primitives import Combine
+from treadle.core.primitives import Combine, Primitive
 from treadle.core.threads import get_num_threads
 
 PROFILE_SECONDS = 0.5
@@ -49,17 +49,7 @@ class Explanation:
 
     def dot(self) -> str:
         """The simplified graph, for Graphviz."""
-        numbers = {node: number for number, node in enumerate(self.graph.nodes)}
-        lines = ["digraph {", '  node [shape=box, style=rounded, fontname="Helvetica"];']
-        for node, number in numbers.items():
-            label = json.dumps(f"{node.primitive}\n{node.type}", ensure_ascii=False)
-            lines.append(f"  {number} [label={label}];")
-            lines += [f"  {numbers[operand]} -> {number};" for operand in node.operands]
-        ends = {f"output {i}": node for i, node in enumerate(self.graph.outputs)}
-        ends |= {f"store to input {i}": node for i, node in self.graph.stores.items()}
-        for name, node in ends.items():
-            lines += [f'  "{name}" [shape=plain];', f'  {numbers[node]} -> "{name}";']
-        return "\n".join([*lines, "}"])
+        return drawing.dot(self.graph)
 
     def schedule(self) -> str:
         lines = []
@@ -121,6 +111,9 @@ class Profile:
         class Stamped(Program):
             def _image(self) -> Image:
                 return linker.image()
+
+            def _evaluator(self, primitive: Primitive) -> Callable[..., np.ndarray]:
+                return primitive.rehearse
 
         program = Stamped(graph)
         arrays = [

@@ -16,7 +16,7 @@ from treadle.compiler.cpu.target import Target, current
 from treadle.compiler.graph import PASSED, Graph
 from treadle.compiler.simplify import simplify
 from treadle.core.memory import aligned_empty
-from treadle.core.primitives import Constant, Require
+from treadle.core.primitives import Constant, Primitive, Require
 from treadle.core.threads import get_num_threads
 
 
@@ -85,11 +85,14 @@ class Program:
 
     def _on_host(self, call: HostCall) -> Callable[[], None]:
         number, places = call
-        primitive = self._graph.nodes[number].primitive
+        evaluate = self._evaluator(self._graph.nodes[number].primitive)
         *operands, result = (
             np.ndarray(shape, dtype, self.arena, at) for at, shape, dtype in places
         )
-        return lambda: np.copyto(result, primitive.evaluate(*operands))
+        return lambda: np.copyto(result, evaluate(*operands))
+
+    def _evaluator(self, primitive: Primitive) -> Callable[..., np.ndarray]:
+        return primitive.evaluate
 
     def _failure(self) -> Exception:
         *witnesses, failed = self._fixtures[-1 - len(self._graph.checks) :]

@@ -83,6 +83,10 @@ class Primitive:
         """The result: a new C-contiguous array, unless the primitive is a `View`."""
         raise NotImplementedError
 
+    def rehearse(self, *operands: Any, **_: Any) -> np.ndarray:
+        """Stands in for `evaluate` in a profile, which must have no effect outside the process."""
+        return self.evaluate(*operands)
+
     def vjp(self, *result_and_operands: Any, **_: Any) -> Pullbacks:
         """The pullbacks, in tensor ops. Only asked of floating-point results."""
         return [None] * (len(result_and_operands) - 1)
