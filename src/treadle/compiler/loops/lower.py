@@ -79,6 +79,11 @@ class _Lowering(NestBuilder):
         self.uses = Counter(operand for node in graph.nodes for operand in set(node.operands))
         self.uses.update([*graph.outputs, *graph.stores.values()])
         self.read_in_passing = _read_in_passing(graph)
+        self.tables = {
+            node.operands[0]: node.primitive.batch_axes
+            for node in graph.nodes
+            if isinstance(node.primitive, p.Gather)
+        }
         self.in_place = {
             node for position, node in graph.stores.items() if self.can_edit(position, node)
         }
@@ -110,6 +115,8 @@ class _Lowering(NestBuilder):
         return self.result
 
     def settle(self, node: Node, x: Formula) -> Formula:
+        if node in self.tables:
+            x = self.as_table(x, self.tables[node])
         if self.uses[node] > 1:
             is_recomputed = node in self.read_in_passing and x.is_trivial
             x = replace(x if is_recomputed else self.reusable(x), owned=None)
@@ -266,13 +273,13 @@ class _Lowering(NestBuilder):
             self.assign(self.view(p.Slice(tuple(ranges)), result), part)
         return result
 
+    def as_table(self, x: Formula, axis: int) -> Formula:
+        """`x` in memory, with a single dimension for the rows along `axis`."""
+        is_stored = not x.operations and isinstance(x.at(loops_over(x.factors)[1]), Access)
+        return x if is_stored and len(x.factors[axis]) <= 1 else self.store(x, x.shape)
+
     def gather(self, batch_axes: int, table: Formula, index: Formula) -> Formula:
-        rows = table.shape[batch_axes]
-        is_load = not table.operations and isinstance(
-            table.at(loops_over(table.factors)[1]), Access
-        )
-        if not is_load or table.factors[batch_axes] != unfactored((rows,))[0]:
-            table = self.store(table, table.shape)
+        table = self.as_table(table, batch_axes)
         features = table.factors[batch_axes + 1 :]
         if any(features):
             index = self.reusable(index)

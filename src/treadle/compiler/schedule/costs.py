@@ -20,7 +20,6 @@ class Machine:
     l2_bytes: int
 
 
-STREAMED_BYTES_PER_CYCLE = 32
 PRIVATELY_CACHED_BYTES = 128 << 10
 LARGEST_CACHED_BYTES = 16 << 20
 BARRIER_CYCLES = 2_000
@@ -52,19 +51,23 @@ def cycles_per_vector(primitive: p.Primitive) -> float:
     return _SLOW.get(type(primitive), 0.5)
 
 
+def cycles_per_byte(footprint: int) -> float:
+    """To stream data that does not fit in L2: what the shared cache cannot hold is in memory."""
+    cached = min(1, LARGEST_CACHED_BYTES / footprint)
+    return cached / 32 + (1 - cached) / 4
+
+
 def transfer_cycles(nbytes: int, is_traded: bool = False) -> float:
     """To fetch or write back a buffer, which another core has just used if `is_traded`."""
-    if nbytes > LARGEST_CACHED_BYTES:
-        return nbytes / 6
     near = min(nbytes, PRIVATELY_CACHED_BYTES)
-    return near / 4 * is_traded + (nbytes - near) / 16
+    return near / 4 * is_traded + (nbytes - near) * max(1 / 16, cycles_per_byte(nbytes))
 
 
 def rescan_cycles(nest: Nest, row_axis: Axis | None) -> float:
     """A tile that owns some rows of a table reads every index, to find those that are its own."""
     if not isinstance(row_axis, Lookup):
         return 0
-    return 3 * math.prod(v.extent for v in variables_in(row_axis.value) if isinstance(v, Var))
+    return 6 * math.prod(v.extent for v in variables_in(row_axis.value) if isinstance(v, Var))
 
 
 def work(nest: Nest, machine: Machine) -> float:

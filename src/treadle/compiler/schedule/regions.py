@@ -121,11 +121,16 @@ def _levels(tiled: Tiled, dependencies: Dependencies, stores: set[Buffer]) -> di
         for other in earlier:
             users[other].append(nest)
 
-    last = max(levels.values(), default=0)
+    # No nest starts a region later than any that its tiling needs.
+    tilings = {nest: tiling for nest, (tiling, _) in tiled.splits.items()}
+    last: dict[Tiling | None, int] = {None: max(levels.values(), default=0)}
+    for nest, tiling in tilings.items():
+        last[tiling] = max(last.get(tiling, 0), levels[nest])
     moves_up: set[Nest] = set()
     for nest in reversed(tiled.nests):
         after = users[nest]
-        levels[nest] = min((levels[x] - dependencies[x][nest] for x in after), default=last)
+        deadlines = [levels[x] - dependencies[x][nest] for x in after]
+        levels[nest] = min([last[tilings.get(nest)], *deadlines])
         buffer = nest.writes[0].buffer
         is_end = buffer.per_chunk or not after or not nest.variables
         if buffer not in stores and (is_end or (len(after) == 1 and after[0] in moves_up)):

@@ -81,7 +81,8 @@ def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Mach
     if sum(shared.values()) > machine.l2_bytes:
         # What does not fit in L2 streams past every tile, while the tile computes.
         streamed = sum(each_tile.values()) * (tiling.tiles_per_chunk - 1)
-        computed = max(computed, streamed / costs.STREAMED_BYTES_PER_CYCLE)
+        footprint = sum(shared.values()) * tiling.chunks
+        computed = max(computed, streamed * costs.cycles_per_byte(footprint))
     return computed + sum(once.values())
 
 

@@ -97,11 +97,12 @@ def tile(nests: list[Nest], first: SharedAxis | None, machine: Machine) -> Tiled
         for shared in candidates:
             if disturbed.isdisjoint(shared):
                 tiling, axes = _choose_tiling(shared, machine)
+                if not axes:
+                    continue
                 decided.update(axes)
-                if axes:
-                    disturbed.update(shared)
                 if tiling.tiles > 1:
                     tiled.splits.update({nest: Split(tiling, axis) for nest, axis in axes.items()})
+            disturbed.update(shared)  # Lesser axes of these nests wait to be ranked again.
         if len(decided) == before and candidates != [first]:
             return tiled
         _give_sinks_copies(tiled)
@@ -164,7 +165,7 @@ def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
     while rows > fewest and rows * row_bytes > max(machine.l2_bytes * 3 / 4, shared_bytes):
         rows //= 2
     rescan = sum(itertools.starmap(rescan_cycles, axes.items()))
-    rows = max(rows, math.ceil(extent * min(4 * rescan / total, 1)))
+    rows = max(rows, math.ceil(extent * min(8 * rescan / total, 1)))
     return _even_tiles(extent, rows, chunks, granule)
 
 
@@ -213,6 +214,8 @@ def _is_worth_copying(sink: Nest, axis: Axis, tiling: Tiling, machine: Machine) 
     size = target.buffer.nbytes
     if size <= machine.l1_bytes // 8:
         return True
+    if size * tiling.chunks > 2 * costs.LARGEST_CACHED_BYTES:
+        return False
     passes = 2.0
     if not target.lookups and size > machine.l2_bytes // 8:
         passes += tiling.tiles_per_chunk - 1
