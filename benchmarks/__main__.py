@@ -11,13 +11,14 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import machine, tables
+from benchmarks import machine, neighbors, tables
 from benchmarks.catalogue import GROUPS, describe_sizes, parse
 from benchmarks.engines import ENGINES, OURS
 from benchmarks.measure import Settings, import_time, measure
 from benchmarks.results import Report
 
 IMPORTS = "imports"
+KNN = "knn"
 LIBRARIES = ("treadle", "numpy", "torch", "jax")
 
 
@@ -36,9 +37,10 @@ def argument_parser() -> argparse.ArgumentParser:
     add(
         "names",
         nargs="*",
-        default=[*GROUPS, IMPORTS],
+        default=[*GROUPS, KNN, IMPORTS],
         metavar="workload",
         help=f"a name with any sizes to change, such as tabular:batch=1000,hidden=100; a group; "
+        f"'{KNN}' for nearest neighbours against scikit-learn; "
         f"or '{IMPORTS}' for import times (default: everything)",
     )
     add("--engines", type=lambda text: text.split(","), help=f"some of {','.join(ENGINES)}")
@@ -55,7 +57,7 @@ def argument_parser() -> argparse.ArgumentParser:
 def check(options: argparse.Namespace) -> None:
     """Finds mistakes before the minutes of timing, not after them."""
     for name in options.names:
-        if name != IMPORTS and name not in GROUPS:
+        if name not in (*GROUPS, KNN, IMPORTS):
             parse(name)
     for engine in options.engines or ():
         if engine not in ENGINES:
@@ -88,6 +90,9 @@ def run(names: list[str], settings: Settings) -> Report:
         print(name, end=" ", file=sys.stderr, flush=True)
         if name == IMPORTS:
             report.import_times = {name: import_time(name, settings) for name in report.versions}
+            print(file=sys.stderr)
+        elif name == KNN:
+            report.searches = [neighbors.measure(each, settings) for each in neighbors.PROBLEMS]
             print(file=sys.stderr)
         else:
             report.results.append(measure(name, settings))

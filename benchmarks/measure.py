@@ -95,12 +95,12 @@ def _checked_run(job: Job, reference: Job, settings: Settings) -> Timing:
 def _run(job: Job, settings: Settings) -> Timing:
     cache = str(Path(job.folder, f"{job.engine}-cache"))
     caches = {"TREADLE_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
-    _python(["-m", "benchmarks.worker", json.dumps(job)], settings, **caches)
+    run_python(["-m", "benchmarks.worker", json.dumps(job)], settings, **caches)
     findings = json.loads(job.findings.read_text())
     return Timing(findings["step"], findings["first_call"], findings["memory"])
 
 
-def _python(arguments: list[str], settings: Settings, **variables: str) -> str:
+def run_python(arguments: list[str], settings: Settings, **variables: str) -> str:
     environment = {name: value for name, value in os.environ.items() if name not in UNSET}
     environment |= {"JAX_PLATFORMS": "cpu", **variables, **(ONLY_AVX2 if settings.avx2 else {})}
     process = subprocess.run(
@@ -146,4 +146,4 @@ def check_changes(initial: Weights, trained: Weights, expected: Weights) -> None
 def import_time(module: str, settings: Settings) -> float:
     """The median of three fresh processes."""
     script = f"from time import perf_counter as now; t = now(); import {module}; print(now() - t)"
-    return float(np.median([float(_python(["-c", script], settings)) for _ in range(3)]))
+    return float(np.median([float(run_python(["-c", script], settings)) for _ in range(3)]))

@@ -45,12 +45,23 @@ class Result:
 
 
 @dataclass
+class Search:
+    """One search for nearest neighbours."""
+
+    name: str
+    treadle: float
+    first_call: float  # treadle's, with empty caches.
+    scikit_learn: float
+
+
+@dataclass
 class Report:
     machine: str
     versions: dict[str, str]
     peak_flops: float  # Per second.
     results: list[Result] = field(default_factory=list)
     import_times: dict[str, float] = field(default_factory=dict)
+    searches: list[Search] = field(default_factory=list)
 
     def group(self, name: str) -> list[Result]:
         return [result for result in self.results if result.group == name]
@@ -62,6 +73,7 @@ class Report:
     def from_json(cls, text: str) -> Self:
         report = cls(**json.loads(text))
         report.results = [Result(**fields) for fields in report.results]
+        report.searches = [Search(**fields) for fields in report.searches]
         for result in report.results:
             result.timings = {name: Timing(**fields) for name, fields in result.timings.items()}
         return report

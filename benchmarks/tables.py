@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator
 
 from benchmarks.engines import ENGINES, PEERS
-from benchmarks.results import Report, Result
+from benchmarks.results import Report, Result, Search
 
 LABELS = dict(zip(ENGINES, ("treadle", "treadle eager", "PyTorch", "torch.compile", "JAX")))
 TITLES = {
@@ -38,6 +38,8 @@ def markdown(report: Report) -> str:
             blocks += _means(results)
     if costs := [_costs(result) for result in report.results if result.timings]:
         blocks += ["### First call and peak memory", _table(costs)]
+    if report.searches:
+        blocks += ["### Nearest neighbours", _table(list(map(_search, report.searches)))]
     if report.import_times:
         rows = [{"Module": name, "Time": duration(t)} for name, t in report.import_times.items()]
         blocks += ["### Import", _table(rows)]
@@ -86,6 +88,16 @@ def _costs(result: Result) -> Row:
         "JAX, cold": cell("jax", "first_call", duration),
         "treadle's memory": cell("treadle", "memory", megabytes),
         "Leanest peer's": cell(leanest, "memory", megabytes),
+    }
+
+
+def _search(search: Search) -> Row:
+    return {
+        "Search": search.name,
+        "treadle": duration(search.treadle),
+        "scikit-learn": duration(search.scikit_learn),
+        "Ratio": times(search.scikit_learn / search.treadle),
+        "treadle, cold": duration(search.first_call),
     }
 
 

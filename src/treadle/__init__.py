@@ -268,6 +268,8 @@ from treadle.core.threads import get_num_threads, set_num_threads
 
 if _typing.TYPE_CHECKING:
     from treadle import autograd, backends, cuda, distributions, linalg, nn, optim, random
+    from treadle import neighbors as neighbors
+    from treadle import onnx as onnx
     from treadle.compiler.compiled import compile
     from treadle.serialization import load, save
 

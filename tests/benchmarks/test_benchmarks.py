@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from benchmarks import tables
+from benchmarks import neighbors, tables
 from benchmarks.__main__ import main
 from benchmarks.catalogue import CATALOGUE, parse
 from benchmarks.engines import OURS, start
-from benchmarks.measure import BenchmarkError, check_changes, check_outputs
+from benchmarks.measure import BenchmarkError, Settings, check_changes, check_outputs
 from benchmarks.results import Report, Result, Timing
 
 SMALLER = {
@@ -49,6 +49,14 @@ def test_another_loss_is_refused(loss):
 def test_another_weight_change_is_refused(trained):
     with pytest.raises(BenchmarkError, match="bias"):
         check_changes(*({"bias": np.full(3, value)} for value in (1.0, trained, 1.001)))
+
+
+def test_knn_is_timed_and_saved():
+    problem = neighbors.Problem("manhattan", points=50, queries=4, features=3)
+    search = neighbors.measure(problem, Settings(threads=1, seconds=0))
+    report = Report.from_json(Report("a machine", {}, 1, searches=[search]).to_json())
+    assert report.searches == [search]
+    assert "| manhattan: 50 x 3 float32, queries=4, k=10 |" in tables.markdown(report)
 
 
 def test_sizes_can_be_changed():

@@ -1,0 +1,99 @@
+"""`knn`, a block of queries at a time, so that memory does not grow with their number.
+
+A scan of all the points keeps only the least distance to each small group of them. The nearest
+groups are then measured again, point by point.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import treadle
+from treadle import Tensor
+from treadle.neighbors.metrics import Metric
+from treadle.neighbors.selection import group_minima, group_size, least
+
+QUERIES_AT_ONCE = 256
+POINTS_AT_ONCE = 4096
+
+
+class Neighbors(NamedTuple):
+    distances: Tensor
+    indices: Tensor
+
+
+def knn(points: Any, queries: Any, k: int, metric: str = "minkowski", p: float = 2) -> Neighbors:
+    """The `k` rows of `points` nearest to each row of `queries`: nearest first, earlier if tied.
+
+    Both results are `(queries, k)`, and have no gradient. `p` is the order of "minkowski".
+    """
+    measure, k = Metric.named("knn", metric, p), operator.index(k)
+    points, queries = as_matrix("knn", "points", points), as_matrix("knn", "queries", queries)
+    count, features = queries.shape
+    if points.shape[1] != features:
+        raise ValueError(f"knn: points have {points.shape[1]} features, and queries {features}")
+    if not 1 <= k <= len(points):
+        raise ValueError(f"knn: k must be from 1 to the number of points, {len(points)}; got {k}")
+
+    given = treadle.promote_types(points.dtype, queries.dtype)
+    largest = max(_largest("points", points), _largest("queries", queries))
+    points = points.to(measure.working_dtype(given, largest)).contiguous()
+    width = min(QUERIES_AT_ONCE, 1 << max(count - 1, 0).bit_length())
+    group = group_size(len(points), k)
+    block = points.new_zeros(features, width)
+    key_dtype = measure.keys(block, block, 0).dtype
+    minima = treadle.empty(math.ceil(len(points) / group), width, dtype=key_dtype)
+    pieces = list(zip(points.split(POINTS_AT_ONCE), minima.split(POINTS_AT_ONCE // group)))
+    variant = k, points.shape, points.dtype, width
+    scan, choose = _compiled(_scan, measure, variant), _compiled(_choose, measure, variant)
+
+    distances = treadle.empty(count, k, dtype=given if given.is_floating_point else None)
+    indices = treadle.empty(count, k, dtype=treadle.int64)
+    for start in range(0, count, width):
+        rows, live = slice(start, start + width), min(width, count - start)
+        block[:, :live] = queries[rows].T
+        for piece, its_minima in pieces:
+            scan(group, piece, block, its_minima)
+        found = choose(k, points, block, minima)
+        distances[rows], indices[rows] = found.distances[:live], found.indices[:live]
+    if distances[:, -1].isinf().any():
+        raise OverflowError("knn: a distance, or its power p, overflows; scale the data down")
+    return Neighbors(distances, indices)
+
+
+def as_matrix(caller: str, name: str, data: Any) -> Tensor:
+    matrix = treadle.as_tensor(data).detach()
+    if matrix.ndim != 2 or not matrix.shape[1]:
+        raise ValueError(f"{caller}: {name} must be (rows, features), got {list(matrix.shape)}")
+    return matrix
+
+
+def _largest(name: str, matrix: Tensor) -> float:
+    if not len(matrix):
+        return 0
+    largest = max(float(matrix.amax()), -float(matrix.amin()))
+    if not math.isfinite(largest):
+        raise ValueError(f"knn: {name} hold NaN or infinity")
+    return largest
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(function: Callable[..., Any], metric: Metric, variant: object) -> Callable[..., Any]:
+    """A compiled function for each variant, so that the code and arenas of old ones are let go."""
+    return treadle.compile(functools.partial(function, metric))
+
+
+# In these two the queries are columns, so that a vector holds one coordinate of many of them.
+
+
+def _scan(metric: Metric, group: int, points: Tensor, queries: Tensor, minima: Tensor) -> None:
+    minima.copy_(group_minima(points, group, lambda x: metric.keys(x[..., None], queries, -2)))
+
+
+def _choose(metric: Metric, k: int, points: Tensor, queries: Tensor, minima: Tensor) -> Neighbors:
+    keys, rows = least(minima, len(points), k, lambda at: metric.keys(points[at], queries.T, -1))
+    return Neighbors(metric.distances(keys, len(queries)).T, rows.T)
