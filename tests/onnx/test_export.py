@@ -1,13 +1,18 @@
 """ONNX Runtime runs each exported model at other batch sizes, and must give the eager results."""
 
+import functools
 import io
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
+from torch.utils._pytree import tree_map
 
 import treadle
+from tests.core.test_samples import TRACEABLE
+from tests.op_db import entries, function_named, samples_of, translate
 from treadle import nn
 from treadle.nn import functional as F
 from treadle.onnx.capture import tensors_in
@@ -26,7 +31,9 @@ def run(proto, args):
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
     names = [value.name for value in proto.graph.input]
-    return session.run(None, {name: x.numpy() for name, x in zip(names, tensors_in(args))})
+    return session.run(
+        None, {name: x.numpy(force=True) for name, x in zip(names, tensors_in(args))}
+    )
 
 
 def assert_reproduces(proto, model, args):
@@ -34,7 +41,7 @@ def assert_reproduces(proto, model, args):
         expected = tensors_in(model(*(x.clone() if treadle.is_tensor(x) else x for x in args)))
     for actual, wanted in zip(run(proto, args), expected, strict=True):
         if wanted.is_floating_point():
-            np.testing.assert_allclose(actual, wanted.numpy(), 1e-4, 1e-5, strict=True)
+            np.testing.assert_allclose(actual, wanted.numpy(force=True), 1e-4, 1e-5, strict=True)
         else:
             np.testing.assert_array_equal(actual, wanted.numpy(), strict=True)
 
@@ -171,6 +178,16 @@ ON_FLOATS = [
 @pytest.mark.parametrize("function", ON_FLOATS)
 def test_functions_of_floats(function):
     check(function, floats(6))
+
+
+@pytest.mark.parametrize("name", TRACEABLE)
+def test_a_sample_of_every_function(name):
+    entry = entries(name)[0]
+    dtype = torch.float32 if entry.supports_dtype(torch.float32, "cpu") else torch.int64
+    sample = max(samples_of(entry, dtype), key=lambda each: len(each.summary()))
+    args, kwargs = tree_map(translate, ((sample.input, *sample.args), sample.kwargs))
+    function = functools.partial(function_named(name), **kwargs)
+    assert_reproduces(exported(function, args, dynamic_axes={}), function, args)
 
 
 def test_edges_of_the_formulas():

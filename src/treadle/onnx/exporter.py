@@ -188,9 +188,10 @@ class _Export:
 
 
 def _names(role: str, given: Sequence[str] | None, count: int) -> list[str]:
-    if isinstance(given, str) or len(given := list(given or ())) > count:
+    names = list(given or ())
+    if isinstance(given, str) or len(names) > count:
         raise ValueError(f"onnx.export: {role}_names must list at most {count}, got {given!r}")
-    return given + [role if count == 1 else f"{role}_{i}" for i in range(len(given), count)]
+    return names + [role if count == 1 else f"{role}_{i}" for i in range(len(names), count)]
 
 
 def _node_name(draft: Draft, output: str) -> str:

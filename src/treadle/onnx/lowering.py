@@ -122,8 +122,8 @@ def _view(draft: Draft, view: p.View, x: Value, shape: Shape, result: Shape) -> 
         case p.Window(axis, size, step, dilation):
             starts = draft.reshape(draft.range(result[axis] * step, step), [result[axis], 1])
             positions = draft("Add", starts, draft.range(size * dilation, dilation))
-            order = [*range(axis + 1), *range(axis + 2, len(result)), axis + 1]
-            return draft.transpose(draft("Gather", x, positions, axis=axis), order)
+            places_last = [*range(axis + 1), *range(axis + 2, len(result)), axis + 1]
+            return draft.transpose(draft("Gather", x, positions, axis=axis), places_last)
         case p.Diagonal():
             size = shape[-1]
             flat = draft.reshape(x, [*shape[:-2], size * size])

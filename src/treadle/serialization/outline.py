@@ -55,7 +55,7 @@ def split(obj: object) -> tuple[Any, dict[str, np.ndarray]]:
         match value:
             case None | bool() | int() | float() | str():
                 return value
-            case np.bool() | np.integer() | np.float16() | np.float32():
+            case np.generic() if value.dtype.kind in "biuf" and value.itemsize <= 8:
                 return value.item()
             case Tensor():
                 kind = "parameter" if isinstance(value, Parameter) else "tensor"
