@@ -58,3 +58,22 @@ def test_transformer(run):
     output = run("transformer")
     assert last_number_after("loss", output) < 0.4
     assert "Errors should never pass silently.\nUnless explicitly silenced." in output
+
+
+def test_decision_regions(run, tmp_path):
+    output = run("decision_regions", tmp_path / "regions.png")
+    assert last_number_after("layers: held-out accuracy", output) >= 97
+    assert last_number_after("neighbours: held-out accuracy", output) >= 97
+    assert (tmp_path / "regions.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_table(run):
+    assert last_number_after("held-out accuracy", run("table")) >= 93
+
+
+def test_table_with_text_and_gaps(run, tmp_path):
+    colours = ["red", "green", "blue", ""]
+    rows = [f"{'yes' if i % 4 < 2 else 'no'},{colours[i % 4]},{i % 7 or ''},1" for i in range(200)]
+    (tmp_path / "table.csv").write_text("\n".join(["answer,colour,size,constant", *rows]))
+    output = run("table", tmp_path / "table.csv", "--target", "answer")
+    assert last_number_after("held-out accuracy", output) == 100
