@@ -14,7 +14,7 @@ from treadle.core import anomaly
 from treadle.core.execution import context
 from treadle.core.grad_mode import enable_grad
 from treadle.core.primitives import Primitive, Pullbacks, View
-from treadle.core.state import RETAINING_HOOK, Backward, tick, wrap
+from treadle.core.state import RETAINING_HOOK, Backward, note_alteration, tick, wrap
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -89,6 +89,7 @@ def adopt_history(tensor: Tensor, source: Tensor) -> None:
     if old and old.hooks and RETAINING_HOOK in old.hooks and new:
         new.hooks = {RETAINING_HOOK: old.hooks.pop(RETAINING_HOOK)}
     tensor._grad_fn, tensor._requires_grad = new, source._requires_grad
+    note_alteration()
 
 
 def custom_gradient(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from treadle.core.backward import accumulate
 from treadle.core.dispatch import needs_grad
-from treadle.core.state import RETAINING_HOOK, tick
+from treadle.core.state import RETAINING_HOOK, note_alteration, tick
 
 if TYPE_CHECKING:
     from treadle.core.state import Hooks
@@ -67,4 +67,5 @@ def _hooks_of(tensor: Tensor, call: str) -> Hooks:
         return node.hooks
     if tensor._hooks is None:
         tensor._hooks = {}
+        note_alteration()
     return tensor._hooks

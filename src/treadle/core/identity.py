@@ -10,7 +10,7 @@ from treadle.core.execution import context
 from treadle.core.functions.arguments import check_tensors, describe
 from treadle.core.grad_mode import recording
 from treadle.core.sparse import SparseRows
-from treadle.core.state import wrap
+from treadle.core.state import note_alteration, wrap
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -23,6 +23,7 @@ def detach(input: Tensor) -> Tensor:
 
 def detach_(input: Tensor) -> Tensor:
     input._grad_fn, input._requires_grad, input._base = None, False, None
+    note_alteration()
     return input
 
 
@@ -36,6 +37,7 @@ def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
     if requires_grad and input._base is not None:
         input._base = None  # A leaf's history no longer follows from its base's.
     input._requires_grad = bool(requires_grad)
+    note_alteration()
     return input
 
 
@@ -79,3 +81,4 @@ def in_place_view(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _move(tensor: Tensor, source: Tensor) -> None:
     tensor._data, tensor._storage, tensor._path = source._data, source._storage, source._path
+    note_alteration()

@@ -20,6 +20,15 @@ if TYPE_CHECKING:
 # and shows whether a saved tensor was edited after it was saved.
 tick = itertools.count(1).__next__
 
+# When any tensor last got other memory, history or hooks, or had `requires_grad` switched. Until
+# that time moves, a compiled function need not look at those of its weights again.
+last_alteration = [0]
+
+
+def note_alteration() -> None:
+    last_alteration[0] = tick()
+
+
 # Hooks run in the order of their keys, and `retain_grad` must see what the others leave.
 RETAINING_HOOK = sys.maxsize
 

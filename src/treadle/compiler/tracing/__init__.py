@@ -1,6 +1,6 @@
 """Runs a Python function once, and makes of it a graph and the Python that surrounds each call.
 
 `tracer` records the tensor operations. `watch` and `arguments` guard the Python values that the
-function read, `results` and `history` rebuild what it returned and assigned, and `call` joins
-these around the native code. `trace` runs them in order.
+function read, `results` rebuilds what it returned and assigned, `history` differentiates that on
+demand, and `call` joins these around the native code. `trace` runs them in order.
 """

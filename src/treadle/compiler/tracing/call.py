@@ -28,10 +28,10 @@ class Call:
         self._results = results
         self._closing = closing
         stores = {node: m.current for node, m in tracer.memories.items() if m.is_written}
-        stores |= {node: value for node, (_, _, value) in results.buffers.items()}
+        stores |= {node: use.value for node, use in results.buffers.items()}
         # Ctrl-C raises wherever Python happens to be. This flag says whether the step took place.
         self._flag = None
-        if stores or results.journal:
+        if stores or results.journal or results.alters:
             raised = Node(Constant(np.ones((), np.int64)))
             self._flag = tracer.input(raised.type)
             stores[self._flag] = raised
@@ -55,6 +55,7 @@ class Call:
         self._addresses = constant(memoryview(native.program.addresses).cast("B").cast("q"))
         self._setting_up: list[str] = []
         self._committing: list[str] = []
+        self._written: list[str] = []  # Storages.
         self._point_at_memories()
         self._point_at_floats()
         self._point_at_buffers()
@@ -78,7 +79,10 @@ class Call:
         array = np.zeros(1, np.int64)
         self._fixed[self._inputs.index(self._flag)] = address(array)
         flag = f"{self._script.constant(array.data)}[0]"
-        committing = [*self._committing, *self._results.journal]
+        stamping = "".join(f"{storage}.written_at = " for storage in self._written) + "now"
+        committing = [stamping, *self._committing, *self._results.journal]
+        if self._results.alters:
+            committing.append("last_alteration[0] = now")
         return [
             f"{flag} = 0",
             f"now = {self._script.constant(tick)}()",
@@ -86,7 +90,7 @@ class Call:
             f"    {run}",
             "finally:",
             f"    if {flag}:",
-            *indented(indented(committing or ["pass"])),
+            *indented(indented(committing)),
         ]
 
     def _point_at(self, position: int, array: str) -> None:
@@ -101,8 +105,7 @@ class Call:
             if memory.is_written:
                 if memory.owner is not None:
                     script.guard(f"{memory.source}.flags.writeable", f"the flags of {memory.label}")
-                storages = filter(None, memory.storages.values())
-                self._committing += [f"{storage}.written_at = now" for storage in storages]
+                self._written += filter(None, memory.storages.values())
             if not (memory.array.flags.c_contiguous and memory.array.flags.aligned):
                 copy = script.new_name("p")
                 self._setting_up.append(f"{copy} = {script.constant(packed)}({memory.source})")
@@ -131,10 +134,11 @@ class Call:
         fixed = constant(self._fixed)
         for position, node in enumerate(self._inputs):
             if node in self._results.buffers:
-                buffer, owner, _ = self._results.buffers[node]
+                buffer, owner, tensor, _ = self._results.buffers[node]
                 name = constant(buffer)
                 self._setting_up += [
-                    f"if {buffer.is_taken(name, owner, constant(sys.getrefcount))}:",
-                    f"    {fixed}[{position}] = {name}.renew()",
-                    f"    {self._addresses}[{position}] = {fixed}[{position}]",
+                    f"{tensor} = {name}.tensor",
+                    f"if {buffer.is_taken(name, tensor, owner, constant(sys.getrefcount))}:",
+                    f"    {fixed}[{position}] = {self._addresses}[{position}] = {name}.renew()",
+                    f"    {tensor} = {name}.tensor",
                 ]

@@ -68,6 +68,8 @@ def extract(
         else:
             operands = tuple(copies[operand] for operand in node.operands)
             copies[node] = Node(node.primitive, operands, node.source)
+    for node, copy in copies.items():
+        copy.serial = node.serial  # The back end keeps to the order in which they were written.
     positions = {node: position for position, node in enumerate(inputs)}
     graph = Graph(
         tuple(node.type for node in inputs),

@@ -6,6 +6,7 @@ memory. One that was passed gets a *stand-in*, since the next call brings anothe
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -92,10 +93,13 @@ class Outsiders:
             for name in MEMORY_FIELDS:
                 record.substitute(name, getattr(memory, name))
         else:
-            script.guard(f"{source}._data is {script.constant(tensor._data)}", f"{label}.data")
+            unmoved = f"{source}._data is {script.constant(tensor._data)}"
+            script.guard(unmoved, f"{label}.data", on_alteration=True)
         self._watch.reach(tensor._base, label, line)
         if tensor._grad_fn is None:
-            if tensor._requires_grad:
+            if tensor._requires_grad and tensor._hooks is None:
+                script.guard(f"{source}._hooks is None", f"{label}.hooks", on_alteration=True)
+            elif tensor._requires_grad:
                 self._watch.guard(record, "_hooks", line)
         elif self._lessons.follows_history:
             script.guard_equal(f"{source}._grad_fn", tensor._grad_fn, f"{label}.grad_fn")
@@ -168,18 +172,14 @@ class Outsiders:
         return self._watch.add(record)
 
     def _guard_history(self, tensor: Tensor, source: str, label: str, may_be_view: bool) -> None:
+        """A view's history also changes with its base's, so it is looked at on every call."""
         if tensor._data.dtype.kind != "f":
             return
-        script = self._script
-        found = f"{script.constant(needs_grad)}({source})"
-        if not may_be_view:
-            found = f"{source}._requires_grad"
-        script.guard(f"{found} is {needs_grad(tensor)}", f"{label}.requires_grad")
+        guard = functools.partial(self._script.guard, on_alteration=not may_be_view)
+        found = f"{self._script.constant(needs_grad)}({source})"
+        guard(f"{found} is {needs_grad(tensor)}", f"{label}.requires_grad")
         if tensor._requires_grad:
-            is_leaf = tensor._grad_fn is None
-            script.guard(
-                f"{source}._grad_fn is {'' if is_leaf else 'not '}None", f"{label}.grad_fn"
-            )
+            guard(f"({source}._grad_fn is None) is {tensor._grad_fn is None}", f"{label}.grad_fn")
 
     def _boundary(self, tensor: Tensor, source: str) -> Boundary:
         self.boundaries.append(Boundary(tensor, source, self._lessons))

@@ -41,13 +41,13 @@ class Record:
 
     def place(self, script: Script, key: Any) -> str:
         """The target of a statement that assigns or deletes an entry."""
-        return f"{self.source}[{script.constant(key)}]"
+        return f"{self.source}[{script.key(key)}]"
 
     def reading(self, script: Script, key: Any) -> str:
         return self.place(script, key)
 
     def absence(self, script: Script, key: Any) -> str:
-        return f"{script.constant(key)} not in {self.source}"
+        return f"{script.key(key)} not in {self.source}"
 
     def name(self, key: Any) -> str:
         return f"{self.label}[{key!r}]" if type(key) in (int, str) else f"{self.label}[...]"
@@ -91,7 +91,7 @@ class Entries(Record):
         if type(self.owner) is dict:
             return self.place(script, key)
         # Subscripting a `defaultdict` would add the key.
-        arguments = self.source, script.constant(key), script.constant(MISSING)
+        arguments = self.source, script.key(key), script.constant(MISSING)
         return f"{script.constant(dict.get)}({', '.join(arguments)})"
 
 
@@ -155,7 +155,7 @@ class Fields(Record):
         return f"{self.source}.{key}"
 
     def absence(self, script: Script, key: Any) -> str:
-        found = f"{script.constant(_field)}({self.source}, {script.constant(key)})"
+        found = f"{script.constant(_field)}({self.source}, {script.key(key)})"
         return f"{found} is {script.constant(MISSING)}"
 
     def name(self, key: Any) -> str:
@@ -179,10 +179,10 @@ class ClassAttributes(Fields):
         return {key: x for key, x in attributes if key.isidentifier() and not key.endswith("__")}
 
     def reading(self, script: Script, key: Any) -> str:
-        return f"{script.constant(vars(self.owner))}[{script.constant(key)}]"
+        return f"{script.constant(vars(self.owner))}[{script.key(key)}]"
 
     def absence(self, script: Script, key: Any) -> str:
-        return f"{script.constant(key)} not in {script.constant(vars(self.owner))}"
+        return f"{script.key(key)} not in {script.constant(vars(self.owner))}"
 
 
 def _field(owner: Any, key: str) -> Any:

@@ -11,7 +11,7 @@ import enum
 import types
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -38,9 +38,9 @@ class GradientBuffer:
 
     __slots__ = ("array", "tensor", "type")
 
-    # An idle buffer's references: our own, and that of `getrefcount`. The array also has its
-    # tensor's and its storage's.
-    TENSOR_REFERENCES, ARRAY_REFERENCES = 2, 4
+    # An idle buffer's references: ours and `getrefcount`'s. Besides, the call function names the
+    # tensor, and the tensor and its storage hold the array.
+    TENSOR_REFERENCES, ARRAY_REFERENCES = 3, 4
 
     def __init__(self, type: TensorType) -> None:
         self.type = type
@@ -57,25 +57,32 @@ class GradientBuffer:
         self.array, self.tensor = memory, wrap(memory)
         return address(memory)
 
-    def is_taken(self, name: str, owner: str, references: str) -> str:
+    def is_taken(self, name: str, tensor: str, owner: str, references: str) -> str:
         """A condition of the call function, which knows this buffer as `name`."""
-        tensor, array = f"{name}.tensor", f"{name}.array"
         return (
-            f"{references}({tensor}) - ({owner}._grad is {tensor}) != {self.TENSOR_REFERENCES} "
-            f"or {references}({array}) != {self.ARRAY_REFERENCES} "
-            f"or {tensor}._data is not {array} or {tensor}._requires_grad"
+            f"{references}({name}.tensor) - ({owner}._grad is {tensor}) != {self.TENSOR_REFERENCES}"
+            f" or {references}({name}.array) != {self.ARRAY_REFERENCES}"
+            f" or {tensor}._data is not {name}.array or {tensor}._requires_grad"
         )
+
+
+class BufferUse(NamedTuple):
+    buffer: GradientBuffer
+    owner: str  # The tensor whose gradient it is, in the call function.
+    tensor: str
+    value: Node
 
 
 class Results:
     def __init__(self, watch: Watch, tracer: Tracer) -> None:
         self.tensors: dict[int, tuple[Tensor, str]] = {}  # Those to be made, with their names.
         self.outputs: dict[str, Node] = {}  # By the name of the array that receives each.
-        self.buffers: dict[Node, tuple[GradientBuffer, str, Node]] = {}  # By input: owner, value.
+        self.buffers: dict[Node, BufferUse] = {}  # By the input that each is.
         self.making: list[str] = []  # Statements that make the tensors, and then the structures.
         self.journal: list[str] = []
         self.rewritten: list[tuple[Tensor, str]] = []  # Outside tensors with a new history.
         self.views: list[tuple[str, str]] = []  # Results whose history follows their base's.
+        self.alters = False  # Whether it changes more of an outside tensor than values and `.grad`.
         self.kept: set[Storage] = set()  # Real memory that tracing made, good for only one call.
         self._watch = watch
         self._tracer = tracer
@@ -164,6 +171,7 @@ class Results:
         tensor = record.owner
         if id(tensor) in self._watch.reached:
             self._gradient_of[id(changes.get("_grad"))] = record.source
+        self.alters |= bool(changes.keys() - {"_grad"})
         omitted: tuple[str, ...] = MEMORY_FIELDS
         has_moved = any(key in changes for key in MEMORY_FIELDS)
         if has_moved:
@@ -213,13 +221,8 @@ class Results:
         is_plain = not tensor._requires_grad and tensor._grad is None and not tensor._hooks
         if id(tensor) in self._gradient_of and is_plain:
             # It is stored to, and is no output, so that a call that fails leaves it alone.
-            buffer = GradientBuffer(node.type)
-            self.buffers[self._tracer.input(node.type)] = (
-                buffer,
-                self._gradient_of[id(tensor)],
-                node,
-            )
-            self.making.append(f"{name} = {self._script.constant(buffer)}.tensor")
+            use = BufferUse(GradientBuffer(node.type), self._gradient_of[id(tensor)], name, node)
+            self.buffers[self._tracer.input(node.type)] = use
         else:
             made = self.output(node)
             self.making.append(f"{name} = {made}")

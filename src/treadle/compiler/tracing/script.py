@@ -1,8 +1,8 @@
 """The source of a trace's call function, written while the user's function runs.
 
 A compiled step can take less time than a loop over its guards would. So all the Python work of a
-call is one flat function. Every object, key and message in it is a name bound in its globals:
-none of the user's text becomes source.
+call is one flat function. Every object and message in it is a name bound in its globals: of the
+user's text, only keys that are single words become source, as string literals.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from treadle.core.state import last_alteration
 
 MAX_GUARDS = 100_000
 
@@ -25,10 +27,16 @@ class Miss(NamedTuple):
 
 class Script:
     def __init__(self) -> None:
-        self.namespace: dict[str, Any] = {"Miss": Miss}
-        self.opening: list[str] = []  # Guards and the variables that they need, in order.
+        self._misses: list[Miss] = []
+        self.namespace: dict[str, Any] = {
+            "misses": self._misses,
+            "last_alteration": last_alteration,
+            "checked_at": [None],
+        }
+        self._opening: list[str] = []  # Guards and the variables that they need, in order.
         self.is_closed = False
         self.source = ""
+        self._on_alteration: list[str] = []
         self._constants: dict[int, str] = {}
         self._variables: dict[str, str] = {}
         self._conditions: set[str] = set()
@@ -42,13 +50,18 @@ class Script:
             self.namespace[name] = value
         return self._constants[id(value)]
 
+    def key(self, value: object) -> str:
+        """Like `constant`, for what is compared by equality. Python loads a literal quickest."""
+        is_word = type(value) is str and value.isascii() and value.replace("_", "a").isalnum()
+        return repr(value) if is_word or type(value) is int else self.constant(value)
+
     def variable(self, expression: str) -> str:
         """A name for the value that `expression` has before the call."""
         if expression.isidentifier():
             return expression
         if expression not in self._variables:
             name = self.new_name("v")
-            self._add(f"{name} = {expression}")
+            self._add(f"{name} = {expression}", self._opening)
             self._variables[expression] = name
         return self._variables[expression]
 
@@ -56,8 +69,11 @@ class Script:
         self._count += 1
         return f"{prefix}{self._count}"
 
-    def guard(self, condition: str, subject: str) -> None:
-        """Lets the trace run only if `condition` holds. `subject` is what changed, otherwise."""
+    def guard(self, condition: str, subject: str, *, on_alteration: bool = False) -> None:
+        """Lets the trace run only if `condition` holds. `subject` is what changed, otherwise.
+
+        A condition that only `note_alteration` can break is tested only `on_alteration`.
+        """
         if condition in self._conditions:
             return
         if len(self._conditions) >= MAX_GUARDS:
@@ -65,8 +81,9 @@ class Script:
                 f"compile: the function reaches more than {MAX_GUARDS:,} Python values, such as "
                 f"{subject}; pass it only the ones that it needs, as arguments"
             )
-        miss = Miss(f"{subject} changed", len(self._conditions))
-        self._add(f"if not ({condition}): return {self.constant(miss)}")
+        line = f"if not ({condition}): return misses[{len(self._misses)}]"
+        self._add(line, self._on_alteration if on_alteration else self._opening)
+        self._misses.append(Miss(f"{subject} changed", len(self._misses)))
         self._conditions.add(condition)
 
     def guard_equal(self, expression: str, value: object, subject: str) -> None:
@@ -82,7 +99,9 @@ class Script:
         reshaped = self.constant(Miss("the structure of an argument or a container changed"))
         lines = [
             "try:",
-            *indented(self.opening),
+            *indented(self._opening),
+            "    if (altered_at := last_alteration[0]) is not checked_at[0]:",
+            *indented(indented([*self._on_alteration, "checked_at[0] = altered_at"])),
             "except Exception:",  # An item is gone, say. If that is an error, tracing will find it.
             f"    return {reshaped}",
             *body,
@@ -91,13 +110,13 @@ class Script:
         exec(compile(self.source, "<compiled call>", "exec"), self.namespace)
         return self.namespace.pop("call")  # Left there, it would be in a reference cycle.
 
-    def _add(self, line: str) -> None:
+    def _add(self, line: str, lines: list[str]) -> None:
         if self.is_closed:
             raise RuntimeError(
                 "a float that a compiled function was traced with is used outside that trace; "
                 "return the values that are needed from the function"
             )
-        self.opening.append(line)
+        lines.append(line)
 
 
 def indented(lines: Iterable[str]) -> list[str]:

@@ -3,39 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from treadle.compiler.graph import Node
 from treadle.compiler.tracing import aliasing, bytecode, history
 from treadle.compiler.tracing.call import Call
-from treadle.compiler.tracing.history import History, Scene
+from treadle.compiler.tracing.handover import Handover
 from treadle.compiler.tracing.native import Programs
 from treadle.compiler.tracing.outsiders import (
-    HISTORY_FIELDS,
-    MEMORY_FIELDS,
-    Boundary,
     Lessons,
     Retry,
 )
-from treadle.compiler.tracing.records import MISSING, Fields, Record
+from treadle.compiler.tracing.records import Fields
 from treadle.compiler.tracing.results import Results
 from treadle.compiler.tracing.script import Script
 from treadle.compiler.tracing.tracer import Tracer, unreplayable
 from treadle.compiler.tracing.watch import Sightings, Watch
-from treadle.core.backward import Edge
 from treadle.core.dtypes import get_default_dtype
 from treadle.core.execution import NumpyExecutor, context, executing_with
 from treadle.core.random import get_default_generator
-from treadle.core.state import Storage, is_tensor, wrap
+from treadle.core.state import Storage, is_tensor
 from treadle.core.threads import get_num_threads
-
-if TYPE_CHECKING:
-    from treadle.core.tensor import Tensor
-
-Changes = dict[Record, dict[Any, Any]]
 
 
 def trace(
@@ -50,31 +40,36 @@ def trace(
 
     def attempt() -> Trace:
         while True:
+            watch = Watch(Tracer(Script()), earlier, lessons)
             with contextlib.suppress(Retry):
-                return Trace(
-                    function, args, kwargs, Watch(Tracer(Script()), earlier, lessons), programs
-                )
+                return Trace(function, args, kwargs, watch, programs)
 
     with history.TRACING:
-        first = attempt()
-        if first.counted:
-            # An integer that was read and changed is a counter if the next call changes it again.
-            try:
-                for record, key, value in first.counted:
-                    record.put(key, value)
-                again = {(id(record.owner), key) for record, key, _ in attempt().counted}
-            finally:
-                for record, key, _ in first.counted:
-                    record.put(key, record.before[key])
-            for record, key, _ in first.counted:
-                if (id(record.owner), key) in again or record in first.arguments:
-                    line = record.assigned.get(key) or record.guarded[key]
-                    remedy = "count outside the function, or in a tensor with add_(1)"
-                    raise unreplayable(f"the counter {record.name(key)}", line, remedy)
-        return first
+        traced = attempt()
+        if traced.counted:
+            _refuse_counters(traced, attempt)
+        return traced
+
+
+def _refuse_counters(first: Trace, attempt: Callable[[], Trace]) -> None:
+    """An integer that was read and changed is a counter if the next call changes it again."""
+    try:
+        for record, key, value in first.counted:
+            record.put(key, value)
+        again = {(id(record.owner), key) for record, key, _ in attempt().counted}
+    finally:
+        for record, key, _ in first.counted:
+            record.put(key, record.before[key])
+    for record, key, _ in first.counted:
+        if (id(record.owner), key) in again or record in first.arguments:
+            line = record.assigned.get(key) or record.guarded[key]
+            remedy = "count outside the function, or in a tensor with add_(1)"
+            raise unreplayable(f"the counter {record.name(key)}", line, remedy)
 
 
 class Trace:
+    """One attempt. `call` has its graph, and `not_reusable` says why, if it is good only once."""
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -143,14 +138,15 @@ class Trace:
             boundary.lessons = None
         results = Results(watch, self._tracer)
         with executing_with(self._tracer):
-            changes = self._changes()
+            changes = watch.changes()
             for record, changed in changes.items():
                 results.replay(record, changed)
             self._refuse_hidden_bases(results)
             state = {tensor._storage for tensor, _ in results.tensors.values()}
             returning = f"return {results.expression(returned)}"
             results.finish()
-            closing = [*self._histories(results), returning]
+            handover = Handover(self._name, watch, results, self._programs)
+            closing = [*handover.statements(), returning]
         self.counted = [
             (record, key, value)
             for record, changed in changes.items()
@@ -162,9 +158,6 @@ class Trace:
         self._check_memories(self._tracer.captured | state)
         watch.arguments.guard_identities()
         self.not_reusable = self._why_not_reusable(results)
-
-    def _changes(self) -> Changes:
-        return {record: changed for record in self._watch.records if (changed := record.changes())}
 
     def _refuse_hidden_bases(self, results: Results) -> None:
         """A write through a view changes its base's history, and a stand-in has no base."""
@@ -211,80 +204,3 @@ class Trace:
                 probe.undo()
         for storage, written_at in self._tracer.written_at.items():
             storage.written_at = written_at
-
-    # Histories for the tensors that leave.
-
-    def _histories(self, results: Results) -> list[str]:
-        constant = self._script.constant
-        views = dict(results.views)
-        lines, live = [], {}
-        for tensor, name in [*results.tensors.values(), *results.rewritten]:
-            if tensor._grad_fn is None or name in views:
-                continue
-            if history.is_freed(tensor._grad_fn):
-                freed = constant(history.freed_like(tensor._grad_fn))
-                lines.append(f"{name}._grad_fn, {name}._requires_grad = {freed}, True")
-            else:
-                live[name] = tensor
-        if live:
-            lines.insert(0, self._attaching(results, live))
-        return lines + [
-            f"{name}._base, {name}._viewed_at = {base}, -1" for name, base in views.items()
-        ]
-
-    def _attaching(self, results: Results, live: dict[str, Tensor]) -> str:
-        outside: dict[int, tuple[Edge, str]] = {}
-        for tensor in live.values():
-            assert tensor._grad_fn is not None
-            for edge in history.behind(tensor._grad_fn):
-                if isinstance(edge, Boundary):
-                    outside[id(edge)] = edge, edge.source
-                elif is_tensor(edge) and (name := results.name_of(edge)):
-                    outside[id(edge)] = edge, name
-        scene = Scene(self._name, self._tracer, self._programs, list(self._settings()))
-        past = History(scene, list(live.values()), [edge for edge, _ in outside.values()])
-        constant = self._script.constant
-        kept = {node: f"{list(live)[i]}.detach()" for node, i in past.kept_results().items()}
-        saved = [
-            f"{constant(node)}: {kept.get(node) or self._saving(results, node)}"
-            for node in self._needs(past, kept)
-        ]
-        operands = ", ".join(name for _, name in outside.values())
-        return f"{constant(past)}.attach([{', '.join(live)}], [{operands}], {{{', '.join(saved)}}})"
-
-    def _settings(self) -> Iterator[history.Setting]:
-        for storage in self._tracer.written_at:
-            yield storage, "written_at", storage.written_at
-        for record in self._watch.outsiders.records.values():
-            for field in (*HISTORY_FIELDS, *MEMORY_FIELDS):
-                yield record.owner, field, record.get(field)
-
-    def _needs(self, past: History, kept: Iterable[Node]) -> list[Node]:
-        """Rehearses the backward pass. What goes wrong there is an error only if it is ever run."""
-        memories = self._tracer.memories.values()
-        stored = {memory: memory.current for memory in memories}
-        before = self._changes()
-        try:
-            with self._watch.interception.resumed():
-                nodes = past.needs({*kept, *(m.current for m in memories if m.is_written)})
-            for record, changed in self._changes().items():
-                for key, value in changed.items():
-                    if before.get(record, {}).get(key, MISSING) is not value:
-                        raise RuntimeError(f"its backward pass assigns to {record.name(key)}")
-        except Exception as error:
-            past.error, nodes = str(error), []
-        for memory in memories:
-            memory.current = stored.get(memory, memory.initial)
-        return nodes
-
-    def _saving(self, results: Results, node: Node) -> str:
-        """An expression for a tensor that holds the node's values after the call."""
-        constant = self._script.constant
-        if node in self._tracer.scalars:
-            variable, _ = self._tracer.scalars[node]
-            return f"{constant(wrap)}({constant(np.array)}({variable}, float))"
-        memory = self._tracer.memories.get(node)
-        storage = memory and next(iter(memory.storages.values()))
-        if memory is None or storage is None or memory.is_written:
-            return results.output(node)
-        return f"{constant(wrap)}({memory.source}, {self._script.variable(storage)})"

@@ -85,6 +85,9 @@ class Watch:
         self.records.append(record)
         return record
 
+    def changes(self) -> dict[Record, dict[Any, Any]]:
+        return {record: changed for record in self.records if (changed := record.changes())}
+
     def reach(self, value: object, label: str, line: str) -> None:
         """Notes that the function can get at `value`. `settle` then looks inside it."""
         is_plain = type(value) is TracedFloat or isinstance(value, (*PLAIN, enum.Enum))

@@ -111,7 +111,7 @@ def set_default_tensor_type(t: TensorKind | str) -> None:
 
 
 def only_element(x: Tensor, purpose: str) -> Any:
-    if x.numel() != 1:
+    if x._data.shape and x.numel() != 1:
         raise RuntimeError(f"{purpose} needs a tensor of one element, got {describe(x)}")
     return context.executor.read(x, purpose).item()
 
