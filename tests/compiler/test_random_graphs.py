@@ -9,7 +9,6 @@ from tests.compiler.graphs import RandomGraph, evaluate, execute
 from treadle.compiler.cpu.target import runnable_targets
 from treadle.compiler.schedule import costs, search
 from treadle.compiler.simplify import simplify
-from treadle.core import threads
 
 
 def assert_same(actual, expected):
@@ -26,9 +25,9 @@ def test_simplifying_keeps_the_values(seed):
 @pytest.mark.parametrize("seed", range(40))
 @pytest.mark.parametrize("count", [1, 3, 7])
 @pytest.mark.parametrize("name", runnable_targets())
-def test_machine_code_agrees_with_numpy(name, count, seed, monkeypatch):
+def test_machine_code_agrees_with_numpy(name, count, seed, monkeypatch, use_threads):
     target = runnable_targets()[name]
-    monkeypatch.setattr(threads, "_chosen", count)
+    use_threads(count)
     if seed % 4:
         # Tiny caches and free threads make small graphs take the paths of large ones.
         target = replace(target, l1_bytes=1024, l2_bytes=16384)

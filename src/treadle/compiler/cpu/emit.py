@@ -27,6 +27,9 @@ from treadle.compiler.cpu.transpose import transpose
 from treadle.compiler.loops.nests import COMBINERS, Literal
 from treadle.core.primitives import Combine
 
+# The C library clears long runs without first fetching them, from another core as a rule.
+SHORTEST_MEMSET = 1 << 16
+
 # An iteration within the current block: for each loop, which of its written-out copies.
 Point: TypeAlias = tuple[int, ...]
 
@@ -44,10 +47,13 @@ def emit(module: ir.Module, name: str, kernel: Kernel, blocking: Blocking) -> No
     addresses += [write.address for write in kernel.writes]
     count = 1 + max(address.pointer for address in addresses)
     with table.kernel_function(module, name, count) as frame:
-        if kernel.transposed_loop is None:
-            _Emitter(kernel, blocking, frame).run()
+        builder = frame.first_row.builder
+        if kernel.zeroed_bytes >= SHORTEST_MEMSET:
+            code.clear(builder, frame.pointers[0], kernel.zeroed_bytes)
+        elif kernel.transposed_loop is not None:
+            transpose(builder, kernel, blocking.width, *frame.pointers)
         else:
-            transpose(frame.first_row.builder, kernel, blocking.width, *frame.pointers)
+            _Emitter(kernel, blocking, frame).run()
 
 
 class _Emitter:

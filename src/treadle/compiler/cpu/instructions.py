@@ -136,6 +136,13 @@ def store(value: Value, pointer: ir.Value, mask: Value | None = None) -> None:
         intrinsic(value.builder, name, ir.VoidType(), [value.llvm, pointer, I32(1), mask.llvm])
 
 
+def clear(builder: ir.IRBuilder, pointer: ir.Value, nbytes: int) -> None:
+    zero, is_volatile = ir.IntType(8)(0), ir.IntType(1)(0)
+    intrinsic(
+        builder, "llvm.memset.p0.i64", ir.VoidType(), [pointer, zero, I64(nbytes), is_volatile]
+    )
+
+
 def prefetch_to_write(builder: ir.IRBuilder, pointer: ir.Value) -> None:
     write, into_l1, data = I32(1), I32(3), I32(1)
     intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, write, into_l1, data])

@@ -115,6 +115,14 @@ class Kernel:
         return ()
 
     @cached_property
+    def zeroed_bytes(self) -> int:
+        """If all that it does is clear one run of memory, its length."""
+        match self.extents, self.operations, self.writes:
+            case [extent], [Literal(bits)], [Write(Address(_, [stride], ()), _, Combine.SET)]:
+                return extent * stride if stride == len(bits) and not any(bits) else 0
+        return 0
+
+    @cached_property
     def transposed_loop(self) -> int | None:
         """If it only copies, and swaps the contiguous loop as it does, the source's."""
         match self.operations, self.writes:

@@ -19,9 +19,22 @@ class Machine:
     l1_bytes: int
     l2_bytes: int
 
+    @property
+    def shared_cache_bytes(self) -> int:
+        """What a program can count on. Processors with more cores have more."""
+        return max(16, 3 * self.threads) << 20
 
-PRIVATELY_CACHED_BYTES = 128 << 10
-LARGEST_CACHED_BYTES = 16 << 20
+    def cycles_per_byte(self, footprint: int) -> float:
+        """To stream data that does not fit in L2, from the shared cache or else from memory."""
+        cached = min(1, self.shared_cache_bytes / footprint)
+        return cached / 32 + (1 - cached) / 4
+
+    def transfer_cycles(self, nbytes: int, is_traded: bool = False) -> float:
+        """To fetch or write back a buffer, which another core has just used if `is_traded`."""
+        near = min(nbytes, self.l2_bytes // 8)
+        return near / 4 * is_traded + (nbytes - near) * max(1 / 16, self.cycles_per_byte(nbytes))
+
+
 BARRIER_CYCLES = 2_000
 CONTENDED_LINE_CYCLES = 200
 SMALLEST_CHUNK_CYCLES = 12_000  # Less work than this is not worth moving to another core.
@@ -49,18 +62,6 @@ _WORK: WeakKeyDictionary[Nest, float] = WeakKeyDictionary()
 
 def cycles_per_vector(primitive: p.Primitive) -> float:
     return _SLOW.get(type(primitive), 0.5)
-
-
-def cycles_per_byte(footprint: int) -> float:
-    """To stream data that does not fit in L2: what the shared cache cannot hold is in memory."""
-    cached = min(1, LARGEST_CACHED_BYTES / footprint)
-    return cached / 32 + (1 - cached) / 4
-
-
-def transfer_cycles(nbytes: int, is_traded: bool = False) -> float:
-    """To fetch or write back a buffer, which another core has just used if `is_traded`."""
-    near = min(nbytes, PRIVATELY_CACHED_BYTES)
-    return near / 4 * is_traded + (nbytes - near) * max(1 / 16, cycles_per_byte(nbytes))
 
 
 def rescan_cycles(nest: Nest, row_axis: Axis | None) -> float:

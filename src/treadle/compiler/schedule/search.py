@@ -9,7 +9,7 @@ from treadle.compiler.loops.nests import Access, Axis, Buffer, Nest
 from treadle.compiler.schedule import costs
 from treadle.compiler.schedule.arena import round_up
 from treadle.compiler.schedule.axes import is_fixed_column
-from treadle.compiler.schedule.costs import Machine, rescan_cycles, transfer_cycles, work
+from treadle.compiler.schedule.costs import Machine, rescan_cycles, work
 from treadle.compiler.schedule.regions import Phase, Region, phases_of, tile_local_buffers
 from treadle.compiler.schedule.tiling import Tiling, ranked_axes, tile
 
@@ -71,7 +71,7 @@ def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Mach
             is_sliced = axis is None or axis in access.axes
             # The caller's rows go to the same worker on every call, and so stay in its cache.
             is_traded = machine.threads > 1 and not (is_sliced and buffer.slot is not None)
-            once[buffer] = transfer_cycles(size, is_traded)
+            once[buffer] = machine.transfer_cycles(size, is_traded)
             if is_sliced:
                 once[buffer] *= tiling.largest_share
             else:
@@ -82,7 +82,7 @@ def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Mach
         # What does not fit in L2 streams past every tile, while the tile computes.
         streamed = sum(each_tile.values()) * (tiling.tiles_per_chunk - 1)
         footprint = sum(shared.values()) * tiling.chunks
-        computed = max(computed, streamed * costs.cycles_per_byte(footprint))
+        computed = max(computed, streamed * machine.cycles_per_byte(footprint))
     return computed + sum(once.values())
 
 
@@ -91,15 +91,15 @@ def _nest_cycles(nest: Nest, axis: Axis | None, tiling: Tiling, machine: Machine
     strips = [access for access in nest.accesses if axis and is_fixed_column(access, axis)]
     if strips:
         cycles *= round_up(tiling.tile, machine.lanes) / tiling.tile
-        cycles += sum(_strip_cycles(access, access in nest.writes, tiling) for access in strips)
+        cycles += sum(_strip_cycles(x, x in nest.writes, tiling, machine) for x in strips)
     return cycles + rescan_cycles(nest, axis) * tiling.tiles_per_chunk
 
 
-def _strip_cycles(access: Access, is_written: bool, tiling: Tiling) -> float:
+def _strip_cycles(access: Access, is_written: bool, tiling: Tiling, machine: Machine) -> float:
     """What it adds to take a matrix in strips of columns."""
     cycles = 0.0
-    if access.nbytes > costs.LARGEST_CACHED_BYTES:  # Memory is slow to serve short runs.
-        cycles += transfer_cycles(access.nbytes) * tiling.largest_share
+    if access.nbytes > machine.shared_cache_bytes:  # Memory is slow to serve short runs.
+        cycles += machine.transfer_cycles(access.nbytes) * tiling.largest_share
     if is_written and tiling.chunks > 1:  # Each core prefetches into its neighbour's strip.
         rows = access.nbytes / (tiling.extent * access.dtype.itemsize)
         cycles += rows * costs.CONTENDED_LINE_CYCLES

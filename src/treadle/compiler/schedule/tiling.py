@@ -35,7 +35,6 @@ from treadle.compiler.schedule.axes import SharedAxis, is_fixed_column, is_sink,
 from treadle.compiler.schedule.costs import (
     Machine,
     rescan_cycles,
-    transfer_cycles,
     work,
 )
 from treadle.core.primitives import Combine
@@ -140,7 +139,7 @@ def _choose_tiling(shared: SharedAxis, machine: Machine) -> tuple[Tiling, dict[N
 def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
     extent = next(iter(axes.values())).extent
     far = {
-        access.buffer: transfer_cycles(access.nbytes, access.buffer.per_chunk)
+        access.buffer: machine.transfer_cycles(access.nbytes, access.buffer.per_chunk)
         for nest, axis in axes.items()
         for access in nest.accesses
         if axis in access.axes and (access.buffer.slot is not None or access.buffer.per_chunk)
@@ -170,11 +169,16 @@ def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
 
 
 def _even_tiles(extent: int, most_rows: int, chunks: int, granule: int) -> Tiling:
-    tiles = chunks * math.ceil(extent / chunks / most_rows)
-    rows = min(granule * math.ceil(extent / tiles / granule), extent)
-    if extent % tiles == 0 and extent // tiles > 3 * USUAL_TILE // 4:
-        rows = extent // tiles  # Evenly shared, and no short tile needs kernels of its own.
-    return Tiling(extent, rows, min(chunks, math.ceil(extent / rows)))
+    def cut(tiles: int) -> Tiling:
+        rows = min(granule * math.ceil(extent / tiles / granule), extent)
+        if extent % tiles == 0 and extent // tiles > 3 * USUAL_TILE // 4:
+            rows = extent // tiles  # Evenly shared, and no short tile needs kernels of its own.
+        return Tiling(extent, rows, min(chunks, math.ceil(extent / rows)))
+
+    fewest = chunks * math.ceil(extent / chunks / most_rows)
+    large, small = cut(fewest), cut(2 * fewest)
+    # Small tiles are less efficient, unless each row is work enough, but they share out better.
+    return small if granule == 1 and small.largest_share < 0.95 * large.largest_share else large
 
 
 def _bytes_for_each_tile(axes: dict[Nest, Axis]) -> int:
@@ -214,8 +218,14 @@ def _is_worth_copying(sink: Nest, axis: Axis, tiling: Tiling, machine: Machine) 
     size = target.buffer.nbytes
     if size <= machine.l1_bytes // 8:
         return True
-    if size * tiling.chunks > 2 * costs.LARGEST_CACHED_BYTES:
+    if size * tiling.chunks > 2 * machine.shared_cache_bytes:
         return False
+    if (
+        target.lookups
+        and size <= 4 * machine.l2_bytes
+        and size / 4 * tiling.chunks <= work(sink, machine)
+    ):
+        return True  # Any other split of a small table leaves threads idle, or scanning indices.
     passes = 2.0
     if not target.lookups and size > machine.l2_bytes // 8:
         passes += tiling.tiles_per_chunk - 1

@@ -1,0 +1,129 @@
+"""What makes steps fast, asserted without a clock: regions, shared kernels and arena sizes."""
+
+import gc
+import tracemalloc
+
+import pytest
+
+import treadle
+from benchmarks import build
+from tests.compiler.steps import traced_step
+from treadle import nn
+from treadle.compiler import report
+from treadle.compiler.cpu.target import Target
+
+MEGABYTE = 1 << 20
+
+
+@pytest.fixture
+def explain(monkeypatch, use_threads):
+    """Explains a workload for one fixed processor, whatever the host is."""
+    target = Target("x86_64-unknown-linux-gnu", "x86-64-v4", "", 16, 32, 48 << 10, MEGABYTE)
+    monkeypatch.setattr(report, "current", lambda: target)
+
+    def explain(workload, threads=2):
+        use_threads(threads)
+        return report.explain(traced_step(workload)[0])
+
+    return explain
+
+
+def heavy_regions(explanation, rows):
+    """The regions along an axis of this size that do more than look at their indices."""
+    return [r for r in explanation.routines if r.region.tiling.extent == rows and len(r.body) > 3]
+
+
+@pytest.mark.parametrize(
+    ("workload", "rows"),
+    [
+        ("tabular:batch=1001", 1001),
+        ("pinn:batch=999", 999),
+        ("nnue128:batch=5000", 5000),
+        ("fm:batch=3000,rows=20000", 3000),
+        ("lenet:batch=70", 70),
+        ("gpt:batch=14,depth=1", 14),
+    ],
+)
+def test_forward_and_backward_are_one_region_on_both_threads(explain, workload, rows):
+    (routine,) = heavy_regions(explain(workload), rows)
+    assert routine.region.tiling.chunks == 2
+
+
+def test_a_tiny_step_is_one_phase_on_one_thread(explain):
+    explanation = explain("tiny")
+    assert len(explanation.plan.phases) == 1
+    assert explanation.linker.workers == 1
+
+
+def test_a_parameter_and_its_moments_are_updated_in_one_loop(explain):
+    plan = explain("tabular").plan
+    stored = [
+        sum(write.buffer in plan.lowered.stores for write in step.nest.writes)
+        for phase in plan.phases
+        for routine in phase
+        for step in routine.body
+        if step.nest.variables
+    ]
+    assert sum(count >= 3 for count in stored) == 6
+
+
+@pytest.mark.parametrize(
+    ("workload", "most"),
+    [("tabular", MEGABYTE), ("nnue128", 2 * MEGABYTE), ("lenet", 4 * MEGABYTE)],
+)
+def test_the_arena_does_not_grow_with_the_batch(explain, workload, most):
+    assert explain(f"{workload}:batch=40960").arena_bytes <= most
+
+
+def test_a_large_table_is_not_copied_for_each_thread(explain):
+    few, many = (explain("fm:rows=1000000", threads).arena_bytes for threads in (2, 64))
+    table = 1_000_000 * 16 * 4
+    assert max(few, many) <= 1.5 * table
+
+
+@pytest.mark.parametrize("workload", ["pinn:batch=16384", "nnue128", "lenet:batch=1024", "wide"])
+def test_sixty_four_threads_share_nearly_all_the_work(explain, workload):
+    shares = [
+        (step.nest.points, routine.region.tiling.largest_share)
+        for routine in explain(workload, threads=64).routines
+        for step in routine.body
+    ]
+    serial = sum(points * share for points, share in shares) / sum(p for p, _ in shares)
+    assert serial < 2.2 / 64
+
+
+def test_the_steps_of_an_unrolled_loop_share_their_kernels(explain):
+    short, long = (explain(f"forecaster:steps={steps}", threads=1) for steps in (20, 60))
+    assert len(long.linker.kernels) <= len(short.linker.kernels) + 10
+
+
+def test_steady_steps_allocate_nothing_that_stays():
+    run = build("tabular:batch=19")
+
+    def memory_after(steps):
+        for _ in range(steps):
+            run.step(*run.batches[0]).item()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    memory_after(3)
+    tracemalloc.start()
+    try:
+        before = memory_after(100)
+        assert memory_after(5000) - before < 1000
+    finally:
+        tracemalloc.stop()
+
+
+def test_every_stage_prints():
+    model = nn.Sequential(nn.Linear(30, 200), nn.Tanh(), nn.Linear(200, 3))
+    forward = treadle.compile(treadle.no_grad()(lambda x: model(x).softmax(1).sort()[0]))
+    x = treadle.randn(2000, 30)
+    explanation = forward.explain(x)
+    for part in ("Contract", "2000 rows in tiles of", "tanh(", "lanes", "NumPy", "Arena:"):
+        assert part in str(explanation)
+    assert "define" in explanation.llvm_ir()
+    assert "kernel_0" in explanation.assembly()
+    profile = str(forward.profile(x))
+    assert "GFLOP/s" in profile
+    assert "test_structure.py:" in profile
