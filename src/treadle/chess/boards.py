@@ -1,0 +1,91 @@
+"""A batch of bulletformat records, taken apart by integer tensor code.
+
+It has no branches and no tables, so inside a compiled step it becomes vector code with a record
+in each lane. Only the 32 bytes of each record ever pass through memory.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+import treadle
+from treadle import Tensor
+from treadle.chess.data.files import BULLETFORMAT
+from treadle.chess.formats.fen import from_fens
+from treadle.chess.formats.positions import Array
+
+SLOTS = 32
+
+
+def as_words(records: Array) -> Tensor:
+    """bulletformat records as a tensor on the same memory, with eight int32 in each row."""
+    if records.dtype != BULLETFORMAT.record or records.ndim != 1:
+        raise TypeError("expected a vector of bulletformat records, as DataFile.records() gives")
+    return treadle.from_numpy(np.ascontiguousarray(records).view("<i4").reshape(-1, 8))
+
+
+class Boards:
+    """N positions as each of the two players sees them: first the mover, then the opponent.
+
+    A player sees their own back rank as squares 0 to 7. These int32 tensors broadcast to
+    `(N, 2, 32)`, with a slot for each piece:
+
+    - `square`, and `kind` from 0 for a pawn to 5 for a king;
+    - `side`, 0 for the viewer's pieces and 1 for the other's;
+    - `king`, the square of the viewer's king;
+    - `present`, a bool, false for the slots that are left over.
+
+    These are `(N,)`: `pieces`, their number; `score` in centipawns; and `result`, which is
+    0, 1 or 2 if the mover lost, drew or won.
+    """
+
+    def __init__(self, records: Array | Tensor) -> None:
+        words = records if isinstance(records, Tensor) else as_words(records)
+        slot = treadle.arange(SLOTS, dtype=treadle.int32)
+        view = treadle.arange(2, dtype=treadle.int32).unsqueeze(1)
+        square, pieces = _occupied_squares(words[:, 0:1], words[:, 1:2], slot)
+        codes = (words[:, 2:6, None] >> 4 * slot[:8]).flatten(1).unsqueeze(1)
+        tail, other_king = words[:, 6], words[:, 7]
+
+        self.square = square.unsqueeze(1) ^ 56 * view
+        self.kind = codes & 7
+        self.side = (codes >> 3 & 1) ^ view
+        self.king = (
+            treadle.where(view == 0, tail[:, None, None] >> 24, other_king[:, None, None]) & 63
+        )
+        self.present = (slot < pieces).unsqueeze(1)
+        self.pieces = pieces.squeeze(1)
+        self.score = tail << 16 >> 16
+        self.result = tail >> 16 & 255
+
+    @classmethod
+    def from_fens(cls, *fens: str) -> Boards:
+        return cls(BULLETFORMAT.pack(from_fens(*fens)))
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+
+def _bit_counts(word: Tensor) -> dict[int, Tensor]:
+    """For each width, the word with every field that wide replaced by its number of ones."""
+    counts = {1: word}
+    for width, mask in (1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F), (8, 0x00FF00FF):
+        counts[2 * width] = (counts[width] & mask) + (counts[width] >> width & mask)
+    counts[32] = (counts[16] & 0xFFFF) + (counts[16] >> 16)
+    return counts
+
+
+def _occupied_squares(low: Tensor, high: Tensor, slot: Tensor) -> tuple[Tensor, Tensor]:
+    """Where the `slot`-th one of a 64-bit set is, by bisection; and how many ones there are."""
+    lower, upper = _bit_counts(low), _bit_counts(high)
+    is_upper = slot >= lower[32]
+    skip = treadle.where(is_upper, slot - lower[32], slot)  # The ones still to be passed.
+    bit = treadle.zeros((), dtype=treadle.int32)
+    for width in 16, 8, 4, 2, 1:
+        ones = treadle.where(is_upper, upper[width], lower[width]) >> bit & (1 << width) - 1
+        is_beyond = skip >= ones
+        skip, bit = (
+            treadle.where(is_beyond, skip - ones, skip),
+            treadle.where(is_beyond, bit + width, bit),
+        )
+    return treadle.where(is_upper, bit + 32, bit), lower[32] + upper[32]

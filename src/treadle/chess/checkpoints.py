@@ -1,0 +1,181 @@
+"""Checkpoints as bullet lays them out, so that either trainer can go on from the other's.
+
+A folder `<name>-<superbatch>` holds `raw.bin`, `quantised.bin`, `log.txt` and `optimiser_state/`.
+Ours adds `treadle.json`, with what else it takes to resume as if there had been no break.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import re
+import shutil
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import treadle
+from treadle import Tensor, nn, optim
+from treadle.chess.data.files import refuse_existing
+from treadle.chess.export import Entry, Layout, QuantisationError, write_quantised
+from treadle.chess.formats.faults import DataError, PathLike
+from treadle.chess.formats.positions import Array
+from treadle.chess.networks import Architecture
+from treadle.chess.weights import (
+    as_array,
+    fitted,
+    load_weights,
+    named_tensors,
+    read_layers,
+    weights_of,
+    write_weights,
+)
+from treadle.serialization import atomic_write
+
+NOTES = "treadle.json"
+# bullet's names for an optimizer's state. Any other state is saved under its own name.
+_FILES = {"exp_avg": "momentum", "exp_avg_sq": "velocity", "slow_buffer": "slow"}
+_KEYS = {file: key for key, file in _FILES.items()}
+
+
+class ExportWarning(UserWarning):
+    """A checkpoint has no `quantised.bin`, because a weight is out of range."""
+
+
+class Checkpoint(NamedTuple):
+    superbatch: int
+    folder: Path
+
+
+def find_checkpoints(directory: PathLike) -> list[Checkpoint]:
+    """The earliest first."""
+    return sorted(
+        Checkpoint(int(match[1]), folder)
+        for folder in Path(directory).glob("*-*")
+        if (match := re.fullmatch(r"[^.].*-([0-9]+)", folder.name)) and folder.is_dir()
+    )
+
+
+def save_checkpoint(
+    folder: PathLike,
+    network: nn.Module,
+    optimizer: optim.Optimizer,
+    layout: Layout,
+    log: Sequence[str] = (),
+    notes: dict[str, Any] | None = None,
+) -> None:
+    """The folder appears only once it is whole, and never in place of another."""
+    folder, weights = Path(folder), weights_of(network)
+    refuse_existing(folder)
+    draft = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)  # A killed run may have left it.
+    try:
+        (draft / "optimiser_state").mkdir(parents=True)
+        write_weights(draft / "optimiser_state/weights.bin", weights)
+        _save_optimizer(draft / "optimiser_state", network, optimizer)
+        raw = [weights[entry.name].tobytes() for entry in layout if isinstance(entry, Entry)]
+        _write(draft / "raw.bin", b"".join(raw))
+        _write(draft / "log.txt", "".join(line + "\n" for line in log).encode())
+        _write(draft / NOTES, json.dumps(notes or {}).encode())
+        try:
+            write_quantised(draft / "quantised.bin", weights, layout)
+        except QuantisationError as error:
+            warnings.warn(f"{folder} has no quantised.bin: {error}", ExportWarning, stacklevel=2)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _write(path: Path, data: bytes) -> None:
+    with atomic_write(path) as file:
+        file.write(data)
+
+
+def _save_optimizer(folder: Path, network: nn.Module, optimizer: optim.Optimizer) -> None:
+    files: defaultdict[str, dict[str, Array]] = defaultdict(dict)
+    steps = []
+    for name, tensor in named_tensors(network).items():
+        for key, value in optimizer.state.get(tensor, {}).items():
+            if key == "step":
+                steps.append(f"{name},{int(value)}\n")
+            elif value is not None:
+                files[_FILES.get(key, key)][name] = as_array(value)
+    for file, values in files.items():
+        write_weights(folder / f"{file}.bin", values)
+    _write(folder / "step.txt", "".join(steps).encode())
+
+
+def load_checkpoint(folder: PathLike, network: nn.Module, optimizer: optim.Optimizer) -> None:
+    """Loads the weights and the optimizer's moments. If a file is at fault, nothing changes."""
+    saved, tensors = Path(folder, "optimiser_state"), named_tensors(network)
+    states: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+    for path in sorted(saved.glob("*.bin")):
+        if path.stem != "weights":
+            for name, values in fitted(path, tensors).items():
+                states[name][_KEYS.get(path.stem, path.stem)] = values
+    for name, state in states.items():
+        if ("exp_avg" in state) != ("exp_avg_sq" in state):
+            raise DataError(f"{saved}: only one of momentum.bin and velocity.bin has {name!r}")
+    for name, count in _read_steps(saved / "step.txt").items():
+        states[name]["step"] = treadle.tensor(count, dtype=treadle.float64)
+    load_weights(network, folder)
+    optimizer.state.clear()
+    for group in optimizer.param_groups:
+        trained = set(map(id, group["params"]))
+        optimizer.state.update({t: states[name] for name, t in tensors.items() if id(t) in trained})
+
+
+def _read_steps(path: Path) -> dict[str, int]:
+    """bullet's AdamW keeps no count."""
+    steps = {}
+    lines = path.read_text("utf-8-sig", "replace").splitlines() if path.exists() else []
+    for number, line in enumerate(lines, 1):
+        if match := re.fullmatch(r"(.+),([0-9]{1,15})", line.strip()):
+            steps[match[1]] = int(match[2])
+        elif line.strip():
+            raise DataError(f"{path}: line {number}: expected 'name,step'")
+    return steps
+
+
+@contextlib.contextmanager
+def reading_notes(folder: PathLike) -> Iterator[dict[str, Any]]:
+    """What `save_checkpoint` was given, if anything. A failure to use it is blamed on the file."""
+    path = Path(folder, NOTES)
+    try:
+        yield {**json.loads(path.read_bytes())} if path.is_file() else {}
+    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        raise DataError(f"{path}: the file is damaged: {error}") from error
+
+
+def noted_architecture(folder: PathLike) -> Architecture | None:
+    with reading_notes(folder) as notes:
+        if "architecture" not in notes:
+            return None
+        fields = dict(notes["architecture"])
+        for name in "king_buckets", "layers":
+            fields[name] = tuple(fields[name])
+        return Architecture(**fields)
+
+
+def architecture_of(path: PathLike, **changes: Any) -> Architecture:
+    """A checkpoint's or a weight file's, as far as it tells. `changes` supply the rest."""
+    if noted := noted_architecture(path):
+        return dataclasses.replace(noted, **changes)
+    layers = read_layers(path)
+    hidden, *widths, buckets = (len(layers[f"l{n}b"]) for n in range(len(layers) // 2))
+    found: dict[str, Any] = {
+        "hidden": hidden,
+        "factoriser": "l0f" in layers,
+        "output_buckets": buckets,
+        "layers": tuple(width // buckets for width in widths),
+    }
+    architecture = Architecture(**found | changes)
+    if (inputs := len(layers["l0w"])) != (expected := architecture.features.inputs):
+        raise DataError(
+            f"{path}: the network has {inputs} inputs, not {expected}; "
+            "give the table of king buckets that it was trained with"
+        )
+    return architecture

@@ -1,0 +1,1 @@
+"""Work on whole data files, in any format and in bounded memory."""

@@ -1,0 +1,107 @@
+"""What a network is told of a position, and what it is asked to predict."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import treadle
+from treadle import Tensor
+from treadle.chess.boards import Boards
+
+PIECE_SQUARES = 768
+
+
+class FeatureSet(ABC):
+    """A subclass sets `inputs`, the number of features, and defines `index`."""
+
+    inputs: int
+
+    @abstractmethod
+    def index(self, boards: Boards) -> Tensor:
+        """Each piece's feature in each view, or -1 for none."""
+
+    def __call__(self, boards: Boards) -> Tensor:
+        """The active features, as `(N, 2, slots)` padded with -1."""
+        return self.index(boards).where(boards.present, -1)
+
+
+class Chess768(FeatureSet):
+    """A feature for each side, kind of piece and square."""
+
+    inputs = PIECE_SQUARES
+
+    def index(self, boards: Boards) -> Tensor:
+        return 384 * boards.side + 64 * boards.kind + boards.square
+
+
+class ChessBuckets(FeatureSet):
+    """A set of `Chess768` for each bucket. `table` has the bucket for each square of the king."""
+
+    squares = 64
+
+    def __init__(self, table: Sequence[int]) -> None:
+        if len(table) != self.squares or not all(entry in range(64) for entry in table):
+            raise ValueError(
+                f"{type(self).__name__}: expected {self.squares} buckets from 0 to 63, "
+                f"got {list(table)}"
+            )
+        self.table = treadle.tensor(table, dtype=treadle.int32)
+        self.inputs = PIECE_SQUARES * (max(table) + 1)
+
+    def index(self, boards: Boards) -> Tensor:
+        return PIECE_SQUARES * self.table[boards.king] + Chess768().index(boards)
+
+
+class ChessBucketsMirrored(ChessBuckets):
+    """Mirrors the board to keep the king on files a to d, which are all that `table` covers."""
+
+    squares = 32
+
+    def index(self, boards: Boards) -> Tensor:
+        mirror = 7 * (boards.king >> 2 & 1)
+        bucket = self.table[4 * (boards.king >> 3) + ((boards.king ^ mirror) & 3)]
+        return PIECE_SQUARES * bucket + (Chess768().index(boards) ^ mirror)
+
+
+class Factorised(FeatureSet):
+    """Bucketed features after a `Chess768` that all buckets share, as in bullet's older networks.
+
+    It doubles the active features. `FeatureLayer(factoriser=True)` learns the same without that.
+    """
+
+    def __init__(self, bucketed: FeatureSet) -> None:
+        self.bucketed, self.inputs = bucketed, PIECE_SQUARES + bucketed.inputs
+
+    def index(self, boards: Boards) -> Tensor:
+        own = self.bucketed(boards)
+        pairs = treadle.stack([PIECE_SQUARES + own, own % PIECE_SQUARES], dim=-1)
+        return pairs.where(own.unsqueeze(-1) >= 0, -1).flatten(2)
+
+    def __call__(self, boards: Boards) -> Tensor:
+        return self.index(boards)
+
+
+def material_bucket(boards: Boards, buckets: int) -> Tensor:
+    """Which of `buckets` equal ranges the number of pieces is in: bullet's `MaterialCount`."""
+    return (boards.pieces - 2) // -(-32 // buckets)
+
+
+def blended_target(
+    boards: Boards, wdl: float | Tensor, scale: float = 400, *, win_rate: bool = False
+) -> Tensor:
+    """The mover's expected points: `wdl` of the game's result, and the rest from the score.
+
+    With `win_rate`, a model of Stockfish's games turns the score into points, and not `scale`.
+    """
+    score = boards.score.float()
+    if win_rate:
+        points = (1 + ((score - 270) / 380).sigmoid() - ((-score - 270) / 380).sigmoid()) / 2
+    else:
+        points = (score / scale).sigmoid()
+    return wdl * (boards.result / 2) + (1 - wdl) * points
+
+
+def result_target(boards: Boards) -> Tensor:
+    """One-hot in the order loss, draw, win, for networks with three outputs."""
+    return (boards.result.unsqueeze(1) == treadle.arange(3)).float()

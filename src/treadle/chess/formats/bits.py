@@ -1,0 +1,54 @@
+"""Sets of squares as the bits of an int64, in native code. Bit 0 is a1, and bit 63 is h8."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+try:
+    import numba
+    from numba.extending import intrinsic
+except ModuleNotFoundError as error:
+    message = "treadle.chess needs numba: pip install 'treadle[chess]'"
+    raise ModuleNotFoundError(message, name=error.name) from error
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def native(function: Function) -> Function:
+    """Compiles a function with every index checked, so that no file can make it read astray."""
+    return cast(Function, numba.njit(cache=True, nogil=True, boundscheck=True)(function))
+
+
+def _instruction(emit: Callable[[Any, Any], Any]) -> Callable[[int], int]:
+    def typed(typing_context: Any, value: Any) -> Any:
+        return numba.int64(numba.int64), lambda _, builder, __, args: emit(builder, args[0])
+
+    return cast(Callable[[int], int], intrinsic(typed))
+
+
+# numba compiles a function anew for each narrower type or literal that it is called with.
+int64 = cast(Callable[[Any], int], numba.int64)
+count = _instruction(lambda builder, x: builder.ctpop(x))
+lowest = _instruction(lambda builder, x: builder.cttz(x, numba.core.cgutils.false_bit))
+leading_zeros = _instruction(lambda builder, x: builder.ctlz(x, numba.core.cgutils.false_bit))
+flip_ranks = _instruction(lambda builder, x: builder.bswap(x))
+# Written as `x & (x - 1)`, this would overflow on h8, which numba leaves undefined.
+without_lowest = _instruction(lambda builder, x: builder.and_(x, builder.sub(x, x.type(1))))
+
+
+@native
+def has(squares: int, square: int) -> bool:
+    return squares >> square & 1 != 0
+
+
+@native
+def below(square: int) -> int:
+    return ~(-1 << square)
+
+
+@native
+def nth(squares: int, index: int) -> int:
+    for _ in range(index):
+        squares = without_lowest(squares)
+    return lowest(squares)

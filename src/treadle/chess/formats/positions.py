@@ -1,0 +1,110 @@
+"""The position that every format converts to and from, and the nibble lists that store boards."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from treadle.chess.formats.bits import count, flip_ranks, lowest, native, without_lowest
+from treadle.chess.formats.faults import Fault
+
+Array: TypeAlias = np.ndarray[Any, Any]
+Position: TypeAlias = Any  # An element of an array. Native code changes it in place.
+
+PAWN, KNIGHT, BISHOP, ROOK, QUEEN, KING = range(6)
+BLACK = 8  # Added to a piece's type.
+EMPTY = 7
+NO_SQUARE = 64
+NO_SCORE = 32002
+
+# A move is `origin | target << 6 | promotion << 12 | kind << 14`, as in viriformat.
+ORDINARY, EN_PASSANT, CASTLING, PROMOTION = range(4)
+NO_MOVE = 0
+
+POSITION = np.dtype(
+    [
+        ("board", "u1", 64),  # The piece on each square, from a1.
+        ("sides", "i8", 2),  # The squares of White and of Black.
+        ("castling", "i8"),  # The squares of the rooks that may castle.
+        ("score", "i4"),  # For the mover.
+        ("ply", "i4"),
+        ("clock", "u2"),
+        ("move", "u2"),
+        ("kings", "u1", 2),
+        ("mover", "u1"),  # 0 for White and 1 for Black.
+        ("en_passant", "u1"),  # The target square, only if a capture there is legal.
+        ("result", "i1"),  # For the mover: -1, 0 or 1.
+    ],
+    align=True,
+)
+
+
+@native
+def make_move(origin: int, target: int, kind: int, promotion: int) -> int:
+    """`promotion` counts from 0 for a knight, and matters only to that kind of move."""
+    return origin | target << 6 | (promotion << 12 if kind == PROMOTION else 0) | kind << 14
+
+
+@native
+def split_move(move: int) -> tuple[int, int, int, int]:
+    return move & 63, move >> 6 & 63, move >> 14, move >> 12 & 3
+
+
+@native
+def stored_score(score: int) -> int:
+    """The nearest int16. Only -32768, seen from the other side, lies outside."""
+    return min(score, 32767)
+
+
+@native
+def sign(position: Position) -> int:
+    """What turns the mover's score or result into White's, and back."""
+    return -1 if position.mover else 1
+
+
+@native
+def occupied(position: Position) -> int:
+    return position.sides[0] | position.sides[1]
+
+
+@native
+def nibble(nibbles: Array, index: int) -> int:
+    return nibbles[index >> 1] >> 4 * (index & 1) & 15
+
+
+@native
+def set_nibble(nibbles: Array, index: int, code: int) -> None:
+    shift = 4 * (index & 1)
+    nibbles[index >> 1] = nibbles[index >> 1] & ~(15 << shift) | code << shift
+
+
+@native
+def unpack_codes(occupancy: int, nibbles: Array, position: Position) -> Fault:
+    """Starts a position afresh, with the format's own code on each occupied square."""
+    pieces = count(occupancy)
+    if pieces > 32:
+        return Fault.CROWDED
+    for square in range(64):
+        position.board[square] = EMPTY
+    for index in range(32):
+        if index < pieces:
+            position.board[lowest(occupancy)] = nibble(nibbles, index)
+            occupancy = without_lowest(occupancy)
+        elif nibble(nibbles, index):
+            return Fault.SURPLUS
+    position.castling = position.mover = position.clock = position.ply = 0
+    position.move, position.en_passant = NO_MOVE, NO_SQUARE
+    return Fault.NONE
+
+
+@native
+def pack_pieces(position: Position, nibbles: Array, flip: int) -> None:
+    """Writes the pieces over zeros. With `flip` set to 1, ranks and colours are both reversed."""
+    squares = occupied(position)
+    if flip:
+        squares = flip_ranks(squares)
+    for index in range(count(squares)):
+        piece = position.board[lowest(squares) ^ 56 * flip] ^ BLACK * flip
+        nibbles[index >> 1] |= piece << 4 * (index & 1)
+        squares = without_lowest(squares)

@@ -1,0 +1,167 @@
+"""The two text formats: bullet's, with a line for each position, and Stockfish's, with six."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO, TypeAlias
+
+import numpy as np
+
+from treadle.chess.formats.base import Format
+from treadle.chess.formats.faults import Fault, Reporter
+from treadle.chess.formats.fen import (
+    Fields,
+    assemble,
+    fens,
+    parse_board,
+    parse_fen,
+    parse_integer,
+    parse_move,
+    shown,
+    uci,
+)
+from treadle.chess.formats.filters import BINPACK_FILTER
+from treadle.chess.formats.games import refuse_chess960
+from treadle.chess.formats.positions import NO_SQUARE, Array
+
+Lines: TypeAlias = Iterator[tuple[int, str]]  # Each with its number.
+Rows: TypeAlias = Iterator[tuple[int, Fields]]
+
+LONGEST_LINE = 1 << 16
+_BLOCK = 4096
+_WHITE_RESULTS = {
+    **dict.fromkeys(["1.0", "[1.0]", "1", "1-0"], 1),
+    **dict.fromkeys(["0.5", "[0.5]", "1/2", "1/2-1/2"], 0),
+    **dict.fromkeys(["0.0", "[0.0]", "0", "0-1"], -1),
+}
+
+
+class _LineFormat(Format):
+    @abstractmethod
+    def parse(self, lines: Lines, report: Reporter) -> Rows: ...
+
+    def assemble(self, rows: list[Fields]) -> tuple[Array, Array]:
+        return assemble(rows)
+
+    def read(self, file: BinaryIO, span: range, report: Reporter) -> Iterator[Array]:
+        rows = self.parse(_lines(file, report), report)
+        while block := list(itertools.islice(rows, _BLOCK)):
+            positions, faults = self.assemble([fields for _, fields in block])
+            for index in np.flatnonzero(faults):
+                report("line", block[index][0], Fault(faults[index]))
+            yield positions.compress(faults == Fault.NONE)
+
+
+def _lines(file: BinaryIO, report: Reporter) -> Lines:
+    """Stripped, and without the blank ones."""
+    file.seek(0)
+    text = io.TextIOWrapper(file, encoding="utf-8", errors="replace")
+    for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
+        if len(line) == LONGEST_LINE:
+            report("line", number, f"the line has more than {LONGEST_LINE - 1:,} characters")
+            break
+        # Files that were joined end to end can have a byte-order mark on any line.
+        if line := line.removeprefix("\ufeff").strip():
+            yield number, line
+    text.detach()  # Or it would close the file.
+
+
+class Text(_LineFormat):
+    name = "text"
+
+    def parse(self, lines: Lines, report: Reporter) -> Rows:
+        for number, line in lines:
+            try:
+                fields = _parse_line(line)
+            except ValueError as error:
+                report("line", number, str(error))
+            else:
+                yield number, fields
+
+    def assemble(self, rows: list[Fields]) -> tuple[Array, Array]:
+        positions, faults = assemble(rows)
+        if len(odd := np.flatnonzero(faults)):  # As in `_parse_loose_fen`, rights can be left out.
+            bare = [rows[index]._replace(castling=0, en_passant=NO_SQUARE) for index in odd]
+            positions[odd], faults[odd] = assemble(bare)
+        return positions, faults
+
+    def encode(self, blocks: Iterable[Array]) -> Iterator[bytes]:
+        for positions in blocks:
+            signs = np.where(positions["mover"], -1, 1)
+            scores = (signs * positions["score"]).clip(max=32767).tolist()
+            results = ((signs * positions["result"] + 1) / 2).tolist()
+            yield "".join(map("{} | {} | {}\n".format, fens(positions), scores, results)).encode()
+
+
+def _parse_line(line: str) -> Fields:
+    columns = line.split("|", 3)
+    if len(columns) < 3 or not columns[0]:
+        raise ValueError(f"expected 'FEN | score | result', got {shown(line)}")
+    score = parse_integer("score", columns[1].strip(), -32768, 32767)
+    if (result := _WHITE_RESULTS.get(columns[2].strip())) is None:
+        raise ValueError(f"the result is {shown(columns[2].strip())}, not 1.0, 0.5 or 0.0")
+    fields = _parse_loose_fen(columns[0])
+    sign = -1 if fields.mover else 1
+    return fields._replace(score=sign * score, result=sign * result)
+
+
+def _parse_loose_fen(text: str) -> Fields:
+    """bullet reads only a FEN's first two fields, so the rest count only if they make sense."""
+    with contextlib.suppress(ValueError):
+        return parse_fen(text)
+    board, *rest = text.split()
+    mover = int(rest[:1] == ["b"])
+    return Fields(parse_board(board), mover, ply=mover)
+
+
+class Plain(_LineFormat):
+    name = "plain"
+    usual_filter = BINPACK_FILTER
+
+    def parse(self, lines: Lines, report: Reporter) -> Rows:
+        values: dict[str, Any] = {}  # A key that a position lacks keeps its last value.
+        first, is_damaged = 0, False  # Of the position being read.
+        for number, line in lines:
+            first = first or number
+            key, *rest = line.split(None, 1)
+            try:
+                if key in _PLAIN_KEYS:
+                    values[key] = _PLAIN_KEYS[key]("".join(rest))
+                elif key == "e" and not is_damaged:
+                    yield first, _plain_fields(values)
+            except ValueError as error:
+                is_damaged = True
+                report("line", number, str(error))
+            if key == "e":
+                first, is_damaged = 0, False
+        if first:
+            report("line", first, "the position has no closing line 'e'")
+
+    def encode(self, blocks: Iterable[Array]) -> Iterator[bytes]:
+        for positions in blocks:
+            refuse_chess960(positions, "plain")
+            rest = positions[["move", "score", "ply", "result"]].tolist()
+            yield "".join(
+                f"fen {fen}\nmove {uci(move)}\nscore {min(score, 32767)}\n"
+                f"ply {ply}\nresult {result}\ne\n"
+                for fen, (move, score, ply, result) in zip(fens(positions), rest)
+            ).encode()
+
+
+_PLAIN_KEYS: dict[str, Callable[[str], Any]] = {
+    "fen": parse_fen,
+    "move": parse_move,
+    "score": lambda text: parse_integer("score", text, -32768, 32767),
+    "ply": lambda text: parse_integer("ply", text, 0, 65535),
+    "result": lambda text: parse_integer("result", text, -1, 1),
+}
+
+
+def _plain_fields(values: dict[str, Any]) -> Fields:
+    if missing := [key for key in _PLAIN_KEYS if key not in values]:
+        raise ValueError(f"the position has no line '{missing[0]} ...'")
+    return values["fen"]._replace(**{key: values[key] for key in _PLAIN_KEYS if key != "fen"})

@@ -1,0 +1,240 @@
+"""A run in bullet's terms, on treadle's `Trainer`: a superbatch is one of its epochs."""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import treadle
+from treadle import Tensor, nn, optim
+from treadle.chess.boards import Boards, as_words
+from treadle.chess.checkpoints import (
+    find_checkpoints,
+    load_checkpoint,
+    reading_notes,
+    save_checkpoint,
+)
+from treadle.chess.data.files import Source, data_files
+from treadle.chess.data.stream import Batches
+from treadle.chess.export import Entry, Layout, unpadded_size, usual_layout
+from treadle.chess.features import blended_target
+from treadle.chess.formats.faults import DataError, PathLike
+from treadle.chess.networks import FeatureLayer, Network
+from treadle.chess.progress import Display
+from treadle.chess.schedules import Moment, Schedule, value_at
+from treadle.chess.weights import load_weights, weights_of
+from treadle.train import Callback, History, Trainer
+
+Loss: TypeAlias = Callable[[Tensor, Boards, Tensor], Tensor]  # From the output, boards and wdl.
+
+CLIP = 1.98
+MOST_VALIDATION = 1 << 20  # Positions.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`wdl` is the weight of the game's result in the target. The score has the rest."""
+
+    superbatches: int = 40
+    batches_per_superbatch: int = 6104
+    lr: Schedule = 0.001
+    wdl: Schedule = 0.2
+    save_rate: int = 1  # In superbatches. The last is always saved.
+    name: str = "net"
+
+    def __post_init__(self) -> None:
+        if min(self.superbatches, self.batches_per_superbatch, self.save_rate) < 1:
+            raise ValueError("superbatches, batches_per_superbatch and save_rate must be positive")
+        if not re.fullmatch(r"\w[\w.+-]*", self.name):
+            raise ValueError(f"the name {self.name!r} must be a word that can start a folder's")
+        for superbatch in 1, self.superbatches:
+            self.at(superbatch, 0)
+
+    def at(self, superbatch: int, batch: int) -> tuple[float, float]:
+        """The learning rate and `wdl`."""
+        moment = Moment(superbatch, batch, self.superbatches)
+        lr, wdl = value_at(self.lr, moment), value_at(self.wdl, moment)
+        if not (0 <= lr < float("inf") and 0 <= wdl <= 1):
+            raise ValueError(
+                f"in superbatch {superbatch}, lr is {lr:g} and wdl is {wdl:g}; "
+                "lr must be finite and not negative, and wdl from 0 to 1"
+            )
+        return lr, wdl
+
+
+def sigmoid_loss(scale: float = 400, *, win_rate: bool = False) -> Loss:
+    """The mean squared difference between the output's sigmoid and the `blended_target`."""
+
+    def loss(output: Tensor, boards: Boards, wdl: Tensor) -> Tensor:
+        target = blended_target(boards, wdl, scale, win_rate=win_rate)
+        return (output.reshape(len(boards)).sigmoid() - target).square().mean()
+
+    return loss
+
+
+def bullet_adamw(network: nn.Module) -> optim.AdamW:
+    """No bias correction, and weights within ±1.98: each half that where a factoriser adds two."""
+    layers = [x for x in network.modules() if isinstance(x, FeatureLayer) and x.f is not None]
+    halved = {id(tensor) for layer in layers for tensor in (layer.w, layer.f)}
+    groups = [
+        {"params": [tensor], "clip": (-limit, limit)}
+        for tensor in network.parameters()
+        for limit in [CLIP / 2 if id(tensor) in halved else CLIP]
+    ]
+    return optim.AdamW(groups, bias_correction=False)
+
+
+def train(
+    network: nn.Module,
+    batches: Batches,
+    out: PathLike,
+    plan: Plan = Plan(),
+    *,
+    optimizer: optim.Optimizer | None = None,
+    loss: Loss | None = None,
+    layout: Layout | None = None,
+    validation: Source | Sequence[Source] | None = None,
+    init: PathLike | None = None,
+    resume: bool = False,
+    notes: dict[str, Any] | None = None,
+    progress: bool = True,
+) -> History:
+    """Trains a module that takes `Boards`, and saves checkpoints in the folder `out`.
+
+    It starts from the weight file or checkpoint `init`, if there is one. With `resume`, the last
+    checkpoint in `out` comes first, and the run goes on from that superbatch. `layout` describes
+    `quantised.bin`: by default the usual one for a `Network`, and otherwise every tensor as f32.
+    `notes` are saved in each checkpoint. The history covers this call only.
+    """
+    weights, notes = weights_of(network), dict(notes or {})
+    if isinstance(network, Network):
+        loss = loss or sigmoid_loss(network.architecture.scale)
+        layout = layout or usual_layout(weights)
+        notes["architecture"] = dataclasses.asdict(network.architecture)
+    layout = layout or [Entry(name) for name in weights]
+    unpadded_size(layout, weights)  # A mistake in the layout should not wait for the first save.
+    optimizer = optimizer or bullet_adamw(network)
+    run = _Run(batches, Path(out), plan, layout, loss or sigmoid_loss(), notes)
+    run.start(network, optimizer, init, resume)
+    held_out = None if validation is None else _held_out(validation, batches.batch_size)
+
+    trainer = Trainer(network, optimizer, run.loss, callbacks=[run], progress=False)
+    steps, epochs = plan.batches_per_superbatch, max(plan.superbatches - run.done, 0)
+    is_shown = progress and trainer.rank == 0
+    with Display(run.done, plan.superbatches, steps, batches.batch_size, is_shown) as display:
+        trainer.callbacks.append(display)
+        try:
+            return trainer.fit(_Words(batches), epochs, steps, held_out)
+        except FloatingPointError as error:
+            message = f"the loss or a weight stopped being finite in superbatch {run.done + 1}"
+            raise FloatingPointError(f"{message}; try a lower learning rate") from error
+
+
+class _Run(Callback):
+    """Follows the schedules and saves the checkpoints."""
+
+    def __init__(
+        self,
+        batches: Batches,
+        out: Path,
+        plan: Plan,
+        layout: Layout,
+        loss: Loss,
+        notes: dict[str, Any],
+    ) -> None:
+        self.batches, self.out, self.plan, self.layout = batches, out, plan, layout
+        self.done = 0  # Superbatches.
+        self._loss, self._notes, self._wdl = loss, notes, treadle.zeros(())
+
+    def start(
+        self, network: nn.Module, optimizer: optim.Optimizer, init: PathLike | None, resume: bool
+    ) -> None:
+        if earlier := find_checkpoints(self.out):
+            self.done, folder = earlier[-1]
+            if not resume:
+                cause = "it is from an earlier run; resume that, or choose another folder"
+                raise FileExistsError(errno.EEXIST, cause, str(folder))
+            load_checkpoint(folder, network, optimizer)
+            with reading_notes(folder) as notes:
+                if "batches" in notes:
+                    self.batches.load_state_dict(notes["batches"])
+                    treadle.set_rng_state(treadle.tensor(notes["generator"]))
+        elif init is not None and Path(init).is_dir():
+            load_checkpoint(init, network, optimizer)
+        elif init is not None:
+            load_weights(network, init)
+
+    def loss(self, network: nn.Module, words: Tensor) -> Tensor:
+        boards = Boards(words)
+        return self._loss(network(boards), boards, self._wdl)
+
+    def on_epoch_start(self, trainer: Trainer) -> None:
+        self._prepare(trainer, 0)
+
+    def on_step_end(self, trainer: Trainer) -> None:
+        if len(trainer.history.losses) == 1 and trainer.rank == 0:
+            # A mistake in the data leaves no folder, and one in `out` costs no superbatch.
+            self.out.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.out).close()
+        if batch := len(trainer.history.losses) % self.plan.batches_per_superbatch:
+            self._prepare(trainer, batch)
+
+    def _prepare(self, trainer: Trainer, batch: int) -> None:
+        lr, wdl = self.plan.at(self.done + 1, batch)
+        self._wdl.fill_(wdl)
+        for group in trainer.optimizer.param_groups:
+            group["lr"] = lr
+
+    def on_epoch_end(self, trainer: Trainer) -> None:
+        self.done += 1
+        plan = self.plan
+        if trainer.rank == 0 and (
+            self.done % plan.save_rate == 0 or self.done == plan.superbatches
+        ):
+            losses = trainer.history.losses[-plan.batches_per_superbatch :]
+            log = [f"{self.done},{batch},{loss:.8g}" for batch, loss in enumerate(losses)]
+            notes = self._notes | {
+                "batches": self.batches.state_dict(),
+                "generator": treadle.get_rng_state().tolist(),
+            }
+            folder = self.out / f"{plan.name}-{self.done}"
+            save_checkpoint(folder, trainer.model, trainer.optimizer, self.layout, log, notes)
+
+
+@dataclass
+class _Words:
+    """One rank's rows of each batch. All ranks read the same stream, so any number can resume."""
+
+    batches: Batches
+    rank: int = 0
+    ranks: int = 1
+
+    def __iter__(self) -> Iterator[Tensor]:
+        start, stop = (
+            self.batches.batch_size * i // self.ranks for i in (self.rank, self.rank + 1)
+        )
+        return (as_words(records[start:stop]) for records in self.batches)
+
+    def sharded(self, rank: int, ranks: int) -> _Words:
+        if self.batches.batch_size < ranks:
+            raise ValueError(f"a batch of {self.batches.batch_size} cannot go round {ranks} ranks")
+        return _Words(self.batches, rank, ranks)
+
+
+def _held_out(sources: Source | Sequence[Source], batch_size: int) -> list[Tensor]:
+    files, blocks, count = data_files(sources), [], 0
+    for block in (block for file in files for block in file.records()):
+        blocks.append(block)
+        if (count := count + len(block)) >= MOST_VALIDATION:
+            break
+    if not count:
+        raise DataError(f"{files[0].path}: there is no position to validate on")
+    return list(as_words(np.concatenate(blocks)[:MOST_VALIDATION]).split(batch_size))
