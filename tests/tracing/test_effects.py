@@ -310,6 +310,45 @@ def test_sparse_gradients(compile):
         yield table.weight, table.weight.grad.to_dense()
 
 
+class OwnOptimizer(optim.Optimizer):
+    @treadle.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        for parameter in group["params"]:
+            state = self.state[parameter]
+            if not state:
+                state["mean"], state["square"] = (treadle.zeros_like(parameter) for _ in range(2))
+            state["mean"].lerp_(parameter.grad, 0.1)
+            state["square"] = 0.9 * state["square"] + parameter.grad**2
+            parameter.data.addcdiv_(state["mean"], state["square"].sqrt() + 1, value=-group["lr"])
+
+
+@replays(traces=4)
+def test_an_optimizer_of_ones_own(compile):
+    model = nn.Linear(2, 2)
+    optimizer = OwnOptimizer(model.parameters(), {"lr": 0.1})
+    step = compile(training_step(model, optimizer))
+    for _ in range(8):
+        optimizer.param_groups[0]["lr"] *= 0.9
+        yield step(treadle.randn(3, 2), treadle.randn(3, 2)), optimizer.state_dict()
+
+
+@replays(traces=2)
+def test_objects_that_are_made_inside(compile):
+    model = nn.Module()
+
+    @compile
+    def policy(x):
+        if not hasattr(model, "layer"):
+            model.layer = nn.Linear(x.shape[-1], 3)
+        return treadle.distributions.Categorical(logits=model.layer(x))
+
+    for _ in range(4):
+        choices = policy(treadle.randn(4, 2))
+        choices.log_prob(choices.sample()).sum().backward()
+        yield choices.logits, grads(model)
+
+
 @treadle.compile
 def doubled(x):
     return x * 2

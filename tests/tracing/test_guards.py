@@ -349,6 +349,24 @@ def test_trees_of_arguments_and_results(compile):
         yield tree, vars(batch)
 
 
+@replays(traces=3)
+def test_a_new_object_for_each_batch(compile):
+    function = compile(lambda batch: batch.value * 2)
+    for _ in range(6):
+        batch = Plain()
+        batch.value = treadle.randn(2)
+        yield function(batch)
+
+
+@replays()
+def test_a_module_that_is_copied_inside(compile):
+    model = nn.Linear(2, 2)
+    function = compile(lambda x: copy.deepcopy(model)(x).detach())
+    for _ in range(4):
+        model.weight.data = treadle.randn(2, 2)
+        yield function(treadle.ones(2))
+
+
 def test_numpy_arguments_of_any_layout():
     function = treadle.compile(lambda x: treadle.from_numpy(x) * 2)
     array = np.arange(12.0).reshape(3, 4)

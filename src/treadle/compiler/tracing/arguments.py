@@ -11,13 +11,13 @@ import dataclasses
 import itertools
 import operator
 from collections import OrderedDict, defaultdict
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from treadle.compiler.tracing.floats import FLOAT_TYPES, TracedFloat
-from treadle.compiler.tracing.outsiders import Lessons
+from treadle.compiler.tracing.outsiders import KEEPS_CHANGING, Lessons
 from treadle.compiler.tracing.records import Attributes, Entries, Fields, Items, Record
 from treadle.compiler.tracing.script import same
 from treadle.compiler.tracing.tracer import Tracer
@@ -70,7 +70,7 @@ class Arguments:
         is_array = converts and isinstance(value, np.ndarray) and not hasattr(value, "mask")
         if is_array:
             dtype_of(value.dtype)
-        if id(value) in self._pinned or not (is_array or self._varies(value)):
+        if id(value) in self._pinned or not (is_array or self._varies(value, label)):
             if is_array or is_tensor(value):
                 label += ", which has a history, hooks, attributes or an alias that is written,"
             script.guard_equal(source, value, label)
@@ -102,17 +102,15 @@ class Arguments:
             record.substitute(key, self.bind(item, found, record.name(key), line, converts))
         return twin
 
-    def _varies(self, value: Any) -> bool:
+    def _varies(self, value: Any, label: str) -> bool:
         if is_tensor(value):
             return self._watch.outsiders.can_stand_in(value)
         if type(value) in (*FLOAT_TYPES, *_CONTAINERS) or isinstance(value, tuple):
             return True
-        if callable(value):
+        if not _is_batch(value):
             return False
-        if type(value) is SimpleNamespace:
-            return any(map(_holds_data, vars(value).values()))
-        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-        return any(_holds_data(getattr(value, field.name, None)) for field in fields)
+        is_declared = type(value) is SimpleNamespace or dataclasses.is_dataclass(value)
+        return is_declared or self._watch.sight(None, label, value) >= KEEPS_CHANGING
 
     def _record(self, twin: Any, source: str, label: str, line: str) -> Record:
         script = self._script
@@ -181,5 +179,13 @@ def _is_more_than_data(tensor: Record) -> bool:
     return bool(tensor.before["_requires_grad"] or "_grad" in tensor.guarded or tensor.changes())
 
 
-def _holds_data(value: object) -> bool:
-    return is_tensor(value) or isinstance(value, np.ndarray)
+def _is_batch(value: object) -> bool:
+    """Whether an object merely carries tensors, so that a copy of it can stand in for it."""
+    if callable(value) or hasattr(type(value), "__del__") or isinstance(value, ModuleType):
+        return False
+    if dataclasses.is_dataclass(value):
+        parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    else:
+        parts = list(getattr(value, "__dict__", {}).values())
+    has_data = any(is_tensor(part) or isinstance(part, np.ndarray) for part in parts)
+    return has_data and not any(map(callable, parts))

@@ -271,12 +271,13 @@ class Watch:
         if attributes is not None and name in attributes.guarded:
             return
         line = user_line()
-        if name == "__dict__" and attributes is not None:
+        if name in ("__dict__", "__reduce_ex__"):  # The second is how `copy` reads them all.
             # A module looks there for its members only.
             is_ours = bytecode.package_of(reader) == "treadle"
-            for key, value in attributes.before.items():
-                if not is_ours or value is None or is_tensor(value) or callable(value):
-                    self.guard(attributes, key, line)
+            for record in filter(None, (attributes, fields)):
+                for key, value in record.before.items():
+                    if not is_ours or value is None or is_tensor(value) or callable(value):
+                        self.guard(record, key, line)
         elif fields is not None and name in fields.fields:
             self.guard(fields, name, line)
         else:
