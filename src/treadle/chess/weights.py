@@ -84,7 +84,7 @@ def fitted(path: PathLike, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
             raise DataError(
                 f"{path}: {name!r} has {values.size:,} values, and the network's has {count:,}"
             )
-        loaded[name] = treadle.from_numpy(values).view(tensors[name].shape).to(tensors[name])
+        loaded[name] = treadle.tensor(values.reshape(tensors[name].shape)).to(tensors[name])
     return loaded
 
 
