@@ -11,7 +11,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import machine, neighbors, tables
+from benchmarks import chess, machine, neighbors, tables
 from benchmarks.catalogue import GROUPS, describe_sizes, parse
 from benchmarks.engines import ENGINES, OURS
 from benchmarks.measure import Settings, import_time, measure
@@ -19,6 +19,7 @@ from benchmarks.results import Report
 
 IMPORTS = "imports"
 KNN = "knn"
+CHESS = "chess"
 LIBRARIES = ("treadle", "numpy", "torch", "jax")
 
 
@@ -37,16 +38,18 @@ def argument_parser() -> argparse.ArgumentParser:
     add(
         "names",
         nargs="*",
-        default=[*GROUPS, KNN, IMPORTS],
+        default=[*GROUPS, KNN, CHESS, IMPORTS],
         metavar="workload",
         help=f"a name with any sizes to change, such as tabular:batch=1000,hidden=100; a group; "
         f"'{KNN}' for nearest neighbours against scikit-learn; "
+        f"'{CHESS}' for training from chess data files; "
         f"or '{IMPORTS}' for import times (default: everything)",
     )
     add("--engines", type=lambda text: text.split(","), help=f"some of {','.join(ENGINES)}")
     add("--seconds", type=float, default=2, help="how long to time each engine (default: 2)")
     add("--threads", type=int, default=machine.usable_cores(), help="cores to use (default: all)")
     add("--avx2", action="store_true", help="restrict every engine to AVX2")
+    add("--games", type=Path, default=chess.GAMES, metavar="FILE", help=f"a .binpack for '{CHESS}'")
     add("--json", type=Path, metavar="FILE", help="save the results")
     add("--markdown", type=Path, metavar="FILE", help="save the tables")
     add("--chart", type=Path, metavar="FILE", help="save a chart, as .svg or .png")
@@ -57,7 +60,7 @@ def argument_parser() -> argparse.ArgumentParser:
 def check(options: argparse.Namespace) -> None:
     """Finds mistakes before the minutes of timing, not after them."""
     for name in options.names:
-        if name not in (*GROUPS, KNN, IMPORTS):
+        if name not in (*GROUPS, KNN, CHESS, IMPORTS):
             parse(name)
     for engine in options.engines or ():
         if engine not in ENGINES:
@@ -75,7 +78,7 @@ def check(options: argparse.Namespace) -> None:
             raise ValueError(f"cannot write {path}: there is no such folder")
 
 
-def run(names: list[str], settings: Settings) -> Report:
+def run(names: list[str], settings: Settings, games: Path) -> Report:
     if (load := os.getloadavg()[0]) > machine.usable_cores() / 2:
         print(f"warning: the load average is {load:.1f}, so times may be wrong", file=sys.stderr)
     if settings.threads < machine.usable_cores():
@@ -91,6 +94,12 @@ def run(names: list[str], settings: Settings) -> Report:
         if name == IMPORTS:
             report.import_times = {name: import_time(name, settings) for name in report.versions}
             print(file=sys.stderr)
+        elif name == CHESS:
+            report.chess = chess.measure(games, settings) if games.is_file() else []
+            print(
+                "" if report.chess else f"skipped: there is no {games}; see --games",
+                file=sys.stderr,
+            )
         elif name == KNN:
             report.searches = [neighbors.measure(each, settings) for each in neighbors.PROBLEMS]
             print(file=sys.stderr)
@@ -110,7 +119,7 @@ def main(arguments: list[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         parser.error(str(error))
     settings = Settings(options.threads, options.seconds, options.avx2, options.engines)
-    report = saved or run(options.names, settings)
+    report = saved or run(options.names, settings, options.games)
 
     text = tables.markdown(report)
     print(text, end="")

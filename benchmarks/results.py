@@ -55,6 +55,15 @@ class Search:
 
 
 @dataclass
+class Throughput:
+    """One chess network, in positions per second."""
+
+    network: str
+    bare: float | None
+    from_files: dict[str, float]  # By format.
+
+
+@dataclass
 class Report:
     machine: str
     versions: dict[str, str]
@@ -62,6 +71,7 @@ class Report:
     results: list[Result] = field(default_factory=list)
     import_times: dict[str, float] = field(default_factory=dict)
     searches: list[Search] = field(default_factory=list)
+    chess: list[Throughput] = field(default_factory=list)
 
     def group(self, name: str) -> list[Result]:
         return [result for result in self.results if result.group == name]
@@ -74,6 +84,7 @@ class Report:
         report = cls(**json.loads(text))
         report.results = [Result(**fields) for fields in report.results]
         report.searches = [Search(**fields) for fields in report.searches]
+        report.chess = [Throughput(**fields) for fields in report.chess]
         for result in report.results:
             result.timings = {name: Timing(**fields) for name, fields in result.timings.items()}
         return report

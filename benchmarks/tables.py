@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator
 
 from benchmarks.engines import ENGINES, PEERS
-from benchmarks.results import Report, Result, Search
+from benchmarks.results import Report, Result, Search, Throughput
 
 LABELS = dict(zip(ENGINES, ("treadle", "treadle eager", "PyTorch", "torch.compile", "JAX")))
 TITLES = {
@@ -40,6 +40,8 @@ def markdown(report: Report) -> str:
         blocks += ["### First call and peak memory", _table(costs)]
     if report.searches:
         blocks += ["### Nearest neighbours", _table(list(map(_search, report.searches)))]
+    if report.chess:
+        blocks += ["### Chess, in positions per second", _table(list(map(_chess, report.chess)))]
     if report.import_times:
         rows = [{"Module": name, "Time": duration(t)} for name, t in report.import_times.items()]
         blocks += ["### Import", _table(rows)]
@@ -99,6 +101,14 @@ def _search(search: Search) -> Row:
         "Ratio": times(search.scikit_learn / search.treadle),
         "treadle, cold": duration(search.first_call),
     }
+
+
+def _chess(found: Throughput) -> Row:
+    """In brackets, how much longer a step takes than the bare one."""
+    row = {"Network": found.network, "Bare step": f"{found.bare:,.0f}" if found.bare else ""}
+    for format, rate in found.from_files.items():
+        row[format] = f"{rate:,.0f}" + (f" ({found.bare / rate - 1:+.0%})" if found.bare else "")
+    return row
 
 
 def _means(results: list[Result]) -> Iterator[str]:
