@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from treadle.compiler.loops.nests import Access, Apply, Buffer, Expr, Index, Var
+from treadle.compiler.loops.nests import Access, Apply, Buffer, Expr, Index, Literal, Var
 from treadle.core import primitives as p
 from treadle.core.primitives import Diagonal, Expand, Permute, Reshape, Shape, Slice, View, Window
 
@@ -69,12 +69,16 @@ class Formula:
         return tuple(itertools.chain(*self.factors))
 
     @property
+    def element(self) -> Expr:
+        """The expression for an element, at variables of its own."""
+        return self.at(loops_over(self.factors)[1])
+
+    @property
     def is_trivial(self) -> bool:
         """Whether computing an element again costs no more than storing and loading it."""
         if self.operations > 3:
             return False
-        variables, point = loops_over(self.factors)
-        pending, streams = [self.at(point)], set()
+        pending, streams = [self.element], set()
         while pending:
             match pending.pop():
                 case Apply(primitive, operands) if isinstance(primitive, SINGLE_INSTRUCTIONS):
@@ -83,7 +87,7 @@ class Formula:
                     return False
                 case Access() as load if load.lookups:
                     return False
-                case Access() as load if len(load.axes) >= len(variables):
+                case Access() as load if len(load.axes) >= len(self.dimensions):
                     streams.add(load)
         return len(streams) <= 1
 
@@ -96,6 +100,10 @@ class Formula:
 
 def unfactored(shape: Shape) -> tuple[Factors, ...]:
     return tuple((size,) if size != 1 else () for size in shape)
+
+
+def literal(value: Literal, shape: Shape = ()) -> Formula:
+    return Formula(unfactored(shape), value.dtype, lambda _: value)
 
 
 def stored(buffer: Buffer, shape: Shape) -> Formula:

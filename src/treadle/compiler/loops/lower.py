@@ -6,51 +6,35 @@ needs a loop of its own. Results and stores are written last, by nests that only
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
 from treadle.compiler.graph import PASSED, Graph, Input, Node
-from treadle.compiler.loops.builder import NestBuilder
 from treadle.compiler.loops.formulas import (
-    Digit,
-    Factors,
     Formula,
-    Point,
-    broadcast_point,
-    common_factors,
-    coordinate_of,
     flat_index,
-    loops_over,
+    literal,
     stored,
     unfactored,
 )
 from treadle.compiler.loops.nests import (
-    COMBINERS,
     Access,
     Apply,
     Buffer,
-    Expr,
-    Index,
     Literal,
-    Lookup,
     Nest,
     Position,
     Statement,
-    Var,
 )
+from treadle.compiler.loops.operations import Operations
 from treadle.core import primitives as p
-from treadle.core.primitives import Combine, Shape, TensorType
+from treadle.core.primitives import Combine, TensorType
 
 BOOL, INT64 = np.dtype(np.bool_), np.dtype(np.int64)
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 LARGEST_FORMULA = 48  # Keeps kernels, and the time to compile them, in proportion.
-LONGEST_FLOAT32_SUM = 1024  # A longer running total drifts, so it is kept in float64.
 
 
 @dataclass
@@ -69,7 +53,7 @@ def lower(graph: Graph) -> Lowered:
     return _Lowering(graph).run()
 
 
-class _Lowering(NestBuilder):
+class _Lowering(Operations):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.graph = graph
@@ -78,6 +62,8 @@ class _Lowering(NestBuilder):
         self.inputs = [_external(type_, slot) for slot, type_ in enumerate(graph.inputs)]
         self.uses = Counter(operand for node in graph.nodes for operand in set(node.operands))
         self.uses.update([*graph.outputs, *graph.stores.values()])
+        self.lowered_for_each_use = _shared_paddings(graph, self.uses)
+        self.uses.update(node.operands[1] for node in self.lowered_for_each_use)
         self.read_in_passing = _read_in_passing(graph)
         self.tables = {
             node.operands[0]: node.primitive.batch_axes
@@ -96,9 +82,9 @@ class _Lowering(NestBuilder):
         return False
 
     def run(self) -> Lowered:
+        later = {*self.in_place, *self.lowered_for_each_use, *self.graph.checks}
         for node in self.graph.nodes_as_written:
-            skipped = node in self.in_place or isinstance(node.primitive, p.Require)
-            if node.type.size and not skipped:
+            if node.type.size and node not in later:
                 self.source = node.source
                 self.formulas[node] = self.settle(node, self.formula(node))
         self.write_checks()
@@ -108,10 +94,7 @@ class _Lowering(NestBuilder):
                 value = self.formulas[node]
                 buffer = _external(TensorType(value.dimensions, node.dtype), slot)
                 self.assign(stored(buffer, node.shape), value)
-        # Every new value is computed before any input changes.
-        commits = [self.prepare_store(*item) for item in self.graph.stores.items()]
-        for commit in commits:
-            commit()
+        self.write_stores()
         return self.result
 
     def settle(self, node: Node, x: Formula) -> Formula:
@@ -125,15 +108,17 @@ class _Lowering(NestBuilder):
         return x
 
     def formula(self, node: Node) -> Formula:
-        operands = [self.formulas[operand] for operand in node.operands]
+        operands = [
+            self.formula(x) if x in self.lowered_for_each_use else self.formulas[x]
+            for x in node.operands
+        ]
         if len(set(node.operands)) < len(operands):
             operands = [replace(x, owned=None) for x in operands]
         match primitive := node.primitive:
             case Input(position):
                 return stored(self.inputs[position], node.shape)
             case p.Constant(array) if array.size == 1:
-                literal = Literal(array.tobytes(), array.dtype)
-                return Formula(unfactored(node.shape), node.dtype, lambda _: literal)
+                return literal(Literal(array.tobytes(), array.dtype), node.shape)
             case p.Constant(array):
                 return stored(self.fixture(array), node.shape)
             case p.Iota():
@@ -156,197 +141,15 @@ class _Lowering(NestBuilder):
                 return self.gather(batch_axes, *operands)
             case p.Update() | p.Scatter():
                 return self.edited_copy(primitive, *operands)
-        return self.on_host(node, operands)
+        return self.on_host(primitive, node.type, operands)
 
     def fixture(self, array: np.ndarray) -> Buffer:
         slot = len(self.inputs) + len(self.graph.outputs) + len(self.result.fixtures)
         self.result.fixtures.append(array)
         return _external(TensorType(array.shape, array.dtype), slot)
 
-    def align(
-        self, operands: Sequence[Formula], labels: Sequence[Sequence[Hashable]]
-    ) -> tuple[Sequence[Formula], dict[Any, Factors]]:
-        """Factors for each label that suit every operand, flattening them all if there are none."""
-        factors: dict[Any, Factors] = {}
-        for x, own in zip(operands, labels):
-            for label, split in zip(own, x.factors):
-                common = common_factors(factors.get(label, split), split)
-                if common is None:
-                    return self.align([self.flattened(x) for x in operands], labels)
-                factors[label] = common
-        return operands, factors
-
-    def elementwise(self, primitive: p.Primitive, dtype: np.dtype[Any], *given: Formula) -> Formula:
-        shape = np.broadcast_shapes(*(x.shape for x in given))
-        size = math.prod(shape)
-        distinct = {id(x): x if math.prod(x.shape) == size else self.reusable(x) for x in given}
-        operands, factors = self.align(
-            list(distinct.values()), [range(-len(x.factors), 0) for x in distinct.values()]
-        )
-        order = [list(distinct).index(id(x)) for x in given]
-
-        def at(point: Point) -> Expr:
-            values = [x.at(broadcast_point(point, x)) for x in operands]
-            return Apply(primitive, tuple(values[i] for i in order), dtype)
-
-        return Formula(
-            tuple(factors[axis] for axis in range(-len(shape), 0)),
-            dtype,
-            at,
-            operations=1 + sum(x.operations for x in operands),
-            depth=1 + max(x.depth for x in operands),
-        )
-
-    def merged_sum(self, x: Formula, y: Formula) -> Formula | None:
-        """Adds two sums by letting the later one go on in the earlier one's buffer."""
-        x_start, y_start = self.first_write_of_sum(x), self.first_write_of_sum(y)
-        if x_start is None or y_start is None or x.shape != y.shape:
-            return None
-        earlier, later = (x, y) if x_start < y_start else (y, x)
-        return earlier if self.redirect(later, earlier, fresh=False) else None
-
-    def reduce(self, combine: Combine, axes: Sequence[int], x: Formula) -> Formula:
-        count = math.prod(x.shape[axis] for axis in axes)
-        if combine is Combine.ADD and x.dtype == FLOAT32 and count > LONGEST_FLOAT32_SUM:
-            total = self.reduce(combine, axes, self.elementwise(p.Cast(FLOAT64), FLOAT64, x))
-            return self.elementwise(p.Cast(FLOAT32), FLOAT32, total)
-        kept = replace(x, factors=tuple(() if i in axes else f for i, f in enumerate(x.factors)))
-        result = self.allocate(kept.shape, x.dtype, kept.dimensions)
-        variables, point = loops_over(x.factors)
-        target = result.access(broadcast_point(point, kept))
-        self.add(variables, Statement(target, x.at(point), combine, fresh=True))
-        return result
-
-    def contract(self, labels: p.Contract, x: Formula, y: Formula) -> Formula:
-        sizes = dict(zip(labels.left + labels.right, x.shape + y.shape))
-        points = math.prod(sizes.values())
-        (x, y), factors = self.align(
-            [z if math.prod(z.shape) == points else self.reusable(z) for z in (x, y)],
-            [labels.left, labels.right],
-        )
-
-        def product(where: dict[int, tuple[Digit, ...]]) -> Expr:
-            left = x.at(tuple(where.get(label, ()) for label in labels.left))
-            right = y.at(tuple(where.get(label, ()) for label in labels.right))
-            return Apply(p.Multiply(), (left, right), x.dtype)
-
-        outer = Formula(
-            tuple(factors[label] for label in labels.result),
-            x.dtype,
-            lambda point: product(dict(zip(labels.result, point))),
-            operations=1 + x.operations + y.operations,
-            depth=2 + max(x.depth, y.depth),
-        )
-        if math.prod(outer.shape) == points:
-            return outer
-        result = self.allocate(outer.shape, x.dtype, outer.dimensions)
-        variables, point = loops_over(factors.values())
-        where = dict(zip(factors, point))
-        target = result.access(tuple(where[label] for label in labels.result))
-        self.add(variables, Statement(target, product(where), Combine.ADD, fresh=True))
-        return result
-
-    def scan(self, combine: Combine, axis: int, x: Formula) -> Formula:
-        size = x.shape[axis]
-        if size == 1:
-            return x
-        result = self.store(x, x.shape)
-        variables, point = loops_over(result.factors[:axis] + result.factors[axis + 1 :])
-        step = Var(size - 1, serial=True)
-        previous, current = (
-            result.access(
-                (*point[:axis], (Digit(Index(((step, 1),), offset), size),), *point[axis:])
-            )
-            for offset in (0, 1)
-        )
-        total = Apply(COMBINERS[combine], (previous, current), x.dtype)
-        self.add((step, *variables), Statement(current, total))
-        return result
-
-    def concatenate(self, axis: int, shape: Shape, parts: list[Formula]) -> Formula:
-        result = self.allocate(shape, parts[0].dtype)
-        ranges = [range(size) for size in shape]
-        start = 0
-        for part in parts:
-            ranges[axis] = range(start, start + part.shape[axis])
-            start += part.shape[axis]
-            self.assign(self.view(p.Slice(tuple(ranges)), result), part)
-        return result
-
-    def as_table(self, x: Formula, axis: int) -> Formula:
-        """`x` in memory, with a single dimension for the rows along `axis`."""
-        is_stored = not x.operations and isinstance(x.at(loops_over(x.factors)[1]), Access)
-        return x if is_stored and len(x.factors[axis]) <= 1 else self.store(x, x.shape)
-
-    def gather(self, batch_axes: int, table: Formula, index: Formula) -> Formula:
-        table = self.as_table(table, batch_axes)
-        features = table.factors[batch_axes + 1 :]
-        if any(features):
-            index = self.reusable(index)
-        (table, index), shared = self.align([table, index], [range(batch_axes)] * 2)
-        picks = len(index.factors)
-
-        def at(point: Point) -> Expr:
-            return _row(
-                table, batch_axes, index.at(point[:picks]), point[:batch_axes], point[picks:]
-            )
-
-        factors = (*shared.values(), *index.factors[batch_axes:], *table.factors[batch_axes + 1 :])
-        depth = 2 + max(table.depth, index.depth)
-        return Formula(factors, table.dtype, at, 2 + index.operations, depth)
-
-    def edited_copy(self, edit: p.Update | p.Scatter, base: Formula, *rest: Formula) -> Formula:
-        zero = Literal.of(0, base.dtype)
-        fresh = edit.combine is Combine.ADD and base.at(loops_over(base.factors)[1]) == zero
-        if fresh:
-            base = self.allocate(base.shape, base.dtype)
-        elif base.owned is None or base.factors != unfactored(base.shape):
-            base = self.store(base, base.shape)
-        self.edit(edit, base, rest, fresh)
-        return base
-
-    def edit(
-        self, edit: p.Update | p.Scatter, base: Formula, rest: Sequence[Formula], fresh: bool
-    ) -> None:
-        if isinstance(edit, p.Update):
-            (value,) = rest
-            target = self.view(edit.view, base)
-            is_sum = fresh and self.first_write_of_sum(value) is not None
-            if not (is_sum and self.redirect(value, target, fresh)):
-                self.assign(target, value, edit.combine, fresh)
-            return
-        index, values = rest
-        picks, batch_axes = len(index.factors), edit.batch_axes
-        if any(values.factors[picks:]):
-            index = self.reusable(index)
-        (index, values), factors = self.align(
-            [index, values], [range(picks), range(len(values.factors))]
-        )
-        variables, point = loops_over(factors.values())
-        row = _row(base, batch_axes, index.at(point[:picks]), point[:batch_axes], point[picks:])
-        self.add(variables, Statement(row, values.at(point), edit.combine, fresh))
-
-    def on_host(self, node: Node, operands: list[Formula]) -> Formula:
-        def anchored(shape: Shape, dtype: np.dtype[Any]) -> Formula:
-            return stored(Buffer(shape, dtype, row_major=True), shape)
-
-        def everything(x: Formula) -> Access:
-            return x.access(loops_over(x.factors)[1])
-
-        copies = [anchored(x.shape, x.dtype) for x in operands]
-        for copy, x in zip(copies, operands):
-            self.assign(copy, x)
-        result = anchored(node.shape, node.dtype)
-        call = Apply(node.primitive, tuple(map(everything, copies)), node.dtype)
-        self.add((), Statement(everything(result), call), on_host=True)
-        self.result.exits.append(self.nests[-1])
-        return result
-
     def write_checks(self) -> None:
-        passed, lowest = (
-            Formula((), INT64, lambda _, value=value: Literal.of(value, INT64))  # type: ignore[misc]
-            for value in (PASSED, PASSED + 1)
-        )
+        passed, lowest = (literal(Literal.of(value, INT64)) for value in (PASSED, PASSED + 1))
         witnesses = []
         for check in self.graph.checks:
             self.source = check.source
@@ -354,40 +157,57 @@ class _Lowering(NestBuilder):
             witness = self.elementwise(p.Cast(INT64), INT64, witness)
             witness = self.elementwise(p.Maximum(), INT64, witness, lowest)
             witness = self.elementwise(p.Where(), INT64, holds, passed, witness)
-            witnesses.append(self.reduce(Combine.MAX, range(len(witness.factors)), witness))
-        worst = [Access(self.fixture(np.array(PASSED)), ()) for _ in witnesses]
+            witnesses.append(self.reduce(Combine.MAX, range(len(witness.factors)), witness).element)
+        reported = [Access(self.fixture(np.array(PASSED)), ()) for _ in witnesses]
         failed = Access(self.fixture(np.array(0)), ())
-        for target, witness in zip(worst, witnesses):
-            value = witness.at(witness.factors)  # type: ignore[arg-type]
-            self.add((), Statement(target, value))
-            fails = Apply(p.Less(), (Literal.of(PASSED, INT64), value), BOOL)
+        for target, worst in zip(reported, witnesses):
+            self.add((), Statement(target, worst))
+            fails = Apply(p.Less(), (passed.element, worst), BOOL)
             flag = Apply(p.Cast(INT64), (fails,), INT64)
-            self.add((), Statement(failed, flag, Combine.MAX, fresh=target is worst[0]))
-        self.result.exits += self.nests[-1:] if witnesses else []
+            self.add((), Statement(failed, flag, Combine.MAX, fresh=target is reported[0]))
+        self.result.exits = [nest for nest in self.nests if nest.on_host]
+        if witnesses:
+            self.result.exits.append(self.nests[-1])
 
-    def prepare_store(self, position: int, node: Node) -> Callable[[], None]:
-        if not node.type.size or node.primitive == Input(position, node.type):
-            return lambda: None
-        self.source = node.source
-        self.result.stores.add(self.inputs[position])
-        target = stored(self.inputs[position], node.shape)
-        edit = node.primitive if node in self.in_place else None
-        values = [self.snapshot(x) for x in (node.operands[1:] if edit else [node])]
-
-        def commit() -> None:
+    def write_stores(self) -> None:
+        stores = {
+            position: node
+            for position, node in self.graph.stores.items()
+            if node.type.size and node.primitive != Input(position, node.type)
+        }
+        # Every new value is computed before any input changes.
+        values = [
+            [self.snapshot(x) for x in (node.operands[1:] if node in self.in_place else [node])]
+            for node in stores.values()
+        ]
+        for (position, node), new in zip(stores.items(), values):
             self.source = node.source
-            if isinstance(edit, p.Update | p.Scatter):
-                self.edit(edit, target, values, fresh=False)
+            self.result.stores.add(self.inputs[position])
+            target = stored(self.inputs[position], node.shape)
+            if node in self.in_place:
+                assert isinstance(node.primitive, p.Update | p.Scatter)
+                self.edit(node.primitive, target, new, fresh=False)
             else:
-                self.assign(target, *values)  # type: ignore[arg-type]
-
-        return commit
+                self.assign(target, new[0])
 
     def snapshot(self, node: Node) -> Formula:
         """The node's value, in memory that no store changes."""
+        self.source = node.source
         x = self.reusable(self.formulas[node])
-        element = x.at(loops_over(x.factors)[1])
+        element = x.element
         return self.store(x) if isinstance(element, Access) and element.buffer.row_major else x
+
+
+def _shared_paddings(graph: Graph, uses: Counter[Node]) -> set[Node]:
+    """Gradients of slices that go into several sums. Each sum takes just the slice, anew."""
+    found = set()
+    for node in graph.nodes:
+        match node:
+            case Node(p.Update(p.Slice(), Combine.ADD), [Node(p.Expand(), [fill]), _]):
+                if uses[node] > 1 and isinstance(fill.primitive, p.Constant):
+                    found.add(node)
+    others = (x for node in graph.nodes if node.primitive != p.Add() for x in node.operands)
+    return found - {*others, *graph.outputs, *graph.stores.values()}
 
 
 def _read_in_passing(graph: Graph) -> set[Node]:
@@ -408,12 +228,3 @@ def _read_in_passing(graph: Graph) -> set[Node]:
 def _external(type_: TensorType, slot: int) -> Buffer:
     shape = tuple(size for size in type_.shape if size != 1)
     return Buffer(shape, type_.dtype, slot, row_major=True)
-
-
-def _row(table: Formula, axis: int, index: Expr, before: Point, after: Point) -> Access:
-    """The element of `table` whose position along `axis` is the value of `index`."""
-    rows = table.shape[axis]
-    lookup = Lookup(rows, index)
-    element = table.access((*before, coordinate_of(Index.of(lookup), rows), *after))
-    # Where the position does not move the address, as in a table of one row, it is still checked.
-    return element if lookup in element.lookups else replace(element, guards=(lookup,))

@@ -1,0 +1,233 @@
+"""Each kind of primitive as a formula, or as nests where it needs loops of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from treadle.compiler.loops.builder import NestBuilder
+from treadle.compiler.loops.formulas import (
+    Digit,
+    Factors,
+    Formula,
+    Point,
+    broadcast_point,
+    common_factors,
+    coordinate_of,
+    loops_over,
+    stored,
+    unfactored,
+)
+from treadle.compiler.loops.nests import (
+    COMBINERS,
+    Access,
+    Apply,
+    Buffer,
+    Expr,
+    Index,
+    Literal,
+    Lookup,
+    Statement,
+    Var,
+)
+from treadle.core import primitives as p
+from treadle.core.primitives import Combine, Shape, TensorType
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+LONGEST_FLOAT32_SUM = 1024  # A longer running total drifts, so it is kept in float64.
+
+
+class Operations(NestBuilder):
+    def align(
+        self, operands: Sequence[Formula], labels: Sequence[Sequence[Hashable]]
+    ) -> tuple[Sequence[Formula], dict[Any, Factors]]:
+        """Factors for each label that suit every operand, flattening them all if there are none."""
+        factors: dict[Any, Factors] = {}
+        for x, own in zip(operands, labels):
+            for label, split in zip(own, x.factors):
+                common = common_factors(factors.get(label, split), split)
+                if common is None:
+                    return self.align([self.flattened(x) for x in operands], labels)
+                factors[label] = common
+        return operands, factors
+
+    def elementwise(self, primitive: p.Primitive, dtype: np.dtype[Any], *given: Formula) -> Formula:
+        shape = np.broadcast_shapes(*(x.shape for x in given))
+        size = math.prod(shape)
+        distinct = {id(x): x if math.prod(x.shape) == size else self.reusable(x) for x in given}
+        operands, factors = self.align(
+            list(distinct.values()), [range(-len(x.factors), 0) for x in distinct.values()]
+        )
+        order = [list(distinct).index(id(x)) for x in given]
+
+        def at(point: Point) -> Expr:
+            values = [x.at(broadcast_point(point, x)) for x in operands]
+            return Apply(primitive, tuple(values[i] for i in order), dtype)
+
+        return Formula(
+            tuple(factors[axis] for axis in range(-len(shape), 0)),
+            dtype,
+            at,
+            operations=1 + sum(x.operations for x in operands),
+            depth=1 + max(x.depth for x in operands),
+        )
+
+    def merged_sum(self, x: Formula, y: Formula) -> Formula | None:
+        """Adds two sums by letting the later one go on in the earlier one's buffer."""
+        x_start, y_start = self.first_write_of_sum(x), self.first_write_of_sum(y)
+        if x_start is None or y_start is None or x.shape != y.shape:
+            return None
+        earlier, later = (x, y) if x_start < y_start else (y, x)
+        return earlier if self.redirect(later, earlier, fresh=False) else None
+
+    def reduce(self, combine: Combine, axes: Sequence[int], x: Formula) -> Formula:
+        count = math.prod(x.shape[axis] for axis in axes)
+        if combine is Combine.ADD and x.dtype == FLOAT32 and count > LONGEST_FLOAT32_SUM:
+            total = self.reduce(combine, axes, self.elementwise(p.Cast(FLOAT64), FLOAT64, x))
+            return self.elementwise(p.Cast(FLOAT32), FLOAT32, total)
+        kept = replace(x, factors=tuple(() if i in axes else f for i, f in enumerate(x.factors)))
+        result = self.allocate(kept.shape, x.dtype, kept.dimensions)
+        variables, point = loops_over(x.factors)
+        target = result.access(broadcast_point(point, kept))
+        self.add(variables, Statement(target, x.at(point), combine, fresh=True))
+        return result
+
+    def contract(self, labels: p.Contract, x: Formula, y: Formula) -> Formula:
+        sizes = dict(zip(labels.left + labels.right, x.shape + y.shape))
+        points = math.prod(sizes.values())
+        (x, y), factors = self.align(
+            [z if math.prod(z.shape) == points else self.reusable(z) for z in (x, y)],
+            [labels.left, labels.right],
+        )
+
+        def product(where: dict[int, tuple[Digit, ...]]) -> Expr:
+            left = x.at(tuple(where.get(label, ()) for label in labels.left))
+            right = y.at(tuple(where.get(label, ()) for label in labels.right))
+            return Apply(p.Multiply(), (left, right), x.dtype)
+
+        outer = Formula(
+            tuple(factors[label] for label in labels.result),
+            x.dtype,
+            lambda point: product(dict(zip(labels.result, point))),
+            operations=1 + x.operations + y.operations,
+            depth=2 + max(x.depth, y.depth),
+        )
+        if math.prod(outer.shape) == points:
+            return outer
+        result = self.allocate(outer.shape, x.dtype, outer.dimensions)
+        variables, point = loops_over(factors.values())
+        where = dict(zip(factors, point))
+        target = result.access(tuple(where[label] for label in labels.result))
+        self.add(variables, Statement(target, product(where), Combine.ADD, fresh=True))
+        return result
+
+    def scan(self, combine: Combine, axis: int, x: Formula) -> Formula:
+        size = x.shape[axis]
+        if size == 1:
+            return x
+        result = self.store(x, x.shape)
+        variables, point = loops_over(result.factors[:axis] + result.factors[axis + 1 :])
+        step = Var(size - 1, serial=True)
+        previous, current = (
+            result.access(
+                (*point[:axis], (Digit(Index(((step, 1),), offset), size),), *point[axis:])
+            )
+            for offset in (0, 1)
+        )
+        total = Apply(COMBINERS[combine], (previous, current), x.dtype)
+        self.add((step, *variables), Statement(current, total))
+        return result
+
+    def concatenate(self, axis: int, shape: Shape, parts: list[Formula]) -> Formula:
+        result = self.allocate(shape, parts[0].dtype)
+        ranges = [range(size) for size in shape]
+        start = 0
+        for part in parts:
+            ranges[axis] = range(start, start + part.shape[axis])
+            start += part.shape[axis]
+            self.assign(self.view(p.Slice(tuple(ranges)), result), part)
+        return result
+
+    def as_table(self, x: Formula, axis: int) -> Formula:
+        """`x` in memory, with a single dimension for the rows along `axis`."""
+        is_stored = not x.operations and isinstance(x.element, Access)
+        return x if is_stored and len(x.factors[axis]) <= 1 else self.store(x, x.shape)
+
+    def gather(self, batch_axes: int, table: Formula, index: Formula) -> Formula:
+        table = self.as_table(table, batch_axes)
+        features = table.factors[batch_axes + 1 :]
+        if any(features):
+            index = self.reusable(index)
+        (table, index), shared = self.align([table, index], [range(batch_axes)] * 2)
+        picks = len(index.factors)
+
+        def at(point: Point) -> Expr:
+            return _row(
+                table, batch_axes, index.at(point[:picks]), point[:batch_axes], point[picks:]
+            )
+
+        factors = (*shared.values(), *index.factors[batch_axes:], *table.factors[batch_axes + 1 :])
+        depth = 2 + max(table.depth, index.depth)
+        return Formula(factors, table.dtype, at, 2 + index.operations, depth)
+
+    def edited_copy(self, edit: p.Update | p.Scatter, base: Formula, *rest: Formula) -> Formula:
+        zero = Literal.of(0, base.dtype)
+        fresh = edit.combine is Combine.ADD and base.element == zero
+        if fresh:
+            base = self.allocate(base.shape, base.dtype)
+        elif base.owned is None or base.factors != unfactored(base.shape):
+            base = self.store(base, base.shape)
+        self.edit(edit, base, rest, fresh)
+        return base
+
+    def edit(
+        self, edit: p.Update | p.Scatter, base: Formula, rest: Sequence[Formula], fresh: bool
+    ) -> None:
+        if isinstance(edit, p.Update):
+            (value,) = rest
+            target = self.view(edit.view, base)
+            is_sum = fresh and self.first_write_of_sum(value) is not None
+            if not (is_sum and self.redirect(value, target, fresh)):
+                self.assign(target, value, edit.combine, fresh)
+            return
+        index, values = rest
+        picks, batch_axes = len(index.factors), edit.batch_axes
+        if any(values.factors[picks:]):
+            index = self.reusable(index)
+        (index, values), factors = self.align(
+            [index, values], [range(picks), range(len(values.factors))]
+        )
+        variables, point = loops_over(factors.values())
+        row = _row(base, batch_axes, index.at(point[:picks]), point[:batch_axes], point[picks:])
+        self.add(variables, Statement(row, values.at(point), edit.combine, fresh))
+
+    def on_host(
+        self, primitive: p.Primitive, type_: TensorType, operands: list[Formula]
+    ) -> Formula:
+        def anchored(shape: Shape, dtype: np.dtype[Any]) -> Formula:
+            return stored(Buffer(shape, dtype, row_major=True), shape)
+
+        def everything(x: Formula) -> Access:
+            return x.access(loops_over(x.factors)[1])
+
+        copies = [anchored(x.shape, x.dtype) for x in operands]
+        for copy, x in zip(copies, operands):
+            self.assign(copy, x)
+        result = anchored(*type_)
+        call = Apply(primitive, tuple(map(everything, copies)), type_.dtype)
+        self.add((), Statement(everything(result), call), on_host=True)
+        return result
+
+
+def _row(table: Formula, axis: int, index: Expr, before: Point, after: Point) -> Access:
+    """The element of `table` whose position along `axis` is the value of `index`."""
+    rows = table.shape[axis]
+    lookup = Lookup(rows, index)
+    element = table.access((*before, coordinate_of(Index.of(lookup), rows), *after))
+    # Where the position does not move the address, as in a table of one row, it is still checked.
+    return element if lookup in element.lookups else replace(element, guards=(lookup,))
