@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 # Where a gradient collects: at the operation that made a tensor, or at a leaf itself.
 Edge: TypeAlias = "Backward | Tensor"
+
+_callbacks: ContextVar[list[Callable[[], None]]] = ContextVar("callbacks")  # See `when_done`.
 
 
 class Arrival(NamedTuple):
@@ -57,12 +60,27 @@ def backward_from(
         owners = {id(edge): tensor for edge, tensor in zip(targets, chosen)}
     with recording(create_graph):
         keep = create_graph if retain_graph is None else retain_graph
-        for key, (edge, grad, private) in propagate(outputs, gradients, targets, keep).items():
+        callbacks: list[Callable[[], None]] = []
+        token = _callbacks.set(callbacks)
+        try:
+            arrivals = propagate(outputs, gradients, targets, keep)
+        finally:
+            _callbacks.reset(token)
+        for key, (edge, grad, private) in arrivals.items():
             if not isinstance(edge, Backward):
                 if edge._requires_grad:  # It may have been frozen since the forward pass.
                     accumulate(edge, grad, private)
             elif owners is not None and not owners[key].retains_grad:
                 accumulate(owners[key], grad)
+    for callback in callbacks:
+        callback()
+
+
+def when_done(callback: Callable[[], None]) -> None:
+    """For a hook: calls back once, after the running `backward` has filled each `.grad`."""
+    callbacks = _callbacks.get(None)
+    if callbacks is not None and callback not in callbacks:
+        callbacks.append(callback)
 
 
 def accumulate(tensor: Tensor, grad: Gradient, private: bool = False) -> None:

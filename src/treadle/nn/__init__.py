@@ -1,6 +1,6 @@
 """Neural networks: `Module`, and the layers and losses built on it."""
 
-from treadle.nn import functional, init, utils
+from treadle.nn import functional, init, parallel, utils
 from treadle.nn.modules.activation import (
     CELU,
     ELU,
@@ -234,5 +234,6 @@ __all__ = [
     "ZeroPad3d",
     "functional",
     "init",
+    "parallel",
     "utils",
 ]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from treadle import Tensor
-from treadle.core import backward
+from treadle.core.backward import when_done
 from treadle.core.devices import DeviceLike, check_device
 from treadle.distributed.collectives import broadcast_all, start_alike
 from treadle.distributed.gradients import average_gradients
@@ -71,4 +71,4 @@ class _Hook:
 
     def __call__(self, grad: Tensor) -> None:
         if (wrapper := self._wrapper()) is not None and wrapper.require_backward_grad_sync:
-            backward.when_done(wrapper._synchronize)
+            when_done(wrapper._synchronize)
