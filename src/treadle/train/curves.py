@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from treadle.train.history import History
 
 BLUE, ORANGE, GREEN = "#0072B2", "#D55E00", "#009E73"  # Apart for colour-blind readers too.
-MOST_POINTS = 150
+MOST_POINTS = 80
 MOST_MARKERS = 40
 
 

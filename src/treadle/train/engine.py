@@ -16,16 +16,18 @@ from treadle.train.feed import Feed
 from treadle.train.step import Step, Turn
 from treadle.train.team import Team
 from treadle.utils.data.recipe import Loaded
+from treadle.utils.data.table import Rows
 
 
 class Engine:
     def __init__(self, step: Step, team: Team, is_compiled: bool) -> None:
-        self._step, self._team, self._is_compiled = step, team, is_compiled
+        self._step, self._team = step, team
+        self._gather = treadle.compile(Rows.gather) if is_compiled else None
         self._train = treadle.compile(step.train) if is_compiled else step.train
         self._validate = treadle.compile(step.validate) if is_compiled else step.validate
 
     def feed(self, name: str, source: Iterable[Any]) -> Feed:
-        return Feed(name, source, self._team, self._is_compiled)
+        return Feed(name, source, self._team, self._gather)
 
     def parameters(self) -> list[Tensor]:
         """The model's, and then any others of the optimizer."""
@@ -35,7 +37,7 @@ class Engine:
 
     def count_non_finite(self) -> int:
         arrays = (parameter.numpy(force=True) for parameter in self.parameters())
-        return sum(array.size - np.count_nonzero(np.isfinite(array)) for array in arrays)
+        return sum(int(np.count_nonzero(~np.isfinite(array))) for array in arrays)
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
@@ -48,21 +50,21 @@ class Engine:
             yield
 
     def run(self, batches: list[Loaded], number: int, signal: int) -> tuple[float, int, bool]:
-        """Takes step `number`. Returns its loss, its rows, and whether any rank has a `signal`."""
+        """Takes step `number`. Returns its loss, its rows, and if a team's rank has a `signal`."""
         team, count = self._team, len(batches)
         if count == team.size == 1:
             ((batch, rows),) = batches
-            return self._train(batch, 1.0, None, True, None).item(), rows, signal != 0
-        total, result, turn = sum(rows for _, rows in batches), None, None
+            return self._train(batch, 1.0, None, True, None).item(), rows, False
+        total, turn = sum(rows for _, rows in batches), None
+        result: Any = None
         for i, (batch, rows) in enumerate(batches):
             if team.size > 1:
                 serial = (number * count + i) * team.size + team.rank + 1
                 turn = Turn(float(total), float(signal), float(serial))
-            earlier = None if result is None else result.item()
-            result = self._train(batch, rows / max(total, 1), earlier, i == count - 1, turn)
+            result = self._train(batch, rows / max(total, 1), result, i == count - 1, turn).tolist()
         if team.size == 1:
-            return result.item(), total, signal != 0
-        loss, all_rows, signals = result.tolist()
+            return result, total, False
+        loss, all_rows, signals = result
         return loss, round(all_rows), signals != 0
 
     def evaluate(self, feed: Feed) -> dict[str, float]:

@@ -25,7 +25,7 @@ class Progress:
         self._due = 0.0 if is_shown else math.inf
         self._shown_steps = len(history.losses)
         self._rows = 0.0
-        # Rates are measured from the end of the first step, which compiles.
+        # Rates are measured from the end of the first step, which compiles, or of the last epoch.
         self._origin: tuple[float, int, float] | None = None
 
     def __enter__(self) -> Self:
@@ -66,6 +66,7 @@ class Progress:
             if name not in ("step", "lr", "seconds") and isinstance(value, int | float)
         ]
         self.say("  ".join([epoch, *values, *self._rates()]))
+        self._origin = time.perf_counter(), len(self._history.losses), self._rows
         if self._is_shown and self._bar is None:
             self._due = time.perf_counter() + self._interval
 

@@ -6,7 +6,10 @@ import signal
 import threading
 from typing import Any, NoReturn, Self
 
-_DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+_DEFAULTS: dict[int, Any] = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+}
 
 
 class Signals:
@@ -14,7 +17,7 @@ class Signals:
 
     def __init__(self) -> None:
         self.received = 0
-        self._held: list[signal.Signals] = []
+        self._held: list[int] = []
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():

@@ -9,15 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import treadle
 from treadle import Tensor, nn
-from treadle.core.functions.checks import require
 from treadle.distributed.gradients import average_gradients
 from treadle.optim import Optimizer
+from treadle.utils.data.table import Rows
 
 Measure: TypeAlias = Callable[[Any, Any], Tensor]  # From the model and a batch to one number.
-
-
-class NonFiniteLoss(FloatingPointError):
-    pass
 
 
 class Turn(NamedTuple):
@@ -61,7 +57,6 @@ class Step:
             extras = [loss * turn.rows, treadle.tensor(turn.rows), treadle.tensor(turn.signal)]
             total, rows, signals = average_gradients(trained, turn.rows, extras)
             loss = total / rows
-        require(loss.isfinite(), NonFiniteLoss, "the loss is not finite")
         if self.max_grad_norm is not None:
             nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
         self.optimizer.step()
@@ -73,7 +68,7 @@ class Step:
         return treadle.stack([self._measure(*named, batch).detach().double() for named in measures])
 
     def _measure(self, name: str, measure: Measure, batch: Any) -> Tensor:
-        value = measure(self.model, batch)
+        value = measure(self.model, batch.gather() if isinstance(batch, Rows) else batch)
         if not isinstance(value, Tensor) or value.numel() != 1:
             got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
             raise TypeError(f"Trainer: {name} must return a tensor of one element, got {got}")

@@ -24,7 +24,7 @@ from treadle.train.history import RECORDED, History
 from treadle.train.progress import Progress
 from treadle.train.schedule import Schedule
 from treadle.train.signals import Signals, end_by
-from treadle.train.step import Measure, NonFiniteLoss, Step
+from treadle.train.step import Measure, Step
 from treadle.train.team import Team
 from treadle.utils.data.samplers import check_count
 
@@ -129,7 +129,6 @@ class Trainer:
 
     def _run_epoch(self, steps: int | None) -> None:
         history, started = self.history, time.perf_counter()
-        rate = float(self.optimizer.param_groups[0]["lr"])
         self._run_steps(steps)
         self._team.follow_leader(list(self.model.buffers()))
         record = {
@@ -141,6 +140,7 @@ class Trainer:
             measured = self._engine.evaluate(self._feeds["validation"])
             record |= {"validation_loss": measured.pop("loss"), **measured}
         self._check_weights()
+        rate = float(self.optimizer.param_groups[0]["lr"])
         history.epochs.append(record | {"lr": rate, "seconds": time.perf_counter() - started})
         self._schedule.end_epoch(record)
         self._tell("on_epoch_end")
@@ -160,17 +160,17 @@ class Trainer:
         for _ in itertools.count() if steps is None else range(done, steps):
             if not (batches := feed.take(self._accumulate, steps is not None)):
                 return
-            try:
-                loss, rows, is_signalled = run(batches, len(losses), signals.received)
-            except NonFiniteLoss:
-                raise self._diverged("the loss is not finite at", len(losses) + 1) from None
+            loss, rows, is_signalled = run(batches, len(losses), signals.received)
+            if not math.isfinite(loss):
+                raise self._diverged(f"the loss is {loss} at", len(losses) + 1)
             losses.append(loss)
             if each_step is not None:
                 each_step()
             for listener in listeners:
                 listener.on_step_end(self)
             update(rows)
-            if is_signalled:
+            # Ranks must stop after the same step, so they go by what its all-reduce told them.
+            if is_signalled or (signals.received and self.world_size == 1):
                 self._check_weights()
                 self._save()
                 self._interrupt()
@@ -224,15 +224,15 @@ class Trainer:
 
     def _restore(self, state: dict[str, Any]) -> None:
         assert self._folder is not None
-        self.history = History(state["losses"].tolist(), state["epochs"])
         try:
+            self.history = History(state["losses"].tolist(), state["epochs"])
             self.model.load_state_dict(state["model"])
             self._schedule.load_state_dict(state, self.history)
             for parameter, saved in zip(
                 self._other_parameters(), state["other_parameters"], strict=True
             ):
                 parameter.detach().copy_(saved)
-        except (RuntimeError, ValueError) as error:
+        except (KeyError, RuntimeError, ValueError) as error:
             raise RuntimeError(f"fit: {self._folder.checkpoint} does not fit: {error}") from error
         for name, callback in self._named_callbacks():
             if name in state["callbacks"]:

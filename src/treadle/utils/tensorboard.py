@@ -1,9 +1,40 @@
-"""tensorboardX's writer, under the name that PyTorch gives its own."""
+"""tensorboardX's writer, under the name that PyTorch gives its own, and taking our tensors."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from treadle import Tensor
 
 try:
-    from tensorboardX import SummaryWriter
+    import tensorboardX
 except ModuleNotFoundError as error:
     message = "treadle.utils.tensorboard needs an extra: pip install 'treadle[tensorboard]'"
     raise ModuleNotFoundError(message, name=error.name) from error
 
-__all__ = ["SummaryWriter"]
+
+def _as_arrays(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_arrays(entry) for key, entry in value.items()}
+    return value.numpy(force=True) if isinstance(value, Tensor) else value
+
+
+def _taking_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def add(*args: Any, **kwargs: Any) -> Any:
+        return method(*map(_as_arrays, args), **_as_arrays(kwargs))
+
+    return add
+
+
+class SummaryWriter(tensorboardX.SummaryWriter):  # type: ignore[misc]
+    def __init__(self, log_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(log_dir and str(log_dir), *args, **kwargs)
+
+    def add_graph(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("add_graph: draw treadle.compile(model).explain(x).dot() instead")
+
+
+for _name, _method in vars(tensorboardX.SummaryWriter).items():
+    if _name.startswith("add_") and _name != "add_graph":
+        setattr(SummaryWriter, _name, _taking_tensors(_method))

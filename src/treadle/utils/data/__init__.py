@@ -1,5 +1,6 @@
 """Datasets, the order in which their rows are visited, and the loader that makes batches."""
 
+from treadle.utils.data import distributed
 from treadle.utils.data.collate import Shared, default_collate, default_convert
 from treadle.utils.data.datasets import (
     ChainDataset,
@@ -41,6 +42,7 @@ __all__ = [
     "WeightedRandomSampler",
     "default_collate",
     "default_convert",
+    "distributed",
     "get_worker_info",
     "pad_csr",
     "pad_ragged",

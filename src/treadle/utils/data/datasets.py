@@ -52,7 +52,7 @@ class TensorDataset(Dataset[Any]):
     def __init__(self, /, *tensors: Any, **named: Any) -> None:
         if tensors and named:
             raise TypeError("TensorDataset: give the entries either all by position or all by name")
-        entries: dict[Any, Any] = named or dict(enumerate(tensors))
+        entries: dict[Any, Any] = dict(named.items() or enumerate(tensors))
         self.names = tuple(named)
         self.tensors = tuple(_column(name, entry) for name, entry in entries.items())
         columns = zip(entries, self.tensors)
@@ -78,7 +78,9 @@ def _column(name: object, entry: Any) -> Any:
         if array.ndim:
             dtype_of(array.dtype)
             # A field of packed records may be misaligned, as no tensor can be. Its batches are not.
-            return array if not array.flags.aligned else treadle.as_tensor(entry)
+            if not array.flags.aligned:
+                return array
+            return treadle.tensor(entry) if isinstance(entry, list) else treadle.from_numpy(array)
     elif entry.ndim:
         return entry
     raise TypeError(

@@ -40,7 +40,8 @@ GROUP_BYTES = 4 << 20
 MOST_IN_GROUP = 256
 
 # Some batches, and the dataset's state after them if it has one.
-Group = tuple[list[Loaded], Any]
+Group = tuple[Iterable[Loaded], Any]
+Groups = Generator[Group, None, None]
 
 
 @dataclass
@@ -133,11 +134,15 @@ class DataLoader(Generic[Sample]):
     def __iter__(self) -> Iterator[Any]:
         return (batch for batch, _ in self.counted())
 
-    def counted(self) -> Generator[Loaded, None, None]:
-        """One pass, as pairs of a batch and the number of rows that it counts for."""
+    def counted(self, defers: bool = False) -> Generator[Loaded, None, None]:
+        """One pass, as pairs of a batch and the number of rows that it counts for.
+
+        If it `defers`, batches of arrays in memory come as `Rows`, for the caller to gather.
+        """
         resumed, self._resumes = self._position if self._resumes else None, False
         position = self._position = resumed or _Position(self._states())
-        with closing(self._resumed(resumed) if resumed else self._groups(0)) as groups:
+        groups = self._resumed(resumed, defers) if resumed else self._groups(0, defers)
+        with closing(groups):
             for batches, state in groups:
                 position.dataset = state
                 for loaded in batches:
@@ -224,19 +229,19 @@ class DataLoader(Generic[Sample]):
         has_state = hasattr(self.dataset, "state_dict") and not self.num_workers
         return copy.deepcopy(self.dataset.state_dict()) if has_state else None
 
-    def _resumed(self, position: _Position) -> Generator[Group, None, None]:
+    def _resumed(self, position: _Position, defers: bool) -> Groups:
         if self._is_stream and position.dataset is not None:
-            return self._groups(0)  # It has found its own place.
+            return self._groups(0, defers)  # It has found its own place.
         now = self._states()
         self._set_states(position.start)
         try:
-            return self._groups(position.batches)
+            return self._groups(position.batches, defers)
         finally:
-            set_global_states(now["global"])
+            self._set_states({name: now[name] for name in now if not name.endswith("sampler")})
 
     # Making batches. These methods do their skipping before they return.
 
-    def _groups(self, skipped: int) -> Generator[Group, None, None]:
+    def _groups(self, skipped: int, defers: bool) -> Groups:
         is_plain = self.collate_fn is default_collate and self._is_batching
         recipe = Recipe(
             self.dataset,
@@ -248,7 +253,7 @@ class DataLoader(Generic[Sample]):
             Table.of(self.dataset) if is_plain else None,
         )
         if recipe.table is not None and self._has_whole_order():
-            return self._ahead(self._gathered(recipe, skipped), is_safe=True)
+            return self._gathered(recipe, skipped, defers)
         if self.num_workers:
             return self._singly(_after(skipped, self._from_workers(recipe)))
         if self._is_stream:
@@ -263,12 +268,15 @@ class DataLoader(Generic[Sample]):
             and type(self.batch_sampler.sampler).__iter__ is ArraySampler.__iter__
         )
 
-    def _gathered(self, recipe: Recipe, skipped: int) -> Iterator[Group]:
+    def _gathered(self, recipe: Recipe, skipped: int, defers: bool) -> Groups:
         assert recipe.table is not None
         order, size = self._row_sampler.order(), self.batch_sampler.batch_size
-        tasks = (order[i * size : (i + 1) * size] for i in range(skipped, len(self)))
+        starts = range(skipped * size, len(self) * size, size)
+        if defers and recipe.table.is_in_memory and not self.background:
+            return ((batches, None) for batches in [recipe.defer(order, starts)])
         at_once = min(GROUP_BYTES // (recipe.table.row_bytes * size + 1) + 1, MOST_IN_GROUP)
-        return ((recipe.gather(group), None) for group in chunks(tasks, at_once, False))
+        groups = chunks((order[start : start + size] for start in starts), at_once, False)
+        return self._ahead(((recipe.gather(tasks), None) for tasks in groups), is_safe=True)
 
     def _tasks(self, recipe: Recipe) -> Iterator[Any]:
         return iter(self.batch_sampler) if self._is_batching else recipe.tasks(iter(self.sampler))
@@ -287,10 +295,10 @@ class DataLoader(Generic[Sample]):
             if not self.persistent_workers:
                 workers.close()
 
-    def _singly(self, batches: Iterable[Loaded]) -> Generator[Group, None, None]:
+    def _singly(self, batches: Iterable[Loaded]) -> Groups:
         return (([loaded], self._dataset_state()) for loaded in batches)
 
-    def _ahead(self, groups: Iterator[Group], is_safe: bool) -> Generator[Group, None, None]:
+    def _ahead(self, groups: Iterator[Group], is_safe: bool) -> Groups:
         """Moves to the background, unless the first two batches show that this would be noticed."""
         first: Group | None = None
         is_checked = self.background is None and not is_safe

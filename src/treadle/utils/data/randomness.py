@@ -12,7 +12,7 @@ from treadle import Generator
 
 
 def draw_seed(generator: Generator | None) -> int:
-    return int((generator or treadle.default_generator).words(())) % 2**63
+    return int(treadle.randint(2**62, (), generator=generator, device="cpu"))
 
 
 def numpy_generator(generator: Generator | None) -> np.random.Generator:

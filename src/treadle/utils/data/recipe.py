@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from treadle.utils.data.collate import arrays_in
 from treadle.utils.data.datasets import samples_at
 from treadle.utils.data.samplers import chunks
-from treadle.utils.data.table import Table
+from treadle.utils.data.table import Rows, Table
 
 # A batch, and the number of rows that it counts for: 0 if it only keeps an idle rank in step.
 Loaded: TypeAlias = tuple[Any, int]
@@ -19,7 +21,7 @@ class Shard(NamedTuple):
     rank: int = 0
     world_size: int = 1
 
-    def part(self, items: Sequence[Any]) -> tuple[Any, bool]:
+    def part(self, items: Any) -> tuple[Any, bool]:
         """This rank's run of the items, and whether it has one. If not, it gets them all."""
         if self.world_size == 1:
             return items, True
@@ -62,6 +64,14 @@ class Recipe:
         parts = list(map(self.shard.part, tasks))
         batches = self.table.batches([indices for indices, _ in parts])
         return [(batch, len(indices) * counts) for batch, (indices, counts) in zip(batches, parts)]
+
+    def defer(self, order: np.ndarray, starts: range) -> Iterator[Loaded]:
+        """The batches that begin at `starts`, as the `Rows` that they will be made of."""
+        assert self.table is not None
+        dataset, positions, size = self.table.dataset, self.table.positions(order), starts.step
+        for start in starts:
+            rows, counts = self.shard.part(positions[start : start + size])
+            yield Rows(dataset, rows), len(rows) * counts
 
     def _collated(self, samples: list[Any], counts: bool) -> Loaded:
         if self.is_batching:

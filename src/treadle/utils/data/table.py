@@ -4,26 +4,45 @@ from __future__ import annotations
 
 import itertools
 import math
+import mmap
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import treadle
 from treadle import Tensor
+from treadle.core.dispatch import apply
+from treadle.core.primitives import Gather
 from treadle.core.state import wrap
 from treadle.utils.data.collate import Shared, default_convert, is_numeric
 from treadle.utils.data.datasets import Subset, TensorDataset
+
+
+class Rows(NamedTuple):
+    """A batch that is yet to be gathered. Compiled code does that on all its threads."""
+
+    dataset: TensorDataset
+    positions: Any
+
+    def gather(self) -> Any:
+        positions = treadle.as_tensor(self.positions)
+        entries = [
+            default_convert(x) if isinstance(x, Shared) else apply(Gather(), x, positions)
+            for x in self.dataset.tensors
+        ]
+        return dict(zip(self.dataset.names, entries)) if self.dataset.names else entries
 
 
 class Table:
     """A `TensorDataset`, or the `rows` of it that subsets have picked."""
 
     def __init__(self, dataset: TensorDataset, rows: np.ndarray | None = None) -> None:
-        self._dataset = dataset
+        self.dataset = dataset
         self._rows = rows
         columns = [column for column in dataset.tensors if not isinstance(column, Shared)]
         self.row_bytes = sum(x.dtype.itemsize * math.prod(x.shape[1:]) for x in columns)
+        self.is_in_memory = all(map(_is_in_memory, columns))
 
     @staticmethod
     def of(dataset: Any) -> Table | None:
@@ -32,21 +51,42 @@ class Table:
         if getter is TensorDataset.__getitem__:
             return Table(dataset)
         if getter is Subset.__getitem__ and (whole := Table.of(dataset.dataset)):
-            return Table(whole._dataset, whole._positions(np.asarray(dataset.indices, np.int64)))
+            return Table(whole.dataset, whole.positions(np.asarray(dataset.indices)))
         return None
 
     def batches(self, indices: Sequence[Any]) -> list[Any]:
         """A batch for each list of indices, in new memory."""
-        rows = self._positions(np.concatenate(indices))
+        rows = self.positions(np.concatenate(indices))
         edges = itertools.accumulate(map(len, indices), initial=0)
         spans = list(itertools.starmap(slice, itertools.pairwise(edges)))
-        batches = zip(*(_gather(column, rows, spans) for column in self._dataset.tensors))
-        if names := self._dataset.names:
+        batches = zip(*(_gather(column, rows, spans) for column in self.dataset.tensors))
+        if names := self.dataset.names:
             return [dict(zip(names, entries)) for entries in batches]
         return list(map(list, batches))
 
-    def _positions(self, indices: np.ndarray) -> np.ndarray:
-        return indices if self._rows is None else self._rows[indices]
+    def positions(self, indices: np.ndarray) -> np.ndarray:
+        """The rows of the dataset that these indices name, which may count from the end."""
+        if indices.size and indices.dtype.kind not in "iu":
+            raise IndexError(f"DataLoader: indices must be integers, not {indices.dtype}")
+        size = len(self.dataset if self._rows is None else self._rows)
+        lowest, highest = indices.min(initial=0), indices.max(initial=0)
+        if indices.size and (lowest < -size or highest >= size):
+            index = highest if highest >= size else lowest
+            raise IndexError(f"DataLoader: index {index} is out of bounds for {size} rows")
+        indices = np.ascontiguousarray(indices, np.int64)
+        if self._rows is not None:
+            return self._rows[indices]
+        return indices % size if lowest < 0 else indices
+
+
+def _is_in_memory(column: Any) -> bool:
+    """Whether a step can read it as it is, and never wait for a disk."""
+    if not isinstance(column, Tensor) or column.requires_grad or not column.is_contiguous():
+        return False
+    owner: Any = column.numpy()
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return not isinstance(owner, mmap.mmap)
 
 
 def _gather(column: Any, rows: np.ndarray, spans: list[slice]) -> list[Any]:
@@ -59,5 +99,5 @@ def _gather(column: Any, rows: np.ndarray, spans: list[slice]) -> list[Any]:
     # `take` is the faster, but it would first copy the whole of a strided array.
     is_packed = array.flags.c_contiguous and array.flags.aligned
     gathered = array.take(rows, axis=0) if is_packed else np.ascontiguousarray(array[rows])
-    finish = wrap if is_numeric(array) else np.ndarray.tolist
+    finish: Any = wrap if is_numeric(array) else np.ndarray.tolist
     return [finish(gathered[span]) for span in spans]

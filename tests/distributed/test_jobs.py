@@ -1,0 +1,91 @@
+"""Real jobs, which mpiexec starts on this machine."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import treadle
+from benchmarks.measure import find_mpiexec
+from tests.train import job
+
+MPIEXEC = find_mpiexec()
+RANKS = ["-m", "tests.distributed.ranks"]
+# The last batch has two rows, so one of three ranks has none; and validation's last has one.
+UNEVEN = {"noisy": False, "rows": (66, 17)}
+
+pytestmark = pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")
+
+
+def launch(size, *arguments):
+    command = [MPIEXEC, "-n", str(size), sys.executable, *map(str, arguments)]
+    environment = {key: x for key, x in os.environ.items() if key != "OMP_NUM_THREADS"}
+    environment["MPIEXEC_TIMEOUT"] = "240"
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, **options)
+    assert "TIMED OUT" not in result.stdout
+    return result
+
+
+def train(size, directory, **options):
+    words = [f"{name}={value}" for name, value in options.items()]
+    result = launch(size, job.__file__, directory, "epochs=3", *words)
+    assert result.returncode == 0, result.stdout
+    outcomes = [treadle.load(directory / f"outcome{rank}") for rank in range(size)]
+    assert outcomes == outcomes[:1] * size
+    return outcomes[0], result.stdout
+
+
+def assert_like_one_process(found, **options):
+    trainer, loader, validation = job.build(**options)
+    trainer.fit(loader, 3, validation=validation)
+    expected = job.outcome(trainer)
+    assert found["losses"] == pytest.approx(expected["losses"], rel=1e-5)
+    assert found["epochs"] == [pytest.approx(record, rel=1e-5) for record in expected["epochs"]]
+    for name, weights in expected["weights"].items():
+        np.testing.assert_allclose(found["weights"][name], weights, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_collectives_and_data_parallel(size):
+    result = launch(size, *RANKS, "checks")
+    assert result.returncode == 0 and result.stdout.count("passed") == size, result.stdout
+
+
+@pytest.mark.parametrize(("size", "accumulate"), [(2, 2), (3, 1)])
+def test_an_unchanged_script_trains_like_one_process(size, accumulate, tmp_path):
+    found, output = train(size, tmp_path, accumulate=accumulate, **UNEVEN)
+    assert output.count("epoch 3/3") == 1
+    assert_like_one_process(found, accumulate=accumulate, **UNEVEN)
+
+
+@pytest.mark.parametrize(
+    ("how", "causes", "resumers"),
+    [
+        ("raise", ["KeyError: 'the cause'", "rank 1 raised KeyError"], 3),
+        ("exit", ["the cause", "rank 1 has exited"], 0),
+        ("kill", ["signal 9"], 1),
+    ],
+)
+def test_a_failing_rank_ends_the_job(how, causes, resumers, tmp_path):
+    result = launch(2, *RANKS, "fail", how, tmp_path)
+    assert result.returncode and all(cause in result.stdout for cause in causes), result.stdout
+    if resumers:
+        found, output = train(resumers, tmp_path, **UNEVEN)
+        assert "epoch 1/3" not in output
+        assert_like_one_process(found, **UNEVEN)
+
+
+def test_an_interrupted_job_resumes_bit_for_bit(tmp_path):
+    result = launch(2, *RANKS, "fail", "interrupt", tmp_path / "broken", "noisy")
+    assert result.stdout.count("interrupted after step 8; saved") == 1, result.stdout
+    assert train(2, tmp_path / "broken")[0] == train(2, tmp_path / "whole")[0]
+
+
+def test_asking_before_joining_explains():
+    assert not treadle.distributed.is_initialized()
+    with pytest.raises(ValueError, match="init_process_group"):
+        treadle.distributed.get_rank()

@@ -1,0 +1,214 @@
+"""The trainer against the loop that it stands for."""
+
+import csv
+import io
+import math
+import re
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import treadle
+from tests.train import job
+from treadle import nn, optim
+from treadle.nn import functional as F
+from treadle.train import EarlyStopping, Trainer, feed
+from treadle.utils.data import DataLoader, Shared, TensorDataset
+
+rng = np.random.default_rng(0)
+X, Y = rng.normal(size=(22, 3)).astype("f4"), rng.normal(size=(22, 1)).astype("f4")
+
+
+def line(library=treadle, lr=0.1):
+    model = library.nn.Linear(3, 1)
+    model.load_state_dict({"weight": library.ones(1, 3), "bias": library.zeros(1)})
+    return model, library.optim.SGD(model.parameters(), lr, momentum=0.5)
+
+
+def error(model, batch):
+    return F.mse_loss(model(batch[0]), batch[1])
+
+
+@pytest.mark.parametrize(
+    ("accumulate", "interval", "compiled", "large"),
+    [(1, "epoch", True, 0), (1, "step", True, 1e9), (2, "step", True, 0), (3, "epoch", False, 0)],
+)
+def test_like_a_pytorch_loop(accumulate, interval, compiled, large, monkeypatch):
+    monkeypatch.setattr(feed, "LARGE_BATCH_BYTES", large)
+    model, optimizer = line(torch)
+    scheduler, losses = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8), []
+    for _ in range(3):
+        for x, y in zip(*(torch.from_numpy(x).split(6 * accumulate) for x in (X, Y))):
+            optimizer.zero_grad()
+            (loss := torch.nn.functional.mse_loss(model(x), y)).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.5)
+            optimizer.step()
+            losses.append(loss.item())
+            if interval == "step":
+                scheduler.step()
+        if interval == "epoch":
+            scheduler.step()
+    absolute = abs(model(torch.from_numpy(X)).detach().numpy() - Y)
+
+    model, optimizer = line()
+    trainer = Trainer(
+        model,
+        optimizer,
+        error,
+        scheduler=optim.lr_scheduler.ExponentialLR(optimizer, 0.8),
+        scheduler_interval=interval,
+        metrics={"absolute": lambda model, batch: F.l1_loss(model(batch[0]), batch[1])},
+        accumulate=accumulate,
+        max_grad_norm=1.5,
+        compile=compiled,
+    )
+    loader = DataLoader(TensorDataset(X, Y), 6)
+    history = trainer.fit(loader, 3, validation=loader)
+    assert history.losses == pytest.approx(losses, rel=1e-5)
+    expected = {"loss": (absolute**2).mean(), "absolute": absolute.mean()}
+    assert trainer.evaluate(loader) == pytest.approx(expected, rel=1e-5)
+    assert history.epochs[-1]["validation_loss"] == pytest.approx(expected["loss"], rel=1e-5)
+
+
+def test_fixed_epochs_go_on_through_a_stream():
+    def echo(model, batch):
+        return model.weight.sum() * 0 + batch["number"]
+
+    batches = [{"number": float(number)} for number in range(5)]
+    history = Trainer(*line(), echo).fit(batches, 3, steps_per_epoch=4)
+    assert history.losses == [number % 5 for number in range(12)]
+    assert [record["step"] for record in history.epochs] == [4, 8, 12]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("ignored", [{}, {"name": [f"row {i}" for i in range(22)]}])
+def test_dicts_with_shared_and_ignored_entries_do_not_keep_retracing(ignored):
+    def loss(model, batch):
+        return F.mse_loss(model(batch["x"] * batch["scale"]), batch["y"])
+
+    dataset = TensorDataset(scale=Shared(np.full(3, 2, "f4")), x=X, y=Y, spare=X, **ignored)
+    found = Trainer(*line(lr=0.01), loss).fit(DataLoader(dataset, 2), 2)
+    expected = Trainer(*line(lr=0.01), error).fit(DataLoader(TensorDataset(2 * X, Y), 2), 2)
+    assert found.losses == pytest.approx(expected.losses, rel=1e-5)
+
+
+def test_a_loss_that_reads_text_is_refused_unless_eager():
+    def loss(model, batch):
+        return error(model, batch) * len(batch[2][0])
+
+    loader = DataLoader(TensorDataset(X, Y, ["a"] * 22), 11)
+    with pytest.raises(TypeError, match="compile=False"):
+        Trainer(*line(), loss).fit(loader)
+    assert len(Trainer(*line(), loss, compile=False).fit(loader).losses) == 2
+
+
+def test_validation_is_in_evaluation_mode_and_keeps_frozen_layers():
+    trainer, loader, validation = job.build()
+    trainer.model[1].eval()
+    record = trainer.fit(loader, 2, validation=validation).epochs[-1]
+    assert trainer.model[2].training and not trainer.model[1].running_mean.any()
+    expected = job.loss(trainer.model.eval(), next(iter(validation))).item()
+    assert record["validation_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_early_stopping_and_plateaus_survive_a_resume(tmp_path):
+    def fit(epochs):
+        model, optimizer = line(lr=0.05)
+        plateau = optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        options = {"scheduler": plateau, "callbacks": [EarlyStopping(3)], "directory": tmp_path}
+        trainer = Trainer(model, optimizer, error, **options)
+        # The weights pass through what suits the validation data, on their way from 1 to 0.
+        halfway = [(X, X.sum(1, keepdims=True) * 0.6)]
+        history = trainer.fit([(X, 0 * Y)], epochs, validation=halfway, resume=True)
+        return history.epochs, trainer.evaluate(halfway)["loss"]
+
+    fit(4)
+    epochs, final = fit(50)
+    losses = [record["validation_loss"] for record in epochs]
+    assert final == min(losses) == losses[-4]
+    assert [record["lr"] for record in epochs[-3:]] == [0.05, 0.025, 0.0125]
+    assert fit(50) == (epochs, final)
+
+
+@pytest.mark.parametrize(
+    ("poison", "message"),
+    [
+        (lambda x: x * math.nan, "the loss is nan at step 6, in epoch 2"),
+        (lambda x: (x - x.detach()).sqrt(), "the weights are not finite after step 6, in epoch 2"),
+    ],
+)
+def test_a_run_that_diverges_keeps_its_checkpoint(poison, message, tmp_path):
+    def loss(model, is_bad):
+        return poison(model.bias) if is_bad else model.bias**2
+
+    trainer = Trainer(*line(), loss, directory=tmp_path, compile=False)
+    with pytest.raises(FloatingPointError, match=f"{message}; .*checkpoint.safetensors holds"):
+        trainer.fit([False] * 5 + [True], 3, steps_per_epoch=3)
+    saved = treadle.load(tmp_path / "checkpoint.safetensors")
+    assert len(saved["losses"]) == 3 and saved["model"]["bias"].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("source", "kind", "message"),
+    [
+        ([], ValueError, "no batches in pass 1"),
+        (DataLoader(TensorDataset(X, Y), 99, drop_last=True), ValueError, "no batches"),
+        (iter([(X, Y)]), ValueError, "no batches in pass 2"),
+        (TensorDataset(X, Y), TypeError, "use a DataLoader"),
+    ],
+)
+def test_a_source_without_batches_never_hangs(source, kind, message):
+    with pytest.raises(kind, match=message):
+        Trainer(*line(), error).fit(source, 1, steps_per_epoch=5)
+
+
+def test_mistakes_are_named():
+    with pytest.raises(TypeError, match=r"loss_fn must return .* shape \[22, 1\]"):
+        Trainer(*line(), lambda model, batch: model(batch[0])).fit([(X, Y)])
+    with pytest.raises(ValueError, match="needs a trainer with a directory"):
+        Trainer(*line(), error).fit([(X, Y)], resume=True)
+    with pytest.raises(ValueError, match="'validation_loss' is not among"):
+        Trainer(*line(), error, callbacks=[EarlyStopping()]).fit([(X, Y)])
+    for options in {"accumulate": 0}, {"scheduler_interval": "batch"}, {"metrics": {"lr": error}}:
+        with pytest.raises(ValueError, match="Trainer: "):
+            Trainer(*line(), error, **options)
+
+
+def test_reports(tmp_path, capsys):
+    def note(trainer):
+        trainer.history.epochs[-1]["cost, $_$"] = 7
+
+    trainer, loader, validation = job.build(tmp_path, callbacks=[note])
+    history = trainer.fit(loader, 3, validation=validation)
+    number = r"[\d.,]+"
+    pattern = rf"epoch 2/3  loss {number}  validation loss {number}  accuracy {number} .*"
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 3 and re.fullmatch(rf"{pattern} samples/s  \d:\d\d:\d\d left", lines[1])
+    rows = csv.DictReader((tmp_path / "log.csv").read_text().splitlines())
+    assert [{key: float(x) for key, x in row.items()} for row in rows] == history.epochs
+    history.plot(tmp_path / "curves.svg")
+    assert "validation" in (tmp_path / "curves.svg").read_text()
+
+
+def test_a_terminal_gets_a_bar(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(treadle.train.progress, "BAR_SECONDS", 0)
+    monkeypatch.setattr(sys, "stdout", terminal := Terminal())
+    Trainer(*line(), error).fit([(X, Y)] * 4, 2)
+    assert re.search(r"epoch 1/2 .*━.* loss .* samples/s .* left", terminal.getvalue())
+
+
+def test_parameters_outside_the_model_are_resumed(tmp_path):
+    def fit(epochs):
+        outside = nn.Parameter(treadle.ones(()))
+        trainer = Trainer(nn.ReLU(), optim.SGD([outside], 0.25), lambda *_: outside * 1, **where)
+        return trainer.fit([0], epochs, resume=True).losses
+
+    where = {"directory": tmp_path}
+    assert fit(1) == [1] and fit(3) == [1, 0.75, 0.5]
