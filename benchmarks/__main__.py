@@ -11,15 +11,16 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import chess, machine, neighbors, tables
+from benchmarks import chess, epochs, machine, neighbors, ranks, tables, whole_run
 from benchmarks.catalogue import GROUPS, describe_sizes, parse
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.measure import Settings, import_time, measure
+from benchmarks.measure import BenchmarkError, Settings, import_time, measure
 from benchmarks.results import Report
 
 IMPORTS = "imports"
 KNN = "knn"
 CHESS = "chess"
+STUDIES = {"epochs": epochs, "whole-run": whole_run, "ranks": ranks}
 LIBRARIES = ("treadle", "numpy", "torch", "jax")
 
 
@@ -38,10 +39,12 @@ def argument_parser() -> argparse.ArgumentParser:
     add(
         "names",
         nargs="*",
-        default=[*GROUPS, KNN, CHESS, IMPORTS],
+        default=[*GROUPS, KNN, CHESS, *STUDIES, IMPORTS],
         metavar="workload",
         help=f"a name with any sizes to change, such as tabular:batch=1000,hidden=100; a group; "
         f"'{KNN}' for nearest neighbours against scikit-learn; "
+        "'epochs' for the cost of DataLoader and Trainer; 'whole-run' for the time to an accuracy; "
+        "'ranks' for two MPI ranks against one; "
         f"'{CHESS}' for training from chess data files; "
         f"or '{IMPORTS}' for import times (default: everything)",
     )
@@ -60,7 +63,7 @@ def argument_parser() -> argparse.ArgumentParser:
 def check(options: argparse.Namespace) -> None:
     """Finds mistakes before the minutes of timing, not after them."""
     for name in options.names:
-        if name not in (*GROUPS, KNN, CHESS, IMPORTS):
+        if name not in (*GROUPS, KNN, CHESS, *STUDIES, IMPORTS):
             parse(name)
     for engine in options.engines or ():
         if engine not in ENGINES:
@@ -100,6 +103,12 @@ def run(names: list[str], settings: Settings, games: Path) -> Report:
                 "" if report.chess else f"skipped: there is no {games}; see --games",
                 file=sys.stderr,
             )
+        elif name in STUDIES:
+            try:
+                report.studies[STUDIES[name].TITLE] = STUDIES[name].measure(settings)
+                print(file=sys.stderr)
+            except BenchmarkError as error:
+                print(f"skipped: {error}", file=sys.stderr)
         elif name == KNN:
             report.searches = [neighbors.measure(each, settings) for each in neighbors.PROBLEMS]
             print(file=sys.stderr)

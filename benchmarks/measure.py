@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -100,11 +101,18 @@ def _run(job: Job, settings: Settings) -> Timing:
     return Timing(findings["step"], findings["first_call"], findings["memory"])
 
 
-def run_python(arguments: list[str], settings: Settings, **variables: str) -> str:
+def find_mpiexec() -> str | None:
+    """That of the `mpich` wheel, or else the system's."""
+    return shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+
+
+def run_python(
+    arguments: list[str], settings: Settings, launcher: Sequence[str] = (), **variables: str
+) -> str:
     environment = {name: value for name, value in os.environ.items() if name not in UNSET}
     environment |= {"JAX_PLATFORMS": "cpu", **variables, **(ONLY_AVX2 if settings.avx2 else {})}
     process = subprocess.run(
-        [sys.executable, *arguments],
+        [*launcher, sys.executable, *arguments],
         cwd=Path(__file__).parent.parent,
         env=environment,
         capture_output=True,

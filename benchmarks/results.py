@@ -72,6 +72,7 @@ class Report:
     import_times: dict[str, float] = field(default_factory=dict)
     searches: list[Search] = field(default_factory=list)
     chess: list[Throughput] = field(default_factory=list)
+    studies: dict[str, list[dict[str, str]]] = field(default_factory=dict)  # Tables, by title.
 
     def group(self, name: str) -> list[Result]:
         return [result for result in self.results if result.group == name]

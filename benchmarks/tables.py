@@ -42,6 +42,8 @@ def markdown(report: Report) -> str:
         blocks += ["### Nearest neighbours", _table(list(map(_search, report.searches)))]
     if report.chess:
         blocks += ["### Chess, in positions per second", _table(list(map(_chess, report.chess)))]
+    for title, rows in report.studies.items():
+        blocks += [f"### {title}", _table(rows)]
     if report.import_times:
         rows = [{"Module": name, "Time": duration(t)} for name, t in report.import_times.items()]
         blocks += ["### Import", _table(rows)]

@@ -1,0 +1,91 @@
+"""`Trainer` on one single-threaded process, and on several under `mpiexec`.
+
+The batch stays the same, and is divided among the ranks. `python -m benchmarks.ranks WORKLOAD
+SECONDS` prints one job's step time, its number of parameters and the time of an all-reduce of them.
+"""
+
+import json
+import sys
+from time import perf_counter
+
+import numpy as np
+
+from benchmarks.catalogue import parse
+from benchmarks.epochs import trainer_for
+from benchmarks.measure import BenchmarkError, Settings, find_mpiexec, run_python
+from benchmarks.tables import Row, duration, times
+
+TITLE = "Two single-threaded ranks against one"
+WORKLOADS = (
+    "nnue128",
+    "lenet",
+    "lenet:batch=256",
+    "tabular:batch=64",
+    "tabular",
+    "tabular:batch=4096",
+    "mnist",
+    "mnist:batch=1024",
+    "wide:batch=64",
+    "wide",
+)
+EPOCH_ROWS = 60_000
+TURNS = 3
+
+
+def measure(settings: Settings) -> list[Row]:
+    if (mpiexec := find_mpiexec()) is None or settings.threads < 2:
+        raise BenchmarkError("it needs mpiexec and two cores")
+    rows = []
+    for name in WORKLOADS:
+        arguments = ["-m", __name__, name, str(settings.seconds / TURNS)]
+        turns = [
+            [json.loads(run_python(arguments, settings, [mpiexec, "-n", n])) for n in "12"]
+            for _ in range(TURNS)
+        ]
+        (one, parameters, _), (two, _, exchange) = np.median(turns, axis=0)
+        rows.append(
+            {
+                "Workload": name.partition(":")[0],
+                "Parameters": f"{parameters:,.0f}",
+                "Batch": f"{parse(name).batch:,}",
+                "One rank": duration(one),
+                "Two ranks": duration(two),
+                "All-reduce": duration(exchange),
+                "Speed-up": times(one / two),
+            }
+        )
+    return rows
+
+
+def run_rank(name: str, seconds: float) -> None:
+    import treadle
+    from treadle.distributed.collectives import AllReduce
+
+    treadle.set_num_threads(1)
+    treadle.distributed.init_process_group()
+    workload, rng = parse(name), np.random.default_rng(0)
+    count = max(EPOCH_ROWS // workload.batch, 8)
+    fit = trainer_for(workload, [workload.data(rng) for _ in range(count)], progress=False)
+
+    def step_time(steps: int) -> float:
+        started = perf_counter()
+        fit(steps_per_epoch=steps)
+        slowest = treadle.tensor((perf_counter() - started) / steps)
+        treadle.distributed.all_reduce(slowest, treadle.distributed.ReduceOp.MAX)
+        return slowest.item()
+
+    step_time(3)  # This compiles.
+    step = step_time(int(seconds / step_time(10)) + 1)
+    gradients = np.zeros(sum(x.numel() for x in workload.model(treadle).parameters()), np.float32)
+    exchanges = []
+    for _ in range(50):
+        gradients[:] = 1  # As in a step, they are in the cache of the core that made them.
+        started = perf_counter()
+        AllReduce("SUM").evaluate(gradients, gradients)
+        exchanges.append(perf_counter() - started)
+    if treadle.distributed.get_rank() == 0:
+        print(json.dumps([step, len(gradients), np.median(exchanges)]))
+
+
+if __name__ == "__main__":
+    run_rank(sys.argv[1], float(sys.argv[2]))
