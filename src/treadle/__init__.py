@@ -5,6 +5,7 @@ import typing as _typing
 from math import e, inf, nan, pi
 
 from treadle.backends.switches import set_float32_matmul_precision, use_deterministic_algorithms
+from treadle.core import devices as _devices
 from treadle.core import dtypes as _dtypes
 from treadle.core import hot as _hot
 from treadle.core import random as _random
@@ -356,4 +357,13 @@ def __getattr__(name: str) -> _typing.Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+def _start_gpu() -> _devices.Backend:
+    try:
+        from treadle.compiler.cuda.eager import EagerBackend
+    except ModuleNotFoundError as error:
+        raise RuntimeError("install NVIDIA's bindings, with pip install 'treadle[cuda]'") from error
+    return EagerBackend()
+
+
+_devices.start_backend = _start_gpu
 _hot.compiler = lambda composite: __getattr__("compile")(composite)

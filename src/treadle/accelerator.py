@@ -1,4 +1,4 @@
-"""The device-neutral way to ask for a GPU. The answers lead programs to the CPU."""
+"""The device-neutral way to ask for a GPU."""
 
 from treadle.core.devices import Device
 from treadle.cuda import device_count, is_available, synchronize
@@ -7,4 +7,4 @@ __all__ = ["current_accelerator", "device_count", "is_available", "synchronize"]
 
 
 def current_accelerator(check_available: bool = False) -> Device | None:
-    return None
+    return Device("cuda") if is_available() else None

@@ -65,7 +65,7 @@ def gradgradcheck(
     if grad_outputs is None:
         random = np.random.default_rng(0)
         grad_outputs = [
-            treadle.tensor(random.uniform(-1, 1, y.shape), dtype=y.dtype, requires_grad=True)
+            y.new_tensor(random.uniform(-1, 1, y.shape), requires_grad=True)
             for y in _floats(func(*args))
         ]
     seeds = as_tuple(grad_outputs)

@@ -183,7 +183,7 @@ def _zeros_like(output: object) -> Callable[[], Tensor | None]:
     """Makes zeros of the output's type on demand, without keeping the output alive."""
     if not isinstance(output, Tensor):
         return lambda: None
-    return functools.partial(treadle.zeros, output.shape, dtype=output.dtype)
+    return functools.partial(treadle.zeros, output.shape, dtype=output.dtype, device=output.device)
 
 
 def _expands_to(shape: Sequence[int], target: Sequence[int]) -> bool:

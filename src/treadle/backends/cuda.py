@@ -1,9 +1,9 @@
-"""cuBLAS's flags. As in PyTorch, they have no effect on a CPU."""
+"""cuBLAS's flags. They only permit less precision, and products here always keep all of it."""
 
 from types import SimpleNamespace
 
+from treadle.cuda import is_available as is_built
+
+__all__ = ["is_built", "matmul"]
+
 matmul = SimpleNamespace(allow_tf32=False)
-
-
-def is_built() -> bool:
-    return False

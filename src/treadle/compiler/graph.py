@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from treadle.core.primitives import Primitive, Shape, TensorType
+from treadle.core.devices import CPU, CUDA, Device
+from treadle.core.primitives import Constant, Placed, Primitive, Require, Shape, TensorType, View
 
 PASSED = np.iinfo(np.int64).min  # What compiled code reports as the witness of a check that holds.
 
 
 @dataclass(frozen=True)
-class Input(Primitive):
+class Input(Placed):
     """The graph's input number `position`: C-contiguous memory of this type."""
 
     position: int
@@ -26,14 +28,36 @@ class Input(Primitive):
         return self.type
 
     def __repr__(self) -> str:
-        return f"Input({self.position})"
+        return f"Input({self.position}{'' if self.device is CPU else f', {self.device}'})"
+
+
+@dataclass(frozen=True)
+class Strided(View):
+    """An array of any layout, within the flat memory that it spans. Steps count elements."""
+
+    shape: Shape
+    steps: tuple[int, ...]
+
+    @cached_property
+    def first(self) -> int:
+        return sum((size - 1) * -step for size, step in zip(self.shape, self.steps) if step < 0)
+
+    @property
+    def span(self) -> int:
+        return 1 + sum((size - 1) * abs(step) for size, step in zip(self.shape, self.steps))
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(self.shape, x.dtype)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return as_strided(x[self.first :], self.shape, [step * x.itemsize for step in self.steps])
 
 
 class Node:
     """A primitive applied to other nodes. `source` is the user's line, as `file:line`."""
 
     __match_args__ = ("primitive", "operands")
-    __slots__ = ("operands", "primitive", "serial", "source", "type")
+    __slots__ = ("device", "operands", "primitive", "serial", "source", "type")
     _serials = itertools.count()
 
     def __init__(
@@ -44,6 +68,10 @@ class Node:
         self.source = source
         self.serial = next(self._serials)
         self.type = primitive.infer(*(operand.type for operand in operands))
+        self.device: Device = primitive.device if isinstance(primitive, Placed) else CPU
+        for operand in () if isinstance(primitive, Placed) else operands:
+            if operand.device is CUDA:
+                self.device = CUDA
 
     @property
     def shape(self) -> Shape:
@@ -77,6 +105,37 @@ class Graph:
     def nodes_as_written(self) -> list[Node]:
         """The same nodes in the order that they were made, in which values die soonest."""
         return sorted(self.nodes, key=lambda node: node.serial)
+
+    @cached_property
+    def device(self) -> Device:
+        """Where it runs. Nothing on the CPU depends on the GPU, so that can take its own copy."""
+        ends = [*self.checks, *self.outputs, *self.stores.values()]
+        return CUDA if any(node.device is CUDA for node in ends) else CPU
+
+    def ending_on(self, device: Device) -> Graph:
+        """Only the outputs and stores on `device`, with empty outputs in the others' places."""
+        nothing = Node(Constant(np.empty(0)))
+        return Graph(
+            self.inputs,
+            tuple(node if node.device is device else nothing for node in self.outputs),
+            {position: node for position, node in self.stores.items() if node.device is device},
+            self.checks if device is self.device else (),
+        )
+
+    def fingerprint(self) -> bytes:
+        """All that compiled code depends on."""
+        arrays = [x.primitive.array for x in self.nodes if isinstance(x.primitive, Constant)]
+        checks = [self.nodes.index(check) for check in self.checks]
+        return f"{self.inputs} {checks}\n{self}\n".encode() + b"".join(x.tobytes() for x in arrays)
+
+    def failure(self, witnesses: Sequence[int]) -> Exception:
+        """The error of the first check that did not pass."""
+        check, witness = next(pair for pair in zip(self.checks, witnesses) if pair[1] != PASSED)
+        assert isinstance(check.primitive, Require)
+        error = check.primitive.failure(witness)
+        if check.source:
+            error.add_note(f"raised by compiled code, at {check.source}")
+        return error
 
     def __str__(self) -> str:
         names = {node: f"%{number}" for number, node in enumerate(self.nodes)}

@@ -6,7 +6,7 @@ nodes are merged. A rule builds on nodes that are already simple, so one pass is
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from treadle.core.primitives import (
     Reshape,
     Scatter,
     Slice,
+    Transfer,
     Update,
     View,
 )
@@ -38,7 +39,8 @@ Rule = Callable[[Node], Node | None]
 LARGEST_FOLDED = 64
 
 
-def simplify(graph: Graph) -> Graph:
+def simplify(graph: Graph, extra_rules: Sequence[Rule] = ()) -> Graph:
+    rules = [*RULES, *extra_rules]
     known: dict[tuple[Primitive, tuple[Node, ...]], Node] = {}
     simple: dict[Node, Node] = {}
 
@@ -48,7 +50,7 @@ def simplify(graph: Graph) -> Graph:
         key = node.primitive, tuple(rebuild(operand, source) for operand in node.operands)
         if key not in known:
             built = Node(*key, source)
-            better = next(filter(None, (rule(built) for rule in RULES)), None)
+            better = next(filter(None, (rule(built) for rule in rules)), None)
             known[key] = built if better is None else rebuild(better, source)
             simple[known[key]] = known[key]
         simple[node] = known[key]
@@ -98,7 +100,7 @@ def drop_identity(node: Node) -> Node | None:
             return x
         case Node(Slice(ranges), [x]) if ranges == tuple(map(range, x.shape)):
             return x
-        case Node(Concatenate(), [x]):
+        case Node(Concatenate() | Transfer(), [x]):
             return x
         case Node(Multiply() | Divide(), [x, Node(Constant(one))]) | Node(
             Multiply(), [Node(Constant(one)), x]

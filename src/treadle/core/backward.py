@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from treadle.core import anomaly
+from treadle.core import anomaly, devices
 from treadle.core.dispatch import apply, needs_grad
 from treadle.core.execution import context
 from treadle.core.grad_mode import recording
@@ -242,6 +242,8 @@ def _conform(grad: Gradient, edge: Edge) -> Gradient:
         grad = grad.sum_to_size(expected.shape)
     if grad._data.dtype != expected.dtype:
         grad = apply(Cast(expected.dtype), grad)
+    if devices.backend is not None and not isinstance(edge, Backward):
+        grad = grad.to(edge.device)  # A single number on the CPU can be an operand on the GPU.
     return grad
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from treadle.core.devices import Device
 from treadle.core.execution import context
 from treadle.core.functions.creation import tensor as copy_of
 from treadle.core.state import TensorState
@@ -26,7 +27,7 @@ def shallow_copy(tensor: Tensor) -> Tensor:
 def deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     if not tensor.is_leaf:
         raise RuntimeError("only leaf tensors can be deep-copied; detach() this one first")
-    memo[id(tensor)] = result = rebuild(type(tensor), tensor, tensor.requires_grad)
+    memo[id(tensor)] = result = rebuild(type(tensor), tensor, tensor.requires_grad, tensor.device)
     context.executor.set_grad(result, copy.deepcopy(tensor.grad, memo))
     vars(result).update(copy.deepcopy(_attributes(tensor), memo))
     return result
@@ -34,11 +35,13 @@ def deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
 
 def pickled(tensor: Tensor) -> tuple[Any, ...]:
     values = context.executor.read(tensor, "pickling")
-    return rebuild, (type(tensor), values, tensor.requires_grad), _attributes(tensor)
+    return rebuild, (type(tensor), values, tensor.requires_grad, tensor.device), _attributes(tensor)
 
 
-def rebuild(kind: type[Tensor], values: Tensor | np.ndarray, requires_grad: bool) -> Tensor:
-    result = copy_of(values, requires_grad=requires_grad)
+def rebuild(
+    kind: type[Tensor], values: Tensor | np.ndarray, requires_grad: bool, device: Device
+) -> Tensor:
+    result = copy_of(values, requires_grad=requires_grad, device=device)
     result.__class__ = kind
     return result
 

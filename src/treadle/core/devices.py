@@ -1,9 +1,16 @@
-"""Where a tensor lives. There is one place so far: the CPU."""
+"""Where a tensor lives: on the CPU, or on one GPU, whose back end a layer above provides."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from treadle.core.primitives import Primitive, Scatter, Shape, View
 
 _TYPES = ("cpu", "cuda", "mps", "xpu", "meta")
 
@@ -30,7 +37,97 @@ class Device:
 
 DeviceLike: TypeAlias = Device | str | int
 
-CPU = Device("cpu")
+# A tensor's device is one of these very objects.
+CPU, CUDA = Device("cpu"), Device("cuda", 0)
+DLPACK_CPU, DLPACK_CUDA = (1, 0), (2, 0)
+
+
+class OutOfMemoryError(RuntimeError):
+    """The GPU has no room. The call that raises this has changed nothing."""
+
+
+class DeviceArray:
+    """A tensor's values in the GPU's memory, which `owner` keeps allocated.
+
+    `layout` is a NumPy array at the same address, so views, strides and overlap are worked out as
+    on the CPU. Its elements must not be touched.
+    """
+
+    __slots__ = ("dtype", "layout", "owner", "shape", "size")
+
+    device = CUDA
+    strides = None  # Code that checks an array's strides will never take this for host memory.
+
+    def __init__(self, layout: np.ndarray, owner: object) -> None:
+        self.layout, self.owner = layout, owner
+        self.shape, self.dtype, self.size = layout.shape, layout.dtype, layout.size
+
+    def viewed(self, view: View) -> DeviceArray:
+        return DeviceArray(view.evaluate(self.layout), self)
+
+    def __setitem__(self, everything: EllipsisType, value: Array) -> None:
+        gpu().write(self, value)
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(f"a tensor on {CUDA} is not a NumPy array; copy it with tensor.cpu() first")
+
+
+Array: TypeAlias = np.ndarray | DeviceArray
+
+
+class Backend(Protocol):
+    """What eager code needs of a GPU. Only `read` waits for it."""
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray: ...
+
+    def run(self, primitive: Primitive, operands: Sequence[Array]) -> Array: ...
+
+    def write(self, target: DeviceArray, value: Array) -> None: ...
+
+    def scatter(
+        self, scatter: Scatter, table: DeviceArray, index: Array, values: Array
+    ) -> None: ...
+
+    def read(self, array: DeviceArray) -> np.ndarray: ...
+
+    def to_dlpack(self, array: DeviceArray, **options: Any) -> Any: ...
+
+    def from_dlpack(self, producer: Any) -> DeviceArray: ...
+
+
+start_backend: Callable[[], Backend]  # The layer above puts this here.
+backend: Backend | None = None  # Until a program names the GPU, no operation need look for it.
+
+
+def gpu() -> Backend:
+    global backend
+    if backend is None:
+        backend = start_backend()  # noqa: F821
+    return backend
+
+
+def resolve(name: str, device: DeviceLike | None) -> Device:
+    """`CPU` or `CUDA`, or an error that names the user's call and says why it is neither."""
+    if device is None or device is CPU or (device := Device(device)).type == "cpu":
+        return CPU
+    unavailable = f"{name}: device '{device}' is not available"
+    if device.type != "cuda":
+        raise RuntimeError(f"{unavailable}; use 'cpu' or 'cuda'")
+    if device.index:
+        raise RuntimeError(f"{unavailable}; choose this process's GPU with CUDA_VISIBLE_DEVICES")
+    try:
+        gpu()
+    except RuntimeError as error:
+        raise RuntimeError(f"{unavailable}: {error}") from None
+    return CUDA
+
+
+def device_of(data: Any) -> Device:
+    return CUDA if data.device is CUDA else CPU  # NumPy calls its own "cpu".
+
+
+def layout_of(array: Array) -> np.ndarray:
+    return array.layout if type(array) is DeviceArray else np.asarray(array)
 
 
 def get_default_device() -> Device:
@@ -38,9 +135,9 @@ def get_default_device() -> Device:
 
 
 def set_default_device(device: DeviceLike | None) -> None:
-    check_device("set_default_device", device)
+    if resolve("set_default_device", device) is not CPU:
+        raise NotImplementedError("set_default_device: the default is 'cpu'; pass device='cuda'")
 
 
 def check_device(name: str, device: DeviceLike | None) -> None:
-    if device is not None and Device(device).type != "cpu":
-        raise RuntimeError(f"{name}: device '{Device(device)}' is not available; use 'cpu'")
+    resolve(name, device)

@@ -46,6 +46,8 @@ def set_grad(tensor: Tensor, grad: Tensor | None) -> None:
         check_tensors("grad", grad)
         if (grad._data.shape, grad._data.dtype) != (tensor._data.shape, tensor._data.dtype):
             raise RuntimeError(f"grad: {describe(grad)} does not match {describe(tensor)}")
+        if grad.device is not tensor.device:
+            raise RuntimeError(f"grad: it is on {grad.device}, and its tensor on {tensor.device}")
     context.executor.set_grad(tensor, grad)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 import numpy as np
 
+from treadle.core.devices import gpu
 from treadle.core.dispatch import adopt_history, apply, base_of, needs_grad
 from treadle.core.execution import context
 from treadle.core.layout import overlap_in_part, repeats_elements
@@ -52,8 +53,11 @@ def scatter_into(scatter: Scatter, table: Tensor, index: Tensor, values: Tensor)
         write(table, apply(scatter, table, index, values))
         return
     _refuse_self_overlap(table)
-    with np.errstate(all="ignore"):
-        scatter.update(*[context.numpy.read(x, "scatter") for x in (table, index, values)])
+    if table.is_cuda:
+        gpu().scatter(scatter, table._data, index._data, values._data)
+    else:
+        with np.errstate(all="ignore"):
+            scatter.update(*[np.asarray(x._data) for x in (table, index, values)])
     table._storage.written_at = tick()
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.core import dtypes
+from treadle.core.devices import Array
 from treadle.core.execution import context
 from treadle.core.functions.arguments import describe
 
@@ -53,10 +54,12 @@ def set_printoptions(
 
 
 def represent(tensor: Tensor) -> str:
-    if context.executor is not context.numpy or not isinstance(tensor._data, np.ndarray):
+    if context.executor is not context.numpy or not isinstance(tensor._data, Array):
         return f"tensor(<traced {describe(tensor)}>)"
-    values = tensor._data
+    values = context.executor.read(tensor, "printing")
     parts = [_body(values) if values.size else "[]"]
+    if tensor.is_cuda:
+        parts.append(f"device='{tensor.device}'")
     if not values.size and values.ndim != 1:
         parts.append(f"size={values.shape}")
     implied = (dtypes.int64, dtypes.bool_) if values.size else ()

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from treadle.core import dtypes
-from treadle.core.devices import CPU, DeviceLike, check_device
+from treadle.core.devices import CPU, Device, DeviceLike, resolve
 from treadle.core.dtypes import DType
 from treadle.core.functions.creation import iota, tensor
 from treadle.core.functions.promotion import convert
@@ -40,12 +40,13 @@ def high_bits(words: Tensor, count: int) -> Tensor:
 
 
 class Generator:
-    """A stream of random numbers. Its state is its seed and how many words it has given."""
+    """A stream of random numbers. Its state is its seed and how many words it has given.
 
-    device = CPU
+    The state stays on the CPU, and one stream serves every device.
+    """
 
     def __init__(self, device: DeviceLike | None = None) -> None:
-        check_device("Generator", device)
+        self.device = resolve("Generator", device)
         self._state = wrap(np.zeros(2, np.int64))
 
     def manual_seed(self, seed: int) -> Generator:
@@ -72,20 +73,20 @@ class Generator:
         self._state.copy_(new_state)
         return self
 
-    def words(self, shape: Shape) -> Tensor:
+    def words(self, shape: Shape, device: Device = CPU) -> Tensor:
         """The next int64 values, with all 64 bits random."""
         count = math.prod(shape)
         seed, drawn = self._state.unbind()
-        words = iota(count).view(shape) * _INCREMENT + ((drawn + 1) * _INCREMENT + seed)
+        words = iota(count, device).view(shape) * _INCREMENT + ((drawn + 1) * _INCREMENT + seed)
         self._state.add_(tensor([0, count]))
         for shift, multiplier in _MIXING_ROUNDS:
             words = (words ^ high_bits(words, 64 - shift)) * multiplier
         return words ^ high_bits(words, 33)
 
-    def fractions(self, shape: Shape, dtype: DType) -> Tensor:
+    def fractions(self, shape: Shape, dtype: DType, device: Device) -> Tensor:
         """The next floats, evenly spread over [0, 1)."""
         digits = 24 if dtype is dtypes.float32 else 53
-        return convert(high_bits(self.words(shape), digits), dtype) * 2.0**-digits
+        return convert(high_bits(self.words(shape, device), digits), dtype) * 2.0**-digits
 
 
 @functools.cache

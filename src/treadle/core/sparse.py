@@ -46,7 +46,9 @@ class SparseRows(NamedTuple):
         order = apply(ArgSort(0), self.indices)
         ascending = apply(Gather(), self.indices, order)
         # Slot 0 has no predecessor, and is compared with itself.
-        before = apply(Gather(), ascending, (apply(Iota(len(order))) - 1).clamp(min=0))
+        before = apply(
+            Gather(), ascending, (apply(Iota(len(order), device=order.device)) - 1).clamp(min=0)
+        )
         slots = apply(Scan(Combine.ADD, 0), (ascending != before).long())
         indices = apply(Scatter(Combine.SET), ascending.new_full(order.shape, -1), slots, ascending)
         merged = SparseRows(slots, apply(Gather(), self.rows, order), len(order))

@@ -10,7 +10,7 @@ from typing import Any, Self, overload
 import numpy as np
 
 from treadle.core import backward, copying, dtypes, hooks, identity, layout, printing
-from treadle.core.devices import CPU, DeviceLike
+from treadle.core.devices import CPU, CUDA, Device, DeviceLike, device_of
 from treadle.core.dispatch import apply, needs_grad
 from treadle.core.execution import context
 from treadle.core.functions import (
@@ -33,7 +33,7 @@ from treadle.core.functions import (
     views,
 )
 from treadle.core.functions.arguments import Size, wrap_axis
-from treadle.core.functions.promotion import convert
+from treadle.core.functions.promotion import convert, moved
 from treadle.core.mutation import in_place
 from treadle.core.operators import all_forms, forward, reflected
 from treadle.core.primitives import Expand, Primitive, Shape
@@ -52,9 +52,19 @@ class Tensor(TensorState):
 
     # Type and layout.
 
-    device = CPU
-    is_cpu = True
-    is_cuda = is_sparse = False
+    is_sparse = False
+
+    @property
+    def device(self) -> Device:
+        return device_of(self._data)
+
+    @property
+    def is_cpu(self) -> builtins.bool:
+        return self._data.device is not CUDA
+
+    @property
+    def is_cuda(self) -> builtins.bool:
+        return self._data.device is CUDA
 
     @property
     def shape(self) -> Size:
@@ -95,9 +105,13 @@ class Tensor(TensorState):
         return False
 
     def data_ptr(self) -> builtins.int:
-        return context.executor.read(self, "data_ptr()").ctypes.data
+        return conversion.address(self)
 
     def cpu(self) -> Tensor:
+        return moved(self, CPU)
+
+    def pin_memory(self) -> Tensor:
+        """Itself: every copy to the GPU goes through pinned memory."""
         return self
 
     def cuda(self, device: DeviceLike | None = None, non_blocking: builtins.bool = False) -> Tensor:
@@ -106,7 +120,6 @@ class Tensor(TensorState):
     storage_offset = layout.storage_offset
     ndimension = dim
     nelement = numel
-    pin_memory = cpu
 
     # Gradients.
 
@@ -157,7 +170,7 @@ class Tensor(TensorState):
 
     def _zeros(self, shape: Shape) -> Tensor:
         """Zeros of this tensor's type that take no memory."""
-        return apply(Expand(shape), convert(0, self.dtype))
+        return apply(Expand(shape), moved(convert(0, self.dtype), self.device))
 
     # Python's protocols, and NumPy's.
 
@@ -198,12 +211,8 @@ class Tensor(TensorState):
     def __array_wrap__(self, array: np.ndarray, *_: object) -> Tensor:
         return creation.from_numpy(array)
 
-    def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
-
-    def __dlpack_device__(self) -> tuple[builtins.int, builtins.int]:
-        return self.numpy(force=True).__dlpack_device__()
-
+    __dlpack__ = conversion.to_dlpack
+    __dlpack_device__ = conversion.dlpack_device
     __array_priority__ = 1000  # So that `array + tensor` comes here.
     __hash__ = object.__hash__
     __repr__ = printing.represent

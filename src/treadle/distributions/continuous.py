@@ -41,7 +41,7 @@ class Normal(Distribution):
         return self.scale.square()
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        noise = treadle.randn(self._extended_shape(sample_shape), dtype=self.loc.dtype)
+        noise = treadle.randn_like(self.loc.expand(self._extended_shape(sample_shape)))
         return self.loc + noise * self.scale
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ class Uniform(Distribution):
         return (self.high - self.low).square() / 12
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.icdf(treadle.rand(self._extended_shape(sample_shape), dtype=self.low.dtype))
+        return self.icdf(treadle.rand_like(self.low.expand(self._extended_shape(sample_shape))))
 
     def log_prob(self, value: Tensor) -> Tensor:
         self._check_support(value)

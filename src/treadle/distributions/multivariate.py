@@ -76,7 +76,9 @@ class MultivariateNormal(Distribution):
         return self.scale_tril.square().sum(-1)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        noise = treadle.randn(*self._extended_shape(sample_shape), 1, dtype=self.loc.dtype)
+        noise = treadle.randn(
+            *self._extended_shape(sample_shape), 1, dtype=self.loc.dtype, device=self.loc.device
+        )
         return self.loc + (self._factor @ noise).squeeze(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -100,7 +102,8 @@ def _diagonal(matrices: Tensor) -> Tensor:
 
 
 def _inverse(lower: Tensor) -> Tensor:
-    return solve_triangular(lower, treadle.eye(lower.shape[-1], dtype=lower.dtype), upper=False)
+    identity = treadle.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+    return solve_triangular(lower, identity, upper=False)
 
 
 @register_kl(MultivariateNormal, MultivariateNormal)

@@ -71,6 +71,6 @@ class Adadelta(ElementwiseOptimizer):
             grad,
             buffer(state, "square_avg", parameter),
             buffer(state, "acc_delta", parameter),
-            counter(state),
+            counter(state, parameter),
             **settings(group, "lr", "rho", "eps", "weight_decay", "maximize"),
         )

@@ -77,7 +77,7 @@ class Adagrad(ElementwiseOptimizer):
     ) -> None:
         squares = self._squares(parameter, group)
         options = settings(group, "lr", "lr_decay", "weight_decay", "eps", "maximize")
-        options["step"] = counter(state)
+        options["step"] = counter(state, parameter)
         if not isinstance(grad, SparseRows):
             adagrad(parameter, grad, squares, **options)
         elif group["weight_decay"] == 0:

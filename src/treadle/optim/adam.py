@@ -134,7 +134,7 @@ class Adam(ElementwiseOptimizer):
             mean,
             mean_square,
             peak_square,
-            counter(state),
+            counter(state, parameter),
             **settings(group, "lr", "betas", "eps", "weight_decay", "decoupled_weight_decay"),
             **settings(group, "maximize", "bias_correction", "clip"),
         )
@@ -198,5 +198,10 @@ class SparseAdam(ElementwiseOptimizer):
     def _update(self, parameter: Tensor, grad: SparseRows, state: State, group: Group) -> None:
         options = settings(group, "lr", "betas", "eps", "maximize")
         update_rows(
-            sparse_adam, parameter, grad, *moments(state, parameter), step=counter(state), **options
+            sparse_adam,
+            parameter,
+            grad,
+            *moments(state, parameter),
+            step=counter(state, parameter),
+            **options,
         )

@@ -82,7 +82,7 @@ class ElementwiseOptimizer(Optimizer):
         state = super()._restored(saved, parameter, position)
         for name, value in state.items():
             if name == "step":
-                state[name] = treadle.as_tensor(value, dtype=treadle.float64)
+                state[name] = treadle.as_tensor(value, treadle.float64, parameter.device)
             elif isinstance(value, Tensor) and value.shape != parameter.shape:
                 raise ValueError(
                     f"load_state_dict: {name} of parameter {position} has shape "
@@ -95,15 +95,15 @@ def buffer(state: State, name: str, parameter: Tensor, initial: float = 0) -> Te
     """The state that has one number per element of the parameter, made on first use."""
     if state.get(name) is None:
         with eagerly():
-            state[name] = treadle.full(parameter.shape, initial, dtype=parameter.dtype)
+            state[name] = treadle.full_like(parameter, initial)
     return state[name]
 
 
-def counter(state: State, initial: int = 0) -> Tensor:
+def counter(state: State, parameter: Tensor, initial: int = 0) -> Tensor:
     """The number of steps taken. It is a float64, since a float32 stops counting at 2**24."""
     if "step" not in state:
         with eagerly():
-            state["step"] = treadle.full((), initial, dtype=treadle.float64)
+            state["step"] = parameter.new_full((), initial, dtype=treadle.float64)
     return state["step"]
 
 

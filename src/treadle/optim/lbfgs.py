@@ -141,8 +141,8 @@ def _iterate(objective: _Objective, state: State, group: Group, is_last: bool) -
 
 def _remember(state: State, grad: np.ndarray, history_size: int) -> None:
     """Records the last move and how it changed the gradient, if it showed upward curvature."""
-    move = state["d"].numpy() * state["t"]
-    change = grad - state["prev_flat_grad"].numpy()
+    move = state["d"].numpy(force=True) * state["t"]
+    change = grad - state["prev_flat_grad"].numpy(force=True)
     curvature = float(change @ move)
     if curvature > _LEAST_CURVATURE:
         state["H_diag"] = curvature / float(change @ change)
@@ -157,7 +157,7 @@ def _remember(state: State, grad: np.ndarray, history_size: int) -> None:
 def _direction(state: State, grad: np.ndarray) -> np.ndarray:
     """The estimated inverse Hessian times the downhill gradient, by the two-loop recursion."""
     history = [
-        (move._data, change._data, float(scale))
+        (move.numpy(force=True), change.numpy(force=True), float(scale))
         for move, change, scale in zip(state["old_stps"], state["old_dirs"], state["ro"])
     ]
     direction = -grad
@@ -179,7 +179,7 @@ def _dense_grad(parameter: Tensor) -> Tensor:
 
 
 def _joined(tensors: list[Tensor]) -> np.ndarray:
-    return np.concatenate([tensor.detach().numpy().ravel() for tensor in tensors])
+    return np.concatenate([tensor.numpy(force=True).ravel() for tensor in tensors])
 
 
 def _largest(vector: np.ndarray) -> float:

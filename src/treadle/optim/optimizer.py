@@ -130,7 +130,8 @@ class Optimizer:
         state = copy.deepcopy(saved)
         for name, value in state.items():
             if isinstance(value, Tensor) and value.is_floating_point():
-                state[name] = value.to(treadle.float64 if name == "step" else parameter.dtype)
+                dtype = treadle.float64 if name == "step" else parameter.dtype
+                state[name] = value.to(parameter.device, dtype)
         return state
 
 

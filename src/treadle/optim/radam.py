@@ -104,7 +104,7 @@ class RAdam(ElementwiseOptimizer):
         options = settings(
             group, "lr", "betas", "eps", "weight_decay", "decoupled_weight_decay", "maximize"
         )
-        radam(parameter, grad, *moments(state, parameter), counter(state), **options)
+        radam(parameter, grad, *moments(state, parameter), counter(state, parameter), **options)
 
 
 class Ranger(ElementwiseOptimizer):
@@ -148,4 +148,6 @@ class Ranger(ElementwiseOptimizer):
     def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
         options = settings(group, "lr", "betas", "eps", "weight_decay", "alpha", "k", "clip")
         slow = buffer(state, "slow_buffer", parameter)
-        ranger(parameter, grad, *moments(state, parameter), slow, counter(state), **options)
+        ranger(
+            parameter, grad, *moments(state, parameter), slow, counter(state, parameter), **options
+        )

@@ -76,6 +76,6 @@ class RMSprop(ElementwiseOptimizer):
             buffer(state, "square_avg", parameter),
             buffer(state, "grad_avg", parameter) if group["centered"] else None,
             buffer(state, "momentum_buffer", parameter) if group["momentum"] > 0 else None,
-            counter(state),
+            counter(state, parameter),
             **settings(group, "lr", "alpha", "eps", "weight_decay", "momentum", "maximize"),
         )

@@ -84,7 +84,7 @@ class SGD(ElementwiseOptimizer):
         if group["momentum"] != 0:
             if group["dampening"] != 0:
                 # State from PyTorch has no count, but its buffer shows that a step was taken.
-                step = counter(state, initial=state.get("momentum_buffer") is not None)
+                step = counter(state, parameter, initial=state.get("momentum_buffer") is not None)
             velocity = buffer(state, "momentum_buffer", parameter)
         if not isinstance(grad, SparseRows):
             sgd(parameter, grad, velocity, step, **options)

@@ -120,7 +120,7 @@ def load(
         return load(builder, pointer, BYTE, lanes, mask).astype(BOOL)
     type_ = llvm_type(dtype, lanes)
     if mask is None:
-        return Value(builder, builder.load(pointer, align=1, typ=type_), dtype, lanes)
+        return Value(builder, builder.load(pointer, align=dtype.itemsize, typ=type_), dtype, lanes)
     name = _masked(pointer, type_, "load", "gather")
     arguments = [pointer, I32(1), mask.llvm, constant(builder, 0, dtype, lanes).llvm]
     return Value(builder, intrinsic(builder, name, type_, arguments), dtype, lanes)
@@ -130,7 +130,7 @@ def store(value: Value, pointer: ir.Value, mask: Value | None = None) -> None:
     if value.dtype == BOOL:
         value = value.astype(BYTE)
     if mask is None:
-        value.builder.store(value.llvm, pointer, align=1)
+        value.builder.store(value.llvm, pointer, align=value.dtype.itemsize)
     else:
         name = _masked(pointer, value.llvm.type, "store", "scatter")
         intrinsic(value.builder, name, ir.VoidType(), [value.llvm, pointer, I32(1), mask.llvm])

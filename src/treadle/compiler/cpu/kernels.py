@@ -83,6 +83,7 @@ class Kernel:
     lane: int | None
     operations: tuple[Operation, ...]
     writes: tuple[Write, ...]
+    serial: int | None = None  # The loop whose iterations must run in order.
 
     @cached_property
     def loops_of(self) -> list[tuple[int, ...]]:
@@ -208,7 +209,9 @@ def specialise(
         for s in nest.statements
     )
     lane_loop = next((i for i, variable in enumerate(loops) if variable is lane), None)
-    return Kernel(tuple(loops.values()), lane_loop, tuple(operations), writes), list(arguments)
+    serial = next((i for i, variable in enumerate(loops) if variable.serial), None)
+    kernel = Kernel(tuple(loops.values()), lane_loop, tuple(operations), writes, serial)
+    return kernel, list(arguments)
 
 
 def _steps(scaled: Iterable[tuple[Any, int]]) -> dict[Axis | None, int]:

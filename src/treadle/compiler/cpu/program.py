@@ -16,7 +16,7 @@ from treadle.compiler.cpu.target import Target, current
 from treadle.compiler.graph import PASSED, Graph
 from treadle.compiler.simplify import simplify
 from treadle.core.memory import aligned_empty
-from treadle.core.primitives import Constant, Primitive, Require
+from treadle.core.primitives import Primitive
 from treadle.core.threads import get_num_threads
 
 
@@ -67,12 +67,8 @@ class Program:
 
             return build_image(graph, target, threads).to_bytes()
 
-        constants = [n.primitive.array for n in graph.nodes if isinstance(n.primitive, Constant)]
-        checks = [graph.nodes.index(check) for check in graph.checks]
-        key = f"{target} {threads} {graph.inputs} {checks}\n{graph}\n".encode()
-        return Image.from_bytes(
-            cache.cached(key + b"".join(map(np.ndarray.tobytes, constants)), build)
-        )
+        key = f"{target} {threads} ".encode() + graph.fingerprint()
+        return Image.from_bytes(cache.cached(key, build))
 
     def _native(self, program: int) -> Callable[[], int]:
         call = (ctypes.c_int64 * len(Call))()
@@ -96,15 +92,8 @@ class Program:
 
     def _failure(self) -> Exception:
         *witnesses, failed = self._fixtures[-1 - len(self._graph.checks) :]
-        check, found = next(
-            (check, witness.item())
-            for check, witness in zip(self._graph.checks, witnesses)
-            if witness != PASSED
-        )
+        error = self._graph.failure([witness.item() for witness in witnesses])
         for witness in witnesses:
             witness[...] = PASSED
         failed[...] = 0
-        assert isinstance(check.primitive, Require)
-        error = check.primitive.failure(found)
-        error.add_note(f"raised by compiled code, at {check.source}")
         return error

@@ -8,6 +8,7 @@ is still there to be found after `view(batch * time, -1)`.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from treadle.compiler.graph import Strided
 from treadle.compiler.loops.nests import Access, Apply, Buffer, Expr, Index, Literal, Var
 from treadle.core import primitives as p
 from treadle.core.primitives import Diagonal, Expand, Permute, Reshape, Shape, Slice, View, Window
@@ -180,6 +182,14 @@ def viewed(view: View, x: Formula) -> Formula | None:
                 return None
             factors = (*x.factors[:-2], shared)
             source = lambda point: (*point, point[-1])  # noqa: E731
+        case Strided(new_shape, steps):
+            factors = unfactored(new_shape)
+
+            def source(point: Point) -> Point:
+                moves = (flat_index(at).times(step) for at, step in zip(point, steps) if step)
+                index = functools.reduce(Index.plus, moves, Index((), view.first))
+                return (coordinate_of(index, *shape),)
+
         case Slice(ranges):
             return _sliced(x, ranges)
         case Window():

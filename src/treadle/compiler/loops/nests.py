@@ -182,6 +182,7 @@ class Statement:
     value: Expr
     combine: Combine = Combine.SET
     fresh: bool = False
+    atomic: bool = False  # Tiles that run at the same time combine into the one buffer.
 
 
 @dataclass(frozen=True, eq=False)

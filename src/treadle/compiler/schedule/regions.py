@@ -15,6 +15,7 @@ from treadle.compiler.loops.lower import Lowered
 from treadle.compiler.loops.nests import CHUNK, Access, Axis, Buffer, Nest
 from treadle.compiler.schedule.axes import Partition
 from treadle.compiler.schedule.tiling import Tiled, Tiling
+from treadle.core.primitives import Combine
 
 # For each nest, those that must run before it, and whether a barrier must come between.
 Dependencies: TypeAlias = dict[Nest, dict[Nest, bool]]
@@ -82,6 +83,8 @@ def _dependencies(tiled: Tiled, lowered: Lowered) -> Dependencies:
             return True
         if CHUNK in access.axes and CHUNK in other.axes:
             return False
+        if (combine := _atomic(first, access)) and combine is _atomic(second, other):
+            return False
         return access.dimension_of.get(splits[0].axis, -1) != other.dimension_of.get(splits[1].axis)
 
     dependencies: Dependencies = {}
@@ -102,6 +105,16 @@ def _dependencies(tiled: Tiled, lowered: Lowered) -> Dependencies:
             reads_since[read.buffer].append((nest, read))
         last_write[target.buffer] = [(nest, target)]
     return dependencies
+
+
+def _atomic(nest: Nest, access: Access) -> Combine | None:
+    """How the access combines, if it is an atomic write. Those of a kind can come in any order."""
+    statement = nest.statements[0]
+    return statement.combine if statement.atomic and access is statement.target else None
+
+
+def _is_shared_sum(nest: Nest) -> bool:
+    return nest.writes[0].buffer.per_chunk or nest.statements[0].atomic
 
 
 def _levels(tiled: Tiled, dependencies: Dependencies, stores: set[Buffer]) -> dict[Nest, int]:
@@ -132,13 +145,11 @@ def _levels(tiled: Tiled, dependencies: Dependencies, stores: set[Buffer]) -> di
         deadlines = [levels[x] - dependencies[x][nest] for x in after]
         levels[nest] = min([last[tilings.get(nest)], *deadlines])
         buffer = nest.writes[0].buffer
-        is_end = buffer.per_chunk or not after or not nest.variables
+        is_end = _is_shared_sum(nest) or not after or not nest.variables
         if buffer not in stores and (is_end or (len(after) == 1 and after[0] in moves_up)):
             moves_up.add(nest)
     for nest in tiled.nests:
         has_neighbour = not all(dependencies[nest].values())
-        if nest in moves_up and (
-            has_neighbour or not nest.variables or nest.writes[0].buffer.per_chunk
-        ):
+        if nest in moves_up and (has_neighbour or not nest.variables or _is_shared_sum(nest)):
             levels[nest] = earliest(nest)
     return levels

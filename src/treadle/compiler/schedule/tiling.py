@@ -147,7 +147,7 @@ def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
     total = sum(work(nest, machine) for nest in axes) + sum(far.values())
     chunks = max(1, min(int(total / costs.SMALLEST_CHUNK_CYCLES), machine.threads, extent))
 
-    row_bytes = max(_peak_live_bytes(axes) / extent, 4)
+    row_bytes = max(peak_live_bytes(axes) / extent, 4)
     shared_bytes = _bytes_for_each_tile(axes)
     # Whole vectors of rows, unless rows are so few or so large that they have lanes of their own.
     fills_lanes = extent > machine.lanes and machine.lanes * row_bytes <= 2 * machine.l2_bytes
@@ -196,7 +196,7 @@ def _bytes_for_each_tile(axes: dict[Nest, Axis]) -> int:
     return sum(sizes.values())
 
 
-def _peak_live_bytes(axes: dict[Nest, Axis]) -> int:
+def peak_live_bytes(axes: dict[Nest, Axis]) -> int:
     """The most memory that the intermediates along an axis take at once."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}

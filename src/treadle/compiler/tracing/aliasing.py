@@ -36,7 +36,7 @@ def guard_apart(script: Script, memories: Sequence[Memory]) -> None:
         )
         edges = _merged((start - high + 1, stop - low) for start, stop in spans)
         if edges:
-            found = f"{script.constant(edges)}, {address_of(script, memory.source)}"
+            found = f"{script.constant(edges)}, {address_of(script, memory)}"
             quick.append(f"not {script.constant(bisect.bisect)}({found}) & 1")
     if len(moving) > 1 and any(memory.is_written for memory in moving):
         quick.append(_check(script, moving))
@@ -45,13 +45,13 @@ def guard_apart(script: Script, memories: Sequence[Memory]) -> None:
         script.guard(condition, "which tensors share memory")
 
 
-def address_of(script: Script, source: str) -> str:
-    return script.variable(f"{script.constant(POINTERS)}[id({source}) >> 3]")
+def address_of(script: Script, memory: Memory) -> str:
+    return script.variable(f"{script.constant(POINTERS)}[id({memory.layout}) >> 3]")
 
 
 def _check(script: Script, memories: Sequence[Memory]) -> str:
     are_apart = functools.partial(_Usage.are_apart, _Usage(memories))
-    return f"{script.constant(are_apart)}([{', '.join(memory.source for memory in memories)}])"
+    return f"{script.constant(are_apart)}([{', '.join(memory.layout for memory in memories)}])"
 
 
 class _Usage:

@@ -14,7 +14,7 @@ from treadle.compiler.tracing import aliasing
 from treadle.compiler.tracing.native import POINTERS, Native, address, extract, packed
 from treadle.compiler.tracing.results import Results
 from treadle.compiler.tracing.script import indented
-from treadle.compiler.tracing.tracer import Tracer
+from treadle.compiler.tracing.tracer import Tracer, layout_source
 from treadle.core.primitives import Constant
 from treadle.core.state import tick
 
@@ -60,8 +60,8 @@ class Call:
         self._point_at_floats()
         self._point_at_buffers()
         self._setting_up += self._results.making
-        for position, name in enumerate(self._results.outputs, len(self._inputs)):
-            self._point_at(position, name)
+        for position, (name, node) in enumerate(self._results.outputs.items(), len(self._inputs)):
+            self._point_at(position, layout_source(name, node.device))
         body = [
             f"if {constant(native)}.tenant is not {constant(self._fixed)}:",
             f"    {constant(native)}.admit({constant(self._fixed)})",
@@ -104,18 +104,18 @@ class Call:
                 continue
             if memory.is_written:
                 if memory.owner is not None:
-                    script.guard(f"{memory.source}.flags.writeable", f"the flags of {memory.label}")
+                    script.guard(f"{memory.layout}.flags.writeable", f"the flags of {memory.label}")
                 self._written += filter(None, memory.storages.values())
             if not (memory.array.flags.c_contiguous and memory.array.flags.aligned):
                 copy = script.new_name("p")
                 self._setting_up.append(f"{copy} = {script.constant(packed)}({memory.source})")
-                self._point_at(position, copy)
+                self._point_at(position, layout_source(copy, node.device))
                 if memory.is_written:
                     self._committing.append(f"{memory.source}[...] = {copy}")
             elif memory.owner is None:
                 self._fixed[position] = address(memory.array)
             else:
-                found = aliasing.address_of(script, memory.source)
+                found = aliasing.address_of(script, memory)
                 self._setting_up.append(f"{self._addresses}[{position}] = {found}")
 
     def _point_at_floats(self) -> None:

@@ -253,7 +253,8 @@ class History:
                 settings.append((target, "_hooks", None))
         with TRACING, assigned(settings), executing_with(tracer), recording(creates_graph):
             before = [memory.current for memory in tracer.memories.values()]
-            seeds = [wrap(tracer.input(TensorType(x._data.shape, x._data.dtype))) for x in outputs]
+            types = [TensorType(x._data.shape, x._data.dtype) for x in outputs]
+            seeds = [wrap(tracer.input(type_, x.device)) for type_, x in zip(types, outputs)]
             for seed, requires_grad in zip(seeds, arrived.values()):
                 seed._requires_grad = requires_grad
             found = propagate(outputs, seeds, targets, retain_graph=True)

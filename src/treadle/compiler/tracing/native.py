@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.compiler.graph import Graph, Input, Node, operands_first
+from treadle.core import devices
+from treadle.core.devices import CPU, Array, DeviceArray, device_of, gpu, layout_of
 from treadle.core.memory import aligned_empty
-from treadle.core.primitives import TensorType
+from treadle.core.primitives import Cast, Transfer
 from treadle.core.threads import get_num_threads
 
 if TYPE_CHECKING:
     from treadle.compiler.cpu.program import Program
+    from treadle.compiler.cuda.program import Program as CudaProgram
 
 # An array's data pointer follows its object header, by NumPy's ABI. `POINTERS[id(array) >> 3]`
 # reads it in a twentieth of the time of `array.ctypes.data`.
@@ -28,13 +31,17 @@ def address(array: np.ndarray) -> int:
     return POINTERS[id(array) >> 3]
 
 
-def allocator(type: TensorType) -> Any:
+def allocator(node: Node) -> Any:
     """A function of shape and dtype. Aligning a small array costs more than it saves."""
-    return np.empty if type.size < 1024 else aligned_empty
+    if node.device is not CPU:
+        return gpu().empty
+    return np.empty if node.type.size < 1024 else aligned_empty
 
 
-def packed(array: np.ndarray) -> np.ndarray:
+def packed(array: Any) -> Any:
     """The array as native code takes it: itself, or else a copy."""
+    if type(array) is DeviceArray:
+        return array if array.layout.flags.c_contiguous else gpu().run(Cast(array.dtype), [array])
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
 
@@ -63,7 +70,7 @@ def extract(
     copies: dict[Node, Node] = {}
     for node in needed([*checks, *outputs, *stores.values(), *stores], given):
         if isinstance(node.primitive, Input) or node in given:
-            copies[node] = Node(Input(len(inputs), node.type))
+            copies[node] = Node(Input(len(inputs), node.type, device=node.device))
             inputs.append(node)
         else:
             operands = tuple(copies[operand] for operand in node.operands)
@@ -89,10 +96,15 @@ class Native:
         self.tenant: object = None  # Whose addresses the program holds.
 
     @functools.cached_property
-    def program(self) -> Program:
-        from treadle.compiler.cpu.program import Program  # LLVM loads only when it is needed.
+    def program(self) -> Program | CudaProgram:
+        # LLVM and the bindings load only when they are needed.
+        if self.graph.device is CPU:
+            from treadle.compiler.cpu.program import Program
 
-        return Program(self.graph)
+            return Program(self.graph)
+        from treadle.compiler.cuda.program import Program as CudaProgram
+
+        return CudaProgram(self.graph)
 
     def admit(self, tenant: Mapping[int, int]) -> None:
         """Gives the program these addresses, by position."""
@@ -101,10 +113,17 @@ class Native:
             addresses[position] = start
         self.tenant = tenant
 
-    def run(self, inputs: Iterable[np.ndarray]) -> list[np.ndarray]:
+    def run(self, inputs: Iterable[Array]) -> list[Array]:
         """The outputs of a graph that stores nothing."""
-        outputs = [allocator(node.type)(*node.type) for node in self.graph.outputs]
-        arrays = [*map(packed, inputs), *outputs]
+        outputs = [allocator(node)(*node.type) for node in self.graph.outputs]
+        arrays = alive = [*map(packed, inputs), *outputs]
+        if devices.backend is not None:  # A gradient from outside may be on the other device.
+            for node in self.graph.nodes:
+                if isinstance(source := node.primitive, Input):
+                    x = alive[source.position]
+                    if device_of(x) is not source.device:
+                        alive[source.position] = gpu().run(Transfer(device=source.device), [x])
+            arrays = list(map(layout_of, alive))
         with self.lock:
             self.tenant = None
             self.program.addresses[: len(arrays)] = [POINTERS[id(x) >> 3] for x in arrays]

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.compiler.tracing.records import Fields
-from treadle.compiler.tracing.tracer import Tracer
+from treadle.compiler.tracing.tracer import Tracer, layout_source
+from treadle.core.devices import Array, device_of, layout_of
 from treadle.core.dispatch import needs_grad
 from treadle.core.joint import Joint
 from treadle.core.primitives import Reshape
@@ -81,7 +82,7 @@ class Outsiders:
         self._lessons = lessons
 
     def capture(self, tensor: Tensor, label: str, line: str) -> None:
-        if not isinstance(tensor._data, np.ndarray):
+        if not isinstance(tensor._data, Array):
             return  # It escaped from another trace, and raises if it is used.
         script, source = self._script, self._script.constant(tensor)
         self._tracer.captured.add(tensor._storage)
@@ -135,10 +136,7 @@ class Outsiders:
         """A gradient is new with each call, so one that is read is like an argument."""
         line = user_line()
         with self._watch.interception.paused():
-            if (
-                isinstance(tensor._data, np.ndarray)
-                and tensor._storage not in self._tracer.captured
-            ):
+            if isinstance(tensor._data, Array) and tensor._storage not in self._tracer.captured:
                 self._watch.reach(tensor, "a tensor", line)  # Something opaque holds it.
                 self._watch.settle()
             if (record := self.records.get(id(tensor))) is None:
@@ -153,15 +151,17 @@ class Outsiders:
         """A tensor that has the values and layout of whichever one `source` is, call by call."""
         script = self._script
         if isinstance(owner, np.ndarray):
-            array, data, base = np.asarray(owner), source, f"{script.constant(wrap)}({source})"
+            values, data, base = np.asarray(owner), source, f"{script.constant(wrap)}({source})"
         else:
-            array, data, base = np.asarray(owner._data), script.variable(f"{source}._data"), source
+            values, data, base = owner._data, script.variable(f"{source}._data"), source
+        # An array on the other device has no such layout, or no such strides.
+        array, layout = layout_of(values), script.variable(layout_source(data, device_of(values)))
         for aspect in ("shape", "dtype", "strides"):
-            found, expected = f"{data}.{aspect}", script.constant(getattr(array, aspect))
+            found, expected = f"{layout}.{aspect}", script.constant(getattr(array, aspect))
             quick = f"{found} is {expected} or " if aspect == "dtype" else ""
             script.guard(f"{quick}{found} == {expected}", f"the {aspect} of {label}")
         storage = f"{source}._storage" if base is source else None
-        tensor = self._tracer.argument(owner, array, data, storage, label)
+        tensor = self._tracer.argument(owner, values, data, storage, label)
         if not array.flags.c_contiguous:  # Only views are checked for overlap when written to.
             tensor._path = (Reshape(array.shape),)
         self.bases[tensor._storage] = base, len(tensor._path)

@@ -22,6 +22,7 @@ from treadle.compiler.tracing.outsiders import HISTORY_FIELDS, MEMORY_FIELDS
 from treadle.compiler.tracing.records import MISSING, Items, Record
 from treadle.compiler.tracing.tracer import Tracer, unreplayable
 from treadle.compiler.tracing.watch import PLAIN, Watch
+from treadle.core.devices import CPU, Array, Device, DeviceArray, gpu, layout_of
 from treadle.core.dispatch import needs_grad
 from treadle.core.memory import CACHE_LINE
 from treadle.core.primitives import Cast, TensorType, View
@@ -36,26 +37,30 @@ _KEPT = (*PLAIN, enum.Enum, type, types.FunctionType, types.ModuleType, types.Bu
 class GradientBuffer:
     """The tensor that a call leaves in one `.grad`. The next reuses it, unless others hold it."""
 
-    __slots__ = ("array", "tensor", "type")
+    __slots__ = ("array", "device", "tensor", "type")
 
     # An idle buffer's references: ours and `getrefcount`'s. Besides, the call function names the
     # tensor, and the tensor and its storage hold the array.
     TENSOR_REFERENCES, ARRAY_REFERENCES = 3, 4
 
-    def __init__(self, type: TensorType) -> None:
-        self.type = type
+    def __init__(self, type: TensorType, device: Device) -> None:
+        self.type, self.device = type, device
         self.tensor: Any = None
         self.array: Any = None
 
     def renew(self) -> int:
+        self.array = self._on_cpu() if self.device is CPU else gpu().empty(*self.type)
+        self.tensor = wrap(self.array)
+        return address(layout_of(self.array))
+
+    def _on_cpu(self) -> np.ndarray:
         block = np.empty(self.type.size * self.type.dtype.itemsize + CACHE_LINE, np.uint8)
         # NumPy makes a view hold the last array beneath it. Over a memoryview, that is this one.
         memory = np.frombuffer(
             block.data, self.type.dtype, self.type.size, -address(block) % CACHE_LINE
         )
         memory.shape = self.type.shape
-        self.array, self.tensor = memory, wrap(memory)
-        return address(memory)
+        return memory
 
     def is_taken(self, name: str, tensor: str, owner: str, references: str) -> str:
         """A condition of the call function, which knows this buffer as `name`."""
@@ -213,7 +218,7 @@ class Results:
         script, name = self._script, self._script.new_name("o")
         self.outputs[name] = node if node.operands else Node(Cast(node.dtype), (node,))
         arguments = f"{script.constant(node.shape)}, {script.constant(node.dtype)}"
-        self.making.append(f"{name} = {script.constant(allocator(node.type))}({arguments})")
+        self.making.append(f"{name} = {script.constant(allocator(node))}({arguments})")
         return f"{script.constant(wrap)}({name})"
 
     def _make_alone(self, tensor: Tensor, name: str) -> None:
@@ -221,8 +226,9 @@ class Results:
         is_plain = not tensor._requires_grad and tensor._grad is None and not tensor._hooks
         if id(tensor) in self._gradient_of and is_plain:
             # It is stored to, and is no output, so that a call that fails leaves it alone.
-            use = BufferUse(GradientBuffer(node.type), self._gradient_of[id(tensor)], name, node)
-            self.buffers[self._tracer.input(node.type)] = use
+            buffer = GradientBuffer(node.type, node.device)
+            use = BufferUse(buffer, self._gradient_of[id(tensor)], name, node)
+            self.buffers[self._tracer.input(node.type, node.device)] = use
         else:
             made = self.output(node)
             self.making.append(f"{name} = {made}")
@@ -233,7 +239,7 @@ class Results:
         if storage in outsiders.bases:
             return outsiders.bases[storage]
         root = wrap(storage.root, storage)
-        if isinstance(storage.root, np.ndarray):
+        if isinstance(storage.root, Array):
             self.kept |= {storage} - self._tracer.captured
             return script.constant(root), 0
         name, made = script.new_name("r"), self.output(self._tracer.node(root))
@@ -244,7 +250,7 @@ class Results:
 def view_of(base: Tensor, path: tuple[View, ...]) -> Tensor:
     data = base._data
     for view in path:
-        data = view.evaluate(data)
+        data = data.viewed(view) if type(data) is DeviceArray else view.evaluate(data)
     return wrap(data, base._storage, base._path + path)
 
 

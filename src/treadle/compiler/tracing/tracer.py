@@ -16,9 +16,12 @@ from numpy.lib.stride_tricks import as_strided
 
 from treadle.compiler.graph import Input, Node, operands_first
 from treadle.compiler.tracing.script import Script
+from treadle.core import devices
+from treadle.core.devices import CPU, CUDA, Array, Device, device_of, layout_of
+from treadle.core.execution import involves_gpu
 from treadle.core.grad_mode import no_grad
 from treadle.core.mutation import put
-from treadle.core.primitives import Cast, Primitive, Require, TensorType
+from treadle.core.primitives import Cast, Primitive, Require, TensorType, Transfer
 from treadle.core.source import user_line
 from treadle.core.state import Data, Storage, wrap
 
@@ -51,17 +54,26 @@ class TracedNode(Node):
         self.__array__()
 
 
+def layout_source(array: str, device: Device) -> str:
+    """An expression for a NumPy array that has the address and strides of `array`."""
+    return array if device is CPU else f"{array}.layout"
+
+
 @dataclass(eq=False)
 class Memory:
     """An array outside the graph. `source` and `storages` are expressions of the call function."""
 
-    array: np.ndarray  # As it was when traced.
+    array: np.ndarray  # As it was when traced. Of one on the GPU, only the layout.
     source: str
     initial: Node
     current: Node
     owner: object = None  # The argument that brings it, unless it is the same for every call.
     label: str = "a tensor"
     storages: dict[Storage, str | None] = field(default_factory=dict)
+
+    @property
+    def layout(self) -> str:
+        return layout_source(self.source, self.initial.device)
 
     @property
     def is_written(self) -> bool:
@@ -89,12 +101,17 @@ class Tracer:
 
     def run(self, primitive: Primitive, operands: Sequence[Tensor]) -> Node:
         node = self._intern(primitive, tuple(map(self.node, operands)))
+        if devices.backend is not None and involves_gpu(primitive, operands) and node.device is CPU:
+            remedy = "return the tensor, and move it outside the function"
+            raise unreplayable(f"a copy from {CUDA} to the CPU", user_line(), remedy)
         if isinstance(primitive, Require):
             self.checks[node] = None
         return node
 
     def write(self, target: Tensor, value: Tensor) -> None:
         storage = target._storage
+        if value.device is not target.device:
+            value = wrap(self.run(Transfer(device=target.device), [value]))
         if target._path:
             with no_grad():
                 # On storage of its own, it can take any reshape on the way back as a view.
@@ -126,8 +143,8 @@ class Tracer:
         return np.broadcast_to(values[nodes[-1]], nodes[-1].shape)
 
     def layout(self, tensor: Tensor) -> np.ndarray:
-        if isinstance(tensor._data, np.ndarray):
-            return tensor._data
+        if isinstance(tensor._data, Array):
+            return layout_of(tensor._data)
         root = tensor._storage.root
         if (memory := self.memory(tensor._storage)) is not None:
             layout = memory.array
@@ -149,9 +166,9 @@ class Tracer:
 
     # Inputs.
 
-    def input(self, type: TensorType) -> Node:
+    def input(self, type: TensorType, device: Device = CPU) -> Node:
         self._input_count += 1
-        return self._intern(Input(self._input_count - 1, type), ())
+        return self._intern(Input(self._input_count - 1, type, device=device), ())
 
     def scalar(self, variable: str, value: float) -> Tensor:
         """The float that the call function has in `variable`, as a tensor."""
@@ -161,7 +178,7 @@ class Tracer:
         return wrap(self._by_variable[variable])
 
     def argument(
-        self, owner: object, array: np.ndarray, source: str, storage: str | None, label: str
+        self, owner: object, array: Array, source: str, storage: str | None, label: str
     ) -> Tensor:
         """A tensor that stands for whichever array `source` is, call by call."""
         memory = self._new_memory(array, source)
@@ -174,14 +191,15 @@ class Tracer:
     def memory(self, storage: Storage) -> Memory | None:
         """The outside memory of a storage, unless that was born in the trace."""
         root = storage.root
-        if storage not in self._outside and isinstance(root, np.ndarray):
-            key = root.ctypes.data, root.shape, root.strides, root.dtype
+        if storage not in self._outside and isinstance(root, Array):
+            layout = layout_of(root)
+            key = layout.ctypes.data, root.shape, layout.strides, root.dtype
             if key not in self._by_address:
                 self._by_address[key] = self._new_memory(root, self.script.constant(root))
             memory = self._outside[storage] = self._by_address[key]
             memory.storages[storage] = self.script.constant(storage)
             self.written_at[storage] = storage.written_at
-            if storage not in self.captured:
+            if storage not in self.captured and isinstance(root, np.ndarray):
                 self._check_borrowed(memory, self.borrowed.setdefault(memory, root.copy()))
         return self._outside.get(storage)
 
@@ -201,9 +219,9 @@ class Tracer:
             if memory.owner is not None:
                 memory.array, memory.owner = _hollow(memory.array, memory.array.strides), None
 
-    def _new_memory(self, array: np.ndarray, source: str) -> Memory:
-        node = self.input(TensorType(array.shape, array.dtype))
-        memory = self.memories[node] = Memory(array, source, node, node)
+    def _new_memory(self, array: Array, source: str) -> Memory:
+        node = self.input(TensorType(array.shape, array.dtype), device_of(array))
+        memory = self.memories[node] = Memory(layout_of(array), source, node, node)
         return memory
 
     # Nodes.

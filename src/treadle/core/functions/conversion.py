@@ -8,15 +8,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.core import dtypes
-from treadle.core.devices import Device, DeviceLike, check_device
+from treadle.core.devices import (
+    CUDA,
+    DLPACK_CPU,
+    DLPACK_CUDA,
+    Device,
+    DeviceArray,
+    DeviceLike,
+    gpu,
+    resolve,
+)
 from treadle.core.dispatch import apply, needs_grad
 from treadle.core.dtypes import DType
 from treadle.core.execution import context
 from treadle.core.functions.arguments import MemoryFormat, describe
 from treadle.core.functions.creation import from_data_or_sizes, from_numpy
-from treadle.core.functions.promotion import convert
+from treadle.core.functions.promotion import convert, moved
 from treadle.core.primitives import Cast
-from treadle.core.state import is_tensor
+from treadle.core.state import is_tensor, wrap
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -42,10 +51,13 @@ def to(
             flags.append(target)  # `non_blocking`, then `copy`.
         elif isinstance(target, (Device, str, int)):
             device = target
+        elif is_tensor(target):
+            dtype, device = target.dtype, target.device
         elif target is not None:
-            dtype = target.dtype if is_tensor(target) else target
-    check_device("to", device)
+            dtype = target
     result = input if dtype is None else convert(input, dtypes.as_dtype("to", dtype))
+    if device is not None:
+        result = moved(result, resolve("to", device))
     if memory_format is MemoryFormat.CONTIGUOUS:
         result = result.contiguous()
     return clone(input) if result is input and (copy or any(flags[1:])) else result
@@ -59,7 +71,7 @@ def caster(dtype: DType) -> Callable[[Tensor], Tensor]:
 
 
 def type_as(input: Tensor, other: Tensor) -> Tensor:
-    return convert(input, other.dtype)
+    return moved(convert(input, other.dtype), other.device)
 
 
 class TensorKind(type):
@@ -130,9 +142,35 @@ def numpy(input: Tensor, *, force: bool = False) -> np.ndarray:
         raise RuntimeError(
             "numpy() cannot be called on a tensor that requires grad; use tensor.detach().numpy()"
         )
+    if input.is_cuda and not force:
+        raise TypeError(f"numpy() cannot share memory on {CUDA}; copy it with tensor.cpu() first")
     return context.executor.read(input, "numpy()").view()
+
+
+def address(input: Tensor) -> int:
+    if context.executor is context.numpy and isinstance(input._data, DeviceArray):
+        return input._data.layout.ctypes.data
+    return context.executor.read(input, "data_ptr()").ctypes.data
+
+
+def to_dlpack(input: Tensor, **options: Any) -> Any:
+    if context.executor is not context.numpy or not isinstance(input._data, DeviceArray):
+        return numpy(input).__dlpack__(**options)
+    if needs_grad(input):
+        raise BufferError("a tensor that requires grad cannot be shared; use tensor.detach()")
+    return gpu().to_dlpack(input._data, **options)
+
+
+def dlpack_device(input: Tensor) -> tuple[int, int]:
+    return DLPACK_CUDA if input.is_cuda else DLPACK_CPU
 
 
 def from_dlpack(ext_tensor: Any) -> Tensor:
     """A tensor on the memory of any array that speaks DLPack."""
-    return from_numpy(np.from_dlpack(ext_tensor))
+    kind, index = getattr(ext_tensor, "__dlpack_device__", lambda: DLPACK_CPU)()
+    if kind != DLPACK_CUDA[0]:
+        return from_numpy(np.from_dlpack(ext_tensor))
+    resolve("from_dlpack", index)
+    array = gpu().from_dlpack(ext_tensor)
+    dtypes.dtype_of(array.dtype)
+    return wrap(array)

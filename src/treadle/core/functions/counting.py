@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from treadle.core import dtypes
 from treadle.core.functions.arguments import describe, numpy_keywords, sizes, wrap_axis
 from treadle.core.functions.checks import require
-from treadle.core.functions.creation import iota, zeros
+from treadle.core.functions.creation import iota
 from treadle.core.functions.ordering import searchsorted
 from treadle.core.state import is_tensor
 
@@ -25,7 +25,7 @@ def repeat_interleave(
 ) -> Tensor:
     """Repeats each slice. With a tensor of `repeats`, it compiles only given `output_size`."""
     if repeats is None:
-        input, repeats = iota(len(input)).to(input.dtype), input
+        input, repeats = iota(len(input), input.device).to(input.dtype), input
     x = input.flatten() if dim is None else input
     axis = wrap_axis("repeat_interleave", dim or 0, x.ndim)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
@@ -42,7 +42,7 @@ def repeat_interleave(
     total = counts.sum()
     length = int(total) if output_size is None else output_size
     require(total == length, RuntimeError, "repeat_interleave: output_size should be {}", total)
-    return x.index_select(axis, searchsorted(counts.cumsum(0), iota(length), right=True))
+    return x.index_select(axis, searchsorted(counts.cumsum(0), iota(length, x.device), right=True))
 
 
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
@@ -54,7 +54,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
         weights = input.new_ones(len(input), dtype=dtypes.int64)
     elif weights.dtype is not dtypes.float32:
         weights = weights.double()
-    return zeros(length, dtype=weights.dtype).index_add_(0, input.long(), weights)
+    return weights.new_zeros(length).index_add_(0, input.long(), weights)
 
 
 def unique(
@@ -67,11 +67,11 @@ def unique(
     """The distinct elements, or the distinct slices along `dim`. Always sorted."""
     slices = input.detach().flatten() if dim is None else input.detach().movedim(dim, 0)
     rows = slices.unsqueeze(-1).flatten(1)
-    order = iota(len(rows))
+    order = iota(len(rows), rows.device)
     for column in reversed(rows.unbind(1)):  # Stable sorts, from the last key to the first.
         order = order[column[order].argsort()]
     ascending = rows[order]
-    is_first = (ascending != ascending.roll(1, 0)).any(1) | (iota(len(rows)) == 0)
+    is_first = (ascending != ascending.roll(1, 0)).any(1) | (iota(len(rows), rows.device) == 0)
     groups = is_first.cumsum(0) - 1
     results = [slices[order[is_first]].movedim(0, dim or 0)]
     if return_inverse:

@@ -9,13 +9,20 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 import numpy as np
 
 from treadle.core import dtypes
-from treadle.core.devices import DeviceLike, check_device
+from treadle.core.devices import Device, DeviceLike, resolve
 from treadle.core.dispatch import apply
 from treadle.core.dtypes import DType
 from treadle.core.execution import context
 from treadle.core.functions.arguments import Integers, MemoryFormat, Size, sizes
 from treadle.core.functions.joining import stack
-from treadle.core.functions.promotion import Number, Operand, convert, is_literal, result_type
+from treadle.core.functions.promotion import (
+    Number,
+    Operand,
+    convert,
+    is_literal,
+    moved,
+    result_type,
+)
 from treadle.core.primitives import Cast, Constant, Expand, Iota
 from treadle.core.state import TensorState, is_tensor, wrap
 from treadle.core.symbolic import SymbolicFloat
@@ -25,7 +32,7 @@ if TYPE_CHECKING:
 
 
 class Options(TypedDict, total=False):
-    """The keywords that every constructor takes. Pinning memory changes nothing on a CPU."""
+    """The keywords that every constructor takes. Pinning memory changes nothing."""
 
     dtype: DType | None
     device: DeviceLike | None
@@ -39,17 +46,25 @@ def chosen_dtype(name: str, options: Options, default: DType | None = None) -> D
     for keyword in options:
         if keyword not in Options.__optional_keys__:
             raise TypeError(f"{name}: unexpected keyword argument {keyword!r}")
-    check_device(name, options.get("device"))
+    resolve(name, options.get("device"))
     return dtypes.as_dtype(name, options.get("dtype") or default or dtypes.get_default_dtype())
 
 
+def chosen_device(options: Options) -> Device:
+    """Once `chosen_dtype` has checked them."""
+    return resolve("", options.get("device"))
+
+
 def as_leaf(tensor: Tensor, options: Options) -> Tensor:
+    if options.get("device") is not None:
+        tensor = moved(tensor, chosen_device(options))
     return tensor.requires_grad_() if options.get("requires_grad") else tensor
 
 
 def like(tensor: Tensor, options: Options) -> Options:
-    """`options`, with the dtype of `tensor` unless they name another."""
-    return {**options, "dtype": options.get("dtype") or tensor.dtype}
+    """`options`, with the dtype and device of `tensor` unless they name others."""
+    device = tensor.device if options.get("device") is None else options["device"]
+    return {**options, "dtype": options.get("dtype") or tensor.dtype, "device": device}
 
 
 def from_numpy(ndarray: np.ndarray) -> Tensor:
@@ -73,10 +88,10 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
 
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike | None = None) -> Tensor:
     """Like `tensor`, but shares memory and history where it can."""
-    check_device("as_tensor", device)
     dtype = dtype and dtypes.as_dtype("as_tensor", dtype)
     source = _read(data, dtype)
-    return convert(source, dtype or source.dtype)
+    result = convert(source, dtype or source.dtype)
+    return result if device is None else moved(result, resolve("as_tensor", device))
 
 
 def _read(data: Any, wanted: DType | None) -> Tensor:
@@ -136,7 +151,8 @@ def _check_range(name: str, values: np.ndarray, dtype: DType) -> None:
 def _filled(name: str, shape: Sequence[Any], value: Operand, options: Options) -> Tensor:
     dtype = chosen_dtype(name, options)
     spread = apply(Expand(sizes(name, *shape)), convert(value, dtype).detach())
-    return as_leaf(apply(Cast(dtype.numpy), spread), options)
+    elsewhere = moved(spread, chosen_device(options))
+    return as_leaf(apply(Cast(dtype.numpy), spread) if elsewhere is spread else elsewhere, options)
 
 
 def size_argument(name: str, given: Sequence[Integers], size: Integers | None) -> Sequence[Any]:
@@ -215,12 +231,12 @@ def from_data_or_sizes(dtype: DType, *arguments: Any, device: DeviceLike | None 
 
 
 def new(input: Tensor, *arguments: Any, device: DeviceLike | None = None) -> Tensor:
-    return from_data_or_sizes(input.dtype, *arguments, device=device)
+    return from_data_or_sizes(input.dtype, *arguments, device=device or input.device)
 
 
-def iota(size: int, trailing_axes: int = 0) -> Tensor:
+def iota(size: int, device: Device, trailing_axes: int = 0) -> Tensor:
     """0, 1, ..., size - 1, followed by axes of size one."""
-    positions = apply(Iota(size))
+    positions = apply(Iota(size, device=device))
     return positions.view(size, *[1] * trailing_axes) if trailing_axes else positions
 
 
@@ -233,10 +249,11 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Opt
         raise NotImplementedError(f"arange: {dtype} values need a whole start, end and step")
     if step == 0 or not math.isfinite(end - start) or (end - start) * step < 0:
         raise RuntimeError(f"arange: cannot go from {start} to {end} in steps of {step}")
+    device = chosen_device(options)
     if result_type(start, end, step).is_floating_point:
-        values = convert(iota(math.ceil((end - start) / step)), dtypes.float64)
+        values = convert(iota(math.ceil((end - start) / step), device), dtypes.float64)
     else:
-        values = iota(len(range(start, end, step)))
+        values = iota(len(range(start, end, step)), device)
     if (start, step) != (0, 1):
         values = values * step + start
     return as_leaf(convert(values, dtype), options)
@@ -254,7 +271,7 @@ def _evenly_spaced(name: str, start: Operand, end: Operand, steps: int, dtype: D
     if not dtype.is_floating_point:
         first, last = first.trunc(), last.trunc()
     step = (last - first) / max(count - 1, 1)
-    position = convert(iota(count), dtypes.float64)
+    position = convert(iota(count, first.device), dtypes.float64)
     # Each half counts from its own end, so that both ends are exact.
     from_first, from_last = first + step * position, last - step * (count - 1 - position)
     return from_first.where(position < max(count // 2, 1), from_last)
@@ -270,4 +287,5 @@ def logspace(
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     rows, columns = sizes("eye", n, n if m is None else m)
-    return as_leaf(convert(iota(rows, 1) == iota(columns), chosen_dtype("eye", options)), options)
+    dtype, device = chosen_dtype("eye", options), chosen_device(options)
+    return as_leaf(convert(iota(rows, device, 1) == iota(columns, device), dtype), options)

@@ -193,7 +193,7 @@ index_fill = on_a_copy(index_fill_)
 def true_positions(mask: Tensor, purpose: str) -> Tensor:
     """One row for each element that is not zero. To count those, it must read the values."""
     positions = np.argwhere(context.executor.read(mask, purpose))
-    return apply(Constant(np.ascontiguousarray(positions, dtypes.int64.numpy)))
+    return apply(Constant(np.ascontiguousarray(positions, dtypes.int64.numpy))).to(mask.device)
 
 
 @overload

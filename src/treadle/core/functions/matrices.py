@@ -10,7 +10,7 @@ import numpy as np
 from treadle.core import dtypes
 from treadle.core.dispatch import apply
 from treadle.core.functions.arguments import describe, sizes
-from treadle.core.functions.creation import Options, chosen_dtype, iota
+from treadle.core.functions.creation import Options, as_leaf, chosen_dtype, iota
 from treadle.core.primitives import Constant
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def _diagonal_numbers(name: str, x: Tensor) -> Tensor:
     """For each place in a matrix, its column less its row."""
     if x.ndim < 2:
         raise RuntimeError(f"{name}: expected at least two axes, got {describe(x)}")
-    return iota(x.shape[-1]) - iota(x.shape[-2], 1)
+    return iota(x.shape[-1], x.device) - iota(x.shape[-2], x.device, 1)
 
 
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
@@ -60,7 +60,7 @@ def fill_diagonal_(input: Tensor, fill_value: float) -> Tensor:
 
 def _positions(name: str, positions: Sequence[np.ndarray], options: Options) -> Tensor:
     dtype = chosen_dtype(name, options, dtypes.int64)
-    return apply(Constant(np.array(positions, dtype.numpy)))
+    return as_leaf(apply(Constant(np.array(positions, dtype.numpy))), options)
 
 
 def tril_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:

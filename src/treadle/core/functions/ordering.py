@@ -26,7 +26,7 @@ class Selection(NamedTuple):
 
 
 def _positions(x: Tensor, axis: int) -> Tensor:
-    return iota(x.shape[axis], x.ndim - axis - 1)
+    return iota(x.shape[axis], x.device, x.ndim - axis - 1)
 
 
 def _first_extreme(x: Tensor, combine: Combine, axis: int) -> tuple[Tensor, Tensor]:

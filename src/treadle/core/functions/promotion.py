@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 import numpy as np
 
 from treadle.core import dtypes
+from treadle.core.devices import Device, device_of
 from treadle.core.dispatch import apply
 from treadle.core.dtypes import DType
 from treadle.core.execution import context
-from treadle.core.primitives import Cast, Constant, Primitive
+from treadle.core.primitives import Cast, Constant, Primitive, Transfer
 from treadle.core.state import is_tensor, wrap
 from treadle.core.symbolic import SymbolicFloat
 
@@ -70,6 +71,11 @@ def convert(operand: Operand, dtype: DType) -> Tensor:
             return convert(operand.as_tensor(), dtype)
         _number_type(operand)
     return _constant(operand, dtype.numpy)
+
+
+def moved(x: Tensor, device: Device) -> Tensor:
+    """`x` on `CPU` or `CUDA`: itself, if it is there already."""
+    return x if device_of(x._data) is device else apply(Transfer(device=device), x)
 
 
 def _constant(number: Any, dtype: np.dtype[Any]) -> Tensor:

@@ -8,11 +8,19 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 from treadle.core import dtypes
+from treadle.core.devices import CUDA, Device
 from treadle.core.dtypes import DType
 from treadle.core.functions import arguments
 from treadle.core.functions.arguments import Integers, check_floating, describe
 from treadle.core.functions.checks import require
-from treadle.core.functions.creation import Options, as_leaf, chosen_dtype, like, size_argument
+from treadle.core.functions.creation import (
+    Options,
+    as_leaf,
+    chosen_device,
+    chosen_dtype,
+    like,
+    size_argument,
+)
 from treadle.core.functions.ordering import searchsorted
 from treadle.core.functions.promotion import (
     Number,
@@ -30,20 +38,26 @@ if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
 
-def _uniform(name: str, shape: Shape, dtype: DType, generator: Generator | None) -> Tensor:
+def _uniform(
+    name: str, shape: Shape, dtype: DType, device: Device, generator: Generator | None
+) -> Tensor:
     if not dtype.is_floating_point:
         raise NotImplementedError(f"{name}: expected a floating-point type, got {dtype}")
-    return (generator or get_default_generator()).fractions(shape, dtype)
+    return (generator or get_default_generator()).fractions(shape, dtype, device)
 
 
-def _exponential(name: str, shape: Shape, dtype: DType, generator: Generator | None) -> Tensor:
-    return -(-_uniform(name, shape, dtype, generator)).log1p()
+def _exponential(
+    name: str, shape: Shape, dtype: DType, device: Device, generator: Generator | None
+) -> Tensor:
+    return -(-_uniform(name, shape, dtype, device, generator)).log1p()
 
 
-def _normal(name: str, shape: Shape, dtype: DType, generator: Generator | None) -> Tensor:
+def _normal(
+    name: str, shape: Shape, dtype: DType, device: Device, generator: Generator | None
+) -> Tensor:
     """The Box-Muller transform."""
-    radius = (-2 * (1 - _uniform(name, shape, dtype, generator)).log()).sqrt()
-    return radius * (math.tau * _uniform(name, shape, dtype, generator)).cos()
+    radius = (-2 * (1 - _uniform(name, shape, dtype, device, generator)).log()).sqrt()
+    return radius * (math.tau * _uniform(name, shape, dtype, device, generator)).cos()
 
 
 def rand(
@@ -53,7 +67,8 @@ def rand(
     **options: Unpack[Options],
 ) -> Tensor:
     shape = arguments.sizes("rand", *size_argument("rand", sizes, size))
-    return as_leaf(_uniform("rand", shape, chosen_dtype("rand", options), generator), options)
+    dtype, device = chosen_dtype("rand", options), chosen_device(options)
+    return as_leaf(_uniform("rand", shape, dtype, device, generator), options)
 
 
 def randn(
@@ -63,7 +78,8 @@ def randn(
     **options: Unpack[Options],
 ) -> Tensor:
     shape = arguments.sizes("randn", *size_argument("randn", sizes, size))
-    return as_leaf(_normal("randn", shape, chosen_dtype("randn", options), generator), options)
+    dtype, device = chosen_dtype("randn", options), chosen_device(options)
+    return as_leaf(_normal("randn", shape, dtype, device, generator), options)
 
 
 def randint(
@@ -85,17 +101,19 @@ def randint(
     if not least <= low < high <= most + 1 or high - low > 2**63:
         raise RuntimeError(f"randint: cannot draw {dtype} values from [{low}, {high})")
     shape = arguments.sizes("randint", size)
-    offsets = _below(high - low, shape, generator or get_default_generator())
+    offsets = _below(
+        high - low, shape, chosen_device(options), generator or get_default_generator()
+    )
     return as_leaf(convert(offsets + low, dtype), options)
 
 
-def _below(limit: int, shape: Shape, generator: Generator) -> Tensor:
+def _below(limit: int, shape: Shape, device: Device, generator: Generator) -> Tensor:
     """Integers under `limit`, from so many more bits than it has that none is favoured."""
-    values = high_bits(generator.words(shape), 63)
+    values = high_bits(generator.words(shape, device), 63)
     if limit < 2**63:
         values = values.fmod(limit)
     if limit > 2**32 and limit.bit_count() > 1:
-        extra = generator.words(shape)
+        extra = generator.words(shape, device)
         for bit in range(32):  # values = (2 * values + bit) % limit, without overflow.
             doubled = values - limit + values + ((extra >> bit) & 1)
             values = (doubled + limit).where(doubled < 0, doubled)
@@ -117,7 +135,8 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Op
     dtype = chosen_dtype("randperm", options, dtypes.int64)
     if n - 1 > _whole_numbers(dtype)[1]:
         raise RuntimeError(f"randperm: {dtype} cannot count to {n}")
-    words = (generator or get_default_generator()).words(arguments.sizes("randperm", n))
+    shape = arguments.sizes("randperm", n)
+    words = (generator or get_default_generator()).words(shape, chosen_device(options))
     return as_leaf(convert(words.argsort(), dtype), options)
 
 
@@ -161,19 +180,20 @@ def normal(
         shape = broadcast_shape("normal", [centre.shape, spread.shape])
     else:
         shape = arguments.sizes("normal", size)
-    return as_leaf(_normal("normal", shape, dtype, generator) * spread + centre, options)
+    device = CUDA if centre.is_cuda or spread.is_cuda else chosen_device(options)
+    return as_leaf(_normal("normal", shape, dtype, device, generator) * spread + centre, options)
 
 
-def _coin_flips(shape: Shape, p: Operand, generator: Generator | None) -> Tensor:
+def _coin_flips(x: Tensor, p: Operand, generator: Generator | None) -> Tensor:
     chance = p.detach() if is_tensor(p) else convert(p, dtypes.float32)
     require((chance >= 0) & (chance <= 1), RuntimeError, "bernoulli: p must be between 0 and 1")
-    return _uniform("bernoulli", shape, chance.dtype, generator) < chance
+    return _uniform("bernoulli", x.shape, chance.dtype, x.device, generator) < chance
 
 
 def bernoulli(
     input: Tensor, p: Number | None = None, *, generator: Generator | None = None
 ) -> Tensor:
-    return convert(_coin_flips(input.shape, input if p is None else p, generator), input.dtype)
+    return convert(_coin_flips(input, input if p is None else p, generator), input.dtype)
 
 
 def multinomial(
@@ -194,10 +214,14 @@ def multinomial(
     require(weights.sum(-1) > 0, RuntimeError, message)
     if replacement and num_samples > 1:
         totals = weights.cumsum(-1)
-        draws = _uniform("multinomial", (*input.shape[:-1], num_samples), weights.dtype, generator)
+        draws = _uniform(
+            "multinomial", (*input.shape[:-1], num_samples), weights.dtype, input.device, generator
+        )
         return searchsorted(totals / totals[..., -1:], draws, right=True)
     # A race: each item waits an exponential time at its own rate, and the first to finish win.
-    waits = _exponential("multinomial", input.shape, weights.dtype, generator) / weights
+    waits = (
+        _exponential("multinomial", input.shape, weights.dtype, input.device, generator) / weights
+    )
     waits = waits.where(weights > 0, math.inf)
     if num_samples == 1:
         return waits.argmin(-1, keepdim=True)
@@ -210,25 +234,27 @@ def uniform_(
     low, high = convert(a, input.dtype), convert(b, input.dtype)
     require(low <= high, RuntimeError, "uniform_: the lower bound exceeds the upper")
     return write(
-        input, _uniform("uniform_", input.shape, input.dtype, generator) * (high - low) + low
+        input,
+        _uniform("uniform_", input.shape, input.dtype, input.device, generator) * (high - low)
+        + low,
     )
 
 
 def normal_(
     input: Tensor, mean: Number = 0, std: Number = 1, *, generator: Generator | None = None
 ) -> Tensor:
-    return write(input, normal(mean, std, input.shape, generator=generator, dtype=input.dtype))
+    return write(input, normal(mean, std, input.shape, generator=generator, **like(input, {})))
 
 
 def exponential_(input: Tensor, lambd: float = 1, *, generator: Generator | None = None) -> Tensor:
     if not lambd > 0:
         raise RuntimeError(f"exponential_: the rate must be positive, got {lambd}")
-    draws = _exponential("exponential_", input.shape, input.dtype, generator) / lambd
+    draws = _exponential("exponential_", input.shape, input.dtype, input.device, generator) / lambd
     return write(input, draws.clamp_min(dtypes.FloatInfo(input.dtype).tiny))  # Its log is finite.
 
 
 def bernoulli_(input: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
-    return input.copy_(_coin_flips(input.shape, p, generator))
+    return input.copy_(_coin_flips(input, p, generator))
 
 
 def random_(

@@ -159,7 +159,7 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
 
 
 def _assign(x: Tensor, key: Any, value: Any, combine: Combine) -> None:
-    values = convert(value, x.dtype) if is_literal(value) else as_tensor(value, x.dtype)
+    values = convert(value, x.dtype) if is_literal(value) else as_tensor(value, x.dtype, x.device)
     view, indices = _subscript(x, key)
     if not indices:
         values = _spread(values, view.shape)

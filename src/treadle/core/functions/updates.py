@@ -9,7 +9,7 @@ from treadle.core.dispatch import needs_grad
 from treadle.core.execution import context
 from treadle.core.functions.arguments import describe
 from treadle.core.functions.creation import tensor
-from treadle.core.functions.promotion import Operand, convert
+from treadle.core.functions.promotion import Operand, convert, moved
 from treadle.core.mutation import write
 from treadle.core.state import is_tensor
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
-    value = convert(src, input.dtype)
+    value = moved(convert(src, input.dtype), input.device)
     if value._data.shape != input._data.shape:
         try:
             value = value.expand(input.shape)

@@ -1,6 +1,14 @@
 """The closed set of operations that everything else is made of, each defined once."""
 
-from treadle.core.primitives.base import Combine, Primitive, Pullback, Pullbacks, Shape, TensorType
+from treadle.core.primitives.base import (
+    Combine,
+    Placed,
+    Primitive,
+    Pullback,
+    Pullbacks,
+    Shape,
+    TensorType,
+)
 from treadle.core.primitives.elementwise import (
     Abs,
     Add,
@@ -41,7 +49,7 @@ from treadle.core.primitives.elementwise import (
 )
 from treadle.core.primitives.indexing import Gather, Scatter
 from treadle.core.primitives.reductions import ArgSort, Contract, Reduce, Scan
-from treadle.core.primitives.sources import Constant, Iota, Require
+from treadle.core.primitives.sources import Constant, Iota, Require, Transfer
 from treadle.core.primitives.views import (
     Concatenate,
     Diagonal,
@@ -91,6 +99,7 @@ __all__ = [
     "Not",
     "Or",
     "Permute",
+    "Placed",
     "Power",
     "Primitive",
     "Pullback",
@@ -110,6 +119,7 @@ __all__ = [
     "Subtract",
     "Tanh",
     "TensorType",
+    "Transfer",
     "Update",
     "View",
     "Where",

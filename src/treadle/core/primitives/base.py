@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
+
+from treadle.core.devices import CPU, Device
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -90,3 +92,10 @@ class Primitive:
     def vjp(self, *result_and_operands: Any, **_: Any) -> Pullbacks:
         """The pullbacks, in tensor ops. Only asked of floating-point results."""
         return [None] * (len(result_and_operands) - 1)
+
+
+@dataclass(frozen=True)
+class Placed(Primitive):
+    """It says where its result lives. Any other result is on the GPU if an operand is."""
+
+    device: Device = field(default=CPU, kw_only=True, repr=False)

@@ -1,12 +1,16 @@
-"""Primitives without operands, and the one without a result."""
+"""Primitives without operands, the one without a result, and the one that changes device."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from treadle.core.primitives.base import Primitive, TensorType
+from treadle.core.primitives.base import Placed, Primitive, Pullbacks, TensorType
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +40,7 @@ class Constant(Primitive):
 
 
 @dataclass(frozen=True)
-class Iota(Primitive):
+class Iota(Placed):
     """0, 1, ..., size - 1."""
 
     size: int
@@ -46,6 +50,20 @@ class Iota(Primitive):
 
     def evaluate(self) -> np.ndarray:
         return np.arange(self.size, dtype=np.int64)
+
+
+class Transfer(Placed):
+    """A copy on `device`."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return np.array(x, order="C")
+
+    def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
+        back = Transfer(device=x.device)
+        return [lambda grad: grad._apply(back)]
 
 
 @dataclass(frozen=True)

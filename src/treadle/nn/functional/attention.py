@@ -64,7 +64,8 @@ def attention_weights(
     scores = query @ key.mT * scale
     if is_causal:
         queries, keys = scores.shape[-2:]
-        past = treadle.arange(keys) <= treadle.arange(queries).unsqueeze(1)
+        position = treadle.arange(queries, device=query.device).unsqueeze(1)
+        past = treadle.arange(keys, device=query.device) <= position
         if mask is not None:
             raise RuntimeError(f"{_NAME}: give attn_mask or is_causal, not both")
         return scores.where(past, -math.inf).softmax(-1)

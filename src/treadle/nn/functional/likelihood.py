@@ -56,7 +56,9 @@ class _Classes:
         counted = target != ignore_index
         message = f"{name}: target {{}} is out of bounds for {self.count} classes"
         require(~counted | ((target >= 0) & (target < self.count)), IndexError, message, target)
-        classes = self._along_axis(treadle.arange(self.count, dtype=target.dtype))
+        classes = self._along_axis(
+            treadle.arange(self.count, dtype=target.dtype, device=target.device)
+        )
         return classes == target.unsqueeze(self.axis), counted
 
     def reduce(

@@ -18,7 +18,7 @@ def _drop(
     if not training or p == 0:
         return x
     check_floating(name, x)
-    kept = (treadle.rand(draws) >= p).to(x.dtype)
+    kept = (treadle.rand(draws, device=x.device) >= p).to(x.dtype)
     factor = kept if p == 1 else kept * (1 / (1 - p))
     return x.mul_(factor) if inplace else x * factor
 

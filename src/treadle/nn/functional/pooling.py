@@ -75,16 +75,16 @@ class _MaxPooling(_Pooling):
         margins = _margins(input, kernel, padding, ceil_mode)
         windows = kernel.slide(input, margins, Combine.MAX.identity(input.dtype.numpy))
         if return_indices or any(map(any, margins)):
-            places = kernel.slide(_numbered(input.shape[-self.axes :]), margins, _NOWHERE)
+            places = kernel.slide(_numbered(input.shape[-self.axes :], input), margins, _NOWHERE)
         else:
-            places = _numbered(kernel.sizes)
+            places = _numbered(kernel.sizes, input)
         axes = tuple(range(-self.axes, 0))
         maxima = _maximum(windows, places, axes=axes)
         return (maxima, _first(windows, places, axes).long()) if return_indices else maxima
 
 
-def _numbered(shape: Sequence[int]) -> Tensor:
-    return treadle.arange(math.prod(shape), dtype=treadle.int32).reshape(shape)
+def _numbered(shape: Sequence[int], like: Tensor) -> Tensor:
+    return treadle.arange(math.prod(shape), dtype=treadle.int32, device=like.device).reshape(shape)
 
 
 def _spread(pooled: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -184,7 +184,7 @@ class _AdaptiveAveragePooling(_AdaptivePooling):
 class _AdaptiveMaxPooling(_AdaptivePooling):
     def __call__(self, input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
         counts = self._counts(input, output_size)
-        maxima, places = input, _numbered(input.shape[-self.axes :]).expand(input.shape)
+        maxima, places = input, _numbered(input.shape[-self.axes :], input).expand(input.shape)
         for axis, count in counts:
             runs = [
                 (values.movedim(axis, -1), numbers.movedim(axis, -1))

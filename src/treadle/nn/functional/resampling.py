@@ -76,5 +76,6 @@ def _linear(x: Tensor, axis: int, count: int, step: float, align_corners: bool) 
         places = np.linspace(0, x.shape[axis] - 1, count)
     else:
         places = np.maximum((np.arange(count) + 0.5) * step - 0.5, 0)
-    share = treadle.tensor(places % 1, dtype=x.dtype).reshape(count, *[1] * (x.ndim - axis - 1))
+    share = treadle.tensor(places % 1, dtype=x.dtype, device=x.device)
+    share = share.reshape(count, *[1] * (x.ndim - axis - 1))
     return _take(x, axis, places) * (1 - share) + _take(x, axis, places + 1) * share

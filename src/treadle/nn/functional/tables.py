@@ -209,7 +209,7 @@ class _Runs:
         length, values = rows.shape[0], rows.detach()
         maxima = _scatter(Combine.MAX, self.count, self.bag, values, -math.inf)
         reached = (values == apply(Gather(), maxima, self.bag)) | values.isnan()
-        places = treadle.arange(length).unsqueeze(1).where(reached, length)
+        places = treadle.arange(length, device=reached.device).unsqueeze(1).where(reached, length)
         first = _scatter(Combine.MIN, self.count, self.bag, places, length)
         return apply(Gather(batch_axes=1), rows.t(), first.t()).t().contiguous()
 
@@ -223,4 +223,4 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
         num_classes = int(context.executor.read(classes, "one_hot without num_classes").max()) + 1
     message = f"one_hot: class {{}} is out of range for {num_classes} classes"
     require((classes >= 0) & (classes < num_classes), RuntimeError, message, classes)
-    return (classes.unsqueeze(-1) == treadle.arange(num_classes)).long()
+    return (classes.unsqueeze(-1) == treadle.arange(num_classes, device=classes.device)).long()

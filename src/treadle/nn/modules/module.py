@@ -234,21 +234,27 @@ class Module(Hooked):
                 parameter.grad = grad.detach().zero_()
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Converts the floating-point state as `Tensor.to` would, but keeps the same objects."""
+        """Moves the state, and converts its floats, as `Tensor.to` would, but in the same objects."""
         if not treadle.empty(0).to(*args, **kwargs).dtype.is_floating_point:
             raise TypeError("Module.to: expected a floating-point dtype")
-        for tensor in (*self.parameters(), *self.buffers()):
-            if not tensor.dtype.is_floating_point:
-                continue
-            values = tensor.detach()
-            converted = values.to(*args, **kwargs)
-            if converted is not values:
-                grad, tensor.grad, tensor.data = tensor.grad, None, converted
-                if isinstance(grad, SparseRows):
-                    grad = grad._replace(rows=grad.rows.to(*args, **kwargs))
-                elif grad is not None:
-                    grad = grad.to(*args, **kwargs)
-                tensor.grad = grad
+
+        def convert(x: Any) -> Any:
+            if isinstance(x, SparseRows):
+                return SparseRows(convert(x.indices), convert(x.rows), x.height)
+            if x is None or x.dtype.is_floating_point:
+                return x if x is None else x.to(*args, **kwargs)
+            return x.to(treadle.empty(0, device=x.device).to(*args, **kwargs).device)
+
+        # Everything is converted first, so that running out of memory leaves the module whole.
+        changes = [
+            (tensor, converted, convert(tensor.grad))
+            for tensor in (*self.parameters(), *self.buffers())
+            for values in [tensor.detach()]
+            if (converted := convert(values)) is not values
+        ]
+        for tensor, converted, grad in changes:
+            tensor.grad, tensor.data = None, converted
+            tensor.grad = grad
         return self
 
     def cpu(self) -> Self:

@@ -60,7 +60,7 @@ def pack_padded_sequence(
 ) -> PackedSequence:
     name = "pack_padded_sequence"
     padded = input.transpose(0, 1) if batch_first else input
-    counts = treadle.as_tensor(lengths, dtype=treadle.int64)
+    counts = treadle.as_tensor(lengths, dtype=treadle.int64, device="cpu")
     if counts.shape != padded.shape[1:2] or counts.min() < 1 or counts.max() > len(padded):
         rule = "expected a length for each sequence, from 1 to the padded length"
         raise RuntimeError(mismatch(name, rule, input=input, lengths=counts))

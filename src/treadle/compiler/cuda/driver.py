@@ -1,0 +1,215 @@
+"""The GPU, through NVIDIA's driver API. No other module calls the bindings.
+
+Everything runs in order on the default stream, which PyTorch and CuPy also use unless told
+otherwise. Only copies from the CPU have a stream of their own, so that they overlap with it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import gc
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from cuda.bindings import driver as cuda
+
+from treadle.core.devices import OutOfMemoryError
+
+OLDEST_CAPABILITY = (7, 5)
+STAGING_BUFFERS, STAGING_BYTES = 16, 2 << 20
+
+_STREAM = cuda.CUstream(0)
+_SUCCESS = cuda.CUresult.CUDA_SUCCESS
+
+
+def _checked(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+    """The bindings return a status, and then the result if there is one."""
+    status, *results = function(*arguments)
+    if status == _SUCCESS:
+        return results[0] if results else None
+    is_full = status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+    kind = OutOfMemoryError if is_full else RuntimeError
+    raise kind(f"the driver's {function.__name__} failed with {status.name}")
+
+
+def device_count() -> int:
+    """Raises `RuntimeError` if there is no driver, or it finds no GPU."""
+    _checked(cuda.cuInit, 0)
+    return _checked(cuda.cuDeviceGetCount)
+
+
+class Allocation:
+    """Device memory. When this dies it goes back to the pool, after the work already queued."""
+
+    __slots__ = ("address", "gpu")
+
+    def __init__(self, gpu: Gpu, address: int) -> None:
+        self.gpu, self.address = gpu, address
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then the bindings may be gone.
+            self.gpu.release(cuda.cuMemFreeAsync, self.address, _STREAM)
+
+
+class _Staging(NamedTuple):
+    address: int  # Of pinned memory.
+    event: Any
+
+
+class Gpu:
+    def __init__(self) -> None:
+        device_count()
+        self._device = _checked(cuda.cuDeviceGet, 0)
+        self.name = _checked(cuda.cuDeviceGetName, 256, self._device).split(b"\0")[0].decode()
+        self.processors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.capability = tuple(
+            self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
+        )
+        if self.capability < OLDEST_CAPABILITY:
+            raise RuntimeError(f"the {self.name} is older than compute capability 7.5")
+        self._context = _checked(cuda.cuDevicePrimaryCtxRetain, self._device)
+        self._thread = threading.local()
+        # By default the pool gives its spare memory back at every synchronisation.
+        self._pool = self.call(cuda.cuDeviceGetDefaultMemPool, self._device)
+        threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        self.call(cuda.cuMemPoolSetAttribute, self._pool, threshold, cuda.cuuint64_t(2**64 - 1))
+        non_blocking = cuda.CUstream_flags.CU_STREAM_NON_BLOCKING
+        self._copying = self.call(cuda.cuStreamCreate, non_blocking)
+        self._staging: deque[_Staging] = deque()
+        self._staging_lock = threading.Lock()
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return _checked(cuda.cuDeviceGetAttribute, attribute, self._device)
+
+    def call(self, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+        if not hasattr(self._thread, "has_context"):
+            _checked(cuda.cuCtxSetCurrent, self._context)
+            self._thread.has_context = True
+        return _checked(function, *arguments)
+
+    def release(self, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> None:
+        # A forked process has no driver, and nothing to give back to it.
+        with contextlib.suppress(RuntimeError):
+            self.call(function, *arguments)
+
+    # Memory.
+
+    def allocate(self, nbytes: int, stream: Any = _STREAM) -> Allocation:
+        # Atomics on a byte work on the whole word around it.
+        request = cuda.cuMemAllocAsync, nbytes // 8 * 8 + 8, stream
+        with contextlib.suppress(OutOfMemoryError):
+            return Allocation(self, int(self.call(*request)))
+        gc.collect()
+        self.trim()
+        try:
+            return Allocation(self, int(self.call(*request)))
+        except OutOfMemoryError:
+            raise OutOfMemoryError(
+                f"CUDA out of memory: the {self.name} has no room for {nbytes:,} bytes more"
+            ) from None
+
+    def trim(self) -> None:
+        self.synchronize()
+        self.call(cuda.cuMemPoolTrimTo, self._pool, 0)
+
+    def upload(self, source: int, nbytes: int) -> Allocation:
+        """A copy of host memory, made through pinned buffers while earlier work still runs."""
+        with self._staging_lock:
+            allocation = self.allocate(nbytes, self._copying)
+            for start in range(0, max(nbytes, 1), STAGING_BYTES):
+                size = min(STAGING_BYTES, nbytes - start)
+                pinned, event = self._next_staging()
+                ctypes.memmove(pinned, source + start, size)
+                target = allocation.address + start
+                self.call(cuda.cuMemcpyHtoDAsync, target, pinned, size, self._copying)
+                self._order(event, self._copying, _STREAM)
+                # The buffer is taken until the GPU gets here, which keeps Python from racing ahead.
+                self.call(cuda.cuEventRecord, event, _STREAM)
+        return allocation
+
+    def _next_staging(self) -> _Staging:
+        if len(self._staging) < STAGING_BUFFERS:
+            pinned = self.call(cuda.cuMemHostAlloc, STAGING_BYTES, 0)
+            self._staging.append(_Staging(pinned, self._event()))
+        else:
+            self._staging.rotate(-1)
+            self.call(cuda.cuEventSynchronize, self._staging[-1].event)
+        return self._staging[-1]
+
+    def send(self, target: int, source: int, nbytes: int) -> None:
+        """From pageable memory, which the driver has copied aside by the time that this returns."""
+        self.call(cuda.cuMemcpyHtoDAsync, target, source, nbytes, _STREAM)
+
+    def receive(self, target: int, source: int, nbytes: int) -> None:
+        """Waits for all earlier work."""
+        self.call(cuda.cuMemcpyDtoH, target, source, nbytes)
+
+    # Order.
+
+    def synchronize(self) -> None:
+        self.call(cuda.cuStreamSynchronize, _STREAM)
+
+    def hand_over(self, stream: int) -> None:
+        """Makes another library's stream wait for the work queued so far."""
+        event = self._event()
+        self._order(event, _STREAM, cuda.CUstream(stream))
+        self.call(cuda.cuEventDestroy, event)
+
+    def _event(self) -> Any:
+        return self.call(cuda.cuEventCreate, cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+
+    def _order(self, event: Any, first: Any, second: Any) -> None:
+        self.call(cuda.cuEventRecord, event, first)
+        self.call(cuda.cuStreamWaitEvent, second, event, 0)
+
+
+class Module:
+    """Loaded PTX, whose kernels all take `argument` and run in blocks of `threads`."""
+
+    def __init__(self, gpu: Gpu, ptx: str, argument: int, threads: int) -> None:
+        self._call, self._threads = gpu.call, threads
+        self._module = gpu.call(cuda.cuModuleLoadData, ptx.encode() + b"\0")
+        self._argument = ctypes.c_uint64(argument)
+        self._arguments = (ctypes.c_void_p * 1)(ctypes.addressof(self._argument))
+        self._graphs: list[Any] = []
+        weakref.finalize(self, _unload, gpu, self._module, self._graphs).atexit = False
+
+    def launcher(self, kernels: Sequence[tuple[str, int]]) -> Callable[[], None]:
+        """A function that queues these kernels, each with its number of blocks, in one call."""
+        call, arguments = self._call, ctypes.addressof(self._arguments)
+        launches = [
+            (call(cuda.cuModuleGetFunction, self._module, name.encode()), blocks)
+            for name, blocks in kernels
+        ]
+        if len(launches) == 1:
+            ((function, blocks),) = launches
+            shape = blocks, 1, 1, self._threads, 1, 1
+            return functools.partial(
+                call, cuda.cuLaunchKernel, function, *shape, 0, _STREAM, arguments, 0
+            )
+        graph, previous = call(cuda.cuGraphCreate, 0), []
+        try:
+            for function, blocks in launches:
+                node = cuda.CUDA_KERNEL_NODE_PARAMS()
+                node.func, node.kernelParams = function, arguments
+                node.gridDimX, node.gridDimY, node.gridDimZ = blocks, 1, 1
+                node.blockDimX, node.blockDimY, node.blockDimZ = self._threads, 1, 1
+                previous = [call(cuda.cuGraphAddKernelNode, graph, previous, len(previous), node)]
+            self._graphs.append(call(cuda.cuGraphInstantiate, graph, 0))
+        finally:
+            call(cuda.cuGraphDestroy, graph)
+        return functools.partial(call, cuda.cuGraphLaunch, self._graphs[-1], _STREAM)
+
+
+def _unload(gpu: Gpu, module: Any, graphs: list[Any]) -> None:
+    gpu.release(cuda.cuStreamSynchronize, _STREAM)  # Its kernels may still be queued.
+    for graph in graphs:
+        gpu.release(cuda.cuGraphExecDestroy, graph)
+    gpu.release(cuda.cuModuleUnload, module)

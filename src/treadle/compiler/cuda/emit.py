@@ -1,0 +1,238 @@
+"""Writes a task as a function that every thread of a block calls.
+
+The block goes through the results a patch at a time. Where a patch hangs over the end of a loop,
+the threads beyond it repeat the last iteration and keep nothing. So no access is out of bounds,
+and the threads of a warp stay together for their shuffles.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from llvmlite import ir
+
+from treadle.compiler.codegen import elementwise
+from treadle.compiler.codegen.values import BOOL, Value, constant, llvm_type, select
+from treadle.compiler.cpu import instructions as code
+from treadle.compiler.cpu.instructions import I64, INT64
+from treadle.compiler.cpu.kernels import Address, Compute, Count, Write
+from treadle.compiler.cuda import hardware
+from treadle.compiler.cuda.hardware import GLOBAL, INT32, SHARED, WARP, WARP_BITS
+from treadle.compiler.cuda.mapping import Task, inner_loops, map_threads, outer_loops, patches
+from treadle.compiler.loops.nests import COMBINERS, Literal
+from treadle.core.primitives import Combine
+
+# One of a thread's iterations: for each loop, which of its written-out copies.
+Point: TypeAlias = tuple[int, ...]
+
+
+class Place(NamedTuple):
+    """A copy's position in its loop is `moving + fixed`. It counts only if it is `inside`."""
+
+    moving: Value
+    fixed: int
+    inside: Value | None
+
+
+def emit(module: ir.Module, name: str, task: Task) -> ir.Function:
+    """Its arguments are the first row or else the patch, whether to store, and the pointers."""
+    count = 1 + max(write.address.pointer for write in task.kernel.writes)
+    count = max([count, *(x.pointer + 1 for x in task.kernel.operations if isinstance(x, Address))])
+    pointers = [SHARED if number in task.shared else GLOBAL for number in range(count)]
+    signature = ir.FunctionType(ir.VoidType(), [I64, llvm_type(BOOL), *pointers])
+    builder, (start, may_store, *arguments) = code.define(module, name, signature)
+    builder.function.linkage = "internal"
+    builder.function.attributes.add("convergent")
+    _Emitter(task, start, start.holding(may_store, BOOL), arguments).run()
+    builder.ret_void()
+    return builder.function
+
+
+class _Emitter:
+    def __init__(self, task: Task, start: Value, may_store: Value, pointers: list[Any]) -> None:
+        self.task, self.kernel, self.mapping = task, task.kernel, map_threads(task)
+        self.start, self.may_store, self.pointers = start, may_store, pointers
+        self.builder = start.builder
+        self.outer, self.inner = outer_loops(self.kernel), inner_loops(self.kernel)
+        bits = self.mapping.bits
+        self.team = [bit for bit, loop in enumerate(bits[:WARP_BITS]) if loop in self.inner]
+        self.thread = hardware.thread_number(self.builder).astype(self.index_type())
+        self.places: dict[int, list[Place]] = {}
+        self.known: dict[Any, Any] = {}  # What is already computed at this place in the code.
+
+    def index_type(self) -> Any:
+        """A GPU takes two instructions for 64-bit arithmetic, so that is kept for large arrays."""
+        kernel = self.kernel
+        walks = [x.strides for x in kernel.operations if isinstance(x, Address | Count)]
+        walks += [write.address.strides for write in kernel.writes]
+        reach = [sum(abs(s) * n for s, n in zip(strides, kernel.extents)) for strides in walks]
+        return INT32 if max(*reach, *kernel.extents, patches(self.task)) < 1 << 30 else INT64
+
+    # Loops.
+
+    def run(self) -> None:
+        count, first = patches(self.task), self.thread.like(0)
+        with self.builder.if_then((self.thread < max(1 << len(self.mapping.bits), WARP)).llvm):
+            if self.task.processors is not None:
+                self.patch(self.start.astype(first.dtype))
+            elif count > 1:
+                code.repeat(first, count, 1, [], lambda number, _: self.patch(number))
+            else:
+                self.patch(first)
+
+    def patch(self, number: Value) -> None:
+        rest = number.view(f"u{number.dtype.itemsize}")
+        for loop in reversed(self.outer):
+            trips = self.mapping.trips[loop]
+            self.enter(loop, (rest % trips).view(number.dtype) * self.mapping.stride(loop))
+            rest = rest / trips
+        for operation, loops in enumerate(self.kernel.loops_of):
+            if self.inner and all(loop in self.outer for loop in loops):
+                for point in self.points(loops):
+                    self.value(operation, point)
+        if self.kernel.reduced:
+            self.reduce()
+        else:
+            self.nest(self.inner, [], self.map)
+
+    def nest(self, loops: Sequence[int], carried: list[Value], body: Any) -> list[Value]:
+        if not loops:
+            return body(carried)
+        loop, outside = loops[0], self.known
+
+        def trip(start: Value, carried: list[Value]) -> list[Value]:
+            self.known = dict(outside)
+            self.enter(loop, start)
+            return self.nest(loops[1:], carried, body)
+
+        extent, stride = self.kernel.extents[loop], self.mapping.stride(loop)
+        carried = code.repeat(self.thread.like(0), extent, stride, carried, trip)
+        self.known = outside
+        return carried
+
+    def enter(self, loop: int, start: Value) -> None:
+        """Works out where this thread's copies lie, when the block is at `start`."""
+        mapping, extent = self.mapping, self.kernel.extents[loop]
+        own = [bit for bit, owner in enumerate(mapping.bits) if owner == loop]
+        # Neighbouring bits move together.
+        for shift, run in itertools.groupby(enumerate(own), lambda pair: pair[1] - pair[0]):
+            start = start + (self.thread >> shift & sum(1 << place for place, _ in run))
+        threads, last_start = 1 << len(own), (mapping.trips[loop] - 1) * mapping.stride(loop)
+        self.places[loop] = []
+        for offset in range(0, mapping.stride(loop), threads):
+            place = Place(start, offset, None)
+            if last_start + offset + threads > extent:
+                inside = start < extent - offset
+                place = Place(select(inside, start + offset, extent - 1), 0, inside)
+            self.places[loop].append(place)
+
+    def points(self, loops: Iterable[int]) -> Iterator[Point]:
+        varying = set(loops)
+        counts = [n if loop in varying else 1 for loop, n in enumerate(self.mapping.copies)]
+        return itertools.product(*map(range, counts))
+
+    def inside(self, loops: Iterable[int], point: Point) -> list[Value]:
+        places = (self.places[loop][point[loop]] for loop in loops)
+        return [place.inside for place in places if place.inside is not None]
+
+    # Statements.
+
+    def map(self, _: list[Value]) -> list[Value]:
+        """Every load comes before any write, so that the thread waits for them all at once."""
+        writes, points = self.kernel.writes, list(self.points(self.outer))
+        values = [(write, at, self.value(write.value, at)) for at in points for write in writes]
+        for write, point, value in values:
+            self.write(write, point, value)
+        return []
+
+    def reduce(self) -> None:
+        (write,) = self.kernel.writes
+        combiner, dtype = COMBINERS[write.combine], write.address.dtype
+        results = list(self.points(self.outer))
+
+        def accumulate(totals: list[Value]) -> list[Value]:
+            totals = list(totals)
+            for copy in self.points(self.inner):
+                inside = self.inside(self.inner, copy)
+                for i, result in enumerate(results):
+                    value = self.value(write.value, tuple(map(operator.add, result, copy)))
+                    total = elementwise.emit(combiner, [totals[i], value])
+                    totals[i] = select(_all(inside), total, totals[i]) if inside else total
+            return totals
+
+        identity = constant(self.builder, write.combine.identity(dtype), dtype)
+        totals = self.nest(self.inner, [identity] * len(results), accumulate)
+        for bit in self.team:
+            totals = [elementwise.emit(combiner, [x, hardware.exchange(x, bit)]) for x in totals]
+        for point, total in zip(results, totals):
+            self.write(write, point, total)
+
+    def write(self, write: Write, point: Point, value: Value) -> None:
+        pointer, conditions = self.locate(write.address, point)
+        conditions += self.inside(self.outer, point)
+        # One thread writes for a team, and for the threads of its warp that have no work.
+        silent = [*self.team, *range(len(self.mapping.bits), WARP_BITS)]
+        conditions.append((self.thread & sum(1 << bit for bit in silent)).equals(0))
+        if write.address.pointer in self.task.stores:
+            conditions.append(self.may_store)
+        with self.builder.if_then(_all(conditions).llvm):
+            if self.task.is_atomic:
+                hardware.combine_atomically(write.combine, value, pointer)
+            elif write.combine is Combine.SET or write.fresh:
+                code.store(value, pointer)
+            else:
+                old = code.load(self.builder, pointer, value.dtype)
+                code.store(elementwise.emit(COMBINERS[write.combine], [old, value]), pointer)
+
+    # Values and addresses.
+
+    def value(self, number: int, point: Point) -> Value:
+        key = number, *[point[loop] for loop in self.kernel.loops_of[number]]
+        if key not in self.known:
+            self.known[key] = self.compute(number, point)
+        return self.known[key]
+
+    def compute(self, number: int, point: Point) -> Value:
+        match operation := self.kernel.operations[number]:
+            case Literal():
+                return constant(self.builder, operation.value, operation.dtype)
+            case Compute(primitive, operands):
+                return elementwise.emit(primitive, [self.value(x, point) for x in operands])
+            case Count(strides, offset, row_stride):
+                moving, fixed = self.distance(strides, point)
+                return self.start * row_stride + moving.astype(INT64) + (offset + fixed)
+            case Address():
+                pointer, present = self.locate(operation, point)
+                value = code.load(self.builder, pointer, operation.dtype)
+                return select(_all(present), value, 0) if present else value
+
+    def locate(self, address: Address, point: Point) -> tuple[ir.Value, list[Value]]:
+        """A pointer that is safe to read, and whether each row that it looks up is present."""
+        moving, fixed = self.distance(address.strides, point)
+        pointer = code.advance(self.builder, self.pointers[address.pointer], moving)
+        present = []
+        for number, extent, stride, _ in address.indirections:
+            row = self.value(number, point).astype(INT64)
+            present.append(row.view("u8") < extent)
+            pointer = code.advance(self.builder, pointer, select(present[-1], row, 0) * stride)
+        return code.advance(self.builder, pointer, fixed), present
+
+    def distance(self, strides: Sequence[int], point: Point) -> tuple[Value, int]:
+        """The sum of positions times strides: the part known only at run time, and the rest."""
+        moving, fixed = self.known.setdefault("zero", self.thread.like(0)), 0
+        for loop in (*self.outer, *self.inner):
+            if strides[loop]:
+                place = self.places[loop][point[loop]]
+                key = moving, place.moving, strides[loop]
+                if key not in self.known:
+                    self.known[key] = moving + place.moving * strides[loop]
+                moving, fixed = self.known[key], fixed + place.fixed * strides[loop]
+        return moving, fixed
+
+
+def _all(conditions: list[Value]) -> Value:
+    return functools.reduce(operator.and_, conditions)

@@ -1,0 +1,133 @@
+"""Links a plan into an image: one kernel for each phase, which deals its blocks out to regions."""
+
+from __future__ import annotations
+
+from llvmlite import binding as llvm
+from llvmlite import ir
+
+from treadle.compiler.codegen.values import Value
+from treadle.compiler.cpu import instructions as code
+from treadle.compiler.cpu.image import HostCall
+from treadle.compiler.cpu.instructions import INT64
+from treadle.compiler.cpu.kernels import Argument
+from treadle.compiler.cuda import hardware
+from treadle.compiler.cuda.emit import emit
+from treadle.compiler.cuda.image import WORD, Image
+from treadle.compiler.cuda.mapping import Task
+from treadle.compiler.cuda.plan import Plan, Routine
+from treadle.compiler.graph import Graph, Input
+from treadle.compiler.loops.nests import Apply
+from treadle.compiler.schedule.arena import round_up
+from treadle.core.devices import CPU
+
+TRIPLE = "nvptx64-nvidia-cuda"
+ARCHITECTURE = "sm_75"  # The oldest that CUDA 13 runs on. The driver translates for newer ones.
+
+
+def ptx_of(source: str) -> str:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(TRIPLE).create_target_machine(ARCHITECTURE, opt=2)
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple, module.data_layout = TRIPLE, str(machine.target_data)
+    module.verify()
+    return machine.emit_assembly(module)
+
+
+class Linker:
+    """`graph` must be simplified."""
+
+    def __init__(self, graph: Graph, processors: int) -> None:
+        self.graph, self.plan = graph, Plan(graph, processors)
+        self.module = ir.Module()
+        self.functions: dict[Task, ir.Function] = {}
+        self.workspace_slot = len(graph.inputs) + len(graph.outputs)
+        self.lay_out_header()
+        self.steps = [
+            self.host_call(*phase) if phase[0].region.on_host else self.kernel(number, phase)
+            for number, phase in enumerate(self.plan.phases)
+        ]
+
+    def image(self) -> Image:
+        ptx, workspace = ptx_of(str(self.module)), self.plan.workspace_bytes
+        return Image(ptx, self.steps, self.uploads, self.sent_bytes, self.fixtures, workspace)
+
+    def lay_out_header(self) -> None:
+        self.in_header: dict[int, int] = {}  # Offsets, by slot.
+        self.uploads = []
+        end = (self.workspace_slot + 2) * WORD
+        for node in self.graph.nodes:
+            if isinstance(node.primitive, Input) and node.device is CPU:
+                position, size = node.primitive.position, node.type.size * node.dtype.itemsize
+                self.uploads.append((position, end, size))
+                self.in_header[position], end = end, end + round_up(size, WORD)
+        self.sent_bytes, self.fixtures = end, b""
+        # The last fixture says whether a check has failed, and all programs share that one.
+        *own, _ = self.plan.lowered.fixtures
+        for slot, array in enumerate(own, self.workspace_slot):
+            self.in_header[slot] = end + len(self.fixtures)
+            self.fixtures += array.tobytes().ljust(round_up(array.nbytes, WORD), b"\0")
+
+    def kernel(self, number: int, phase: list[Routine]) -> int:
+        """Defines the phase's kernel, and returns how many blocks it needs."""
+        signature = ir.FunctionType(ir.VoidType(), [hardware.GLOBAL])
+        self.builder, (self.header,) = code.define(self.module, f"phase_{number}", signature)
+        builder = self.builder
+        builder.function.calling_convention = "ptx_kernel"
+        builder.function.attributes.add("convergent")
+        memory = ir.ArrayType(ir.IntType(8), max(WORD, *(x.shared_bytes for x in phase)))
+        self.shared = ir.GlobalVariable(self.module, memory, f"shared_{number}", addrspace=3)
+        self.shared.linkage, self.shared.align, self.shared.type = "internal", 16, hardware.SHARED
+        self.may_store = code.load(builder, self.address_in(self.workspace_slot + 1)).equals(0)
+        block, first = hardware.block_number(builder).astype(INT64), 0
+        for routine in phase:
+            blocks, tiling = self.plan.blocks(routine), routine.region.tiling
+            own = block - first
+            if short := tiling.extent % tiling.tile:
+                self.run_if(own < blocks - 1, routine, own * tiling.tile, tiling.tile)
+            self.run_if(own < blocks, routine, own * tiling.tile, short or tiling.tile)
+            first += blocks
+        builder.ret_void()
+        return first
+
+    def run_if(self, is_ours: Value, routine: Routine, start: Value, rows: int) -> None:
+        """The condition is the same for the whole block, as its barriers require."""
+        with self.builder.if_then(is_ours.llvm):
+            for stage in routine.stages:
+                if stage is not routine.stages[0]:
+                    hardware.barrier(self.builder)
+                for nest in stage:
+                    task, arguments = self.plan.call(routine, nest, rows)
+                    if task not in self.functions:
+                        name = f"task_{len(self.functions)}"
+                        self.functions[task] = emit(self.module, name, task)
+                    pointers = [self.pointer(x, routine, start) for x in arguments]
+                    self.builder.call(
+                        self.functions[task], [start.llvm, self.may_store.llvm, *pointers]
+                    )
+            self.builder.ret_void()
+
+    def pointer(self, argument: Argument, routine: Routine, first_row: Value) -> ir.Value:
+        buffer, offset, per_row, _ = argument
+        if buffer in routine.offsets:
+            return code.advance(self.builder, self.shared, routine.offsets[buffer] + offset)
+        if buffer.slot is None:
+            base, offset = self.address_in(self.workspace_slot), self.plan.offsets[buffer] + offset
+        elif buffer.slot in self.in_header:
+            base, offset = self.header, self.in_header[buffer.slot] + offset
+        else:
+            is_flag = buffer.slot >= self.workspace_slot
+            base = self.address_in(self.workspace_slot + 1 if is_flag else buffer.slot)
+        return code.advance(self.builder, base, first_row * per_row + offset if per_row else offset)
+
+    def address_in(self, slot: int) -> ir.Value:
+        place = code.advance(self.builder, self.header, slot * WORD)
+        return self.builder.load(place, align=WORD, typ=hardware.GLOBAL)
+
+    def host_call(self, routine: Routine) -> HostCall:
+        (nest,) = routine.region.nests
+        call = nest.statements[0].value
+        assert isinstance(call, Apply)
+        number = [node.primitive for node in self.graph.nodes].index(call.primitive)
+        buffers = [access.buffer for access in nest.accesses]
+        return number, [(self.plan.offsets[b], b.shape, b.dtype.name) for b in buffers]

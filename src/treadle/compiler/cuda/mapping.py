@@ -1,0 +1,163 @@
+"""Deals a kernel's loops out to the threads of a block.
+
+Each bit of a thread's number belongs to one loop, and each thread writes out several copies of an
+iteration, so that a contraction loads a few operands for many multiply-adds. A short search picks
+both, by counting what a warp's addresses cost: cache lines in global memory, and conflicts between
+banks in shared memory. Low bits on a summed loop make a team, which adds up by shuffles.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from treadle.compiler.cpu.kernels import Address, Compute, Kernel, Strides
+from treadle.compiler.cuda.hardware import BLOCK_BITS, WARP, WARP_BITS
+from treadle.compiler.schedule.costs import cycles_per_vector
+
+LINE_BYTES, BANK_BYTES = 128, 4
+GLOBAL_LATENCY, SHARED_LATENCY, SHUFFLE_LATENCY = 100, 20, 10  # What other warps do not hide.
+ATOMIC_COST = 4  # In plain writes.
+MOST_RESULTS = 32  # Accumulators for each thread.
+MOST_WRITTEN_OUT = 160  # Operations in a loop's body, which bounds the time to compile.
+BEAM = 3
+
+
+@dataclass(frozen=True)
+class Task:
+    """A kernel, with what its code depends on besides. Pointers are known by number."""
+
+    kernel: Kernel
+    shared: frozenset[int]  # The pointers into shared memory.
+    stores: frozenset[int]  # Those into inputs, which stay as they are after a failed check.
+    is_atomic: bool  # Whether threads may write the same element.
+    processors: int | None  # How many share it if it is spread over the grid.
+
+
+@dataclass(frozen=True)
+class Mapping:
+    extents: tuple[int, ...]
+    bits: tuple[int, ...]  # The loop that each bit of the thread's number counts along.
+    copies: tuple[int, ...]
+
+    def threads(self, loop: int) -> int:
+        return 1 << self.bits.count(loop)
+
+    def stride(self, loop: int) -> int:
+        """How much of a loop the block covers at once."""
+        return self.threads(loop) * self.copies[loop]
+
+    @cached_property
+    def trips(self) -> list[int]:
+        return [-(-extent // self.stride(loop)) for loop, extent in enumerate(self.extents)]
+
+
+def inner_loops(kernel: Kernel) -> tuple[int, ...]:
+    """Those that a thread runs through itself, for one result after another."""
+    return kernel.reduced if kernel.serial is None else (kernel.serial,)
+
+
+def outer_loops(kernel: Kernel) -> list[int]:
+    return [loop for loop in range(len(kernel.extents)) if loop not in inner_loops(kernel)]
+
+
+def patches(task: Task) -> int:
+    """How many times a block's worth of results goes into all of them."""
+    return math.prod(map_threads(task).trips[loop] for loop in outer_loops(task.kernel))
+
+
+@functools.lru_cache(maxsize=4096)
+def map_threads(task: Task) -> Mapping:
+    search = _Search(task)
+    extents = task.kernel.extents
+    start = Mapping(extents, (), (1,) * len(extents))
+    return search.grow(search.grow([start], search.more_threads), search.more_copies)[0]
+
+
+class _Search:
+    def __init__(self, task: Task) -> None:
+        self.task, self.kernel = task, task.kernel
+        self.inner, self.outer = inner_loops(task.kernel), outer_loops(task.kernel)
+        self.loops = [loop for loop in (*self.outer, *self.inner) if loop != self.kernel.serial]
+        self.instructions: Counter[tuple[int, ...]] = Counter()  # By the loops that they vary in.
+        self.loads: list[tuple[Address, tuple[int, ...]]] = []
+        for operation, loops in zip(self.kernel.operations, self.kernel.loops_of):
+            if isinstance(operation, Compute):
+                self.instructions[loops] += round(2 * cycles_per_vector(operation.primitive))
+            elif isinstance(operation, Address):
+                self.instructions[loops] += 2
+                self.loads.append((operation, loops))
+        is_near = all(address.pointer in task.shared for address, _ in self.loads)
+        self.latency = SHARED_LATENCY if is_near else GLOBAL_LATENCY
+        self.cycles = functools.cache(self._cycles)
+
+    def grow(
+        self, beam: list[Mapping], moves: Callable[[Mapping], Iterator[Mapping]]
+    ) -> list[Mapping]:
+        """The best few mappings that a beam search passes."""
+        seen = list(beam)
+        while beam:
+            following = dict.fromkeys(moved for mapping in beam for moved in moves(mapping))
+            beam = sorted(following, key=self.cycles)[:BEAM]
+            seen += beam
+        return sorted(seen, key=self.cycles)[:BEAM]
+
+    def more_threads(self, mapping: Mapping) -> Iterator[Mapping]:
+        # Only atomics can add up what several warps have summed.
+        may_sum = len(mapping.bits) < WARP_BITS or self.task.is_atomic
+        for loop in reversed(self.loops) if len(mapping.bits) < BLOCK_BITS else ():
+            if mapping.trips[loop] > 1 and (may_sum or loop in self.outer):
+                yield replace(mapping, bits=(*mapping.bits, loop))
+
+    def more_copies(self, mapping: Mapping) -> Iterator[Mapping]:
+        for loop in self.loops:
+            if mapping.trips[loop] == 1:
+                continue
+            old, each = mapping.copies[loop], -(-mapping.extents[loop] // mapping.threads(loop))
+            new = next((n for n in range(old + 1, 2 * old + 4) if each % n == 0), 2 * old)
+            copies = (*mapping.copies[:loop], new, *mapping.copies[loop + 1 :])
+            results = _product(copies, self.outer)
+            if results <= MOST_RESULTS and self.body(copies) <= MOST_WRITTEN_OUT:
+                yield replace(mapping, copies=copies)
+
+    def body(self, copies: tuple[int, ...]) -> int:
+        written = sum(n * _product(copies, loops) for loops, n in self.instructions.items())
+        return written + math.prod(copies)
+
+    def _cycles(self, mapping: Mapping) -> float:
+        copies, warp = mapping.copies, mapping.bits[:WARP_BITS]
+        warps = 1 << len(mapping.bits[WARP_BITS:])
+        loading = sum(self.passes(x, warp) * _product(copies, loops) for x, loops in self.loads)
+        trip = self.latency + warps * max(loading, self.body(copies) / 4)
+        team = sum(loop in self.inner for loop in warp)
+        writing = sum(self.passes(write.address, warp) for write in self.kernel.writes)
+        writing *= ATOMIC_COST if self.task.is_atomic else 1
+        finish = team * SHUFFLE_LATENCY + warps * _product(copies, self.outer) * (team + writing)
+        rounds = math.ceil(_product(mapping.trips, self.outer) / (self.task.processors or 1))
+        return rounds * (_product(mapping.trips, self.inner) * trip + finish)
+
+    def passes(self, address: Address, warp: tuple[int, ...]) -> int:
+        """How many times the memory must serve one instruction of a warp."""
+        looked_up = {loop for x in address.indirections for loop in self.kernel.loops_of[x.value]}
+        together = tuple(loop for loop in warp if loop not in looked_up)
+        rows = 1 << (len(warp) - len(together))
+        return rows * _passes(address.strides, together, address.pointer in self.task.shared)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _passes(strides: Strides, bits: tuple[int, ...], is_shared: bool) -> int:
+    offsets = {0}
+    for place, loop in enumerate(bits):
+        offsets |= {offset + (abs(strides[loop]) << bits[:place].count(loop)) for offset in offsets}
+    if not is_shared:
+        return len({offset // LINE_BYTES for offset in offsets})
+    words = {offset // BANK_BYTES for offset in offsets}
+    return max(Counter(word % WARP for word in words).values())
+
+
+def _product(numbers: tuple[int, ...] | list[int], loops: Iterable[int]) -> int:
+    return math.prod([numbers[loop] for loop in loops])

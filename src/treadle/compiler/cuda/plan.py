@@ -1,0 +1,176 @@
+"""Turns a graph into launches, and gives each buffer its place: the pipeline, short of code."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from treadle.compiler.cpu.kernels import Argument, specialise
+from treadle.compiler.cuda import tiling
+from treadle.compiler.cuda.hardware import SHARED_BYTES
+from treadle.compiler.cuda.mapping import Task, patches
+from treadle.compiler.cuda.scatters import without_repeated_sets
+from treadle.compiler.graph import Graph
+from treadle.compiler.loops.lower import Lowered, lower
+from treadle.compiler.loops.nests import Access, Buffer, Literal, Nest, Statement, Var, whole
+from treadle.compiler.schedule.arena import pack
+from treadle.compiler.schedule.axes import is_sink
+from treadle.compiler.schedule.fusion import fuse
+from treadle.compiler.schedule.regions import Phase, Region, phases_of, tile_local_buffers
+from treadle.compiler.schedule.tiling import Tiled
+from treadle.core.primitives import Combine, Shape
+
+
+class Call(NamedTuple):
+    task: Task
+    arguments: list[Argument]
+
+
+@dataclass(eq=False)
+class Routine:
+    """What a block does for a region: its stages, with a barrier between each and the next."""
+
+    region: Region
+    stages: list[list[Nest]]
+    shapes: dict[Buffer, Shape]  # Those in shared memory, as one tile has them.
+    offsets: dict[Buffer, int]
+    shared_bytes: int
+
+    @property
+    def is_spread(self) -> bool:
+        return tiling.GRID in self.region.nests.values()
+
+
+class Plan:
+    """`graph` must be simplified. What is in no routine's shared memory is in the workspace."""
+
+    def __init__(self, graph: Graph, processors: int) -> None:
+        self.processors = processors
+        self.lowered = _with_sticky_checks(lower(without_repeated_sets(graph)), graph)
+        phases = _schedule(self.lowered, processors)
+        local = tile_local_buffers(phases)
+        self.phases = [[_routine(region, local) for region in phase] for phase in phases]
+        lifetimes = [
+            [b for x in phase for b in _buffers(x.region.nests) if b not in x.shapes]
+            for phase in self.phases
+        ]
+        sizes = {b: b.nbytes for phase in lifetimes for b in phase if b.slot is None}
+        self.offsets, self.workspace_bytes = pack(lifetimes, sizes)
+
+    def call(self, routine: Routine, nest: Nest, rows: int) -> Call:
+        def strides(access: Access) -> tuple[int, ...]:
+            shape = routine.shapes.get(access.buffer, access.buffer.shape)
+            return tuple(
+                math.prod(shape[d + 1 :]) * access.dtype.itemsize for d in range(len(shape))
+            )
+
+        kernel, arguments = specialise(nest, routine.region.nests[nest], rows, None, strides)
+        shared, stores = (
+            frozenset(i for i, argument in enumerate(arguments) if argument.buffer in buffers)
+            for buffers in (routine.shapes, self.lowered.stores)
+        )
+        spread = self.processors if routine.is_spread else None
+        return Call(Task(kernel, shared, stores, _collides(nest.statements[0]), spread), arguments)
+
+    def blocks(self, routine: Routine) -> int:
+        if routine.is_spread:
+            return patches(self.call(routine, routine.stages[0][0], 1).task)
+        return routine.region.tiling.tiles
+
+
+def _with_sticky_checks(lowered: Lowered, graph: Graph) -> Lowered:
+    """Nobody looks after each call, so a later call must not erase what a failed one reported."""
+    end = len(graph.inputs) + len(graph.outputs) + len(lowered.fixtures)
+    reports = range(end - 1 - len(graph.checks), end)
+    sticky = {
+        nest: nest.with_statement(combine=Combine.MAX, fresh=False)
+        for nest in lowered.nests
+        if nest.writes[0].buffer.slot in reports
+    }
+    nests, exits = ([sticky.get(x, x) for x in each] for each in (lowered.nests, lowered.exits))
+    return replace(lowered, nests=nests, exits=exits)
+
+
+def _schedule(lowered: Lowered, processors: int) -> list[Phase]:
+    nests = []
+    for nest in lowered.nests:
+        is_partial = not nest.writes[0].covers_buffer
+        nests += _filled_first(nest) if is_partial else [nest]
+    splits = tiling.split(nests, processors)
+    tiled, fills = Tiled([], {}), []
+    for nest in nests:
+        if split := splits.get(nest):
+            if split.axis is not tiling.GRID and is_sink(nest, split.axis):
+                *fill, nest = _filled_first(nest.with_statement(atomic=True))
+                fills += fill
+                tiled.nests += fill
+            tiled.splits[nest] = split
+        tiled.nests.append(nest)
+    tiled.splits |= tiling.split(fills, processors)
+    phases = phases_of(tiled, lowered)
+    fuse(phases)
+    return phases
+
+
+def _filled_first(nest: Nest) -> list[Nest]:
+    """A fresh sum as two nests: one that sets its buffer to the identity, and one that adds."""
+    (statement,) = nest.statements
+    if not statement.fresh:
+        return [nest]
+    buffer = statement.target.buffer
+    variables = tuple(map(Var, buffer.shape))
+    identity = Literal.of(statement.combine.identity(buffer.dtype), buffer.dtype)
+    fill = Nest(variables, (Statement(whole(buffer, variables), identity),), nest.source)
+    return [fill, nest.with_statement(fresh=False)]
+
+
+def _collides(statement: Statement) -> bool:
+    """Whether two threads may combine values into one element, as overlapping windows do."""
+    if statement.combine is Combine.SET:
+        return False
+    for index in statement.target.indices:
+        reach = 0
+        for axis, step in sorted(index.terms, key=lambda term: abs(term[1])):
+            if abs(step) <= reach:
+                return True
+            reach += abs(step) * (axis.extent - 1)
+    return statement.atomic or bool(statement.target.lookups)
+
+
+def _routine(region: Region, local: dict[Buffer, int | None]) -> Routine:
+    stages = _stages(region.nests)
+    steps = [list(_buffers(stage)) for stage in stages]
+    shapes = {
+        b: tuple(region.tiling.tile if d == local[b] else n for d, n in enumerate(b.shape))
+        for b in itertools.chain(*steps)
+        if b in local
+    }
+    sizes = {b: math.prod(shape) * b.dtype.itemsize for b, shape in shapes.items()}
+    # The largest go to global memory until the rest fit. A barrier orders that just the same.
+    kept = sorted((b for b in sizes if sizes[b] <= SHARED_BYTES), key=sizes.__getitem__)
+    while (packed := pack(steps, {b: sizes[b] for b in kept}))[1] > SHARED_BYTES:
+        del kept[len(kept) * 7 // 8 :]
+    return Routine(region, stages, {b: shapes[b] for b in kept}, *packed)
+
+
+def _stages(nests: Iterable[Nest]) -> list[list[Nest]]:
+    """Runs of nests in which none touches what another writes."""
+    stages: list[list[Nest]] = [[]]
+    touched: set[Buffer] = set()
+    written: set[Buffer] = set()
+    for nest in nests:
+        targets = {access.buffer for access in nest.writes}
+        if targets & touched or not written.isdisjoint(_buffers([nest])):
+            stages.append([])
+            touched, written = set(), set()
+        stages[-1].append(nest)
+        touched.update(_buffers([nest]))
+        written |= targets
+    return stages
+
+
+def _buffers(nests: Iterable[Nest]) -> Iterable[Buffer]:
+    return (access.buffer for nest in nests for access in nest.accesses)

@@ -1,0 +1,156 @@
+"""A graph compiled for the GPU. A call sends a header, launches one CUDA graph, and does not wait.
+
+So a failed check cannot raise at once. It sets a word that holds back every later store, of any
+program, and the next read raises its error and clears the word.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import marshal
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from treadle.compiler.cpu import cache
+from treadle.compiler.cpu.image import HostCall
+from treadle.compiler.cpu.program import Program as CpuProgram
+from treadle.compiler.cuda.driver import Gpu, Module
+from treadle.compiler.cuda.hardware import THREADS
+from treadle.compiler.cuda.image import WORD, Image
+from treadle.compiler.graph import PASSED, Graph
+from treadle.compiler.simplify import simplify
+from treadle.core.devices import CPU, CUDA
+
+
+class Runtime:
+    """What programs share. They run one after another, so one workspace serves them all."""
+
+    def __init__(self) -> None:
+        self.gpu = Gpu()
+        self.lock = threading.RLock()
+        self.failed = self.gpu.allocate(WORD)
+        self.unread: dict[Program, None] = {}  # Those with checks that have run since a read.
+        self.send(self.failed.address, np.zeros(1, np.int64))
+        self.drop_workspace()
+
+    def workspace(self, nbytes: int) -> int:
+        if nbytes > self._workspace_bytes:
+            self.drop_workspace()
+            self._workspace, self._workspace_bytes = self.gpu.allocate(nbytes), nbytes
+        return self._workspace.address
+
+    def drop_workspace(self) -> None:
+        self._workspace, self._workspace_bytes = self.failed, 0
+
+    def send(self, address: int, array: np.ndarray) -> None:
+        if array.size:
+            self.gpu.send(address, array.ctypes.data, array.nbytes)
+
+    def receive(self, address: int, array: np.ndarray) -> np.ndarray:
+        if array.size:
+            self.gpu.receive(array.ctypes.data, address, array.nbytes)
+        return array
+
+    def raise_failure(self) -> None:
+        """Raises the error of a check that has failed since the last time, if one has."""
+        with self.lock:
+            if self.unread and self.receive(self.failed.address, np.empty(1, np.int64)):
+                errors = [program.take_failure() for program in self.unread]
+                self.send(self.failed.address, np.zeros(1, np.int64))
+                self.unread.clear()
+                error = next(filter(None, errors))
+                error.add_note(f"no tensor on {CUDA} has been changed in place since then")
+                raise error
+            self.unread.clear()
+
+
+runtime = functools.cache(Runtime)
+
+
+class Program:
+    """Put the address of each input and then each output in `addresses`, and call `run`.
+
+    Those on the CPU have host addresses. What the graph leaves on the CPU, such as the state of a
+    random generator, a second program computes there.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._runtime = shared = runtime()
+        on_cpu = graph.ending_on(CPU)
+        has_work = on_cpu.stores or any(node.type.size for node in on_cpu.outputs)
+        self._on_cpu = CpuProgram(on_cpu) if has_work else None
+        self._graph = simplify(graph.ending_on(CUDA))
+        self._image = image = self._load_image()
+
+        self._header = np.frombuffer(bytearray(image.sent_bytes) + image.fixtures, np.uint8)
+        self._here, self._there = self._header.ctypes.data, shared.gpu.allocate(self._header.size)
+        self._workspace_slot = len(graph.inputs) + len(graph.outputs)
+        self.addresses = (ctypes.c_int64 * (self._workspace_slot + 2)).from_address(self._here)
+        self.addresses[-1] = shared.failed.address
+        shared.send(self._there.address, self._header)
+
+        self._segments: list[Callable[[], None]] = []
+        if image.steps:
+            self._module = Module(shared.gpu, image.ptx, self._there.address, THREADS)
+        for is_kernel, steps in itertools.groupby(enumerate(image.steps), _is_kernel):
+            if is_kernel:
+                kernels = [(f"phase_{n}", blocks) for n, blocks in steps if isinstance(blocks, int)]
+                self._segments.append(self._module.launcher(kernels))
+            else:
+                self._segments += [self._on_host(x) for _, x in steps if not isinstance(x, int)]
+
+    def run(self) -> None:
+        shared, image, addresses = self._runtime, self._image, self.addresses
+        with shared.lock:
+            addresses[self._workspace_slot] = shared.workspace(image.workspace_bytes)
+            for position, offset, size in image.uploads:
+                ctypes.memmove(self._here + offset, addresses[position], size)
+            shared.gpu.send(self._there.address, self._here, image.sent_bytes)
+            if self._graph.checks:
+                shared.unread[self] = None
+            for segment in self._segments:
+                segment()
+        if self._on_cpu is not None:
+            ctypes.memmove(self._on_cpu.addresses, addresses, self._workspace_slot * WORD)
+            self._on_cpu.run()
+
+    def take_failure(self) -> Exception | None:
+        witnesses = np.empty(len(self._graph.checks), np.int64)
+        address = self._there.address + self._header.size - witnesses.nbytes
+        self._runtime.receive(address, witnesses)
+        self._runtime.send(address, np.full_like(witnesses, PASSED))
+        return self._graph.failure(witnesses.tolist()) if (witnesses != PASSED).any() else None
+
+    def _load_image(self) -> Image:
+        processors = self._runtime.gpu.processors
+
+        def build() -> bytes:
+            from treadle.compiler.cuda.linker import Linker  # A cache hit needs no compiler.
+
+            return marshal.dumps(tuple(Linker(self._graph, processors).image()))
+
+        key = f"{CUDA} {processors} ".encode() + self._graph.fingerprint()
+        return Image(*marshal.loads(cache.cached(key, build)))
+
+    def _on_host(self, call: HostCall) -> Callable[[], None]:
+        """A primitive that has no kernel, such as a sort, waits for the GPU and runs in NumPy."""
+        number, (*operands, (offset, shape, dtype)) = call
+        evaluate, shared = self._graph.nodes[number].primitive.evaluate, self._runtime
+        nbytes = self._image.workspace_bytes
+
+        def run() -> None:
+            start = shared.workspace(nbytes)
+            arrays = [shared.receive(start + at, np.empty(*type_)) for at, *type_ in operands]  # type: ignore[call-overload]
+            result = np.empty(shape, dtype)
+            np.copyto(result, evaluate(*arrays))
+            shared.send(start + offset, result)
+
+        return run
+
+
+def _is_kernel(step: tuple[int, int | HostCall]) -> bool:
+    return isinstance(step[1], int)

@@ -1,0 +1,138 @@
+"""Decides which nests a block takes tile by tile, and which are spread over the whole grid.
+
+Rows are cut into about as many tiles as keep every multiprocessor busy. A sink adds each tile's
+share atomically. A nest that would hold its tile up for longer than a launch takes, as one with
+large weights does, leaves the region, and each block then computes a patch of its result.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+
+from treadle.compiler.cuda.hardware import SHARED_BYTES, THREADS, WARP
+from treadle.compiler.loops.nests import Axis, Nest, Var, variables_in
+from treadle.compiler.schedule import costs
+from treadle.compiler.schedule.axes import SharedAxis, is_fixed_column, is_sink, shared_axes
+from treadle.compiler.schedule.tiling import Split, Tiling, peak_live_bytes
+
+GRID = Axis(0)  # In place of a row axis: the nest is spread over the grid.
+
+# In cycles of one multiprocessor. These are estimates from data sheets, and none is measured.
+LAUNCH_CYCLES = 4_000
+SMALL_STEP_CYCLES = 3 * LAUNCH_CYCLES  # Below this, one block is done before several have met.
+NEST_CYCLES = 200
+BYTES_PER_CYCLE = 32
+ATOMICS_PER_CYCLE = 4
+BLOCKS_PER_PROCESSOR = 8
+FEWEST_REUSING_ROWS = 4
+
+_PROCESSOR = costs.Machine(threads=1, lanes=WARP, l1_bytes=SHARED_BYTES, l2_bytes=SHARED_BYTES)
+
+
+def work(nest: Nest) -> float:
+    return costs.work(nest, _PROCESSOR)
+
+
+def split(nests: list[Nest], processors: int) -> dict[Nest, Split]:
+    """The nests that this leaves out run whole, in one block."""
+    if sum(map(work, nests)) < SMALL_STEP_CYCLES:
+        return {}
+    splits: dict[Nest, Split] = {}
+    left = [nest for nest in nests if not nest.on_host]
+    while candidates := _ranked_axes(left, processors):
+        disturbed: set[Nest] = set()
+        decided: set[Nest] = set()
+        for shared in candidates:
+            if disturbed.isdisjoint(shared):
+                splits |= _split_along(shared, processors)
+                decided.update(shared)
+            disturbed.update(shared)  # Lesser axes of these nests wait to be ranked again.
+        left = [nest for nest in left if nest not in decided]
+    for nest in nests:
+        if nest not in splits and not nest.on_host and _on_grid(nest, processors) < work(nest):
+            splits[nest] = _spread()
+    return splits
+
+
+def _ranked_axes(nests: list[Nest], processors: int) -> list[SharedAxis]:
+    def score(shared: SharedAxis) -> float:
+        total = 0.0
+        for nest, (axis, *others) in shared.items():
+            is_awkward = bool(others) or any(is_fixed_column(x, axis) for x in nest.accesses)
+            busy = min(axis.extent / processors, 1) / (4 if is_awkward else 1)
+            total += (NEST_CYCLES + work(nest)) * busy
+        return total
+
+    # With atomics, no block needs to own the rows of a table.
+    found = [
+        {nest: own for nest, axes in shared.items() if (own := _variables(axes))}
+        for shared in shared_axes(nests)
+    ]
+    return sorted(filter(None, found), key=score, reverse=True)
+
+
+def _variables(axes: list[Axis]) -> list[Axis]:
+    return [axis for axis in axes if isinstance(axis, Var)]
+
+
+def _split_along(shared: SharedAxis, processors: int) -> dict[Nest, Split]:
+    axes = {nest: min(own, key=functools.partial(is_sink, nest)) for nest, own in shared.items()}
+    tiling = _tiling_for(axes, processors)
+    splits = {}
+    for nest, axis in axes.items():
+        if _on_grid(nest, processors) < _in_tiles(nest, axis, tiling, processors):
+            splits[nest] = _spread()
+        elif tiling.tiles > 1 and not _is_slight_sink(nest, axis):
+            splits[nest] = Split(tiling, axis)
+    return splits
+
+
+def _spread() -> Split:
+    return Split(Tiling(extent=1, tile=1, chunks=1), GRID)
+
+
+def _is_slight_sink(nest: Nest, axis: Axis) -> bool:
+    """One block can count the labels, or check them, and needs no launch before it to clear."""
+    reads_inputs = all(read.buffer.slot is not None for read in nest.reads)
+    return is_sink(nest, axis) and reads_inputs and work(nest) < LAUNCH_CYCLES / 4
+
+
+def _tiling_for(axes: dict[Nest, Axis], processors: int) -> Tiling:
+    extent = next(iter(axes.values())).extent
+    row_points = max(nest.points for nest in axes) / extent
+    row_bytes = peak_live_bytes(axes) / extent
+    has_weights = any(_unsliced_bytes(nest, axis) > 4 * THREADS for nest, axis in axes.items())
+    most_tiles = processors * (2 if has_weights else BLOCKS_PER_PROCESSOR)
+    fewest = max(extent / most_tiles, THREADS / row_points, FEWEST_REUSING_ROWS * has_weights)
+    rows = 1
+    while rows < fewest and 2 * rows * row_bytes <= SHARED_BYTES:
+        rows *= 2
+    tiling = Tiling(extent, min(rows, extent), chunks=1)
+    return replace(tiling, chunks=tiling.tiles)
+
+
+def _unsliced_bytes(nest: Nest, axis: Axis) -> int:
+    """The weights that a tile reads, however few rows it has."""
+    return sum(read.nbytes for read in nest.reads if axis not in variables_in(read))
+
+
+def _in_tiles(nest: Nest, axis: Axis, tiling: Tiling, processors: int) -> float:
+    cycles = work(nest) / tiling.tiles + _unsliced_bytes(nest, axis) / BYTES_PER_CYCLE
+    if is_sink(nest, axis) and not nest.writes[0].lookups:
+        cycles += _results(nest) / ATOMICS_PER_CYCLE
+    return cycles * math.ceil(tiling.tiles / processors)
+
+
+def _on_grid(nest: Nest, processors: int) -> float:
+    """A warp can share the sum for one result. Operands and results go through global memory."""
+    busy = min(math.ceil(min(_results(nest) * WARP, nest.points) / THREADS), processors)
+    traffic = sum(access.nbytes for access in nest.accesses if access.buffer.slot is None)
+    return LAUNCH_CYCLES + (work(nest) + 2 * traffic / BYTES_PER_CYCLE) / busy
+
+
+def _results(nest: Nest) -> int:
+    """How many writes can be made independently."""
+    axes = variables_in(nest.writes[0])
+    return math.prod(v.extent for v in nest.variables if v in axes and not v.serial)

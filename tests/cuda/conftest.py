@@ -1,0 +1,49 @@
+"""A test that takes `gpu` runs on a real GPU if there is one, and otherwise on the stand-in."""
+
+import functools
+import platform
+import shutil
+
+import pytest
+
+import treadle
+from treadle.compiler.cpu import cache
+from treadle.core import devices
+
+has_real_gpu = functools.cache(treadle.cuda.is_available)
+
+
+@pytest.fixture(scope="session")
+def installed_stand_in(tmp_path_factory):
+    pytest.importorskip("cuda.bindings")
+    if has_real_gpu():
+        pytest.skip("the real driver is loaded")
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64") or not shutil.which("cc"):
+        pytest.skip("the stand-in for the driver needs x86-64 Linux and a C compiler")
+    from tests.cuda.stand_in import Driver
+
+    return Driver(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def stand_in(installed_stand_in, monkeypatch):
+    """Outside the test there is again no GPU."""
+    driver = installed_stand_in
+    monkeypatch.setattr(cache, "cached", lambda key, build: build())  # It needs to see the IR.
+    driver.is_present = True
+    yield driver
+    try:
+        treadle.cuda.synchronize()
+    finally:
+        driver.is_present, devices.backend = False, None
+        faults, driver.faults = driver.faults, []
+        assert not faults, faults[0]
+
+
+@pytest.fixture(params=["real", "stand-in"])
+def gpu(request):
+    if request.param == "stand-in":
+        request.getfixturevalue("stand_in")
+    elif not has_real_gpu():
+        pytest.skip("there is no GPU")
+    return request.param
