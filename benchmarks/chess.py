@@ -21,6 +21,7 @@ from benchmarks.results import Throughput
 
 GAMES = Path(__file__).parents[2] / "shared/data/chess/small.binpack"
 BATCH = 16384
+STEPS = 64  # Timed together. They use up one shuffled pool, and so pay for decoding the next.
 FEWEST_POSITIONS = 3_000_000  # The games are repeated until they fill several shuffled pools.
 FORMATS = {"bulletformat": ".bf", "viriformat": ".vf", "binpack": ".binpack"}
 TEN_BUCKETS = (0, 1, 2, 3, 4, 4, 5, 5, *[6] * 4, *[7] * 4, *[8] * 8, *[9] * 8)
@@ -36,7 +37,6 @@ NETWORKS: dict[str, dict[str, Any] | None] = {
         "layers": (16, 32),
     },
 }
-SUPERBATCHES = 4  # The first compiles, and does not count.
 
 
 def measure(games: Path, settings: Settings, networks: list[str] | None = None) -> list[Throughput]:
@@ -55,20 +55,22 @@ def _write_files(games: str, folder: Path) -> dict[str, Path]:
     return paths
 
 
-def _rate(step: Callable[[], object], seconds: float) -> float:
+def _median_rate(step: Callable[[], object], seconds: float) -> float:
     step()
-    started, steps = perf_counter(), 0
-    while not steps or perf_counter() < started + seconds:
-        step()
-        steps += 1
-    return steps * BATCH / (perf_counter() - started)
+    times: list[float] = []
+    while not times or sum(times) < seconds:
+        started = perf_counter()
+        for _ in range(STEPS):
+            step()
+        times.append(perf_counter() - started)
+    return STEPS * BATCH / float(np.median(times))
 
 
 def _decoding(path: Path, seconds: float) -> float:
     from treadle import chess
 
     batches = chess.Batches(path, BATCH)
-    return _rate(lambda: next(batches), seconds)
+    return _median_rate(lambda: next(batches), seconds)
 
 
 def _bare(path: Path, sizes: dict[str, Any], seconds: float) -> float:
@@ -95,18 +97,17 @@ def _bare(path: Path, sizes: dict[str, Any], seconds: float) -> float:
 
     batches = itertools.cycle(prepared)
     step(*prepared[0])  # The second call is traced too, with the optimizer's state in place.
-    return _rate(lambda: step(*next(batches)).item(), seconds)
+    return _median_rate(lambda: step(*next(batches)).item(), seconds)
 
 
-def _training(path: Path, sizes: dict[str, Any], steps: int) -> float:
+def _training(path: Path, sizes: dict[str, Any], rounds: int) -> float:
     from treadle import chess
 
     network = chess.Network(chess.Architecture(**sizes))
-    plan = chess.Plan(SUPERBATCHES, max(steps // (SUPERBATCHES - 1), 2), save_rate=SUPERBATCHES)
+    plan = chess.Plan(1 + rounds, STEPS, save_rate=1 + rounds)  # The first compiles.
     with tempfile.TemporaryDirectory(dir=path.parent) as out:
         history = chess.train(network, chess.Batches(path, BATCH), out, plan, progress=False)
-    seconds = np.mean([record["seconds"] for record in history.epochs[1:]])
-    return float(plan.batches_per_superbatch * BATCH / seconds)
+    return STEPS * BATCH / float(np.median([record["seconds"] for record in history.epochs[1:]]))
 
 
 def _work(games: str, threads: int, seconds: float, networks: list[str] | None) -> None:
@@ -121,8 +122,8 @@ def _work(games: str, threads: int, seconds: float, networks: list[str] | None) 
                 bare, rates = None, {kind: _decoding(path, seconds) for kind, path in paths.items()}
             else:
                 bare = _bare(paths["bulletformat"], sizes, seconds)
-                steps = round(seconds * bare / BATCH)
-                rates = {kind: _training(path, sizes, steps) for kind, path in paths.items()}
+                rounds = 1 + int(seconds * bare / (STEPS * BATCH))
+                rates = {kind: _training(path, sizes, rounds) for kind, path in paths.items()}
             rows.append([name, bare, rates])
     print(json.dumps(rows))
 

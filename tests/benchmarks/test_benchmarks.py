@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import neighbors, tables
+from benchmarks import chess, neighbors, tables
 from benchmarks.__main__ import main
 from benchmarks.catalogue import CATALOGUE, parse
 from benchmarks.engines import OURS, start
@@ -57,6 +57,14 @@ def test_knn_is_timed_and_saved():
     report = Report.from_json(Report("a machine", {}, 1, searches=[search]).to_json())
     assert report.searches == [search]
     assert "| manhattan: 50 x 3 float32, queries=4, k=10 |" in tables.markdown(report)
+
+
+@pytest.mark.skipif(not chess.GAMES.is_file(), reason=f"needs {chess.GAMES}")
+def test_chess_is_timed_and_saved():
+    rows = chess.measure(chess.GAMES, Settings(threads=1, seconds=0), ["width 128"])
+    report = Report.from_json(Report("a machine", {}, 1, chess=rows).to_json())
+    assert report.chess == rows and rows[0].from_files.keys() == chess.FORMATS.keys()
+    assert tables.markdown(report).count("%)") == 3
 
 
 def test_sizes_can_be_changed():

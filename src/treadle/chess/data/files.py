@@ -165,6 +165,8 @@ def convert(
 ) -> Tally:
     """Joins files into a new one. Each one's filter applies, unless the new one holds games."""
     files, target = data_files(sources), format_of(destination, format)
+    if not any(file.size for file in files):
+        raise DataError(f"{files[0].path}: the file is empty")
     tally = tally or Tally()
 
     def blocks(file: DataFile) -> Iterator[Array]:

@@ -8,15 +8,17 @@ randomness follows from the seed and a pool's place, so a few numbers are the wh
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle.chess.data.files import Source, data_files
+from treadle.chess.formats.bits import native
 from treadle.chess.formats.bulletformat import RECORD
 from treadle.chess.formats.faults import DataError
+from treadle.chess.formats.games import LARGEST_BLOCK
 from treadle.chess.formats.positions import Array
 
 DEFAULT_POOL = 1 << 20
@@ -94,12 +96,8 @@ class Batches:
         for lap in itertools.count(start.lap):
             is_empty, blocks = start[1:] == (0, 0), self._blocks_from(start)
             for place, records in blocks:
-                parts, size = [records], len(records)
-                while size < self.pool and (block := next(blocks, None)):
-                    parts.append(block[1])
-                    size += len(block[1])
-                is_empty = False
-                yield place, self._mixed(parts, place)
+                is_empty, later = False, (block for _, block in blocks)
+                yield place, self._mixed(itertools.chain([records], later), place)
             if is_empty:
                 names = ", ".join(str(file.path) for file in self.files)
                 raise DataError(f"{names}: no position passes the filter")
@@ -117,10 +115,22 @@ class Batches:
                 if place >= start and len(records):
                     yield place, records
 
-    def _mixed(self, parts: list[Array], place: Place) -> Array:
-        # NumPy copies opaque items several times faster than ones with fields.
-        records = np.concatenate([part.view("V32") for part in parts])
-        if self.shuffle:
-            rng = np.random.default_rng([self.seed, 1, *place])
-            records = records.take(rng.permutation(len(records)))
-        return records.view(RECORD)
+    def _mixed(self, blocks: Iterable[Array], place: Place) -> Array:
+        """A pool, from as many of the blocks as it takes."""
+        rng = np.random.default_rng([self.seed, 1, *place])
+        records, size = np.empty(self.pool + LARGEST_BLOCK, RECORD), 0
+        for block in blocks:
+            ends = np.arange(size + 1, size + 1 + len(block))
+            slots = (rng.random(len(block)) * ends).astype(np.int64) if self.shuffle else ends - 1
+            _insert(block, slots, records, size)
+            if (size := size + len(block)) >= self.pool:
+                break
+        return records[:size]
+
+
+@native
+def _insert(block: Array, slots: Array, records: Array, size: int) -> None:
+    """Fisher and Yates's shuffle, turned inside out so that it runs while a block is in cache."""
+    for i, slot in enumerate(slots):
+        records[size + i] = records[slot]
+        records[slot] = block[i]

@@ -17,7 +17,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def native(function: Function) -> Function:
     """Compiles a function with every index checked, so that no file can make it read astray."""
-    return cast(Function, numba.njit(cache=True, nogil=True, boundscheck=True)(function))
+    compiler = numba.njit(cache=True, nogil=True, boundscheck=True, forceinline=True)
+    return cast(Function, compiler(function))
 
 
 def _instruction(emit: Callable[[Any, Any], Any]) -> Callable[[int], int]:

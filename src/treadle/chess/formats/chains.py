@@ -25,7 +25,15 @@ from treadle.chess.formats.positions import (
     stored_score,
     unpack_codes,
 )
-from treadle.chess.formats.rules import is_legal, kind_of_move, play, promotes, settle, targets
+from treadle.chess.formats.rules import (
+    is_legal,
+    is_safe,
+    kind_of_move,
+    play,
+    promotes,
+    settle,
+    targets,
+)
 
 HEAD = 34  # Bytes.
 LONGEST_LINK = 4  # Bytes: 5 bits for the piece, 5 for its target and 20 for the score.
@@ -133,7 +141,7 @@ def _read_link(data: Array, bit: int, position: Position) -> tuple[int, Fault]:
         return bit, Fault.MOVE
     target = nth(squares, index // ways) if index < steps else nth(rooks, index - steps)
     move = make_move(origin, target, kind_of_move(position, origin, target), index & 3)
-    if not is_legal(position, move):
+    if not is_safe(position, move):
         return bit, Fault.MOVE
     position.move = move
     change = 0

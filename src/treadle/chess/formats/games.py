@@ -13,10 +13,11 @@ from treadle.chess.formats.positions import NO_MOVE, POSITION, Array, Position
 from treadle.chess.formats.rules import play
 
 BLOCK = 1 << 14  # A decoder returns once it has this many positions, at the end of a game.
+LARGEST_BLOCK = BLOCK + LONGEST_GAME  # Of any format.
 
 
 def room_for_block() -> Array:
-    return np.empty(BLOCK + LONGEST_GAME, POSITION)
+    return np.empty(LARGEST_BLOCK, POSITION)
 
 
 @native

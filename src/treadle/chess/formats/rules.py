@@ -89,13 +89,13 @@ def attacks(kind: int, side: int, square: int, blockers: int) -> int:
 @native
 def _is_attacked(position: Position, square: int, blockers: int, enemies: int) -> bool:
     """A piece attacks the square if one of its kind would attack it from there."""
-    for kind in (PAWN, KNIGHT, BISHOP, ROOK, KING):
-        suspects = attacks(kind, int64(position.mover), square, blockers) & enemies
-        while suspects:
-            found = position.board[lowest(suspects)] & 7
-            if found == kind or (found == QUEEN and BISHOP <= kind <= ROOK):
-                return True
-            suspects = without_lowest(suspects)
+    side = int64(position.mover)
+    suspects = (attacks(int64(QUEEN), side, square, blockers) | _KNIGHT[square]) & enemies
+    while suspects:
+        suspect = lowest(suspects)
+        if has(attacks(position.board[suspect] & 7, side, square, blockers), suspect):
+            return True
+        suspects = without_lowest(suspects)
     return False
 
 
@@ -153,21 +153,32 @@ def _between(first: int, second: int) -> int:
 
 @native
 def is_legal(position: Position, move: int) -> bool:
-    """Castling out of check or through it passes, as it leaves a position that can be used."""
+    origin, target, kind, _ = split_move(move)
+    if not has(position.sides[position.mover], origin):
+        return False
+    if kind == CASTLING:
+        is_offered = origin == position.kings[position.mover] and has(position.castling, target)
+    else:
+        is_offered = has(targets(position, origin), target)
+    return is_offered and kind == kind_of_move(position, origin, target) and is_safe(position, move)
+
+
+@native
+def is_safe(position: Position, move: int) -> bool:
+    """Whether a move to one of a piece's `targets`, or castling with the right to, is legal.
+
+    Castling out of check or through it passes, as it leaves a position that can be used.
+    """
     origin, target, kind, _ = split_move(move)
     own, enemies = position.sides[position.mover], position.sides[1 - position.mover]
-    if not has(own, origin) or kind != kind_of_move(position, origin, target):
-        return False
     king = int64(position.kings[position.mover])
     others = (own | enemies) & ~(1 << origin) & ~(1 << target)
     if kind == CASTLING:
-        if origin != king or not has(position.castling, target):
-            return False
         king, rook = _castled(origin, target)
         if others & (_between(origin, king) | _between(target, rook)):
             return False
         return not _is_attacked(position, king, others | 1 << rook, enemies)
-    if not has(targets(position, origin), target) or position.board[target] & 7 == KING:
+    if position.board[target] & 7 == KING:
         return False
     if kind == EN_PASSANT:
         others &= ~(1 << (target ^ 8))
