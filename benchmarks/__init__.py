@@ -12,6 +12,6 @@ from benchmarks.catalogue import parse
 from benchmarks.engines import Run, start
 
 
-def build(specification: str, engine: str = "treadle") -> Run:
+def build(specification: str, engine: str = "treadle", device: str = "cpu") -> Run:
     """A workload, ready to step in this process."""
-    return start(engine, parse(specification))
+    return start(engine, parse(specification), device=device)

@@ -57,6 +57,7 @@ class Settings:
     seconds: float
     avx2: bool = False
     engines: Sequence[str] | None = None  # By default, treadle's two and each workload's peers.
+    device: str = "cpu"
 
 
 def measure(specification: str, settings: Settings) -> Result:
@@ -65,7 +66,9 @@ def measure(specification: str, settings: Settings) -> Result:
     engines = settings.engines or (*OURS, *workload.peers)
     with tempfile.TemporaryDirectory(prefix="treadle-benchmark-") as folder:
         seconds = settings.seconds if REFERENCE in engines else 0
-        reference = Job(specification, REFERENCE, settings.threads, seconds, folder)
+        reference = Job(
+            specification, REFERENCE, settings.threads, seconds, folder, settings.device
+        )
         try:
             reference_timing = _run(reference, settings)
         except BenchmarkError as error:
@@ -110,7 +113,11 @@ def run_python(
     arguments: list[str], settings: Settings, launcher: Sequence[str] = (), **variables: str
 ) -> str:
     environment = {name: value for name, value in os.environ.items() if name not in UNSET}
-    environment |= {"JAX_PLATFORMS": "cpu", **variables, **(ONLY_AVX2 if settings.avx2 else {})}
+    environment |= {
+        "JAX_PLATFORMS": settings.device,
+        **variables,
+        **(ONLY_AVX2 if settings.avx2 else {}),
+    }
     process = subprocess.run(
         [*launcher, sys.executable, *arguments],
         cwd=Path(__file__).parent.parent,

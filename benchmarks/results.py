@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
-from benchmarks.engines import PEERS
+from benchmarks.engines import CAPTURED, PEERS
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Result:
 
     @property
     def peers(self) -> list[str]:
-        return [engine for engine in PEERS if engine in self.timings]
+        return [engine for engine in PEERS + CAPTURED if engine in self.timings]
 
     @property
     def fastest_peer(self) -> str | None:

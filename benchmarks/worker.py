@@ -23,6 +23,7 @@ class Job(NamedTuple):
     threads: int
     seconds: float
     folder: str  # Shared by a workload's jobs. The first of them leaves the initial weights there.
+    device: str = "cpu"
 
     @property
     def initial_weights(self) -> Path:
@@ -60,7 +61,7 @@ def peak_memory() -> int:
 
 def work(job: Job) -> None:
     weights = np.load(job.initial_weights) if job.initial_weights.exists() else None
-    run = start(job.engine, parse(job.specification), weights, job.threads)
+    run = start(job.engine, parse(job.specification), weights, job.threads, job.device)
     if weights is None:
         np.savez(job.initial_weights, **run.weights())
 

@@ -12,6 +12,8 @@ from benchmarks.workloads import in_jax
 
 # Every result is read at once, so handing the step to another thread would only add latency.
 jax.config.update("jax_cpu_enable_async_dispatch", False)
+if jax.default_backend() != "cpu":  # There its products default to fewer digits than float32 has.
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 
 def _reorient(weights: Weights) -> Weights:

@@ -10,22 +10,35 @@ from benchmarks.workload import LEARNING_RATE, WEIGHT_DECAY, Workload
 
 
 def start_treadle(
-    workload: Workload, weights: Weights | None, threads: int | None, compiled: bool
+    workload: Workload, weights: Weights | None, threads: int | None, device: str, compiled: bool
 ) -> Run:
     import treadle
 
-    run = _start(treadle, workload, weights, threads)
+    run, *_ = _start(treadle, workload, weights, threads, device)
     return run._replace(step=treadle.compile(run.step)) if compiled else run
 
 
 def start_pytorch(
-    workload: Workload, weights: Weights | None, threads: int | None, compiled: bool
+    workload: Workload,
+    weights: Weights | None,
+    threads: int | None,
+    device: str,
+    compiled: bool,
+    captured: bool,
 ) -> Run:
     import torch
 
-    return _start(
-        torch, workload, weights, threads, torch.compile if compiled else None, fused=True
+    if device == "cuda":
+        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
+    compile_forward = torch.compile if compiled else None
+    run, model, optimizer = _start(
+        torch, workload, weights, threads, device, compile_forward, fused=True, capturable=captured
     )
+    if captured:
+        from benchmarks.engines import cuda_graphs
+
+        return run._replace(step=cuda_graphs.captured(run, model, optimizer))
+    return run
 
 
 def _start(
@@ -33,13 +46,15 @@ def _start(
     workload: Workload,
     weights: Weights | None,
     threads: int | None,
+    device: str,
     compile_forward: Callable[..., Any] | None = None,
     **optimizer_options: bool,
-) -> Run:
+) -> tuple[Run, Any, Any]:
+    """The run, and the model and optimizer behind it."""
     if threads is not None:
         torch.set_num_threads(threads)
     torch.manual_seed(0)
-    model = workload.model(torch)
+    model = workload.model(torch).to(device)
     if weights is not None:
         model.load_state_dict({name: torch.from_numpy(weights[name]) for name in weights})
 
@@ -65,12 +80,13 @@ def _start(
             return forward(x)
 
     def current_weights() -> Weights:
-        return {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+        return {name: tensor.cpu().numpy() for name, tensor in model.state_dict().items()}
 
     batches = [
-        tuple(map(torch.from_numpy, workload.arrange(torch, batch)))
+        tuple(torch.from_numpy(array).to(device) for array in workload.arrange(torch, batch))
         for batch in batches_of(workload)
     ]
     if workload.trains:
-        return Run(train, batches, torch.Tensor.item, current_weights)
-    return Run(infer, batches, torch.Tensor.numpy, current_weights)
+        return Run(train, batches, torch.Tensor.item, current_weights), model, optimizer
+    read = torch.Tensor.numpy if device == "cpu" else lambda output: output.cpu().numpy()
+    return Run(infer, batches, read, current_weights), model, optimizer
