@@ -49,7 +49,7 @@ def samples_of(entry, dtype):
     return list(entry.sample_inputs("cpu", dtype, requires_grad=is_differentiable))
 
 
-def check_samples(name, *, compiled=False, dtypes=DTYPES, refusals=0, limit=None):
+def check_samples(name, *, compiled=False, dtypes=DTYPES, refusals=0, limit=None, device="cpu"):
     """Checks every sample, or a seeded choice of `limit`: one from each variant when `compiled`."""
     function = function_named(name)
     checked = refused = 0
@@ -60,7 +60,7 @@ def check_samples(name, *, compiled=False, dtypes=DTYPES, refusals=0, limit=None
             random.Random(name).shuffle(samples)
             for sample in samples[: limit or (1 if compiled else None)]:
                 try:
-                    check_call(entry.op, function, sample, compiled=compiled)
+                    check_call(entry.op, function, sample, compiled=compiled, device=device)
                     checked += 1
                 except NotImplementedError:
                     refused += 1
@@ -86,13 +86,20 @@ def translate(value):
     return str(value) if isinstance(value, torch.device) else value
 
 
-def check_call(reference, function, sample, *, compiled=False):
+def check_call(reference, function, sample, *, compiled=False, device="cpu"):
     def separate(value):  # So that a tensor which is passed twice gets two gradients.
         is_tensor = isinstance(value, torch.Tensor)
         return value.detach().requires_grad_(value.requires_grad) if is_tensor else value
 
     theirs = tree_map(separate, ((sample.input, *sample.args), sample.kwargs))
-    ours = tree_map(translate, theirs)
+
+    def place(value):
+        is_moved = treadle.is_tensor(value) and device != "cpu"
+        return value.detach().to(device).requires_grad_(value.requires_grad) if is_moved else value
+
+    ours = tree_map(place, tree_map(translate, theirs))
+    if "device" in ours[1]:
+        ours[1]["device"] = device
     with warnings.catch_warnings(action="ignore"):
         expected = _results_and_gradients(torch, reference, *theirs)
         run = functools.partial(_results_and_gradients, treadle, function)
@@ -101,9 +108,18 @@ def check_call(reference, function, sample, *, compiled=False):
             assert len(actual) == len(expected), "the numbers of results differ"
             for position, pair in enumerate(zip(actual, expected)):
                 assert_agrees(*pair, f"result or gradient {position}")
+                assert _can_be_viewed_alike(*pair), f"result or gradient {position} has gaps"
+            if any(treadle.is_tensor(x) and x.is_cuda for x in tree_leaves(ours)):
+                assert all(x.is_cuda for x in actual if treadle.is_tensor(x)), "it left the GPU"
         except Exception as error:
             error.add_note(f"on {sample.summary()}")
             raise
+
+
+def _can_be_viewed_alike(actual, expected):
+    if not isinstance(expected, torch.Tensor) or expected.is_sparse or expected.ndim < 2:
+        return True
+    return actual.is_contiguous() or not expected.is_contiguous()
 
 
 def _results_and_gradients(library, function, args, kwargs):
@@ -114,8 +130,7 @@ def _results_and_gradients(library, function, args, kwargs):
         return results
     # Uneven weights, so that a gradient which is sent to the wrong place shows.
     weights = [
-        library.tensor(np.cos(np.arange(x.numel()) * 0.7 + 0.3), dtype=x.dtype).reshape(x.shape)
-        for x in outputs
+        x.new_tensor(np.cos(np.arange(x.numel()) * 0.7 + 0.3)).reshape(x.shape) for x in outputs
     ]
     gradients = library.autograd.grad(outputs, inputs, weights, allow_unused=True)
     return results + [library.zeros_like(x) if g is None else g for g, x in zip(gradients, inputs)]
@@ -126,7 +141,7 @@ def assert_agrees(actual, expected, label=""):
         assert actual == expected, label
         return
     actual = actual.to_dense() if actual.is_sparse else actual
-    ours, theirs = actual.detach().numpy(), expected.detach().to_dense().numpy()
+    ours, theirs = actual.numpy(force=True), expected.detach().to_dense().numpy()
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), (
         f"{label}: {ours.dtype}{ours.shape} for {theirs.dtype}{theirs.shape}"
     )

@@ -28,6 +28,8 @@ def installed_stand_in(tmp_path_factory):
 @pytest.fixture
 def stand_in(installed_stand_in, monkeypatch):
     """Outside the test there is again no GPU."""
+    from treadle.compiler.cuda import eager, program
+
     driver = installed_stand_in
     monkeypatch.setattr(cache, "cached", lambda key, build: build())  # It needs to see the IR.
     driver.is_present = True
@@ -36,14 +38,18 @@ def stand_in(installed_stand_in, monkeypatch):
         treadle.cuda.synchronize()
     finally:
         driver.is_present, devices.backend = False, None
+        for cached in program.runtime, eager._computing, eager._editing:
+            cached.cache_clear()
         faults, driver.faults = driver.faults, []
         assert not faults, faults[0]
 
 
-@pytest.fixture(params=["real", "stand-in"])
-def gpu(request):
-    if request.param == "stand-in":
-        request.getfixturevalue("stand_in")
-    elif not has_real_gpu():
+@pytest.fixture
+def real_gpu():
+    if not has_real_gpu():
         pytest.skip("there is no GPU")
-    return request.param
+
+
+@pytest.fixture
+def gpu(request):
+    request.getfixturevalue("real_gpu" if has_real_gpu() else "stand_in")

@@ -27,7 +27,8 @@ def on_gpu(graph):
         copies[node] = Node(primitive, tuple(copies[x] for x in node.operands))
     ends = {node: Node(Transfer(device=CUDA), (copy,)) for node, copy in copies.items()}
     stores = {position: ends[node] for position, node in graph.stores.items()}
-    return Graph(graph.inputs, tuple(ends[node] for node in graph.outputs), stores, ())
+    outputs, checks = [ends[x] for x in graph.outputs], [copies[x] for x in graph.checks]
+    return Graph(graph.inputs, tuple(outputs), stores, tuple(checks))
 
 
 def execute(graph, inputs):

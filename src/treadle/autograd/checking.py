@@ -41,7 +41,7 @@ def gradcheck(
     analytical = [jacobian_blocks(output, variables) for output in _floats(func(*args))]
     for j, variable in enumerate(variables):
         for i, expected in enumerate(_differences(lambda: _floats(func(*args)), variable, eps)):
-            found = analytical[i][j].detach().numpy().reshape(expected.shape)
+            found = analytical[i][j].numpy(force=True).reshape(expected.shape)
             if np.allclose(found, expected, rtol, atol):
                 continue
             if not raise_exception:

@@ -1,8 +1,11 @@
-"""PyTorch's trades of repeatability or precision for speed. treadle never makes them."""
+"""PyTorch's trades of repeatability or precision for speed."""
+
+from treadle.core import devices
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
-    """A run repeats bit for bit at one thread count, whatever the mode."""
+    """The CPU always repeats, at one thread count. On a GPU, this refuses atomic float sums."""
+    devices.if_unrepeatable = ("warn" if warn_only else "raise") if mode else "allow"
 
 
 def set_float32_matmul_precision(precision: str) -> None:

@@ -14,6 +14,7 @@ from treadle.compiler.tracing.native import Programs
 from treadle.compiler.tracing.script import Miss
 from treadle.compiler.tracing.trace import Trace, trace
 from treadle.compiler.tracing.watch import Sightings
+from treadle.core.devices import CPU
 from treadle.core.execution import context
 
 Parameters = ParamSpec("Parameters")
@@ -59,13 +60,19 @@ class Compiled(Generic[Parameters, Result]):
         """How a call with these arguments is compiled, to print. It changes no state."""
         from treadle.compiler import report
 
-        return report.explain(self._trace(args, kwargs).call.graph)
+        if (graph := self._trace(args, kwargs).call.graph).device is CPU:
+            return report.explain(graph)
+        from treadle.compiler.cuda.report import explain
+
+        return explain(graph)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Any:
         """Where a call with these arguments spends its time, to print. It changes no state."""
         from treadle.compiler import report
 
         call = self._trace(args, kwargs).call
+        if call.graph.device is not CPU:
+            raise NotImplementedError("profile: this runs on the GPU; time it with Nsight Systems")
         return report.profile(call.graph, call.arrays())
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

@@ -97,6 +97,7 @@ class Backend(Protocol):
 
 start_backend: Callable[[], Backend]  # The layer above puts this here.
 backend: Backend | None = None  # Until a program names the GPU, no operation need look for it.
+if_unrepeatable = "allow"  # Or "warn" or "raise", before what may round differently each run.
 
 
 def gpu() -> Backend:

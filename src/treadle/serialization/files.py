@@ -14,7 +14,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from treadle.core.devices import DeviceLike, check_device
+from treadle.core.devices import Device, DeviceLike, OutOfMemoryError, resolve
 from treadle.core.functions.creation import from_numpy
 from treadle.serialization import outline
 from treadle.serialization.atomic import atomic_write
@@ -57,16 +57,17 @@ def write(contents: bytes, f: File) -> None:
 def load(f: File, map_location: Any = None, *, weights_only: bool | None = None) -> Any:
     """Reads what `save` wrote, or any safetensors file as a dict of tensors.
 
+    Tensors go to the CPU unless `map_location` says otherwise.
     No file can run code, whatever `weights_only` says.
     """
-    check_device("load", _destination(map_location))
+    device = resolve("load", _destination(map_location))
     if isinstance(f, str | os.PathLike):
-        return _load(Path(f), os.fspath(f))
+        return _load(Path(f), os.fspath(f), device)
     with tempfile.TemporaryDirectory() as folder:  # safetensors gives the metadata only of paths.
         path = Path(folder, "copy")
         with path.open("wb") as copy:
             shutil.copyfileobj(f, copy)
-        return _load(path, str(getattr(f, "name", type(f).__name__)))
+        return _load(path, str(getattr(f, "name", type(f).__name__)), device)
 
 
 def _destination(map_location: Any) -> DeviceLike | None:
@@ -77,11 +78,13 @@ def _destination(map_location: Any) -> DeviceLike | None:
     return map_location.get("cpu") if isinstance(map_location, Mapping) else map_location
 
 
-def _load(path: Path, name: str) -> Any:
+def _load(path: Path, name: str, device: Device) -> Any:
     with path.open("rb") as file:
         start = file.read(len(_ZIP))
     try:
-        return _assemble(*_read(path))
+        return _assemble(*_read(path), device)
+    except OutOfMemoryError:
+        raise
     except safetensors.SafetensorError as error:
         pickled = start.startswith((_ZIP, *_PICKLES))
         cause = _PICKLE_ADVICE if pickled else f"it is cut short, or not safetensors ({error})"
@@ -106,10 +109,10 @@ def _read(path: Path) -> tuple[dict[str, np.ndarray], str | None]:
         return arrays, (file.metadata() or {}).get(_METADATA_KEY)
 
 
-def _assemble(arrays: dict[str, np.ndarray], metadata: str | None) -> Any:
+def _assemble(arrays: dict[str, np.ndarray], metadata: str | None, device: Device) -> Any:
     if metadata is None:
-        return {name: from_numpy(array) for name, array in arrays.items()}
+        return {name: from_numpy(array).to(device) for name, array in arrays.items()}
     header = json.loads(metadata)
     if (version := header["version"]) != VERSION:
         raise ValueError(f"its format is version {version}, and this treadle reads {VERSION}")
-    return outline.join(header["outline"], arrays)
+    return outline.join(header["outline"], arrays, device)

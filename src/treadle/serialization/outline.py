@@ -83,20 +83,20 @@ def split(obj: object) -> tuple[Any, dict[str, np.ndarray]]:
     return outline(obj, ()), arrays
 
 
-def join(outline: Any, tensors: Mapping[str, np.ndarray], depth: int = 0) -> Any:
+def join(outline: Any, tensors: Mapping[str, np.ndarray], device: Device, depth: int = 0) -> Any:
     """The object that was split. A faulty outline gives KeyError, TypeError or ValueError."""
     if depth > MAX_DEPTH:
         raise ValueError(f"it is over {MAX_DEPTH} levels deep")
     if isinstance(outline, list):
-        return [join(item, tensors, depth + 1) for item in outline]
+        return [join(item, tensors, device, depth + 1) for item in outline]
     if not isinstance(outline, dict):
         return outline
     [(kind, contents)] = outline.items()
     match kind, contents:
         case "tensor", [str(name), bool(requires_grad)]:
-            return from_numpy(tensors[name]).requires_grad_(requires_grad)
+            return from_numpy(tensors[name]).to(device).requires_grad_(requires_grad)
         case "parameter", [str(name), bool(requires_grad)]:
-            return Parameter(from_numpy(tensors[name]), requires_grad)
+            return Parameter(from_numpy(tensors[name]).to(device), requires_grad)
         case "array", str(name):
             return tensors[name]
         case "bytes", str(text):
@@ -106,9 +106,9 @@ def join(outline: Any, tensors: Mapping[str, np.ndarray], depth: int = 0) -> Any
         case "device", str(name):
             return Device(name)
         case _, list() if kind in _COLLECTIONS:
-            return _COLLECTIONS[kind](join(contents, tensors, depth))
+            return _COLLECTIONS[kind](join(contents, tensors, device, depth))
         case _, list() if kind in _MAPPINGS:
-            return _MAPPINGS[kind](dict(join(pair, tensors, depth) for pair in contents))
+            return _MAPPINGS[kind](dict(join(pair, tensors, device, depth) for pair in contents))
     raise ValueError(f"it has a malformed entry of kind {kind[:40]!r}")
 
 

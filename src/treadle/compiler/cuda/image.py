@@ -23,3 +23,4 @@ class Image(NamedTuple):
     sent_bytes: int
     fixtures: bytes  # They end with a witness for each check.
     workspace_bytes: int
+    repeats: bool  # Whether it is free of atomics on floats, whose order changes their rounding.

@@ -50,7 +50,10 @@ class Linker:
 
     def image(self) -> Image:
         ptx, workspace = ptx_of(str(self.module)), self.plan.workspace_bytes
-        return Image(ptx, self.steps, self.uploads, self.sent_bytes, self.fixtures, workspace)
+        atomic = [task.kernel.writes[0] for task in self.functions if task.is_atomic]
+        repeats = all(write.address.dtype.kind != "f" for write in atomic)
+        header = self.uploads, self.sent_bytes, self.fixtures
+        return Image(ptx, self.steps, *header, workspace, repeats)
 
     def lay_out_header(self) -> None:
         self.in_header: dict[int, int] = {}  # Offsets, by slot.

@@ -20,7 +20,7 @@ from treadle.compiler.schedule.arena import pack
 from treadle.compiler.schedule.axes import is_sink
 from treadle.compiler.schedule.fusion import fuse
 from treadle.compiler.schedule.regions import Phase, Region, phases_of, tile_local_buffers
-from treadle.compiler.schedule.tiling import Tiled
+from treadle.compiler.schedule.tiling import Split, Tiled
 from treadle.core.primitives import Combine, Shape
 
 
@@ -99,7 +99,16 @@ def _schedule(lowered: Lowered, processors: int) -> list[Phase]:
     for nest in lowered.nests:
         is_partial = not nest.writes[0].covers_buffer
         nests += _filled_first(nest) if is_partial else [nest]
-    splits = tiling.split(nests, processors)
+    plans = [
+        phases_of(_with_atomic_sinks(nests, splits, processors), lowered)
+        for splits in tiling.candidate_splits(nests, processors)
+    ]
+    phases = min(plans, key=lambda plan: sum(tiling.cycles(phase, processors) for phase in plan))
+    fuse(phases)
+    return phases
+
+
+def _with_atomic_sinks(nests: list[Nest], splits: dict[Nest, Split], processors: int) -> Tiled:
     tiled, fills = Tiled([], {}), []
     for nest in nests:
         if split := splits.get(nest):
@@ -109,10 +118,8 @@ def _schedule(lowered: Lowered, processors: int) -> list[Phase]:
                 tiled.nests += fill
             tiled.splits[nest] = split
         tiled.nests.append(nest)
-    tiled.splits |= tiling.split(fills, processors)
-    phases = phases_of(tiled, lowered)
-    fuse(phases)
-    return phases
+    tiled.splits |= tiling.split(fills, processors, {})
+    return tiled
 
 
 def _filled_first(nest: Nest) -> list[Nest]:

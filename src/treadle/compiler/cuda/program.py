@@ -11,6 +11,7 @@ import functools
 import itertools
 import marshal
 import threading
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -23,6 +24,7 @@ from treadle.compiler.cuda.hardware import THREADS
 from treadle.compiler.cuda.image import WORD, Image
 from treadle.compiler.graph import PASSED, Graph
 from treadle.compiler.simplify import simplify
+from treadle.core import devices
 from treadle.core.devices import CPU, CUDA
 
 
@@ -105,6 +107,8 @@ class Program:
 
     def run(self) -> None:
         shared, image, addresses = self._runtime, self._image, self.addresses
+        if devices.if_unrepeatable != "allow" and not image.repeats:
+            _object_to_atomics()
         with shared.lock:
             addresses[self._workspace_slot] = shared.workspace(image.workspace_bytes)
             for position, offset, size in image.uploads:
@@ -150,6 +154,16 @@ class Program:
             shared.send(start + offset, result)
 
         return run
+
+
+def _object_to_atomics() -> None:
+    message = (
+        f"use_deterministic_algorithms is on, but this adds floats atomically on {CUDA}, "
+        "so its last digits can differ from run to run"
+    )
+    if devices.if_unrepeatable == "raise":
+        raise RuntimeError(message)
+    warnings.warn(message, stacklevel=2)
 
 
 def _is_kernel(step: tuple[int, int | HostCall]) -> bool:

@@ -15,6 +15,7 @@ from treadle.compiler.cuda.hardware import SHARED_BYTES, THREADS, WARP
 from treadle.compiler.loops.nests import Axis, Nest, Var, variables_in
 from treadle.compiler.schedule import costs
 from treadle.compiler.schedule.axes import SharedAxis, is_fixed_column, is_sink, shared_axes
+from treadle.compiler.schedule.regions import Phase
 from treadle.compiler.schedule.tiling import Split, Tiling, peak_live_bytes
 
 GRID = Axis(0)  # In place of a row axis: the nest is spread over the grid.
@@ -22,11 +23,11 @@ GRID = Axis(0)  # In place of a row axis: the nest is spread over the grid.
 # In cycles of one multiprocessor. These are estimates from data sheets, and none is measured.
 LAUNCH_CYCLES = 4_000
 SMALL_STEP_CYCLES = 3 * LAUNCH_CYCLES  # Below this, one block is done before several have met.
-NEST_CYCLES = 200
 BYTES_PER_CYCLE = 32
 ATOMICS_PER_CYCLE = 4
 BLOCKS_PER_PROCESSOR = 8
 FEWEST_REUSING_ROWS = 4
+CANDIDATE_AXES = 4
 
 _PROCESSOR = costs.Machine(threads=1, lanes=WARP, l1_bytes=SHARED_BYTES, l2_bytes=SHARED_BYTES)
 
@@ -35,12 +36,33 @@ def work(nest: Nest) -> float:
     return costs.work(nest, _PROCESSOR)
 
 
-def split(nests: list[Nest], processors: int) -> dict[Nest, Split]:
-    """The nests that this leaves out run whole, in one block."""
+def candidate_splits(nests: list[Nest], processors: int) -> list[dict[Nest, Split]]:
+    """One for each of the few axes that most nests share, with that axis cut first."""
     if sum(map(work, nests)) < SMALL_STEP_CYCLES:
-        return {}
-    splits: dict[Nest, Split] = {}
-    left = [nest for nest in nests if not nest.on_host]
+        return [{}]
+    widest = sorted(_ranked_axes(nests, processors), key=len, reverse=True)[:CANDIDATE_AXES]
+    return [split(nests, processors, first) for first in widest or [{}]]
+
+
+def cycles(phase: Phase, processors: int) -> float:
+    """Its longest region, or else all of them shared evenly."""
+    longest = total = 0.0
+    for region in phase:
+        taken, busy = 0.0, min(region.tiling.tiles / processors, 1)
+        for nest, axis in region.nests.items():
+            if axis is GRID:
+                taken, busy = _on_grid(nest, processors) - LAUNCH_CYCLES, 1
+            else:
+                taken += _in_tiles(nest, axis, region.tiling, processors) if axis else work(nest)
+        total += taken * busy
+        longest = max(longest, taken)
+    return LAUNCH_CYCLES + max(longest, total)
+
+
+def split(nests: list[Nest], processors: int, first: SharedAxis) -> dict[Nest, Split]:
+    """The nests that this leaves out run whole, in one block."""
+    splits = _split_along(first, processors) if first else {}
+    left = [nest for nest in nests if not nest.on_host and nest not in first]
     while candidates := _ranked_axes(left, processors):
         disturbed: set[Nest] = set()
         decided: set[Nest] = set()
@@ -61,8 +83,7 @@ def _ranked_axes(nests: list[Nest], processors: int) -> list[SharedAxis]:
         total = 0.0
         for nest, (axis, *others) in shared.items():
             is_awkward = bool(others) or any(is_fixed_column(x, axis) for x in nest.accesses)
-            busy = min(axis.extent / processors, 1) / (4 if is_awkward else 1)
-            total += (NEST_CYCLES + work(nest)) * busy
+            total += work(nest) * min(axis.extent / processors, 1) / (4 if is_awkward else 1)
         return total
 
     # With atomics, no block needs to own the rows of a table.
@@ -119,10 +140,10 @@ def _unsliced_bytes(nest: Nest, axis: Axis) -> int:
 
 
 def _in_tiles(nest: Nest, axis: Axis, tiling: Tiling, processors: int) -> float:
-    cycles = work(nest) / tiling.tiles + _unsliced_bytes(nest, axis) / BYTES_PER_CYCLE
+    each = work(nest) / tiling.tiles + _unsliced_bytes(nest, axis) / BYTES_PER_CYCLE
     if is_sink(nest, axis) and not nest.writes[0].lookups:
-        cycles += _results(nest) / ATOMICS_PER_CYCLE
-    return cycles * math.ceil(tiling.tiles / processors)
+        each += _results(nest) / ATOMICS_PER_CYCLE
+    return each * math.ceil(tiling.tiles / processors)
 
 
 def _on_grid(nest: Nest, processors: int) -> float:

@@ -19,7 +19,7 @@ from treadle.core.functions.arguments import check_same_dtype, describe
 from treadle.core.functions.checks import checked_index
 from treadle.core.functions.creation import as_tensor
 from treadle.core.functions.indexing import on_a_copy, true_positions
-from treadle.core.functions.promotion import NUMBER_TYPES, convert, is_literal
+from treadle.core.functions.promotion import NUMBER_TYPES, convert, is_literal, moved
 from treadle.core.functions.views import can_view, movedim, position_in, select
 from treadle.core.mutation import scatter_into, write
 from treadle.core.primitives import Combine, Gather, Reshape, Scatter, Shape, Slice
@@ -112,6 +112,8 @@ def _subscript(x: Tensor, key: Any) -> Subscript:
         view = apply(Slice(tuple(ranges)), view)
     if view._data.shape != (*shape, *sizes[axis:]) or (view is x and not indices):
         view = apply(Reshape((*shape, *sizes[axis:])), view)
+    if indices:
+        indices = {axis: moved(index, x.device) for axis, index in indices.items()}
     return Subscript(view, indices)
 
 

@@ -234,7 +234,7 @@ class Module(Hooked):
                 parameter.grad = grad.detach().zero_()
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Moves the state, and converts its floats, as `Tensor.to` would, but in the same objects."""
+        """Moves the state and converts its floats as `Tensor.to` would, in the same objects."""
         if not treadle.empty(0).to(*args, **kwargs).dtype.is_floating_point:
             raise TypeError("Module.to: expected a floating-point dtype")
 
