@@ -77,11 +77,11 @@ def run_rank(name: str, seconds: float) -> None:
     step_time(3)  # This compiles.
     step = step_time(int(seconds / step_time(10)) + 1)
     gradients = np.zeros(sum(x.numel() for x in workload.model(treadle).parameters()), np.float32)
-    exchanges = []
+    sums, exchanges = gradients.copy(), []
     for _ in range(50):
         gradients[:] = 1  # As in a step, they are in the cache of the core that made them.
         started = perf_counter()
-        AllReduce("SUM").evaluate(gradients, gradients)
+        AllReduce("SUM").fill(sums, gradients, gradients)
         exchanges.append(perf_counter() - started)
     if treadle.distributed.get_rank() == 0:
         print(json.dumps([step, len(gradients), np.median(exchanges)]))

@@ -14,7 +14,7 @@ import treadle
 from tests.train import job
 from treadle import nn, optim
 from treadle.nn import functional as F
-from treadle.train import EarlyStopping, Trainer, feed
+from treadle.train import EarlyStopping, Trainer, staging
 from treadle.utils.data import DataLoader, Shared, TensorDataset
 
 rng = np.random.default_rng(0)
@@ -36,7 +36,7 @@ def error(model, batch):
     [(1, "epoch", True, 0), (1, "step", True, 1e9), (2, "step", True, 0), (3, "epoch", False, 0)],
 )
 def test_like_a_pytorch_loop(accumulate, interval, compiled, large, monkeypatch):
-    monkeypatch.setattr(feed, "LARGE_BATCH_BYTES", large)
+    monkeypatch.setattr(staging, "LARGE_BATCH_BYTES", large)
     model, optimizer = line(torch)
     scheduler, losses = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8), []
     for _ in range(3):

@@ -112,7 +112,7 @@ class Profile:
             def _image(self) -> Image:
                 return linker.image()
 
-            def _evaluator(self, primitive: Primitive) -> Callable[..., np.ndarray]:
+            def _filler(self, primitive: Primitive) -> Callable[..., None]:
                 return primitive.rehearse
 
         program = Stamped(graph)

@@ -1,4 +1,4 @@
-"""How many threads compiled code may use."""
+"""A process's share of its host: how many threads compiled code may use, and which GPU."""
 
 from __future__ import annotations
 
@@ -37,3 +37,9 @@ def available_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     with contextlib.suppress(KeyError, ValueError):
         limits.append(int(os.environ["OMP_NUM_THREADS"]))
     return min((limit for limit in limits if limit and limit > 0), default=1)
+
+
+def local_rank() -> int:
+    """This process's number among those that an MPI launcher has started on this host."""
+    names = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+    return next((int(os.environ[name]) for name in names if name in os.environ), 0)

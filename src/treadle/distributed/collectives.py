@@ -1,13 +1,14 @@
 """Operations that every rank takes part in. Those on tensors work in compiled functions too.
 
 A graph is pure, so the compiler may fold, merge, drop or reorder its nodes, and ranks whose graphs
-differ would then disagree about their calls. So each collective reads the tensor `_turn` and
+differ would then disagree about their calls. So each collective reads a tensor, the turn, and
 overwrites it from its result: that chain ends in a store, and pins every link in its place.
 """
 
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,12 +17,11 @@ import numpy as np
 
 import treadle
 from treadle import Tensor, no_grad
+from treadle.core.devices import Device
 from treadle.core.dispatch import apply
-from treadle.core.execution import context
+from treadle.core.execution import context, eagerly
 from treadle.core.primitives import Primitive, TensorType
 from treadle.distributed.world import current
-
-_turn = treadle.from_numpy(np.zeros(()))
 
 
 class ReduceOp(enum.Enum):
@@ -34,51 +34,61 @@ class ReduceOp(enum.Enum):
 
 @dataclass(frozen=True)
 class Collective(Primitive):
-    """On a vector. A back end has no lowering for it, and so calls `evaluate`."""
+    """On a vector. A back end has no lowering for it, and so calls it in Python."""
 
     def infer(self, x: TensorType, turn: TensorType) -> TensorType:
         return x
 
-    def rehearse(self, x: np.ndarray, turn: np.ndarray) -> np.ndarray:
-        return x
+    def evaluate(self, x: np.ndarray, turn: np.ndarray) -> np.ndarray:
+        result = np.empty(x.shape, x.dtype)
+        self.fill(result, np.ascontiguousarray(x), turn)
+        return result
+
+    def rehearse(self, result: np.ndarray, x: np.ndarray, turn: np.ndarray) -> None:
+        np.copyto(result, x)
 
 
 @dataclass(frozen=True)
 class AllReduce(Collective):
     operation: str  # MPI's name for it.
 
-    def evaluate(self, x: np.ndarray, turn: np.ndarray) -> np.ndarray:
-        world, result = current(), np.empty(x.shape, x.dtype)
-        operation = getattr(world.mpi, self.operation)
-        world.next_collective().Allreduce(np.ascontiguousarray(x), result, operation)
-        return result
+    def fill(self, result: np.ndarray, x: np.ndarray, turn: np.ndarray) -> None:
+        world = current()
+        world.next_collective().Allreduce(x, result, getattr(world.mpi, self.operation))
 
 
 @dataclass(frozen=True)
 class Broadcast(Collective):
     source: int
 
-    def evaluate(self, x: np.ndarray, turn: np.ndarray) -> np.ndarray:
-        result = x.copy()
+    def fill(self, result: np.ndarray, x: np.ndarray, turn: np.ndarray) -> None:
+        np.copyto(result, x)
         current().next_collective().Bcast(result, self.source)
-        return result
+
+
+@functools.cache
+def _turn(device: Device) -> Tensor:
+    with eagerly():
+        return treadle.zeros((), dtype=treadle.float64, device=device)
 
 
 def _in_turn(collective: Collective, vector: Tensor) -> Tensor:
     if not len(vector):
         return vector
-    _ = _turn.grad  # A tracer does not search libraries for state, and this shows it ours.
-    result = apply(collective, vector, _turn)
-    _turn.copy_(result[0])
+    turn = _turn(vector.device)
+    _ = turn.grad  # A tracer does not search libraries for state, and this shows it ours.
+    result = apply(collective, vector, turn)
+    turn.copy_(result[0])
     return result
 
 
 @no_grad()
 def _together(collective: Collective, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The collective's result for each tensor, from one call for each dtype."""
+    """The collective's result for each tensor, from one call for each dtype and device."""
     results = list(tensors)
-    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-        chosen = {i: tensor.flatten() for i, tensor in enumerate(tensors) if tensor.dtype is dtype}
+    kinds = [(tensor.dtype, tensor.device) for tensor in tensors]
+    for kind in dict.fromkeys(kinds):
+        chosen = {i: tensor.flatten() for i, tensor in enumerate(tensors) if kinds[i] == kind}
         whole = _in_turn(collective, treadle.cat(list(chosen.values())))
         for i, part in zip(chosen, whole.split(list(map(len, chosen.values())))):
             results[i] = part.view(tensors[i].shape)

@@ -21,12 +21,12 @@ def average_gradients(
 
     A rank that has no gradient for a parameter counts as zero, and if none has, none gets one.
     """
-    dtype = parameters[0].dtype
+    like = parameters[0]
     grads: list[Any] = [parameter.grad for parameter in parameters]
     parts = [
-        treadle.tensor(weight, dtype=dtype),
-        treadle.tensor([grad is not None for grad in grads], dtype=dtype),
-        *(extra.to(dtype) for extra in extras),
+        like.new_tensor(weight),
+        like.new_tensor([grad is not None for grad in grads]),
+        *(extra.to(like) for extra in extras),
     ]
     for parameter, grad in zip(parameters, grads):
         if isinstance(grad, SparseRows):  # It travels dense, with a count for each row.
@@ -41,8 +41,8 @@ def average_gradients(
     for i, (parameter, grad) in enumerate(zip(parameters, grads)):
         mean: Any = next(sums) * scale
         if isinstance(grad, SparseRows):
-            named = treadle.arange(grad.height).masked_fill(next(sums) == 0, -1)
-            mean = SparseRows(named, mean, grad.height)
+            rows = treadle.arange(grad.height, device=mean.device)
+            mean = SparseRows(rows.masked_fill(next(sums) == 0, -1), mean, grad.height)
         if grad is not None or _is_held_elsewhere(holders[i]):
             parameter.grad = mean
     return list(extras)

@@ -15,7 +15,7 @@ import threading
 import time
 from typing import Any
 
-from treadle.core.threads import available_cpus, get_num_threads, set_num_threads
+from treadle.core.threads import available_cpus, get_num_threads, local_rank, set_num_threads
 
 # What MPICH's, Open MPI's and Slurm's launchers tell a process.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
@@ -70,13 +70,12 @@ class World:
         host = self.mpi.Get_processor_name()
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
         places = self._communicator.allgather((host, cores))
-        neighbours = [rank for rank, (name, _) in enumerate(places) if name == host]
-        rivals = sum(not cores.isdisjoint(places[rank][1]) for rank in neighbours)
+        rivals = sum(name == host and not cores.isdisjoint(theirs) for name, theirs in places)
         if "OMP_NUM_THREADS" not in os.environ and get_num_threads() == available_cpus():
             set_num_threads(max(available_cpus() // rivals, 1))
         # PyTorch's launcher sets these, and its programs read them.
         os.environ["RANK"], os.environ["WORLD_SIZE"] = str(self.rank), str(self.size)
-        os.environ["LOCAL_RANK"] = str(neighbours.index(self.rank))
+        os.environ["LOCAL_RANK"] = str(local_rank())
 
     def _watch(self) -> None:
         counts: dict[int, int] = {}  # Of the ranks that have left, this one included.

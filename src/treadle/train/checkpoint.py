@@ -33,7 +33,7 @@ class Folder:
                 draft.unlink()
         if not self.checkpoint.exists():
             return None
-        state = load(self.checkpoint)
+        state = load(self.checkpoint, map_location="cpu")
         version = state.get("checkpoint_version") if isinstance(state, dict) else None
         if not isinstance(version, int):
             raise RuntimeError(f"fit: {self.checkpoint} is not a trainer's checkpoint")

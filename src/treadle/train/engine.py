@@ -13,21 +13,21 @@ from treadle import Tensor
 from treadle.nn.parallel import DistributedDataParallel
 from treadle.nn.utils.inspection import evaluating
 from treadle.train.feed import Feed
+from treadle.train.staging import Staging
 from treadle.train.step import Step, Turn
 from treadle.train.team import Team
 from treadle.utils.data.recipe import Loaded
-from treadle.utils.data.table import Rows
 
 
 class Engine:
     def __init__(self, step: Step, team: Team, is_compiled: bool) -> None:
         self._step, self._team = step, team
-        self._gather = treadle.compile(Rows.gather) if is_compiled else None
+        self._staging = Staging(self.parameters()[0], is_compiled)
         self._train = treadle.compile(step.train) if is_compiled else step.train
         self._validate = treadle.compile(step.validate) if is_compiled else step.validate
 
     def feed(self, name: str, source: Iterable[Any]) -> Feed:
-        return Feed(name, source, self._team, self._gather)
+        return Feed(name, source, self._team, self._staging)
 
     def parameters(self) -> list[Tensor]:
         """The model's, and then any others of the optimizer."""
@@ -36,7 +36,7 @@ class Engine:
         return list({id(x): x for x in (*self._step.model.parameters(), *trained)}.values())
 
     def count_non_finite(self) -> int:
-        arrays = (parameter.numpy(force=True) for parameter in self.parameters())
+        arrays = (parameter.detach().cpu().numpy() for parameter in self.parameters())
         return sum(int(np.count_nonzero(~np.isfinite(array))) for array in arrays)
 
     @contextlib.contextmanager

@@ -81,14 +81,14 @@ class Program:
 
     def _on_host(self, call: HostCall) -> Callable[[], None]:
         number, places = call
-        evaluate = self._evaluator(self._graph.nodes[number].primitive)
+        fill = self._filler(self._graph.nodes[number].primitive)
         *operands, result = (
             np.ndarray(shape, dtype, self.arena, at) for at, shape, dtype in places
         )
-        return lambda: np.copyto(result, evaluate(*operands))
+        return functools.partial(fill, result, *operands)
 
-    def _evaluator(self, primitive: Primitive) -> Callable[..., np.ndarray]:
-        return primitive.evaluate
+    def _filler(self, primitive: Primitive) -> Callable[..., None]:
+        return primitive.fill
 
     def _failure(self) -> Exception:
         *witnesses, failed = self._fixtures[-1 - len(self._graph.checks) :]

@@ -85,9 +85,13 @@ class Primitive:
         """The result: a new C-contiguous array, unless the primitive is a `View`."""
         raise NotImplementedError
 
-    def rehearse(self, *operands: Any, **_: Any) -> np.ndarray:
-        """Stands in for `evaluate` in a profile, which must have no effect outside the process."""
-        return self.evaluate(*operands)
+    def fill(self, result: np.ndarray, *operands: Any, **_: Any) -> None:
+        """`evaluate`, into memory that compiled code provides."""
+        np.copyto(result, self.evaluate(*operands))
+
+    def rehearse(self, result: np.ndarray, *operands: Any, **_: Any) -> None:
+        """Stands in for `fill` in a profile, which must have no effect outside the process."""
+        self.fill(result, *operands)
 
     def vjp(self, *result_and_operands: Any, **_: Any) -> Pullbacks:
         """The pullbacks, in tensor ops. Only asked of floating-point results."""

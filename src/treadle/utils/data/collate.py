@@ -53,7 +53,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
             return default_convert(first)
         case Tensor():
             _check_alike("shapes", {tuple(sample.shape) for sample in batch})
-            if any(sample.requires_grad or sample.dtype is not first.dtype for sample in batch):
+            if any(x.requires_grad or x.is_cuda or x.dtype is not first.dtype for x in batch):
                 return treadle.stack(list(batch))
             return treadle.from_numpy(np.array([sample.numpy() for sample in batch]))
         case str() | bytes():

@@ -17,6 +17,7 @@ import numpy as np
 
 import treadle
 from treadle import Tensor
+from treadle.core.execution import context
 from treadle.utils.data.background import in_background
 from treadle.utils.data.collate import arrays_in, default_collate, default_convert
 from treadle.utils.data.datasets import IterableDataset, Sample
@@ -52,7 +53,7 @@ class _Position:
 
 
 class DataLoader(Generic[Sample]):
-    """Iterates over a dataset in batches. Pinning memory changes nothing on a CPU.
+    """Iterates over a dataset in batches. `pin_memory` changes nothing.
 
     Without worker processes, a thread prepares the next batch while the caller uses this one. By
     default a pass stays on the caller's thread if its first batches draw from a global generator
@@ -305,7 +306,9 @@ class DataLoader(Generic[Sample]):
         is_wanted = self.background is not False
         before = is_checked and global_states()
         for group in groups:
-            if is_checked and (global_states() != before or _share_memory(first, group)):
+            if is_checked and (
+                global_states() != before or _share_memory(first and first[0], group[0])
+            ):
                 is_checked = is_wanted = False
             if is_wanted and first is not None:
                 with closing(in_background(groups)) as later:
@@ -317,11 +320,11 @@ class DataLoader(Generic[Sample]):
             before = is_checked and global_states()
 
 
-def _share_memory(first: Group | None, second: Group) -> bool:
+def _share_memory(first: Any, second: Any) -> bool:
     """Whether a source refills its arrays, as it may if each batch is used before the next."""
     old, new = (
-        [x.numpy(force=True) if isinstance(x, Tensor) else x for x in arrays_in(group and group[0])]
-        for group in (first, second)
+        [context.numpy.layout(x) if isinstance(x, Tensor) else x for x in arrays_in(batches)]
+        for batches in (first, second)
     )
     return any(map(np.may_share_memory, old, new))
 

@@ -83,7 +83,7 @@ def _is_in_memory(column: Any) -> bool:
     """Whether a step can read it as it is, and never wait for a disk."""
     if not isinstance(column, Tensor) or column.requires_grad or not column.is_contiguous():
         return False
-    owner: Any = column.numpy()
+    owner: Any = column.numpy() if column.is_cpu else None
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     return not isinstance(owner, mmap.mmap)
@@ -92,7 +92,7 @@ def _is_in_memory(column: Any) -> bool:
 def _gather(column: Any, rows: np.ndarray, spans: list[slice]) -> list[Any]:
     if isinstance(column, Shared):
         return [default_convert(column)] * len(spans)
-    if isinstance(column, Tensor) and column.requires_grad:
+    if isinstance(column, Tensor) and (column.requires_grad or not column.is_cpu):
         with treadle.enable_grad():
             return [column[treadle.from_numpy(rows[span])] for span in spans]
     array = np.asarray(column)

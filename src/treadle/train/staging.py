@@ -1,0 +1,82 @@
+"""What must happen to a loader's batches before a step can take them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+import treadle
+from treadle import Tensor
+from treadle.utils.data.collate import arrays_in, is_numeric
+from treadle.utils.data.table import Rows, Table
+
+Stage: TypeAlias = Callable[[Any], Any]
+
+# A smaller batch is gathered inside the step, which saves a call. A larger one is gathered just
+# before, so that the step's own plan is the one that suits a batch in memory.
+LARGE_BATCH_BYTES = 128 << 10
+
+
+class Staging:
+    def __init__(self, parameter: Tensor, is_compiled: bool) -> None:
+        self._parameter, self.is_compiled = parameter, is_compiled
+        self._gather = treadle.compile(Rows.gather)
+
+    def plan(self, batch: Any) -> list[Stage]:
+        """The stages that batches like this one need: often none, which costs a step nothing."""
+        is_deferred, device = isinstance(batch, Rows), self._parameter.device
+        arrays = arrays_in(batch.dataset.tensors if is_deferred else batch)
+        is_elsewhere = any(str(array.device) != str(device) for array in arrays)
+        stages: list[Stage] = []
+        if is_deferred:
+            size = len(batch.positions) * Table(batch.dataset).row_bytes
+            stages += [self._gather] if is_elsewhere or size > LARGE_BATCH_BYTES else []
+        elif _replaced(self._withheld, batch) is not batch:
+            stages.append(lambda batch: _replaced(self._withheld, batch))
+        if is_elsewhere or (not self.is_compiled and any(map(_is_array, arrays_in(batch)))):
+            stages.append(lambda batch: _replaced(self._moved, batch))
+        return stages
+
+    def _withheld(self, entry: Any) -> Any:
+        is_text = isinstance(entry, list | tuple) and {*map(type, entry)} in ({str}, {bytes})
+        is_objects = isinstance(entry, np.ndarray) and not is_numeric(entry)
+        return _WITHHELD if self.is_compiled and (is_text or is_objects) else entry
+
+    def _moved(self, entry: Any) -> Any:
+        if isinstance(entry, Tensor) or _is_array(entry):
+            return treadle.as_tensor(entry, device=self._parameter.device)
+        return entry
+
+
+def _is_array(entry: Any) -> bool:
+    return isinstance(entry, np.ndarray) and is_numeric(entry)
+
+
+def _replaced(change: Stage, batch: Any) -> Any:
+    """`batch` with its entries changed, at any depth; the same object if none is."""
+    if (changed := change(batch)) is not batch or not isinstance(batch, dict | list | tuple):
+        return changed
+    old = list(batch.values() if isinstance(batch, dict) else batch)
+    new = [_replaced(change, entry) for entry in old]
+    if all(x is y for x, y in zip(new, old)):
+        return batch
+    if isinstance(batch, dict):
+        return dict(zip(batch, new))
+    return type(batch)(*new) if hasattr(batch, "_fields") else new
+
+
+class _Withheld:
+    """Stands for a batch's names or paths, for each new set of which the step would be traced."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError(
+            "Trainer: the loss looks at an entry of the batch that holds text or objects; "
+            "turn it into numbers, or pass compile=False"
+        )
+
+    __iter__ = __len__ = __getitem__ = __eq__ = __ne__ = _refuse
+
+
+_WITHHELD = _Withheld()
