@@ -121,6 +121,10 @@ def default_argument():
     return (lambda options=options: options["a"]), functools.partial(options.__setitem__, "a")
 
 
+def through_globals():
+    return (lambda: globals().get("LATE")), functools.partial(globals().__setitem__, "LATE")
+
+
 def nested_containers():
     tree = {"a": ([0, {}],)}
     return (lambda: tree["a"][0][1]["b"]), functools.partial(tree["a"][0][1].__setitem__, "b")
@@ -138,6 +142,7 @@ PLACES = {
             behind_decorators,
             behind_an_instance_made_inside,
             default_argument,
+            through_globals,
             nested_containers,
         )
     },
@@ -165,6 +170,57 @@ def test_a_changed_value_is_seen(place, kind, traces):
         assign(kind(value))
         assert function(treadle.ones(1)).item() == value
     assert function.trace_count <= traces
+
+
+@replays()
+def test_the_order_of_keys(compile):
+    def first(x):
+        return x * next(iter(table.values()))
+
+    def rotate(x):
+        key = next(iter(table))
+        table[key] = table.pop(key)
+        return first(x)
+
+    for kind in (dict, collections.OrderedDict):
+        for size in (3, 100):
+            table = kind({key: key for key in range(size)})
+            functions = compile(first), compile(rotate)
+            for function in functions * 4:
+                yield function(treadle.ones(1)), table
+
+
+@replays()
+def test_reloaded_code(compile):
+    def scale(x, factor=2):
+        return x * factor
+
+    class Shift:
+        def __call__(self, x):
+            return x + 1
+
+    shift, x = Shift(), treadle.ones(1)
+    function = compile(lambda x: shift(scale(x)))
+    yield function(x)
+    scale.__defaults__ = (3,)
+    yield function(x)
+    scale.__code__ = (lambda x, factor: x / factor).__code__
+    yield function(x)
+    shift.__class__ = type("Other", (), {"__call__": lambda self, x: -x})
+    yield function(x)
+
+
+@replays(traces=4)  # pandas fills a cache of its own on the first call.
+def test_pandas_frames_that_are_reached(compile):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"weight": [1.0, math.nan], "name": ["a", "b"]})
+    settings = pandas.Series({"scale": 2.0})
+    function = compile(lambda x: x * tensor(frame["weight"]) * settings["scale"])
+    yield [function(tensor(1.0)) for _ in range(5)]
+    frame["weight"] = [7.0, 8.0]
+    yield function(tensor(1.0))
+    settings["scale"] = 4.0
+    yield function(tensor(1.0))
 
 
 @replays()

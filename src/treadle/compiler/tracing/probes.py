@@ -41,6 +41,20 @@ def _same_bits(array: np.ndarray, saved: np.ndarray) -> bool:
     return np.array_equal(array.view(bits), saved.view(bits))
 
 
+def is_frame(value: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+
+
+def of_frame(script: Script, frame: Any, label: str, line: str) -> Probe:
+    """pandas keeps its columns inside extension types, where no watch sees them."""
+    saved = frame.copy()
+    is_same = functools.partial(saved.equals, frame)
+    script.guard(f"{script.constant(is_same)}()", f"the frame {label}")
+    error = unreplayable(f"the write to the frame {label}", line, "do that outside the function")
+    return Probe(lambda: not is_same(), functools.partial(frame.__init__, saved), error)
+
+
 def is_generator(value: object) -> bool:
     kinds: tuple[type, ...] = (random.Random,)
     if "numpy.random" in sys.modules:

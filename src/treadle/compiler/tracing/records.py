@@ -8,10 +8,10 @@ statements that every successful call runs.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from treadle.compiler.tracing.script import Script
+from treadle.compiler.tracing.script import Script, same
 
 MISSING: Any = object()
 
@@ -74,6 +74,20 @@ class Record:
 
 class Entries(Record):
     """A dictionary's."""
+
+    def __init__(self, owner: Any, source: str, label: str, line: str) -> None:
+        super().__init__(owner, source, label, line)
+        self.order = tuple(owner)
+
+    def is_reordered(self) -> bool:
+        """Whether keys have moved. For variables and attributes that means nothing."""
+        kept = [key for key in self.order if key in self.owner]
+        return type(self) is Entries and not all(map(same, kept, self.owner))
+
+    def restore(self) -> None:
+        super().restore()
+        if self.is_reordered():
+            reorder(self.owner, self.order)
 
     def contents(self) -> dict[Any, Any]:
         return dict(dict.items(self.owner))
@@ -183,6 +197,11 @@ class ClassAttributes(Fields):
 
     def absence(self, script: Script, key: Any) -> str:
         return f"{script.key(key)} not in {script.constant(vars(self.owner))}"
+
+
+def reorder(entries: dict[Any, Any], order: Iterable[Any]) -> None:
+    for key in order:
+        entries[key] = entries.pop(key)
 
 
 def _field(owner: Any, key: str) -> Any:

@@ -19,7 +19,7 @@ from treadle.compiler.graph import Node
 from treadle.compiler.tracing.floats import TracedFloat
 from treadle.compiler.tracing.native import address, allocator
 from treadle.compiler.tracing.outsiders import HISTORY_FIELDS, MEMORY_FIELDS
-from treadle.compiler.tracing.records import MISSING, Items, Record
+from treadle.compiler.tracing.records import MISSING, Entries, Items, Record, reorder
 from treadle.compiler.tracing.tracer import Tracer, unreplayable
 from treadle.compiler.tracing.watch import PLAIN, Watch
 from treadle.core.devices import CPU, Array, Device, DeviceArray, gpu, layout_of
@@ -55,12 +55,9 @@ class GradientBuffer:
 
     def _on_cpu(self) -> np.ndarray:
         block = np.empty(self.type.size * self.type.dtype.itemsize + CACHE_LINE, np.uint8)
+        aligned = np.ndarray(self.type.shape, self.type.dtype, block, -address(block) % CACHE_LINE)
         # NumPy makes a view hold the last array beneath it. Over a memoryview, that is this one.
-        memory = np.frombuffer(
-            block.data, self.type.dtype, self.type.size, -address(block) % CACHE_LINE
-        )
-        memory.shape = self.type.shape
-        return memory
+        return np.asarray(aligned.data)
 
     def is_taken(self, name: str, tensor: str, owner: str, references: str) -> str:
         """A condition of the call function, which knows this buffer as `name`."""
@@ -171,6 +168,10 @@ class Results:
                 self.journal.append(f"del {place}")
             else:
                 self.journal.append(f"{place} = {self.expression(value)}")
+
+    def replay_order(self, record: Entries) -> None:
+        order = self.expression(tuple(record.owner))
+        self.journal.append(f"{self._script.constant(reorder)}({record.source}, {order})")
 
     def _tensor_changes(self, record: Record, changes: dict[Any, Any]) -> dict[Any, Any]:
         tensor = record.owner

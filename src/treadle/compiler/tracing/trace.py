@@ -16,7 +16,7 @@ from treadle.compiler.tracing.outsiders import (
     Lessons,
     Retry,
 )
-from treadle.compiler.tracing.records import Fields
+from treadle.compiler.tracing.records import Entries, Fields
 from treadle.compiler.tracing.results import Results
 from treadle.compiler.tracing.script import Script
 from treadle.compiler.tracing.tracer import Tracer, unreplayable
@@ -141,6 +141,9 @@ class Trace:
             changes = watch.changes()
             for record, changed in changes.items():
                 results.replay(record, changed)
+            for record in watch.records:
+                if isinstance(record, Entries) and record.is_reordered():
+                    results.replay_order(record)
             self._refuse_hidden_bases(results)
             state = {tensor._storage for tensor, _ in results.tensors.values()}
             returning = f"return {results.expression(returned)}"

@@ -80,6 +80,7 @@ class Watch:
         self._names: set[str] = set()
         self._by_name: dict[Record, None] = {}
         self._settings: set[int] = set()  # Containers of hyperparameters.
+        self._states: set[int] = set()  # Those of optimizer state.
 
     def add(self, record: Kind) -> Kind:
         self.records.append(record)
@@ -121,6 +122,8 @@ class Watch:
         is_setting = id(record.owner) in self._settings
         if key == "param_groups" or (is_setting and isinstance(value, list | dict)):
             self._settings.add(id(value))
+        if (key == "state" and "param_groups" in record.before) or id(record.owner) in self._states:
+            self._states.add(id(value))
         is_number = type(value) in FLOAT_TYPES or (type(value) is tuple and _all_plain(value))
         varies = varies or changes >= KEEPS_CHANGING or (is_number and (changes > 0 or is_setting))
         if varies and record.get(key) is value:
@@ -156,6 +159,8 @@ class Watch:
             self.probes.append(probes.of_generator(value, label, line))
         else:
             probes.refuse_iterator(value, label, line)
+            if probes.is_frame(value):
+                self.probes.append(probes.of_frame(self.script, value, label, line))
             for part in bytecode.fixed_parts(value):
                 self.reach(part, label, line)
             if isinstance(value, dict | list | set | deque | bytearray):
@@ -168,6 +173,12 @@ class Watch:
         is_dict = isinstance(value, dict)
         record = self.add((Entries if is_dict else Items)(value, source, label, line))
         items = record.before.values()
+        # An optimizer only looks things up, and these guards would show in a tiny step's time.
+        is_optimizers = id(value) in self._settings or id(value) in self._states
+        if isinstance(record, Entries) and len(items) > 1 and not is_optimizers:
+            self.script.guard(
+                f"tuple({source}) == {self._of(record.order)}", f"the keys of {label}"
+            )
         if not items:
             self.script.guard(f"not {source}", label)
         elif isinstance(value, set | bytearray) or (len(items) > _MANY and _all_plain(items)):
@@ -196,11 +207,16 @@ class Watch:
                 self.reach(value, name, line)
         if names is None:
             return
+        for part in ("__code__", "__defaults__"):  # Reloading a module in a notebook replaces them.
+            found = f"{self._of(function)}.{part}"
+            self.script.guard(f"{found} is {self._of(getattr(function, part))}", function.__name__)
         self._names |= names.attributes
         variables = self._once(function.__globals__, Globals, "", self._names)
         for name, used_at in names.globals.items():
             if name in variables.before or not hasattr(builtins, name):
                 self.guard(variables, name, used_at)
+        for name in sorted(names.attributes) if "globals" in names.globals else ():
+            self.guard(variables, name, names.globals["globals"])
         for name in names.imports:
             for module in (name, bytecode.package_of(name)):
                 self.reach(sys.modules.get(module), module, line)
@@ -245,6 +261,10 @@ class Watch:
             return
         if slots:
             fields = self.add(Fields(value, self._of(value), label, line, slots))
+        if self._is_own(kind.__module__):
+            self.script.guard(
+                f"type({self._of(value)}) is {self._of(kind)}", f"the class of {label}"
+            )
         self._instances[id(value)] = attributes, fields
         self.interception.add(kind)
         self._reach_special_methods(kind, line)
