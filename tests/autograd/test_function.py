@@ -192,3 +192,27 @@ def test_whole_derivatives_match_pytorch(derivative, prepare):
 def test_a_strict_jacobian_refuses_an_unused_input():
     with pytest.raises(RuntimeError, match="independent of input 1"):
         autograd.functional.jacobian(lambda a, b: a * 2, (leaf(2), leaf(3)), strict=True)
+
+
+@eager_and_compiled
+def test_gradients_that_reach_the_users_code_can_be_viewed(prepare):
+    class Double(Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.view(-1).view_as(grad) * 2
+
+    def padded_sum(x):  # The gradient of padding is a slice.
+        return treadle.nn.functional.pad(x, (1, 1)).square().sum()
+
+    def step(x):
+        hooked = x + 0
+        hooked.register_hook(lambda grad: grad.view(-1).view_as(grad))
+        inputs = x, hooked, Double.apply(x)
+        return [treadle.autograd.grad(padded_sum(y), x)[0].view(-1) for y in inputs]
+
+    grads = prepare(step)(treadle.ones(2, 2, requires_grad=True))
+    assert [grad.tolist() for grad in grads] == [[2] * 4, [2] * 4, [8] * 4]

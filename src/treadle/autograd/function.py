@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import treadle
+from treadle.core.backward import presentable
 from treadle.core.dispatch import adopt_history, needs_grad
 from treadle.core.execution import context
 from treadle.core.grad_mode import no_grad
@@ -154,7 +155,7 @@ class _Rule:
             for tensor, position in zip(self.saved, self.saved_positions)
         )
         try:
-            returned = self.function.backward(self.ctx, *grads)
+            returned = self.function.backward(self.ctx, *map(presentable, grads))
         finally:
             self.ctx.saved_tensors = self.saved
         return self.checked(joint.name(), returned if isinstance(returned, tuple) else (returned,))

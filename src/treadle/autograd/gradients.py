@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from treadle.core.backward import backward_from, edge_of, propagate
+from treadle.core.backward import backward_from, edge_of, presentable, propagate
 from treadle.core.grad_mode import recording
 from treadle.core.tensor import Tensor
 
@@ -65,10 +65,11 @@ def grad(
             )
         return None
 
-    return tuple(
-        found[id(target)].grad if id(target) in found else unused(position)
-        for position, target in enumerate(targets)
-    )
+    with recording(create_graph):
+        return tuple(
+            presentable(found[id(target)].grad) if id(target) in found else unused(position)
+            for position, target in enumerate(targets)
+        )
 
 
 def Variable(data: Tensor, requires_grad: bool = False) -> Tensor:

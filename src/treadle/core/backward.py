@@ -99,6 +99,11 @@ def accumulate(tensor: Tensor, grad: Gradient, private: bool = False) -> None:
     executor.set_grad(tensor, total)
 
 
+def presentable(grad: Any) -> Any:
+    """A gradient for the user's code, which may call `view` on it as it can on PyTorch's."""
+    return grad.contiguous() if is_tensor(grad) else grad
+
+
 def edge_of(tensor: Tensor) -> Edge:
     if not is_tensor(tensor):
         raise TypeError(f"can only differentiate tensors, not {type(tensor).__name__}")
@@ -249,10 +254,10 @@ def _conform(grad: Gradient, edge: Edge) -> Gradient:
 
 def _run_hooks(arrival: Arrival) -> Arrival:
     edge = arrival.edge
-    grad: Any = arrival.grad
     hooks = edge.hooks if isinstance(edge, Backward) else edge._hooks
     if not hooks:
         return arrival
+    grad = presentable(arrival.grad)
     for _, hook in sorted(hooks.items()):
         replacement = hook(grad)
         if replacement is not None:

@@ -30,7 +30,7 @@ def pad(
         raise RuntimeError(f"pad: mode {mode!r} does not take a value")
     margins = list(zip(amounts[::2], amounts[1::2]))[::-1]
     padded = with_margins(input, margins, mode, 0 if value is None else value)
-    return padded.clone() if padded._storage is input._storage else padded
+    return padded.clone() if padded._storage is input._storage else padded.contiguous()
 
 
 def with_margins(x: Tensor, margins: Margins, mode: str = "constant", value: float = 0) -> Tensor:

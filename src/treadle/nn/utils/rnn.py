@@ -90,5 +90,6 @@ def pad_packed_sequence(
         raise ValueError(f"pad_packed_sequence: total_length is below {len(batch_sizes)}")
     running = treadle.arange(batch_sizes[0]) < with_margins(batch_sizes, [(0, missing)])[:, None]
     padded = data.new_full((*running.shape, *data.shape[1:]), padding_value)
-    padded = reordered(padded.index_put((running,), data), 1, order)
-    return padded.transpose(0, 1) if batch_first else padded, reordered(running.sum(0), 0, order)
+    padded = padded.index_put((running,), data)
+    padded = padded.transpose(0, 1) if batch_first else padded
+    return reordered(padded, 0 if batch_first else 1, order), reordered(running.sum(0), 0, order)
