@@ -40,7 +40,7 @@ def measure(settings: Settings) -> list[Row]:
     return rows
 
 
-def trainer_for(workload: Workload, batches: list[Any], progress: bool) -> Callable[..., Any]:
+def trainer_for(workload: Workload, batches: list[Any], **options: Any) -> Callable[..., Any]:
     """`Trainer.fit`, on a shuffling loader of all the batches' rows."""
     import treadle
     from treadle.utils.data import DataLoader, TensorDataset
@@ -51,7 +51,7 @@ def trainer_for(workload: Workload, batches: list[Any], progress: bool) -> Calla
     treadle.manual_seed(0)
     model = workload.model(treadle)
     optimizer = treadle.optim.AdamW(model.parameters(), LEARNING_RATE)
-    trainer = treadle.train.Trainer(model, optimizer, loss, progress=progress)
+    trainer = treadle.train.Trainer(model, optimizer, loss, **options)
     dataset = TensorDataset(*map(np.concatenate, zip(*batches)))
     return partial(trainer.fit, DataLoader(dataset, len(batches[0][0]), shuffle=True))
 
@@ -62,7 +62,7 @@ def step_times(name: str, rows: int, seconds: float) -> list[float]:
     workload, rng = parse(name), np.random.default_rng(0)
     batches = [workload.data(rng) for _ in range(rows // workload.batch)]
     tensors = [tuple(map(treadle.from_numpy, batch)) for batch in batches]
-    step, fit = start("treadle", workload, None, None).step, trainer_for(workload, batches, True)
+    step, fit = start("treadle", workload, None, None).step, trainer_for(workload, batches)
 
     def timed(epoch: Callable[[], object]) -> float:
         started = perf_counter()

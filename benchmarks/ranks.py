@@ -1,7 +1,7 @@
 """`Trainer` on one single-threaded process, and on several under `mpiexec`.
 
 The batch stays the same, and is divided among the ranks. `python -m benchmarks.ranks WORKLOAD
-SECONDS` prints one job's step time, its number of parameters and the time of an all-reduce of them.
+SECONDS` prints one job's median step, its number of parameters and the time of an all-reduce of them.
 """
 
 import json
@@ -19,7 +19,7 @@ TITLE = "Two single-threaded ranks against one"
 WORKLOADS = (
     "nnue128",
     "lenet",
-    "lenet:batch=256",
+    "lenet:batch=128",
     "tabular:batch=64",
     "tabular",
     "tabular:batch=4096",
@@ -65,17 +65,20 @@ def run_rank(name: str, seconds: float) -> None:
     treadle.distributed.init_process_group()
     workload, rng = parse(name), np.random.default_rng(0)
     count = max(EPOCH_ROWS // workload.batch, 8)
-    fit = trainer_for(workload, [workload.data(rng) for _ in range(count)], progress=False)
+    moments: list[float] = []
 
-    def step_time(steps: int) -> float:
-        started = perf_counter()
-        fit(steps_per_epoch=steps)
-        slowest = treadle.tensor((perf_counter() - started) / steps)
-        treadle.distributed.all_reduce(slowest, treadle.distributed.ReduceOp.MAX)
-        return slowest.item()
+    class Stopwatch(treadle.train.Callback):
+        def on_step_end(self, trainer: object) -> None:
+            moments.append(perf_counter())
 
-    step_time(3)  # This compiles.
-    step = step_time(int(seconds / step_time(10)) + 1)
+    batches = [workload.data(rng) for _ in range(count)]
+    fit = trainer_for(workload, batches, progress=False, callbacks=[Stopwatch()])
+    fit(steps_per_epoch=10)
+    steps = [int(seconds / np.median(np.diff(moments))) + 10]
+    treadle.distributed.broadcast_object_list(steps)
+    moments.clear()
+    fit(steps_per_epoch=steps[0])
+    step = np.median(np.diff(moments))
     gradients = np.zeros(sum(x.numel() for x in workload.model(treadle).parameters()), np.float32)
     sums, exchanges = gradients.copy(), []
     for _ in range(50):

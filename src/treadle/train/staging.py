@@ -14,9 +14,10 @@ from treadle.utils.data.table import Rows, Table
 
 Stage: TypeAlias = Callable[[Any], Any]
 
-# A smaller batch is gathered inside the step, which saves a call. A larger one is gathered just
+# A small batch of narrow rows is gathered inside the step, which saves a call. Any other is, just
 # before, so that the step's own plan is the one that suits a batch in memory.
 LARGE_BATCH_BYTES = 128 << 10
+WIDE_ROW_BYTES = 512
 
 
 class Staging:
@@ -31,8 +32,9 @@ class Staging:
         is_elsewhere = any(str(array.device) != str(device) for array in arrays)
         stages: list[Stage] = []
         if is_deferred:
-            size = len(batch.positions) * Table(batch.dataset).row_bytes
-            stages += [self._gather] if is_elsewhere or size > LARGE_BATCH_BYTES else []
+            width = Table(batch.dataset).row_bytes
+            is_large = width > WIDE_ROW_BYTES or width * len(batch.positions) > LARGE_BATCH_BYTES
+            stages += [self._gather] if is_elsewhere or is_large else []
         elif _replaced(self._withheld, batch) is not batch:
             stages.append(lambda batch: _replaced(self._withheld, batch))
         if is_elsewhere or (not self.is_compiled and any(map(_is_array, arrays_in(batch)))):
