@@ -49,6 +49,13 @@ def test_forward_and_backward_are_one_region_on_both_threads(explain, workload, 
     assert routine.region.tiling.chunks == 2
 
 
+def test_rows_that_are_grouped_afterwards_stay_in_one_region(use_threads):
+    use_threads(2)
+    model = nn.Sequential(nn.Linear(10, 90), nn.ReLU(), nn.Linear(90, 1))
+    step = treadle.compile(lambda x: model(x).view(-1, 20).logsumexp(1).mean().backward())
+    assert len(heavy_regions(step.explain(treadle.randn(10_000, 10)), 500)) == 1
+
+
 def test_a_tiny_step_is_one_phase_on_one_thread(explain):
     explanation = explain("tiny")
     assert len(explanation.plan.phases) == 1

@@ -183,6 +183,8 @@ def viewed(view: View, x: Formula) -> Formula | None:
             factors = (*x.factors[:-2], shared)
             source = lambda point: (*point, point[-1])  # noqa: E731
         case Strided(new_shape, steps):
+            if len(x.dimensions) > 1:
+                return None
             factors = unfactored(new_shape)
 
             def source(point: Point) -> Point:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from treadle.compiler.graph import PASSED, Graph, Input, Node
+from treadle.compiler.loops import usage
 from treadle.compiler.loops.formulas import (
     Formula,
     flat_index,
@@ -59,12 +60,16 @@ class _Lowering(Operations):
         self.graph = graph
         self.result = Lowered(self.nests)
         self.formulas: dict[Node, Formula] = {}
-        self.inputs = [_external(type_, slot) for slot, type_ in enumerate(graph.inputs)]
+        shapes = usage.input_dimensions(graph)
+        self.inputs = [
+            _external(TensorType(shapes.get(slot, shape), dtype), slot)
+            for slot, (shape, dtype) in enumerate(graph.inputs)
+        ]
         self.uses = Counter(operand for node in graph.nodes for operand in set(node.operands))
         self.uses.update([*graph.outputs, *graph.stores.values()])
-        self.lowered_for_each_use = _shared_paddings(graph, self.uses)
+        self.lowered_for_each_use = usage.shared_paddings(graph, self.uses)
         self.uses.update(node.operands[1] for node in self.lowered_for_each_use)
-        self.read_in_passing = _read_in_passing(graph)
+        self.read_in_passing = usage.read_in_passing(graph)
         self.tables = {
             node.operands[0]: node.primitive.batch_axes
             for node in graph.nodes
@@ -196,33 +201,6 @@ class _Lowering(Operations):
         x = self.reusable(self.formulas[node])
         element = x.element
         return self.store(x) if isinstance(element, Access) and element.buffer.row_major else x
-
-
-def _shared_paddings(graph: Graph, uses: Counter[Node]) -> set[Node]:
-    """Gradients of slices that go into several sums. Each sum takes just the slice, anew."""
-    found = set()
-    for node in graph.nodes:
-        match node:
-            case Node(p.Update(p.Slice(), Combine.ADD), [Node(p.Expand(), [fill]), _]):
-                if uses[node] > 1 and isinstance(fill.primitive, p.Constant):
-                    found.add(node)
-    others = (x for node in graph.nodes if node.primitive != p.Add() for x in node.operands)
-    return found - {*others, *graph.outputs, *graph.stores.values()}
-
-
-def _read_in_passing(graph: Graph) -> set[Node]:
-    """The nodes whose every user reads each element at most once, so needs none in memory."""
-    found = set(graph.nodes) - {*graph.outputs, *graph.stores.values()}
-    for user in reversed(graph.nodes):
-        for operand in user.operands:
-            if isinstance(user.primitive, p.View):
-                passes = user in found and user.type.size <= operand.type.size
-            else:
-                passes = isinstance(user.primitive, p.Elementwise | p.Reduce | p.Require)
-                passes = passes and user.type.size <= operand.type.size
-            if not passes:
-                found.discard(operand)
-    return found
 
 
 def _external(type_: TensorType, slot: int) -> Buffer:

@@ -1,0 +1,60 @@
+"""What lowering needs to know in advance of how a graph's nodes are used."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from treadle.compiler.graph import Graph, Input, Node
+from treadle.core import primitives as p
+from treadle.core.primitives import Combine, Shape
+
+
+def input_dimensions(graph: Graph) -> dict[int, Shape]:
+    """Splits the rows of an input from the start, if a reshape will split them later.
+
+    Then `model(x).view(-1, 20)` has one row axis throughout. This is a guess, but any is correct.
+    """
+    groups: dict[Node, int] = {}
+    for node in reversed(graph.nodes):
+        match node:
+            case Node(p.Reshape([count, *_]), [x]) if x.shape and 1 < count < x.shape[0]:
+                if x.shape[0] % count == 0:
+                    groups.setdefault(x, count)
+            case Node(p.Gather(), [_, index]) if node in groups and index.shape:
+                groups.setdefault(index, groups[node])
+            case _ if node in groups and not isinstance(node.primitive, p.Gather):
+                for x in node.operands:
+                    if x.shape[:1] == node.shape[:1]:
+                        groups.setdefault(x, groups[node])
+    return {
+        node.primitive.position: (count, node.shape[0] // count, *node.shape[1:])
+        for node, count in groups.items()
+        if isinstance(node.primitive, Input) and node.primitive.position not in graph.stores
+    }
+
+
+def shared_paddings(graph: Graph, uses: Counter[Node]) -> set[Node]:
+    """Gradients of slices that go into several sums. Each sum takes just the slice, anew."""
+    found = set()
+    for node in graph.nodes:
+        match node:
+            case Node(p.Update(p.Slice(), Combine.ADD), [Node(p.Expand(), [fill]), _]):
+                if uses[node] > 1 and isinstance(fill.primitive, p.Constant):
+                    found.add(node)
+    others = (x for node in graph.nodes if node.primitive != p.Add() for x in node.operands)
+    return found - {*others, *graph.outputs, *graph.stores.values()}
+
+
+def read_in_passing(graph: Graph) -> set[Node]:
+    """The nodes whose every user reads each element at most once, so needs none in memory."""
+    found = set(graph.nodes) - {*graph.outputs, *graph.stores.values()}
+    for user in reversed(graph.nodes):
+        for operand in user.operands:
+            if isinstance(user.primitive, p.View):
+                passes = user in found and user.type.size <= operand.type.size
+            else:
+                passes = isinstance(user.primitive, p.Elementwise | p.Reduce | p.Require)
+                passes = passes and user.type.size <= operand.type.size
+            if not passes:
+                found.discard(operand)
+    return found
