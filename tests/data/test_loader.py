@@ -15,7 +15,7 @@ import torch
 import treadle
 from treadle.nn import functional as F
 from treadle.utils import data
-from treadle.utils.data import DataLoader, Shared, TensorDataset, loader
+from treadle.utils.data import DataLoader, Shared, TensorDataset, dataloader
 
 Pair = collections.namedtuple("Pair", ["left", "right"])
 X, Y = np.arange(46, dtype=np.float32).reshape(23, 2), np.arange(23)
@@ -124,7 +124,7 @@ def test_bad_data_is_named():
 
 
 def test_each_pass_is_a_new_permutation_that_a_seed_repeats(monkeypatch):
-    monkeypatch.setattr(loader, "MOST_IN_GROUP", 1)
+    monkeypatch.setattr(dataloader, "MOST_IN_GROUP", 1)
 
     def orders():
         treadle.manual_seed(3)
@@ -179,7 +179,7 @@ def test_named_shared_and_ignored_entries():
 
 
 def test_a_batch_is_never_refilled_and_never_the_dataset(monkeypatch):
-    monkeypatch.setattr(loader, "MOST_IN_GROUP", 2)
+    monkeypatch.setattr(dataloader, "MOST_IN_GROUP", 2)
     source = Y.copy()
     kept = [y.add_(100) for (y,) in DataLoader(TensorDataset(source), 2)]
     assert treadle.cat(kept).tolist() == (Y + 100).tolist() and (source == Y).all()

@@ -8,9 +8,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from treadle.core.tensor import Tensor
-from treadle.distributions.continuous import Normal, Uniform
-from treadle.distributions.discrete import Bernoulli, Categorical
-from treadle.distributions.distribution import Distribution, Independent
+from treadle.distributions.bernoulli import Bernoulli
+from treadle.distributions.categorical import Categorical
+from treadle.distributions.distribution import Distribution
+from treadle.distributions.independent import Independent
+from treadle.distributions.normal import Normal
+from treadle.distributions.uniform import Uniform
 from treadle.nn import functional as F
 
 Rule = TypeVar("Rule", bound=Callable[[Any, Any], Tensor])

@@ -15,6 +15,8 @@ Group: TypeAlias = dict[str, Any]
 State: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 
+required: Any = object()  # The default of a setting that every group must give.
+
 
 class Optimizer:
     """The base class. A subclass passes its default settings, and defines `step`."""
@@ -52,7 +54,8 @@ class Optimizer:
                 raise ValueError("some parameters appear in more than one parameter group")
         param_group["params"] = params
         for name, default in self.defaults.items():
-            param_group.setdefault(name, default)
+            if param_group.setdefault(name, default) is required:
+                raise ValueError(f"a parameter group lacks the required setting {name!r}")
         self._check_settings(param_group)
         self.param_groups.append(param_group)
 

@@ -26,7 +26,7 @@ from treadle.train.schedule import Schedule
 from treadle.train.signals import Signals, end_by
 from treadle.train.step import Measure, Step
 from treadle.train.team import Team
-from treadle.utils.data.samplers import check_count
+from treadle.utils.data.sampler import check_count
 
 
 class Trainer:

@@ -2,7 +2,8 @@
 
 from treadle.utils.data import distributed
 from treadle.utils.data.collate import Shared, default_collate, default_convert
-from treadle.utils.data.datasets import (
+from treadle.utils.data.dataloader import DataLoader
+from treadle.utils.data.dataset import (
     ChainDataset,
     ConcatDataset,
     Dataset,
@@ -11,9 +12,8 @@ from treadle.utils.data.datasets import (
     TensorDataset,
     random_split,
 )
-from treadle.utils.data.loader import DataLoader
 from treadle.utils.data.ragged import pad_csr, pad_ragged
-from treadle.utils.data.samplers import (
+from treadle.utils.data.sampler import (
     BatchSampler,
     DistributedSampler,
     RandomSampler,

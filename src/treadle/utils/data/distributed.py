@@ -1,5 +1,5 @@
 """Where PyTorch programs look for `DistributedSampler`."""
 
-from treadle.utils.data.samplers import DistributedSampler
+from treadle.utils.data.sampler import DistributedSampler
 
 __all__ = ["DistributedSampler"]

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from treadle.utils.data.collate import arrays_in
-from treadle.utils.data.datasets import samples_at
-from treadle.utils.data.samplers import chunks
-from treadle.utils.data.table import Rows, Table
+from treadle.utils.data.dataset import samples_at
+from treadle.utils.data.sampler import chunks
+from treadle.utils.data.table import Rows, Table, Take
 
 # A batch, and the number of rows that it counts for: 0 if it only keeps an idle rank in step.
 Loaded: TypeAlias = tuple[Any, int]
@@ -59,10 +59,10 @@ class Recipe:
             return self._collated([self.dataset[indices[0]]], counts)
         return self.collate(samples_at(self.dataset, indices)), len(indices) * counts
 
-    def gather(self, tasks: Sequence[Any]) -> list[Loaded]:
+    def gather(self, tasks: Sequence[Any], take: Take | None = None) -> list[Loaded]:
         assert self.table is not None
         parts = list(map(self.shard.part, tasks))
-        batches = self.table.batches([indices for indices, _ in parts])
+        batches = self.table.batches([indices for indices, _ in parts], take)
         return [(batch, len(indices) * counts) for batch, (indices, counts) in zip(batches, parts)]
 
     def defer(self, order: np.ndarray, starts: range) -> Iterator[Loaded]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,22 +16,37 @@ from treadle.core.dispatch import apply
 from treadle.core.primitives import Gather
 from treadle.core.state import wrap
 from treadle.utils.data.collate import Shared, default_convert, is_numeric
-from treadle.utils.data.datasets import Subset, TensorDataset
+from treadle.utils.data.dataset import Subset, TensorDataset
+
+Take = Callable[[Sequence[Any], np.ndarray], list[Any]]
 
 
 class Rows(NamedTuple):
-    """A batch that is yet to be gathered. Compiled code does that on all its threads."""
+    """A batch that is yet to be gathered. A compiled step does that as it goes."""
 
     dataset: TensorDataset
     positions: Any
 
     def gather(self) -> Any:
-        positions = treadle.as_tensor(self.positions)
-        entries = [
-            default_convert(x) if isinstance(x, Shared) else apply(Gather(), x, positions)
-            for x in self.dataset.tensors
-        ]
-        return dict(zip(self.dataset.names, entries)) if self.dataset.names else entries
+        taken = take_rows(_columns(self.dataset), self.positions)
+        return _batch(self.dataset, map(default_convert, _with_shared(self.dataset, iter(taken))))
+
+
+def take_rows(columns: Sequence[Any], positions: Any) -> list[Any]:
+    index = treadle.as_tensor(positions)
+    return [apply(Gather(), column, index) for column in columns]
+
+
+def _columns(dataset: TensorDataset) -> list[Any]:
+    return [entry for entry in dataset.tensors if not isinstance(entry, Shared)]
+
+
+def _with_shared(dataset: TensorDataset, columns: Iterator[Any]) -> list[Any]:
+    return [entry if isinstance(entry, Shared) else next(columns) for entry in dataset.tensors]
+
+
+def _batch(dataset: TensorDataset, entries: Iterable[Any]) -> Any:
+    return dict(zip(dataset.names, entries)) if dataset.names else list(entries)
 
 
 class Table:
@@ -40,9 +55,10 @@ class Table:
     def __init__(self, dataset: TensorDataset, rows: np.ndarray | None = None) -> None:
         self.dataset = dataset
         self._rows = rows
-        columns = [column for column in dataset.tensors if not isinstance(column, Shared)]
+        columns = _columns(dataset)
         self.row_bytes = sum(x.dtype.itemsize * math.prod(x.shape[1:]) for x in columns)
         self.is_in_memory = all(map(_is_in_memory, columns))
+        self.is_on_gpu = any(isinstance(x, Tensor) and x.is_cuda for x in columns)
 
     @staticmethod
     def of(dataset: Any) -> Table | None:
@@ -51,18 +67,20 @@ class Table:
         if getter is TensorDataset.__getitem__:
             return Table(dataset)
         if getter is Subset.__getitem__ and (whole := Table.of(dataset.dataset)):
-            return Table(whole.dataset, whole.positions(np.asarray(dataset.indices)))
+            return Table(whole.dataset, whole.positions(dataset.index_array()))
         return None
 
-    def batches(self, indices: Sequence[Any]) -> list[Any]:
-        """A batch for each list of indices, in new memory."""
+    def batches(self, indices: Sequence[Any], take: Take | None = None) -> list[Any]:
+        """A batch for each list of indices, in new memory. `take` is `take_rows`, compiled."""
         rows = self.positions(np.concatenate(indices))
         edges = itertools.accumulate(map(len, indices), initial=0)
         spans = list(itertools.starmap(slice, itertools.pairwise(edges)))
-        batches = zip(*(_gather(column, rows, spans) for column in self.dataset.tensors))
-        if names := self.dataset.names:
-            return [dict(zip(names, entries)) for entries in batches]
-        return list(map(list, batches))
+        if take is None:
+            entries = [_gather(column, rows, spans) for column in self.dataset.tensors]
+        else:
+            taken = (x.numpy() for x in take(_columns(self.dataset), rows))
+            entries = [_cut(x, spans) for x in _with_shared(self.dataset, taken)]
+        return [_batch(self.dataset, batch) for batch in zip(*entries)]
 
     def positions(self, indices: np.ndarray) -> np.ndarray:
         """The rows of the dataset that these indices name, which may count from the end."""
@@ -91,13 +109,18 @@ def _is_in_memory(column: Any) -> bool:
 
 def _gather(column: Any, rows: np.ndarray, spans: list[slice]) -> list[Any]:
     if isinstance(column, Shared):
-        return [default_convert(column)] * len(spans)
+        return _cut(column, spans)
     if isinstance(column, Tensor) and (column.requires_grad or not column.is_cpu):
         with treadle.enable_grad():
             return [column[treadle.from_numpy(rows[span])] for span in spans]
     array = np.asarray(column)
     # `take` is the faster, but it would first copy the whole of a strided array.
     is_packed = array.flags.c_contiguous and array.flags.aligned
-    gathered = array.take(rows, axis=0) if is_packed else np.ascontiguousarray(array[rows])
-    finish: Any = wrap if is_numeric(array) else np.ndarray.tolist
+    return _cut(array.take(rows, 0) if is_packed else np.ascontiguousarray(array[rows]), spans)
+
+
+def _cut(gathered: np.ndarray | Shared, spans: list[slice]) -> list[Any]:
+    if isinstance(gathered, Shared):
+        return [default_convert(gathered)] * len(spans)
+    finish: Any = wrap if is_numeric(gathered) else np.ndarray.tolist
     return [finish(gathered[span]) for span in spans]

@@ -90,9 +90,19 @@ def _column(name: object, entry: Any) -> Any:
 
 
 class Subset(Dataset[Sample]):
+    _converted: tuple[list[int], np.ndarray] | None = None
+
     def __init__(self, dataset: Dataset[Sample], indices: Sequence[int]) -> None:
         self.dataset = dataset
         self.indices = indices
+
+    def index_array(self) -> np.ndarray:
+        """Converting a long list takes a tenth of an epoch, so it is only done when it changes."""
+        if not isinstance(self.indices, list):
+            return np.asarray(self.indices)
+        if self._converted is None or self._converted[0] != self.indices:
+            self._converted = list(self.indices), np.asarray(self.indices)
+        return self._converted[1]
 
     def __len__(self) -> int:
         return len(self.indices)

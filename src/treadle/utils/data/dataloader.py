@@ -20,10 +20,10 @@ from treadle import Tensor
 from treadle.core.execution import context
 from treadle.utils.data.background import in_background
 from treadle.utils.data.collate import arrays_in, default_collate, default_convert
-from treadle.utils.data.datasets import IterableDataset, Sample
+from treadle.utils.data.dataset import IterableDataset, Sample
 from treadle.utils.data.randomness import draw_seed, global_states, set_global_states
 from treadle.utils.data.recipe import Loaded, Recipe, Shard
-from treadle.utils.data.samplers import (
+from treadle.utils.data.sampler import (
     ArraySampler,
     BatchSampler,
     DistributedSampler,
@@ -33,12 +33,16 @@ from treadle.utils.data.samplers import (
     chunks,
     count_chunks,
 )
-from treadle.utils.data.table import Table
+from treadle.utils.data.table import Table, Take, take_rows
 from treadle.utils.data.workers import Workers
 
-# Handing work to a thread costs as much as a small step, so rows are gathered in groups this big.
-GROUP_BYTES = 4 << 20
+# Handing work to a thread costs as much as a small step, so it gathers many batches at once.
+THREAD_GROUP_BYTES = 4 << 20
 MOST_IN_GROUP = 256
+# Compiled code gathers on all cores, and as much at once as stays in their caches. A small batch
+# of narrow rows is left to the step itself; wider ones would make the compiler plan that worse.
+COMPILED_GROUP_BYTES = 2 << 20
+NARROW_BYTES, SMALL_BYTES = 512, 128 << 10
 
 # Some batches, and the dataset's state after them if it has one.
 Group = tuple[Iterable[Loaded], Any]
@@ -125,6 +129,7 @@ class DataLoader(Generic[Sample]):
         self._workers: Workers | None = None
         self._position: _Position | None = None  # Of the latest pass, until it ends.
         self._resumes = False
+        self._take: Take = treadle.compile(take_rows)
 
     def __len__(self) -> int:
         if self.batch_sampler is not None:
@@ -135,14 +140,15 @@ class DataLoader(Generic[Sample]):
     def __iter__(self) -> Iterator[Any]:
         return (batch for batch, _ in self.counted())
 
-    def counted(self, defers: bool = False) -> Generator[Loaded, None, None]:
+    def counted(self, compiles: bool = False) -> Generator[Loaded, None, None]:
         """One pass, as pairs of a batch and the number of rows that it counts for.
 
-        If it `defers`, batches of arrays in memory come as `Rows`, for the caller to gather.
+        If it `compiles`, arrays in memory are gathered by compiled code: here, or else by the
+        caller's step, which then gets `Rows`.
         """
         resumed, self._resumes = self._position if self._resumes else None, False
         position = self._position = resumed or _Position(self._states())
-        groups = self._resumed(resumed, defers) if resumed else self._groups(0, defers)
+        groups = self._resumed(resumed, compiles) if resumed else self._groups(0, compiles)
         with closing(groups):
             for batches, state in groups:
                 position.dataset = state
@@ -159,6 +165,9 @@ class DataLoader(Generic[Sample]):
         """
         part = copy.copy(self)
         part._workers = None
+        part._position = copy.copy(self._position) if self._resumes else None
+        if world_size == 1:
+            return part
         if not self._is_batching and hasattr(self.dataset, "sharded"):
             part.dataset = self.dataset.sharded(rank, world_size)
         elif not isinstance(self._row_sampler, DistributedSampler):
@@ -230,19 +239,19 @@ class DataLoader(Generic[Sample]):
         has_state = hasattr(self.dataset, "state_dict") and not self.num_workers
         return copy.deepcopy(self.dataset.state_dict()) if has_state else None
 
-    def _resumed(self, position: _Position, defers: bool) -> Groups:
+    def _resumed(self, position: _Position, compiles: bool) -> Groups:
         if self._is_stream and position.dataset is not None:
-            return self._groups(0, defers)  # It has found its own place.
+            return self._groups(0, compiles)  # It has found its own place.
         now = self._states()
         self._set_states(position.start)
         try:
-            return self._groups(position.batches, defers)
+            return self._groups(position.batches, compiles)
         finally:
             self._set_states({name: now[name] for name in now if not name.endswith("sampler")})
 
     # Making batches. These methods do their skipping before they return.
 
-    def _groups(self, skipped: int, defers: bool) -> Groups:
+    def _groups(self, skipped: int, compiles: bool) -> Groups:
         is_plain = self.collate_fn is default_collate and self._is_batching
         recipe = Recipe(
             self.dataset,
@@ -254,7 +263,7 @@ class DataLoader(Generic[Sample]):
             Table.of(self.dataset) if is_plain else None,
         )
         if recipe.table is not None and self._has_whole_order():
-            return self._gathered(recipe, skipped, defers)
+            return self._gathered(recipe, skipped, compiles)
         if self.num_workers:
             return self._singly(_after(skipped, self._from_workers(recipe)))
         if self._is_stream:
@@ -269,15 +278,23 @@ class DataLoader(Generic[Sample]):
             and type(self.batch_sampler.sampler).__iter__ is ArraySampler.__iter__
         )
 
-    def _gathered(self, recipe: Recipe, skipped: int, defers: bool) -> Groups:
+    def _gathered(self, recipe: Recipe, skipped: int, compiles: bool) -> Groups:
         assert recipe.table is not None
         order, size = self._row_sampler.order(), self.batch_sampler.batch_size
         starts = range(skipped * size, len(self) * size, size)
-        if defers and recipe.table.is_in_memory and not self.background:
+        table = recipe.table
+        batch_bytes = table.row_bytes * size // self._shard.world_size + 1
+
+        def groups(group_bytes: int, take: Take | None) -> Groups:
+            at_once = min(max(group_bytes // batch_bytes, 1), MOST_IN_GROUP)
+            for tasks in chunks((order[i : i + size] for i in starts), at_once, False):
+                yield recipe.gather(tasks, take), None
+
+        if self.background or not (compiles and table.is_in_memory):
+            return self._ahead(groups(THREAD_GROUP_BYTES, None), is_safe=True)
+        if table.is_on_gpu or (table.row_bytes <= NARROW_BYTES and batch_bytes <= SMALL_BYTES):
             return ((batches, None) for batches in [recipe.defer(order, starts)])
-        at_once = min(GROUP_BYTES // (recipe.table.row_bytes * size + 1) + 1, MOST_IN_GROUP)
-        groups = chunks((order[start : start + size] for start in starts), at_once, False)
-        return self._ahead(((recipe.gather(tasks), None) for tasks in groups), is_safe=True)
+        return groups(COMPILED_GROUP_BYTES, self._take)
 
     def _tasks(self, recipe: Recipe) -> Iterator[Any]:
         return iter(self.batch_sampler) if self._is_batching else recipe.tasks(iter(self.sampler))
@@ -306,9 +323,7 @@ class DataLoader(Generic[Sample]):
         is_wanted = self.background is not False
         before = is_checked and global_states()
         for group in groups:
-            if is_checked and (
-                global_states() != before or _share_memory(first and first[0], group[0])
-            ):
+            if is_checked and (global_states() != before or _share_memory(first, group)):
                 is_checked = is_wanted = False
             if is_wanted and first is not None:
                 with closing(in_background(groups)) as later:
@@ -320,11 +335,11 @@ class DataLoader(Generic[Sample]):
             before = is_checked and global_states()
 
 
-def _share_memory(first: Any, second: Any) -> bool:
+def _share_memory(first: Group | None, second: Group) -> bool:
     """Whether a source refills its arrays, as it may if each batch is used before the next."""
     old, new = (
         [context.numpy.layout(x) if isinstance(x, Tensor) else x for x in arrays_in(batches)]
-        for batches in (first, second)
+        for batches in (first and first[0], second[0])
     )
     return any(map(np.may_share_memory, old, new))
 
