@@ -87,6 +87,7 @@ from treadle.core.functions.contractions import (
     addmm,
     baddbmm,
     bmm,
+    cross,
     dot,
     einsum,
     matmul,
@@ -115,6 +116,7 @@ from treadle.core.functions.creation import (
     zeros_like,
 )
 from treadle.core.functions.indexing import (
+    argwhere,
     gather,
     index_add,
     index_copy,
@@ -128,6 +130,7 @@ from treadle.core.functions.indexing import (
     take_along_dim,
 )
 from treadle.core.functions.joining import (
+    cartesian_prod,
     cat,
     column_stack,
     flip,
@@ -155,6 +158,7 @@ from treadle.core.functions.ordering import (
     max,
     median,
     min,
+    quantile,
     searchsorted,
     sort,
     topk,
@@ -177,8 +181,10 @@ from treadle.core.functions.reductions import (
     prod,
     softmax,
     std,
+    std_mean,
     sum,
     var,
+    var_mean,
 )
 from treadle.core.functions.sampling import (
     bernoulli,
@@ -271,13 +277,17 @@ if _typing.TYPE_CHECKING:
     from treadle import autograd, backends, cuda, distributions, linalg, nn, optim, random
     from treadle import neighbors as neighbors
     from treadle import onnx as onnx
+    from treadle.amp import autocast
     from treadle.compiler.compiled import compile
+    from treadle.nn.functional import cosine_similarity
     from treadle.serialization import load, save
 
 __version__ = "0.1.0"
 
 device, dtype, finfo, iinfo = Device, _dtypes.DType, _dtypes.FloatInfo, _dtypes.IntegerInfo
 bool, short, int, long, float, double = _dtypes.bool_, int16, int32, int64, float32, float64
+float16, bfloat16 = _dtypes.HalfType
+half = float16
 BoolTensor, ByteTensor = _conversion.KINDS[bool], _conversion.KINDS[uint8]
 CharTensor, ShortTensor = _conversion.KINDS[int8], _conversion.KINDS[int16]
 IntTensor, LongTensor = _conversion.KINDS[int32], _conversion.KINDS[int64]
@@ -299,22 +309,23 @@ __all__ = [
     "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "Generator",
     "IntTensor", "LongTensor", "ShortTensor", "Size", "Tensor", "abs", "absolute", "acos", "add",
     "addcdiv", "addcmul", "addmm", "all", "allclose", "amax", "amin", "any", "arange", "arccos",
-    "arcsin", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "as_tensor", "asin",
-    "atan", "atan2", "atanh", "atleast_1d", "atleast_2d", "autograd", "backends", "baddbmm",
-    "bernoulli", "bincount", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or",
-    "bitwise_right_shift", "bitwise_xor", "bmm", "bool", "broadcast_shapes", "broadcast_tensors",
-    "broadcast_to", "bucketize", "cat", "cdist", "ceil", "chunk", "clamp", "clamp_", "clamp_max",
-    "clamp_min", "clip", "clone", "column_stack", "compile", "concat", "concatenate",
-    "contiguous_format", "cos", "cosh", "count_nonzero", "cuda", "cumprod", "cumsum",
-    "default_generator", "deg2rad", "detach", "device", "diag", "diag_embed", "diagonal", "diff",
-    "dist", "distributions", "div", "divide", "dot", "double", "dtype", "e", "einsum", "empty",
+    "arcsin", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "argwhere",
+    "as_tensor", "asin", "atan", "atan2", "atanh", "atleast_1d", "atleast_2d", "autocast",
+    "autograd", "backends", "baddbmm", "bernoulli", "bfloat16", "bincount", "bitwise_and",
+    "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bmm",
+    "bool", "broadcast_shapes", "broadcast_tensors", "broadcast_to", "bucketize", "cartesian_prod",
+    "cat", "cdist", "ceil", "chunk", "clamp", "clamp_", "clamp_max", "clamp_min", "clip", "clone",
+    "column_stack", "compile", "concat", "concatenate", "contiguous_format", "cos", "cosh",
+    "cosine_similarity", "count_nonzero", "cross", "cuda", "cumprod", "cumsum", "default_generator",
+    "deg2rad", "detach", "device", "diag", "diag_embed", "diagonal", "diff", "dist",
+    "distributions", "div", "divide", "dot", "double", "dtype", "e", "einsum", "empty",
     "empty_like", "enable_grad", "eq", "equal", "erf", "exp", "exp2", "expm1", "eye", "finfo",
-    "flatten", "flip", "float", "float32", "float64", "floor", "floor_divide", "fmod", "frac",
-    "from_dlpack", "from_numpy", "full", "full_like", "gather", "ge", "get_default_device",
+    "flatten", "flip", "float", "float16", "float32", "float64", "floor", "floor_divide", "fmod",
+    "frac", "from_dlpack", "from_numpy", "full", "full_like", "gather", "ge", "get_default_device",
     "get_default_dtype", "get_hot_threshold", "get_num_threads", "get_rng_state", "greater",
-    "greater_equal", "gt", "hstack", "iinfo", "index_add", "index_copy", "index_fill", "index_put",
-    "index_select", "inf", "inference_mode", "initial_seed", "int", "int8", "int16", "int32",
-    "int64", "is_complex", "is_floating_point", "is_grad_enabled", "is_tensor", "isclose",
+    "greater_equal", "gt", "half", "hstack", "iinfo", "index_add", "index_copy", "index_fill",
+    "index_put", "index_select", "inf", "inference_mode", "initial_seed", "int", "int8", "int16",
+    "int32", "int64", "is_complex", "is_floating_point", "is_grad_enabled", "is_tensor", "isclose",
     "isfinite", "isinf", "isnan", "kthvalue", "le", "lerp", "less", "less_equal", "linalg",
     "linspace", "load", "log", "log1p", "log2", "log10", "log_softmax", "logaddexp", "logical_and",
     "logical_not", "logical_or", "logical_xor", "logit", "logspace", "logsumexp", "long", "lt",
@@ -323,23 +334,25 @@ __all__ = [
     "mv", "nan", "nan_to_num", "nanmean", "nansum", "narrow", "ne", "neg", "negative", "newaxis",
     "nn", "no_grad", "nonzero", "norm", "normal", "not_equal", "numel", "ones", "ones_like",
     "optim", "outer", "permute", "pi", "positive", "pow", "preserve_format", "prod",
-    "promote_types", "rad2deg", "rand", "rand_like", "randint", "randint_like", "randn",
+    "promote_types", "quantile", "rad2deg", "rand", "rand_like", "randint", "randint_like", "randn",
     "randn_like", "random", "randperm", "ravel", "reciprocal", "relu", "relu_", "remainder",
     "repeat_interleave", "reshape", "result_type", "roll", "round", "rsqrt", "save", "scatter",
     "scatter_add", "searchsorted", "seed", "select", "set_default_device", "set_default_dtype",
     "set_default_tensor_type", "set_float32_matmul_precision", "set_grad_enabled",
     "set_hot_threshold", "set_num_threads", "set_printoptions", "set_rng_state", "short", "sigmoid",
     "sigmoid_", "sign", "sin", "sinh", "softmax", "sort", "split", "sqrt", "square", "squeeze",
-    "stack", "std", "sub", "subtract", "sum", "swapaxes", "t", "take", "take_along_dim", "tan",
-    "tanh", "tanh_", "tensor", "tensordot", "tile", "topk", "trace", "transpose", "tril",
+    "stack", "std", "std_mean", "sub", "subtract", "sum", "swapaxes", "t", "take", "take_along_dim",
+    "tan", "tanh", "tanh_", "tensor", "tensordot", "tile", "topk", "trace", "transpose", "tril",
     "tril_indices", "triu", "triu_indices", "true_divide", "trunc", "uint8", "unbind", "unflatten",
-    "unique", "unsqueeze", "use_deterministic_algorithms", "var", "vstack", "where", "xlogy",
-    "zeros", "zeros_like",
+    "unique", "unsqueeze", "use_deterministic_algorithms", "var", "var_mean", "vstack", "where",
+    "xlogy", "zeros", "zeros_like",
 ]
 # fmt: on
 
 # These names, and all submodules, load on first use: importing treadle does not load LLVM.
 _LAZY = {
+    "autocast": "treadle.amp",
+    "cosine_similarity": "treadle.nn.functional",
     "compile": "treadle.compiler.compiled",
     "load": "treadle.serialization",
     "save": "treadle.serialization",

@@ -1,5 +1,6 @@
 """Exchange with other libraries, and running programs that were written for PyTorch."""
 
+import importlib
 import subprocess
 import sys
 
@@ -81,3 +82,55 @@ def test_a_missing_script_is_named():
     result = python("-m", "treadle", "absent.py")
     assert result.returncode == 1
     assert "no file 'absent.py'" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "cuda.amp.autocast",
+        "distributions.bernoulli.Bernoulli",
+        "distributions.categorical.Categorical",
+        "distributions.independent.Independent",
+        "distributions.multivariate_normal.MultivariateNormal",
+        "distributions.normal.Normal",
+        "distributions.uniform.Uniform",
+        "nn.modules.Module",
+        "nn.modules.batchnorm._BatchNorm",
+        "nn.modules.loss._Loss",
+        "nn.modules.utils._pair",
+        "optim.lr_scheduler._LRScheduler",
+        "optim.optimizer.required",
+        "utils.data.dataloader.DataLoader",
+        "utils.data.dataloader.default_collate",
+        "utils.data.dataset.Dataset",
+        "utils.data.sampler.SubsetRandomSampler",
+    ],
+)
+def test_long_paths_that_programs_import_by(path):
+    module, _, name = path.rpartition(".")
+    for library in ("torch", "treadle"):
+        assert hasattr(importlib.import_module(f"{library}.{module}"), name)
+
+
+def test_the_options_of_compile():
+    assert treadle.compile(mode="reduce-overhead", fullgraph=True)(abs)(treadle.tensor(-2)) == 2
+    assert treadle.compile(abs, disable=True) is abs
+    with pytest.raises(TypeError, match="'speed'"):
+        treadle.compile(abs, speed=11)
+
+
+def test_mixed_precision_must_be_off():
+    weight = treadle.ones(1, requires_grad=True)
+    scaler = treadle.cuda.amp.GradScaler(enabled=False)
+    with treadle.autocast("cpu", treadle.bfloat16, enabled=False):
+        scaler.scale(weight * 2).backward()
+    scaler.step(treadle.optim.SGD([weight], lr=0.25))
+    assert weight.item() == 0.5
+    for use in (
+        lambda: treadle.autocast("cpu"),
+        lambda: treadle.amp.GradScaler("cpu"),
+        lambda: weight.to(treadle.float16),
+        lambda: treadle.zeros(1, dtype=treadle.bfloat16),
+    ):
+        with pytest.raises(NotImplementedError, match="treadle has no"):
+            use()

@@ -30,7 +30,7 @@ ALONG_AXES = """
     kthvalue linalg.vector_norm log_softmax logsumexp max mean median min nanmean nansum norm prod
     searchsorted softmax sort std sum sum_to_size topk var
     addmm baddbmm bmm dot einsum matmul mm mv outer tensordot
-    linalg.cholesky linalg.solve_triangular
+    cross quantile std_mean var_mean linalg.cholesky linalg.solve_triangular
 """.split()
 
 REARRANGING = """
@@ -38,7 +38,8 @@ REARRANGING = """
     contiguous diag diag_embed diagonal expand expand_as flatten flip hstack meshgrid movedim
     permute ravel repeat reshape reshape_as roll select split squeeze stack t tile trace transpose
     tril triu unbind unflatten unfold unsqueeze view view_as vstack
-    gather index_add index_copy index_fill index_select scatter scatter_add take take_along_dim
+    cartesian_prod gather index_add index_copy index_fill index_select scatter scatter_add take
+    take_along_dim
 """.split()
 
 CREATING = """
@@ -49,7 +50,7 @@ CREATING = """
 # Some of their samples have results whose shape, or whose Python value, depends on the data.
 READING_VALUES = """
     __getitem__ allclose bincount equal index_put masked_select narrow nonzero repeat_interleave
-    unique
+    argwhere unique
 """.split()
 
 TRACEABLE = ELEMENTWISE + ALONG_AXES + REARRANGING + CREATING

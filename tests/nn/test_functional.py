@@ -290,3 +290,17 @@ def test_dropout_keeps_the_mean_and_its_mask(dropout, by_channel):
     assert dropped.mean().item() == pytest.approx(1, abs=0.02)
     assert treadle.equal(x.grad, dropped)
     assert treadle.equal(dropped[..., 0], dropped[..., 1]) == by_channel
+
+
+@eager_and_compiled
+def test_gumbel_softmax_draws_by_the_softmax(prepare):
+    def draw(logits):
+        hard = F.gumbel_softmax(logits.expand(20_000, 3), tau=0.5, hard=True)
+        return hard, treadle.autograd.grad(hard[:, 0].mean(), logits)[0]
+
+    treadle.manual_seed(0)
+    logits = treadle.tensor([0.0, 1.0, -1.0], requires_grad=True)
+    hard, grad = prepare(draw)(logits)
+    assert hard.unique().tolist() == [0, 1] and (hard.sum(1) == 1).all()
+    assert hard.mean(0).allclose(logits.softmax(0), atol=0.01)
+    assert grad.sign().tolist() == [1, -1, -1]

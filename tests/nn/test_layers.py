@@ -56,6 +56,10 @@ CASES = [
         Case(f"Sequential(Linear(5, 6), {build.split('(')[0]}(inplace=True))", floats(3, 5))
         for build in ACTIVATIONS
     ),
+    Case("utils.weight_norm(Conv1d(4, 3, 2))", floats(2, 4, 5)),
+    Case("utils.weight_norm(Linear(5, 3), dim=None)", floats(2, 5)),
+    Case("MarginRankingLoss(0.5)", floats(6), floats(6), integers(2, 6) * 2 - 1),
+    Case("TripletMarginLoss(2, swap=True)", floats(4, 3), floats(4, 3), floats(4, 3)),
     Case("Linear(5, 3, bias=False)", floats(2, 4, 5)),
     Case("Sequential(Flatten(), Linear(20, 6), Unflatten(1, (2, 3)))", floats(2, 4, 5)),
     Case("Unfold((2, 3), 2, 1, (1, 2))", floats(2, 3, 6, 7)),
@@ -184,7 +188,7 @@ def run(library, module, args, kwargs):
 
 
 @eager_and_compiled
-@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::FutureWarning:torch")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.build)
 def test_agrees_with_pytorch(prepare, case):
     torch.manual_seed(0)

@@ -22,6 +22,7 @@ NAMES = """
     selu silu softplus softsign tanhshrink
     binary_cross_entropy binary_cross_entropy_with_logits cross_entropy gaussian_nll_loss
     huber_loss kl_div l1_loss mse_loss nll_loss smooth_l1_loss
+    margin_ranking_loss triplet_margin_loss
 """.split()  # noqa: SIM905
 
 

@@ -7,7 +7,17 @@ import types
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import (
+    Any,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from treadle.compiler.tracing.history import TRACING
 from treadle.compiler.tracing.native import Programs
@@ -162,14 +172,43 @@ def _twin(module: Any) -> Any:
     return twin
 
 
-def compile(function: Callable[Parameters, Result], /) -> Compiled[Parameters, Result]:
+class Options(TypedDict, total=False):
+    """Those of `torch.compile`. Only `disable` has an effect: the others never change a result."""
+
+    fullgraph: bool
+    dynamic: bool | None
+    backend: object
+    mode: str | None
+    options: dict[str, Any] | None
+    disable: bool
+
+
+class Decorator(Protocol):
+    def __call__(
+        self, function: Callable[Parameters, Result], /
+    ) -> Compiled[Parameters, Result]: ...
+
+
+@overload
+def compile(
+    model: Callable[Parameters, Result], **options: Unpack[Options]
+) -> Compiled[Parameters, Result]: ...
+@overload
+def compile(model: None = None, **options: Unpack[Options]) -> Decorator: ...
+def compile(model: Callable[..., Any] | None = None, **options: Unpack[Options]) -> Any:
     """Makes a function or a module run as one native call, with the results that it has eagerly.
 
     The function is traced on its first call, and again when an argument's shape or a Python value
     that it read has changed. It may run a backward pass and an optimizer. What cannot be replayed,
     such as `.item()` or a counter, raises.
     """
-    if not callable(function):
-        raise TypeError(f"compile: expected a function or a module, got {type(function).__name__}")
-    is_module = hasattr(type(function), "forward") and hasattr(function, "__dict__")
-    return _twin(function) if is_module else Compiled(function)
+    for name in options.keys() - Options.__optional_keys__:
+        raise TypeError(f"compile: unexpected keyword argument {name!r}")
+    if model is None:
+        return functools.partial(compile, **options)
+    if not callable(model):
+        raise TypeError(f"compile: expected a function or a module, got {type(model).__name__}")
+    if options.get("disable"):
+        return model
+    is_module = hasattr(type(model), "forward") and hasattr(model, "__dict__")
+    return _twin(model) if is_module else Compiled(model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,13 @@ BY_NUMPY = {
 _default = float32
 
 
+class HalfType(Enum):
+    """Programs name these in tables and in branches for other hardware. Using one raises."""
+
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+
+
 def dtype_of(numpy: np.dtype[Any]) -> DType:
     if numpy not in BY_NUMPY:
         supported = ", ".join(map(str, BY_NUMPY))
@@ -58,6 +66,8 @@ def as_dtype(name: str, given: object) -> DType:
         return given
     if given is bool or given is int or given is float:
         return {bool: bool_, int: int64, float: float64}[given]
+    if isinstance(given, HalfType):
+        raise NotImplementedError(f"{name}: treadle has no {given.name} tensors; use float32")
     raise TypeError(f"{name}: expected a treadle dtype, got {given!r}")
 
 
@@ -67,9 +77,10 @@ def get_default_dtype() -> DType:
 
 def set_default_dtype(d: DType) -> None:
     global _default
-    if not d.is_floating_point:
+    dtype = as_dtype("set_default_dtype", d)
+    if not dtype.is_floating_point:
         raise TypeError(f"set_default_dtype: expected a floating-point type, got {d}")
-    _default = d
+    _default = dtype
 
 
 def promote_types(type1: DType, type2: DType) -> DType:

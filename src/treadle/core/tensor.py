@@ -98,6 +98,10 @@ class Tensor(TensorState):
     def element_size(self) -> builtins.int:
         return self.dtype.itemsize
 
+    @property
+    def nbytes(self) -> builtins.int:
+        return self.numel() * self.dtype.itemsize
+
     def is_floating_point(self) -> builtins.bool:
         return self.dtype.is_floating_point
 
@@ -433,6 +437,7 @@ class Tensor(TensorState):
     max = ordering.max
     median = ordering.median
     min = ordering.min
+    quantile = ordering.quantile
     sort = ordering.sort
     topk = ordering.topk
 
@@ -447,6 +452,7 @@ class Tensor(TensorState):
     baddbmm = contractions.baddbmm
     baddbmm_ = in_place(contractions.baddbmm)
     bmm = contractions.bmm
+    cross = contractions.cross
     dot = contractions.dot
     matmul = contractions.matmul
     mm = contractions.mm
@@ -463,7 +469,7 @@ class Tensor(TensorState):
     ravel = views.ravel
     reshape = views.reshape
     select = views.select
-    split = views.split
+    split = views.split_method
     squeeze = views.squeeze
     t = views.t
     transpose = views.transpose
@@ -497,6 +503,7 @@ class Tensor(TensorState):
     repeat_interleave = counting.repeat_interleave
     unique = counting.unique
 
+    argwhere = indexing.argwhere
     gather = indexing.gather
     index_add = indexing.index_add
     index_copy = indexing.index_copy

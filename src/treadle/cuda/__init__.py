@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING
 from treadle.core import devices
 from treadle.core.devices import CUDA, DeviceLike, OutOfMemoryError
 from treadle.core.random import manual_seed as _manual_seed
+from treadle.cuda import amp
 
 if TYPE_CHECKING:
     from treadle.compiler.cuda.program import Runtime
 
 __all__ = [
     "OutOfMemoryError",
+    "amp",
     "current_device",
     "device_count",
     "empty_cache",

@@ -223,3 +223,16 @@ def _take_diagonals(x: Tensor, term: Labels) -> tuple[Tensor, Labels]:
             del labels[second], labels[first]
             labels.append(label)
     return x, labels
+
+
+def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    """The cross product along `dim`: by default, the first axis of three elements."""
+    check_same_dtype("cross", input, other)
+    if dim is None:
+        dim = input.shape.index(3) if 3 in input.shape else -1
+    if input.ndim != other.ndim or not input.size(dim) == other.size(dim) == 3:
+        raise RuntimeError(
+            f"cross: expected three elements along dimension {dim}, "
+            f"got {describe(input)} and {describe(other)}"
+        )
+    return (input * other.roll(-1, dim) - input.roll(-1, dim) * other).roll(-1, dim)

@@ -206,6 +206,10 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, 
     return true_positions(input, "nonzero()")
 
 
+def argwhere(input: Tensor) -> Tensor:
+    return true_positions(input, "argwhere()")
+
+
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype is not dtypes.bool_:
         raise RuntimeError(f"masked_select: expected a boolean mask, got {describe(mask)}")

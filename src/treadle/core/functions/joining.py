@@ -19,7 +19,7 @@ from treadle.core.functions.arguments import (
     wrap_axis,
 )
 from treadle.core.functions.promotion import convert
-from treadle.core.functions.views import slice_axis, unsqueeze, with_axes
+from treadle.core.functions.views import meshgrid, slice_axis, unsqueeze, with_axes
 from treadle.core.primitives import Concatenate, Slice
 from treadle.core.state import is_tensor
 
@@ -87,6 +87,16 @@ def vstack(tensors: Sequence[Tensor]) -> Tensor:
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     parts = _listed("column_stack", tensors)
     return cat([x if x.ndim > 1 else x.reshape(x.numel(), 1) for x in parts], 1)
+
+
+def cartesian_prod(*tensors: Tensor) -> Tensor:
+    """A row for each way to take one element from every vector."""
+    for part in _listed("cartesian_prod", tensors):
+        if part.ndim != 1:
+            raise RuntimeError(f"cartesian_prod: expected vectors, got {describe(part)}")
+    if len(tensors) == 1:
+        return tensors[0]
+    return stack(meshgrid(*tensors, indexing="ij"), -1).flatten(0, -2)
 
 
 def repeat(input: Tensor, *counts: Integers, repeats: Sequence[int] | None = None) -> Tensor:

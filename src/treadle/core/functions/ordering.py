@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from treadle.core import dtypes
 from treadle.core.dispatch import apply, custom_gradient
-from treadle.core.functions.arguments import describe, numpy_keywords, wrap_axis
+from treadle.core.functions.arguments import check_floating, describe, numpy_keywords, wrap_axis
+from treadle.core.functions.arithmetic import ceil, floor, round
+from treadle.core.functions.checks import require
 from treadle.core.functions.comparison import maximum, minimum
 from treadle.core.functions.creation import iota
 from treadle.core.functions.indexing import pick_along
 from treadle.core.functions.promotion import Operand, convert, promote
-from treadle.core.functions.reductions import extreme_axes, finish, reduce
+from treadle.core.functions.reductions import extreme_axes, finish, reduce, reduced_axes
 from treadle.core.primitives import ArgSort, Combine, Gather, Pullbacks
 from treadle.core.state import is_tensor
 
@@ -189,6 +191,41 @@ def _median_along(x: Tensor, dim: int, keepdim: bool) -> Selection:
     largest = max(x, dim, keepdim)
     has_nan = largest.values.isnan()
     return Selection(*(top.where(has_nan, mid) for top, mid in zip(largest, middle)))
+
+
+_ROUNDINGS = {"lower": floor, "higher": ceil, "nearest": round}
+
+
+def quantile(
+    input: Tensor,
+    q: Tensor | float,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+) -> Tensor:
+    """If `q` is a vector, the result has a first axis for it."""
+    check_floating("quantile", input)
+    if interpolation not in ("linear", "midpoint", *_ROUNDINGS):
+        raise RuntimeError(f"quantile: unknown interpolation {interpolation!r}")
+    shares = convert(q, input.dtype).to(input.device)
+    if shares.ndim > 1 or not input.numel():
+        raise RuntimeError(f"quantile: cannot take q {describe(shares)} of {describe(input)}")
+    require((shares >= 0) & (shares <= 1), RuntimeError, "quantile: q must be from 0 to 1")
+    axes = reduced_axes("quantile", input, dim)
+    rows = input.flatten() if dim is None or not axes else input.movedim(dim, -1)
+    ranked = sort(rows).values.movedim(-1, 0)
+    ranks = shares.reshape(-1) * (len(ranked) - 1)
+    if interpolation in _ROUNDINGS:
+        found = ranked[_ROUNDINGS[interpolation](ranks).long()]
+    else:
+        weight = (
+            0.5 if interpolation == "midpoint" else ranks.frac().view(-1, *[1] * (rows.ndim - 1))
+        )
+        found = ranked[ranks.long()].lerp(ranked[ranks.ceil().long()], weight)
+    found = found.where(~ranked[-1].isnan(), ranked[-1])
+    kept = [1 if axis in axes else size for axis, size in enumerate(input.shape)]
+    return found.reshape((*shares.shape, *(kept if keepdim else rows.shape[:-1])))
 
 
 def searchsorted(

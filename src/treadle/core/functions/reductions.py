@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from treadle.core import dtypes
 from treadle.core.dispatch import apply, custom_gradient
@@ -224,6 +224,23 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     return _root(_variance("std", input, dim, unbiased, keepdim, correction), 2)
+
+
+def var_mean(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """Takes the arguments of `var`."""
+    return var(input, *args, **kwargs), _mean_beside(input, *args, **kwargs)
+
+
+def std_mean(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """Takes the arguments of `std`."""
+    return std(input, *args, **kwargs), _mean_beside(input, *args, **kwargs)
+
+
+@numpy_keywords
+def _mean_beside(
+    x: Tensor, dim: Dims = None, unbiased: object = None, keepdim: bool = False, **_: object
+) -> Tensor:
+    return mean(x, None if isinstance(dim, bool) else dim, keepdim)
 
 
 def _root(total: Tensor, degree: float) -> Tensor:

@@ -310,6 +310,11 @@ def split(tensor: Tensor, split_size_or_sections: Integers, dim: int = 0) -> tup
     return tuple(_cut(tensor, axis, lengths))
 
 
+def split_method(input: Tensor, split_size: Integers, dim: int = 0) -> tuple[Tensor, ...]:
+    """As a method, `split` has another name for its argument."""
+    return split(input, split_size, dim)
+
+
 @numpy_keywords
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if chunks <= 0:

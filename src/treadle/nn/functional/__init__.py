@@ -46,7 +46,7 @@ from treadle.nn.functional.likelihood import (
     kl_div,
     nll_loss,
 )
-from treadle.nn.functional.noise import dropout, dropout1d, dropout2d
+from treadle.nn.functional.noise import dropout, dropout1d, dropout2d, gumbel_softmax
 from treadle.nn.functional.normalization import (
     batch_norm,
     group_norm,
@@ -80,6 +80,7 @@ from treadle.nn.functional.quantized import (
     select_bucket,
     sqrrelu,
 )
+from treadle.nn.functional.ranking import margin_ranking_loss, triplet_margin_loss
 from treadle.nn.functional.regression import huber_loss, l1_loss, mse_loss, smooth_l1_loss
 from treadle.nn.functional.resampling import interpolate
 from treadle.nn.functional.tables import embedding, embedding_bag, one_hot, sparse_linear
@@ -123,6 +124,7 @@ __all__ = [
     "gelu",
     "glu",
     "group_norm",
+    "gumbel_softmax",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
@@ -139,6 +141,7 @@ __all__ = [
     "local_response_norm",
     "log_softmax",
     "logsigmoid",
+    "margin_ranking_loss",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
@@ -170,5 +173,6 @@ __all__ = [
     "sqrrelu",
     "tanh",
     "tanhshrink",
+    "triplet_margin_loss",
     "unfold",
 ]

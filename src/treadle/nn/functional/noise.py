@@ -1,4 +1,4 @@
-"""Dropout: zeroing values at random, and scaling up the rest to keep the mean."""
+"""Random layers. Dropout zeroes values, and scales up the rest to keep the mean."""
 
 from __future__ import annotations
 
@@ -42,3 +42,15 @@ def dropout2d(
     """Drops whole channels of `(batch, channels, ...)`."""
     draws = (*input.shape[:2], *[1] * (input.ndim - 2))
     return _drop("dropout2d", input, draws, p, training, inplace)
+
+
+def gumbel_softmax(
+    logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1
+) -> Tensor:
+    """A soft draw of one class. A `hard` one is one-hot, and has the soft one's gradient."""
+    noise = -treadle.empty_like(logits).exponential_().log()
+    soft = ((logits + noise) / tau).softmax(dim)
+    if not hard:
+        return soft
+    chosen = treadle.zeros_like(logits).scatter_(dim, soft.argmax(dim, keepdim=True), 1.0)
+    return chosen + (soft - soft.detach())
