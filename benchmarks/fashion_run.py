@@ -43,10 +43,9 @@ def with_treadle(train: Data, test: Data, seed: int) -> Iterator[float]:
     model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
     trainer = Trainer(model, treadle.optim.Adam(model.parameters()), loss, progress=False)
     loader = DataLoader(TensorDataset(*train), BATCH_SIZE, shuffle=True, drop_last=True)
+    predict = treadle.compile(lambda images: model(images).argmax(1))
     while trainer.fit(loader):
-        with treadle.no_grad():
-            guesses = model(treadle.from_numpy(test[0])).argmax(1)
-        yield np.mean(guesses.numpy() == test[1])
+        yield np.mean(predict(test[0]).numpy() == test[1])
 
 
 def with_pytorch(train: Data, test: Data, seed: int) -> Iterator[float]:

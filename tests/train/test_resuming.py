@@ -13,6 +13,7 @@ import pytest
 import treadle
 from tests.train import job
 from treadle import nn, optim
+from treadle.optim import lr_scheduler as schedules
 from treadle.train import Trainer
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -78,7 +79,7 @@ def weight_after(trainer, epochs):
 
 
 def halving(optimizer):
-    return optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)
+    return schedules.LambdaLR(optimizer, lambda epoch: 0.5**epoch)
 
 
 @pytest.mark.parametrize(
@@ -122,3 +123,29 @@ def test_a_bad_checkpoint_is_named_and_left_alone(spoil, tmp_path):
     with pytest.raises(RuntimeError, match=str(path)):
         weight_after(trainer, 2)
     assert path.read_bytes() == spoiled and trainer.model[0].item() == 1
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer: schedules.MultiStepLR(optimizer, [1, 3]),
+        lambda optimizer: schedules.OneCycleLR(optimizer, 0.1, total_steps=9),
+        lambda optimizer: schedules.CyclicLR(optimizer, 0.01, 0.1, 2, scale_fn=lambda x: 1 / x),
+        lambda optimizer: schedules.SequentialLR(
+            optimizer, [schedules.LinearLR(optimizer), halving(optimizer)], [3]
+        ),
+    ],
+)
+def test_schedules_resume(schedule, tmp_path):
+    weight_after(descend(tmp_path / "broken", 0.1, schedule), 2)
+    broken, whole = (descend(tmp_path / name, 0.1, schedule) for name in ("broken", "whole"))
+    assert weight_after(broken, 6) == weight_after(whole, 6)
+
+
+def test_one_loader_can_also_validate(tmp_path):
+    def losses(directory, epochs):
+        trainer, loader, _ = job.build(directory)
+        return trainer.fit(loader, epochs, 3, validation=loader, resume=True).losses
+
+    losses(tmp_path / "broken", 1)
+    assert losses(tmp_path / "broken", 3) == losses(tmp_path / "whole", 3)

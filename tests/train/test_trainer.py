@@ -14,8 +14,8 @@ import treadle
 from tests.train import job
 from treadle import nn, optim
 from treadle.nn import functional as F
-from treadle.train import EarlyStopping, Trainer, staging
-from treadle.utils.data import DataLoader, Shared, TensorDataset
+from treadle.train import EarlyStopping, Trainer
+from treadle.utils.data import DataLoader, Shared, TensorDataset, dataloader
 
 rng = np.random.default_rng(0)
 X, Y = rng.normal(size=(22, 3)).astype("f4"), rng.normal(size=(22, 1)).astype("f4")
@@ -32,11 +32,11 @@ def error(model, batch):
 
 
 @pytest.mark.parametrize(
-    ("accumulate", "interval", "compiled", "large"),
+    ("accumulate", "interval", "compiled", "small"),
     [(1, "epoch", True, 0), (1, "step", True, 1e9), (2, "step", True, 0), (3, "epoch", False, 0)],
 )
-def test_like_a_pytorch_loop(accumulate, interval, compiled, large, monkeypatch):
-    monkeypatch.setattr(staging, "LARGE_BATCH_BYTES", large)
+def test_like_a_pytorch_loop(accumulate, interval, compiled, small, monkeypatch):
+    monkeypatch.setattr(dataloader, "SMALL_BYTES", small)
     model, optimizer = line(torch)
     scheduler, losses = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8), []
     for _ in range(3):
@@ -83,7 +83,9 @@ def test_fixed_epochs_go_on_through_a_stream():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("ignored", [{}, {"name": [f"row {i}" for i in range(22)]}])
+@pytest.mark.parametrize(
+    "ignored", [{}, {"wide": np.ones((22, 99))}, {"name": [f"row {i}" for i in range(22)]}]
+)
 def test_dicts_with_shared_and_ignored_entries_do_not_keep_retracing(ignored):
     def loss(model, batch):
         return F.mse_loss(model(batch["x"] * batch["scale"]), batch["y"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections.abc import Generator, Iterable, Sized
 from typing import Any
 
@@ -22,12 +23,12 @@ class Feed:
         if not isinstance(source, DataLoader):
             source = DataLoader(source, batch_size=None, collate_fn=_as_it_is, background=False)
         self._name, self._team, self._staging = name, team, staging
-        self._loader = source.sharded(team.rank, team.size) if team.size > 1 else source
+        self._loader = source.sharded(team.rank, team.size)  # A copy, with a position of its own.
         self._passes = 0
         self._pass: Generator[Loaded, None, None] | None = None
         self._is_fresh = False
         self._stages: list[Stage] | None = None  # Until the first batch has been seen.
-        if team.size > 1 and self._loader.is_split:
+        if self._loader.is_split:
             self._check_same_rows()
 
     def batches_in_pass(self) -> int | None:
@@ -72,15 +73,12 @@ class Feed:
         self._passes = state["passes"]
         self._loader.set_epoch(max(self._passes - 1, 0))
         self._loader.load_state_dict(state["loader"])
-        self._pass = (
-            self._loader.counted(self._staging.is_compiled)
-            if state["loader"]["start"] is not None
-            else None
-        )
+        if state["loader"]["start"] is not None:
+            self._pass = self._loader.counted(self._staging.is_compiled)
 
     def _check_same_rows(self) -> None:
         dataset = self._loader.dataset
-        rows = hash(tuple(map(int, dataset.indices))) if isinstance(dataset, Subset) else None
+        rows = zlib.crc32(dataset.index_array().tobytes()) if isinstance(dataset, Subset) else None
         if len(set(self._team.from_all((self.batches_in_pass(), rows)))) > 1:
             raise ValueError(
                 f"fit: the ranks' copies of {self._name} hold different rows; "

@@ -10,20 +10,14 @@ import numpy as np
 import treadle
 from treadle import Tensor
 from treadle.utils.data.collate import arrays_in, is_numeric
-from treadle.utils.data.table import Rows, Table
+from treadle.utils.data.table import Rows
 
 Stage: TypeAlias = Callable[[Any], Any]
-
-# A small batch of narrow rows is gathered inside the step, which saves a call. Any other is, just
-# before, so that the step's own plan is the one that suits a batch in memory.
-LARGE_BATCH_BYTES = 128 << 10
-WIDE_ROW_BYTES = 512
 
 
 class Staging:
     def __init__(self, parameter: Tensor, is_compiled: bool) -> None:
         self._parameter, self.is_compiled = parameter, is_compiled
-        self._gather = treadle.compile(Rows.gather)
 
     def plan(self, batch: Any) -> list[Stage]:
         """The stages that batches like this one need: often none, which costs a step nothing."""
@@ -31,11 +25,9 @@ class Staging:
         arrays = arrays_in(batch.dataset.tensors if is_deferred else batch)
         is_elsewhere = any(str(array.device) != str(device) for array in arrays)
         stages: list[Stage] = []
-        if is_deferred:
-            width = Table(batch.dataset).row_bytes
-            is_large = width > WIDE_ROW_BYTES or width * len(batch.positions) > LARGE_BATCH_BYTES
-            stages += [self._gather] if is_elsewhere or is_large else []
-        elif _replaced(self._withheld, batch) is not batch:
+        if is_deferred and is_elsewhere:
+            stages.append(Rows.gather)
+        elif not is_deferred and _replaced(self._withheld, batch) is not batch:
             stages.append(lambda batch: _replaced(self._withheld, batch))
         if is_elsewhere or (not self.is_compiled and any(map(_is_array, arrays_in(batch)))):
             stages.append(lambda batch: _replaced(self._moved, batch))
