@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import math
 import pickle
 import threading
 
@@ -109,6 +110,17 @@ def test_a_held_gradient_is_not_overwritten(device):
         step(*treadle.randn(2, 4, 2, device=device))
         held.append(model.weight.grad[0])
     yield from held
+
+
+@on_both
+def test_hot_composites(device):
+    model = nn.Sequential(nn.Conv1d(2, 2, 3), nn.LayerNorm(3)).to(device)
+    step = training_step(model, optim.RMSprop(model.parameters()))
+    treadle.set_hot_threshold(0)
+    try:
+        yield from [step(treadle.randn(2, 5).to(device), model[1].bias.expand(2, 3)) for _ in "ab"]
+    finally:
+        treadle.set_hot_threshold(math.inf)
 
 
 @on_both
@@ -239,6 +251,12 @@ def test_dlpack_with_other_libraries(real_gpu, name):
     theirs += 2
     treadle.from_dlpack(theirs).add_(1)
     assert x.tolist() == theirs.tolist() == [3, 3, 3]
+
+
+def test_export_asks_for_the_cpu(gpu, tmp_path):
+    pytest.importorskip("onnx")
+    with pytest.raises(RuntimeError, match="to the CPU first"):
+        treadle.onnx.export(nn.Embedding(3, 2).cuda(), (treadle.tensor([1]),), tmp_path / "m.onnx")
 
 
 def test_a_step_is_one_copy_and_one_graph_launch(stand_in):

@@ -109,12 +109,12 @@ def gpu() -> Backend:
 
 def resolve(name: str, device: DeviceLike | None) -> Device:
     """`CPU` or `CUDA`, or an error that names the user's call and says why it is neither."""
-    if device is None or device is CPU or (device := Device(device)).type == "cpu":
+    if device is None or device is CPU or (named := Device(device)).type == "cpu":
         return CPU
-    unavailable = f"{name}: device '{device}' is not available"
-    if device.type != "cuda":
+    unavailable = f"{name}: device '{named}' is not available"
+    if named.type != "cuda":
         raise RuntimeError(f"{unavailable}; use 'cpu' or 'cuda'")
-    if device.index:
+    if named.index:
         raise RuntimeError(f"{unavailable}; choose this process's GPU with CUDA_VISIBLE_DEVICES")
     try:
         gpu()
@@ -138,7 +138,3 @@ def get_default_device() -> Device:
 def set_default_device(device: DeviceLike | None) -> None:
     if resolve("set_default_device", device) is not CPU:
         raise NotImplementedError("set_default_device: the default is 'cpu'; pass device='cuda'")
-
-
-def check_device(name: str, device: DeviceLike | None) -> None:
-    resolve(name, device)

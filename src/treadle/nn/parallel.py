@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle import Tensor
 from treadle.core.backward import when_done
-from treadle.core.devices import DeviceLike, check_device
+from treadle.core.devices import DeviceLike, resolve
 from treadle.distributed.collectives import broadcast_all, start_alike
 from treadle.distributed.gradients import average_gradients
 from treadle.nn.modules.module import Module
@@ -35,7 +35,7 @@ class DistributedDataParallel(Module):
     ) -> None:
         super().__init__()
         for device in (*(device_ids or ()), output_device):
-            check_device("DistributedDataParallel", device)
+            resolve("DistributedDataParallel", device)
         self.module = module
         self.broadcast_buffers = broadcast_buffers
         self.require_backward_grad_sync = True

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import treadle
-from treadle.compiler.graph import Graph
+from treadle.compiler.graph import Graph, Node
 from treadle.compiler.simplify import simplify
 from treadle.compiler.tracing.native import Programs, address
 from treadle.compiler.tracing.trace import trace
@@ -47,11 +47,13 @@ def capture(
     model: Callable[..., Any], args: Any, kwargs: Any, types: Sequence[TensorType]
 ) -> Capture:
     """Traces the call, with tensors of these `types` in place of those in the arguments."""
+    _refuse_gpu(tensors_in((args, kwargs)))
     blanks = [np.empty(*type_) for type_ in types]  # Never read, so they take no real memory.
     waiting = map(treadle.from_numpy, blanks)
     args, kwargs = _replacing((args, kwargs), lambda _: next(waiting))
     with treadle.no_grad():
         call = trace(_results, (model, args, kwargs), {}, {}, Programs(0)).call
+    _refuse_gpu(call.graph.nodes)
     if any(memory.is_written and memory.owner is None for memory in call.memories):
         raise RuntimeError(
             "onnx.export: the model draws random numbers or updates a tensor that it keeps, and "
@@ -65,6 +67,11 @@ def capture(
         simplify(Graph(call.graph.inputs, tuple(outputs[-count:]), {}, call.graph.checks)),
         [numbers.get(address(array), array) for array in call.arrays()],
     )
+
+
+def _refuse_gpu(values: Sequence[Tensor | Node]) -> None:
+    if any(value.device.type != "cpu" for value in values):
+        raise RuntimeError("onnx.export: move the model and its arguments to the CPU first")
 
 
 def _results(model: Callable[..., Any], args: Any, kwargs: Any) -> list[Tensor]:

@@ -58,5 +58,5 @@ def adopt(producer: Any) -> DeviceArray:
 def _on_device(capsule: Any, device: tuple[int, int]) -> Any:
     name = _name_of(capsule)
     field = (ctypes.c_int32 * 2).from_address(_pointer_of(capsule, name) + _DEVICE_OFFSETS[name])
-    field[:] = device
+    field[0], field[1] = device
     return capsule

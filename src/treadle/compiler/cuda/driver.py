@@ -194,7 +194,8 @@ class Module:
             return functools.partial(
                 call, cuda.cuLaunchKernel, function, *shape, 0, _STREAM, arguments, 0
             )
-        graph, previous = call(cuda.cuGraphCreate, 0), []
+        graph = call(cuda.cuGraphCreate, 0)
+        previous: list[Any] = []
         try:
             for function, blocks in launches:
                 node = cuda.CUDA_KERNEL_NODE_PARAMS()

@@ -37,7 +37,7 @@ class Runtime:
         self.failed = self.gpu.allocate(WORD)
         self.unread: dict[Program, None] = {}  # Those with checks that have run since a read.
         self.send(self.failed.address, np.zeros(1, np.int64))
-        self.drop_workspace()
+        self._workspace, self._workspace_bytes = self.failed, 0  # Any address will do for none.
 
     def workspace(self, nbytes: int) -> int:
         if nbytes > self._workspace_bytes:
@@ -91,7 +91,7 @@ class Program:
         self._header = np.frombuffer(bytearray(image.sent_bytes) + image.fixtures, np.uint8)
         self._here, self._there = self._header.ctypes.data, shared.gpu.allocate(self._header.size)
         self._workspace_slot = len(graph.inputs) + len(graph.outputs)
-        self.addresses = (ctypes.c_int64 * (self._workspace_slot + 2)).from_address(self._here)
+        self.addresses: Any = (ctypes.c_int64 * (self._workspace_slot + 2)).from_address(self._here)
         self.addresses[-1] = shared.failed.address
         shared.send(self._there.address, self._header)
 
