@@ -10,8 +10,8 @@ from llvmlite import ir
 
 from tests.compiler.graphs import RandomGraph, evaluate
 from tests.compiler.steps import traced_step
+from treadle.compiler.codegen import instructions as code
 from treadle.compiler.cpu import driver, jit
-from treadle.compiler.cpu import instructions as code
 from treadle.compiler.cpu.linker import build_image
 from treadle.compiler.cpu.protocol import WORD, Call, Pool
 from treadle.compiler.cpu.target import Target

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.graphs import RandomGraph, evaluate, execute
-from treadle.compiler.cpu import cache
+from treadle.compiler import cache
 from treadle.compiler.cpu.target import current
 
 SCRIPT = """

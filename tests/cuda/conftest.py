@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import treadle
-from treadle.compiler.cpu import cache
+from treadle.compiler import cache
 from treadle.core import devices
 
 has_real_gpu = functools.cache(treadle.cuda.is_available)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -15,6 +15,9 @@ from treadle.core.devices import CPU, CUDA, Device
 from treadle.core.primitives import Constant, Placed, Primitive, Require, Shape, TensorType, View
 
 PASSED = np.iinfo(np.int64).min  # What compiled code reports as the witness of a check that holds.
+
+# The number of a graph node, and the arena offset, shape and dtype of its operands and its result.
+HostCall: TypeAlias = tuple[int, list[tuple[int, tuple[int, ...], str]]]
 
 
 @dataclass(frozen=True)

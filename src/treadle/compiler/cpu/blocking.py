@@ -13,8 +13,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from treadle.compiler.cpu.kernels import Address, Compute, Kernel
 from treadle.compiler.cpu.target import Target
+from treadle.compiler.loops.kernels import Address, Compute, Kernel
 from treadle.compiler.schedule.costs import cycles_per_vector
 from treadle.core.primitives import Combine, Multiply
 

@@ -10,10 +10,10 @@ from __future__ import annotations
 
 from llvmlite import ir
 
+from treadle.compiler.codegen import instructions as code
+from treadle.compiler.codegen.instructions import I32, I64, POINTER
 from treadle.compiler.codegen.values import Value, intrinsic, select
-from treadle.compiler.cpu import instructions as code
 from treadle.compiler.cpu import table
-from treadle.compiler.cpu.instructions import I32, I64, POINTER
 from treadle.compiler.cpu.protocol import LINE, WORD, Call, Mailbox, Pool
 from treadle.compiler.cpu.table import address_in, word
 from treadle.compiler.cpu.target import Target

@@ -17,13 +17,13 @@ from typing import Any, NamedTuple, TypeAlias
 from llvmlite import ir
 
 from treadle.compiler.codegen import elementwise
+from treadle.compiler.codegen import instructions as code
+from treadle.compiler.codegen.instructions import INT64
 from treadle.compiler.codegen.values import BOOL, Value, constant, select
-from treadle.compiler.cpu import instructions as code
 from treadle.compiler.cpu import table
 from treadle.compiler.cpu.blocking import Blocking
-from treadle.compiler.cpu.instructions import INT64
-from treadle.compiler.cpu.kernels import Address, Compute, Count, Indirection, Kernel, Write
 from treadle.compiler.cpu.transpose import transpose
+from treadle.compiler.loops.kernels import Address, Compute, Count, Indirection, Kernel, Write
 from treadle.compiler.loops.nests import COMBINERS, Literal
 from treadle.core.primitives import Combine
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import marshal
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-# The number of a graph node, and the arena offset, shape and dtype of its operands and its result.
-HostCall: TypeAlias = tuple[int, list[tuple[int, tuple[int, ...], str]]]
+from treadle.compiler.graph import HostCall
 
 
 class Image(NamedTuple):

@@ -13,9 +13,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from treadle.compiler.cpu.blocking import block
-from treadle.compiler.cpu.kernels import specialise
 from treadle.compiler.cpu.layouts import Layouts
 from treadle.compiler.cpu.target import Target
+from treadle.compiler.loops.kernels import specialise
 from treadle.compiler.loops.nests import Access, Axis, Buffer, Nest, Var, variables_in
 from treadle.compiler.schedule.axes import shared_axes
 from treadle.compiler.schedule.regions import Region

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, field
 
-from treadle.compiler.cpu.kernels import Strides
+from treadle.compiler.loops.kernels import Strides
 from treadle.compiler.loops.nests import Buffer
 from treadle.compiler.schedule.arena import round_up
 from treadle.core.memory import CACHE_LINE

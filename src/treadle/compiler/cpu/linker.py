@@ -17,15 +17,15 @@ from llvmlite import ir
 from treadle.compiler.cpu import jit
 from treadle.compiler.cpu.blocking import block
 from treadle.compiler.cpu.emit import emit
-from treadle.compiler.cpu.image import HostCall, Image
-from treadle.compiler.cpu.kernels import Argument, Kernel
+from treadle.compiler.cpu.image import Image
 from treadle.compiler.cpu.plan import Plan, Routine, Step, make_plan
 from treadle.compiler.cpu.protocol import WORD
 from treadle.compiler.cpu.table import Pointer, Run, Table
 from treadle.compiler.cpu.target import Target
-from treadle.compiler.graph import Graph
-from treadle.compiler.loops.nests import Access, Apply, Buffer
-from treadle.compiler.schedule.arena import pack, round_up
+from treadle.compiler.graph import Graph, HostCall
+from treadle.compiler.loops.kernels import Argument, Kernel
+from treadle.compiler.loops.nests import Access, Buffer
+from treadle.compiler.schedule.arena import host_call, pack, round_up
 
 PAGE = 4096
 MODULE_KERNELS = 8
@@ -72,7 +72,9 @@ class Linker:
         self.segments: list[int | HostCall] = []
         for on_host, group in itertools.groupby(plan.phases, lambda p: p[0].region.on_host):
             if on_host:
-                self.segments += [self.host_call(routine) for (routine,) in group]
+                self.segments += [
+                    host_call(graph, routine.region, self.offsets) for (routine,) in group
+                ]
             else:
                 self.segments.append(self.table.program([self.jobs(phase) for phase in group]))
 
@@ -194,14 +196,6 @@ class Linker:
         return self.arena_slot + 1, [
             Pointer(self.arena_slot, place, 0, self.scratch_bytes) for place in places
         ]
-
-    def host_call(self, routine: Routine) -> HostCall:
-        (nest,) = routine.region.nests
-        call = nest.statements[0].value
-        assert isinstance(call, Apply)
-        number = [node.primitive for node in self.graph.nodes].index(call.primitive)
-        buffers = [access.buffer for access in nest.accesses]
-        return number, [(self.offsets[b], b.shape, b.dtype.name) for b in buffers]
 
 
 def _buffers(routine: Routine) -> Iterable[Buffer]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from treadle.compiler.cpu.kernels import Argument, Kernel, specialise
 from treadle.compiler.cpu.lanes import choose_lanes, wanted_dimension
 from treadle.compiler.cpu.layouts import CONFLICT_BYTES, Layouts
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.graph import Graph
+from treadle.compiler.loops.kernels import Argument, Kernel, specialise
 from treadle.compiler.loops.lower import Lowered, lower
 from treadle.compiler.loops.nests import (
     CHUNK,

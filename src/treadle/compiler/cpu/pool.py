@@ -11,7 +11,8 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from treadle.compiler.cpu import cache, jit
+from treadle.compiler import cache
+from treadle.compiler.cpu import jit
 from treadle.compiler.cpu.protocol import Pool
 from treadle.compiler.cpu.target import runnable_targets
 from treadle.core.memory import aligned_empty

@@ -8,12 +8,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from treadle.compiler.cpu import cache, jit
-from treadle.compiler.cpu.image import HostCall, Image
+from treadle.compiler import cache
+from treadle.compiler.cpu import jit
+from treadle.compiler.cpu.image import Image
 from treadle.compiler.cpu.pool import thread_pool
 from treadle.compiler.cpu.protocol import Call
 from treadle.compiler.cpu.target import Target, current
-from treadle.compiler.graph import PASSED, Graph
+from treadle.compiler.graph import PASSED, Graph, HostCall
 from treadle.compiler.simplify import simplify
 from treadle.core.memory import aligned_empty
 from treadle.core.primitives import Primitive

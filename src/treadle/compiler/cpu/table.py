@@ -19,9 +19,9 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from treadle.compiler.codegen import instructions as code
+from treadle.compiler.codegen.instructions import I64, POINTER
 from treadle.compiler.codegen.values import Value
-from treadle.compiler.cpu import instructions as code
-from treadle.compiler.cpu.instructions import I64, POINTER
 from treadle.compiler.cpu.protocol import WORD
 
 # Takes its call, the slots, the tile's first row, whether the tile is its chunk's first, and the

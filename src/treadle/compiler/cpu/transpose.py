@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from treadle.compiler.codegen import instructions as code
+from treadle.compiler.codegen.instructions import I64, POINTER
 from treadle.compiler.codegen.values import Value, select
-from treadle.compiler.cpu import instructions as code
-from treadle.compiler.cpu.instructions import I64, POINTER
-from treadle.compiler.cpu.kernels import Address, Kernel
+from treadle.compiler.loops.kernels import Address, Kernel
 
 _SQUARE = ir.FunctionType(ir.VoidType(), [POINTER, I64, POINTER, I64, I64, I64])
 

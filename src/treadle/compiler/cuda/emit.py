@@ -16,13 +16,13 @@ from typing import Any, NamedTuple, TypeAlias
 from llvmlite import ir
 
 from treadle.compiler.codegen import elementwise
+from treadle.compiler.codegen import instructions as code
+from treadle.compiler.codegen.instructions import I64, INT64
 from treadle.compiler.codegen.values import BOOL, Value, constant, llvm_type, select
-from treadle.compiler.cpu import instructions as code
-from treadle.compiler.cpu.instructions import I64, INT64
-from treadle.compiler.cpu.kernels import Address, Compute, Count, Write
 from treadle.compiler.cuda import hardware
 from treadle.compiler.cuda.hardware import GLOBAL, INT32, SHARED, WARP, WARP_BITS
 from treadle.compiler.cuda.mapping import Task, inner_loops, map_threads, outer_loops, patches
+from treadle.compiler.loops.kernels import Address, Compute, Count, Write
 from treadle.compiler.loops.nests import COMBINERS, Literal
 from treadle.core.primitives import Combine
 

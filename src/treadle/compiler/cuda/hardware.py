@@ -6,9 +6,9 @@ import numpy as np
 from llvmlite import ir
 
 from treadle.compiler.codegen import elementwise
+from treadle.compiler.codegen import instructions as code
+from treadle.compiler.codegen.instructions import BYTE, I32
 from treadle.compiler.codegen.values import BOOL, Value, intrinsic
-from treadle.compiler.cpu import instructions as code
-from treadle.compiler.cpu.instructions import BYTE, I32
 from treadle.compiler.loops.nests import COMBINERS
 from treadle.core.primitives import Combine
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from treadle.compiler.cpu.image import HostCall
+from treadle.compiler.graph import HostCall
 
 WORD = 8
 

@@ -5,19 +5,17 @@ from __future__ import annotations
 from llvmlite import binding as llvm
 from llvmlite import ir
 
+from treadle.compiler.codegen import instructions as code
+from treadle.compiler.codegen.instructions import INT64
 from treadle.compiler.codegen.values import Value
-from treadle.compiler.cpu import instructions as code
-from treadle.compiler.cpu.image import HostCall
-from treadle.compiler.cpu.instructions import INT64
-from treadle.compiler.cpu.kernels import Argument
 from treadle.compiler.cuda import hardware
 from treadle.compiler.cuda.emit import emit
 from treadle.compiler.cuda.image import WORD, Image
 from treadle.compiler.cuda.mapping import Task
 from treadle.compiler.cuda.plan import Plan, Routine
 from treadle.compiler.graph import Graph, Input
-from treadle.compiler.loops.nests import Apply
-from treadle.compiler.schedule.arena import round_up
+from treadle.compiler.loops.kernels import Argument
+from treadle.compiler.schedule.arena import host_call, round_up
 from treadle.core.devices import CPU
 
 TRIPLE = "nvptx64-nvidia-cuda"
@@ -44,7 +42,9 @@ class Linker:
         self.workspace_slot = len(graph.inputs) + len(graph.outputs)
         self.lay_out_header()
         self.steps = [
-            self.host_call(*phase) if phase[0].region.on_host else self.kernel(number, phase)
+            host_call(graph, phase[0].region, self.plan.offsets)
+            if phase[0].region.on_host
+            else self.kernel(number, phase)
             for number, phase in enumerate(self.plan.phases)
         ]
 
@@ -126,11 +126,3 @@ class Linker:
     def address_in(self, slot: int) -> ir.Value:
         place = code.advance(self.builder, self.header, slot * WORD)
         return self.builder.load(place, align=WORD, typ=hardware.GLOBAL)
-
-    def host_call(self, routine: Routine) -> HostCall:
-        (nest,) = routine.region.nests
-        call = nest.statements[0].value
-        assert isinstance(call, Apply)
-        number = [node.primitive for node in self.graph.nodes].index(call.primitive)
-        buffers = [access.buffer for access in nest.accesses]
-        return number, [(self.plan.offsets[b], b.shape, b.dtype.name) for b in buffers]

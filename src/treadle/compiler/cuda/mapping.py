@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from treadle.compiler.cpu.kernels import Address, Compute, Kernel, Strides
 from treadle.compiler.cuda.hardware import BLOCK_BITS, WARP, WARP_BITS
+from treadle.compiler.loops.kernels import Address, Compute, Kernel, Strides
 from treadle.compiler.schedule.costs import cycles_per_vector
 
 LINE_BYTES, BANK_BYTES = 128, 4

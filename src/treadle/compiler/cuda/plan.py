@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from treadle.compiler.cpu.kernels import Argument, specialise
 from treadle.compiler.cuda import tiling
 from treadle.compiler.cuda.hardware import SHARED_BYTES
 from treadle.compiler.cuda.mapping import Task, patches
 from treadle.compiler.cuda.scatters import without_repeated_sets
 from treadle.compiler.graph import Graph
+from treadle.compiler.loops.kernels import Argument, specialise
 from treadle.compiler.loops.lower import Lowered, lower
 from treadle.compiler.loops.nests import Access, Buffer, Literal, Nest, Statement, Var, whole
 from treadle.compiler.schedule.arena import pack

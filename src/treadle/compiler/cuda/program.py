@@ -13,16 +13,16 @@ import marshal
 import threading
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from treadle.compiler.cpu import cache
-from treadle.compiler.cpu.image import HostCall
+from treadle.compiler import cache
 from treadle.compiler.cpu.program import Program as CpuProgram
 from treadle.compiler.cuda.driver import Gpu, Module
 from treadle.compiler.cuda.hardware import THREADS
 from treadle.compiler.cuda.image import WORD, Image
-from treadle.compiler.graph import PASSED, Graph
+from treadle.compiler.graph import PASSED, Graph, HostCall
 from treadle.compiler.simplify import simplify
 from treadle.core import devices
 from treadle.core.devices import CPU, CUDA

@@ -6,7 +6,9 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from treadle.compiler.loops.nests import Buffer
+from treadle.compiler.graph import Graph, HostCall
+from treadle.compiler.loops.nests import Apply, Buffer
+from treadle.compiler.schedule.regions import Region
 from treadle.core.memory import CACHE_LINE
 
 
@@ -53,3 +55,13 @@ def pack(
         for buffer in dying[time]:
             bisect.insort(free, (round_up(sizes[buffer], CACHE_LINE), -time, offsets[buffer]))
     return offsets, total
+
+
+def host_call(graph: Graph, region: Region, offsets: Mapping[Buffer, int]) -> HostCall:
+    """What NumPy needs to run a region that is `on_host`."""
+    (nest,) = region.nests
+    call = nest.statements[0].value
+    assert isinstance(call, Apply)
+    number = [node.primitive for node in graph.nodes].index(call.primitive)
+    buffers = [access.buffer for access in nest.accesses]
+    return number, [(offsets[b], b.shape, b.dtype.name) for b in buffers]

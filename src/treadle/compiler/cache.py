@@ -77,7 +77,7 @@ def _evict(folder: Path) -> None:
 @functools.cache
 def _compiler_digest() -> bytes:
     digest = hashlib.sha256(f"{sys.version} {llvmlite.__version__}".encode())
-    package = Path(__file__).parents[2]
+    package = Path(__file__).parents[1]
     for folder in ("compiler", "core/primitives"):
         for path in sorted((package / folder).rglob("*.py")):
             digest.update(path.read_bytes())
