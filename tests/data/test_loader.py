@@ -348,3 +348,14 @@ def test_tensorboard(tmp_path):
         writer.add_histogram("the/weights", treadle.randn(9), 1)
     (events,) = tmp_path.iterdir()
     assert b"the/loss" in events.read_bytes() and b"the/weights" in events.read_bytes()
+
+
+@pytest.mark.parametrize("replacement", [False, True])
+def test_an_endless_pass_is_drawn_as_it_goes(replacement):
+    def start(count):
+        rows = TensorDataset(treadle.arange(5))
+        generator = treadle.Generator().manual_seed(0)
+        sampler = data.RandomSampler(rows, replacement, count, generator)
+        return plain(list(itertools.islice(DataLoader(rows, 4, sampler=sampler), 10)))
+
+    assert start(10**15) == start(100_000)

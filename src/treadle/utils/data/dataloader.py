@@ -39,6 +39,7 @@ from treadle.utils.data.workers import Workers
 # Handing work to a thread costs as much as a small step, so it gathers many batches at once.
 THREAD_GROUP_BYTES = 4 << 20
 MOST_IN_GROUP = 256
+LONGEST_ORDER = 1 << 24  # A pass that repeats rows to more than this is drawn as it goes.
 # Compiled code gathers on all cores, and as much at once as stays in their caches. A small batch
 # of narrow rows is left to the step itself; wider ones would make the compiler plan that worse.
 COMPILED_GROUP_BYTES = 2 << 20
@@ -276,6 +277,7 @@ class DataLoader(Generic[Sample]):
         return (
             type(self.batch_sampler) is BatchSampler
             and type(self.batch_sampler.sampler).__iter__ is ArraySampler.__iter__
+            and len(self.batch_sampler.sampler) <= max(len(self.dataset), LONGEST_ORDER)
         )
 
     def _gathered(self, recipe: Recipe, skipped: int, compiles: bool) -> Groups:

@@ -14,6 +14,8 @@ from treadle.utils.data.randomness import numpy_generator
 
 Index = TypeVar("Index", covariant=True)
 
+DRAWS_AT_ONCE = 1 << 16
+
 
 def check_count(call: str, name: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
@@ -46,8 +48,12 @@ class ArraySampler(Sampler[int]):
     def order(self) -> np.ndarray:
         raise NotImplementedError
 
+    def pieces(self) -> Iterable[np.ndarray]:
+        """The order in parts, for a pass that may be too long to hold."""
+        return [self.order()]
+
     def __iter__(self) -> Iterator[int]:
-        return map(int, self.order())
+        return map(int, itertools.chain.from_iterable(self.pieces()))
 
 
 class SequentialSampler(ArraySampler):
@@ -83,11 +89,16 @@ class RandomSampler(ArraySampler):
         return self.num_samples
 
     def order(self) -> np.ndarray:
-        rng, rows = numpy_generator(self.generator), len(self.data_source)
+        first, *others = self.pieces()
+        return np.concatenate([first, *others]) if others else first
+
+    def pieces(self) -> Iterable[np.ndarray]:
+        """Programs ask for ten billion samples, to make a loader that never ends."""
+        rng, rows, total = numpy_generator(self.generator), len(self.data_source), len(self)
         if self.replacement:
-            return rng.integers(rows, size=len(self))
-        rounds = [rng.permutation(rows) for _ in range(0, len(self), rows)]
-        return (rounds[0] if len(rounds) == 1 else np.concatenate(rounds))[: len(self)]
+            starts = range(0, total, DRAWS_AT_ONCE)
+            return (rng.integers(rows, size=min(DRAWS_AT_ONCE, total - i)) for i in starts)
+        return (rng.permutation(rows)[: total - start] for start in range(0, total, rows))
 
 
 class SubsetRandomSampler(ArraySampler):
