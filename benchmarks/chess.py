@@ -2,6 +2,7 @@
 
 The bare step gets the same positions with their features and targets worked out beforehand. So
 the gap between the two is all of reading, checking, decoding, shuffling, features and the trainer.
+The two take turns, so that a drift in the machine's speed slows both.
 """
 
 import itertools
@@ -55,25 +56,28 @@ def _write_files(games: str, folder: Path) -> dict[str, Path]:
     return paths
 
 
-def _median_rate(step: Callable[[], object], seconds: float) -> float:
-    step()
-    times: list[float] = []
-    while not times or sum(times) < seconds:
-        started = perf_counter()
-        for _ in range(STEPS):
-            step()
-        times.append(perf_counter() - started)
-    return STEPS * BATCH / float(np.median(times))
+def _round(step: Callable[[], object]) -> float:
+    started = perf_counter()
+    for _ in range(STEPS):
+        step()
+    return perf_counter() - started
 
 
-def _decoding(path: Path, seconds: float) -> float:
+def _rate(rounds: list[float]) -> float:
+    """The first round compiles, and does not count."""
+    return STEPS * BATCH / float(np.median(rounds[1:]))
+
+
+def _decoding(path: Path, seconds: float) -> tuple[float, None]:
     from treadle import chess
 
-    batches = chess.Batches(path, BATCH)
-    return _median_rate(lambda: next(batches), seconds)
+    batches, rounds = chess.Batches(path, BATCH), []
+    while len(rounds) < 2 or sum(rounds[1:]) < seconds:
+        rounds.append(_round(batches.__next__))
+    return _rate(rounds), None
 
 
-def _bare(path: Path, sizes: dict[str, Any], seconds: float) -> float:
+def _bare_step(path: Path, sizes: dict[str, Any]) -> Callable[[], float]:
     import treadle
     from treadle import chess
 
@@ -96,18 +100,25 @@ def _bare(path: Path, sizes: dict[str, Any], seconds: float) -> float:
         return loss.detach()
 
     batches = itertools.cycle(prepared)
-    step(*prepared[0])  # The second call is traced too, with the optimizer's state in place.
-    return _median_rate(lambda: step(*next(batches)).item(), seconds)
+    return lambda: step(*next(batches)).item()
 
 
-def _training(path: Path, sizes: dict[str, Any], rounds: int) -> float:
+def _training(path: Path, sizes: dict[str, Any], seconds: float) -> tuple[float, float]:
     from treadle import chess
 
-    network = chess.Network(chess.Architecture(**sizes))
-    plan = chess.Plan(1 + rounds, STEPS, save_rate=1 + rounds)  # The first compiles.
-    with tempfile.TemporaryDirectory(dir=path.parent) as out:
-        history = chess.train(network, chess.Batches(path, BATCH), out, plan, progress=False)
-    return STEPS * BATCH / float(np.median([record["seconds"] for record in history.epochs[1:]]))
+    bare_step, bare = _bare_step(path, sizes), []
+
+    def take_turn(trainer: Any) -> None:
+        bare.append(_round(bare_step))
+        if len(bare) > 1 and sum(bare[1:]) >= seconds:
+            trainer.stop()
+
+    network, batches = chess.Network(chess.Architecture(**sizes)), chess.Batches(path, BATCH)
+    plan = chess.Plan(10**6, STEPS, save_rate=10**6)  # It is stopped long before.
+    history = chess.train(
+        network, batches, path.parent, plan, callbacks=[take_turn], progress=False
+    )
+    return _rate([record["seconds"] for record in history.epochs]), _rate(bare)
 
 
 def _work(games: str, threads: int, seconds: float, networks: list[str] | None) -> None:
@@ -118,13 +129,12 @@ def _work(games: str, threads: int, seconds: float, networks: list[str] | None) 
     with tempfile.TemporaryDirectory(prefix="treadle-benchmark-") as folder:
         paths = _write_files(games, Path(folder))
         for name in networks or NETWORKS:
-            if (sizes := NETWORKS[name]) is None:
-                bare, rates = None, {kind: _decoding(path, seconds) for kind, path in paths.items()}
-            else:
-                bare = _bare(paths["bulletformat"], sizes, seconds)
-                rounds = 1 + int(seconds * bare / (STEPS * BATCH))
-                rates = {kind: _training(path, sizes, rounds) for kind, path in paths.items()}
-            rows.append([name, bare, rates])
+            sizes = NETWORKS[name]
+            for format, path in paths.items():
+                if sizes is None:
+                    rows.append([name, format, *_decoding(path, seconds)])
+                elif "layers" not in sizes or format == "bulletformat":  # That one is slow.
+                    rows.append([name, format, *_training(path, sizes, seconds)])
     print(json.dumps(rows))
 
 

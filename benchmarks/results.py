@@ -59,8 +59,9 @@ class Throughput:
     """One chess network, in positions per second."""
 
     network: str
+    format: str
+    from_file: float
     bare: float | None
-    from_files: dict[str, float]  # By format.
 
 
 @dataclass

@@ -106,11 +106,13 @@ def _search(search: Search) -> Row:
 
 
 def _chess(found: Throughput) -> Row:
-    """In brackets, how much longer a step takes than the bare one."""
-    row = {"Network": found.network, "Bare step": f"{found.bare:,.0f}" if found.bare else ""}
-    for format, rate in found.from_files.items():
-        row[format] = f"{rate:,.0f}" + (f" ({found.bare / rate - 1:+.0%})" if found.bare else "")
-    return row
+    return {
+        "Network": found.network,
+        "Format": found.format,
+        "From the file": f"{found.from_file:,.0f}",
+        "Bare step": f"{found.bare:,.0f}" if found.bare else "",
+        "Extra time": f"{found.bare / found.from_file - 1:+.0%}" if found.bare else "",
+    }
 
 
 def _means(results: list[Result]) -> Iterator[str]:

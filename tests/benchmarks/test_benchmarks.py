@@ -63,8 +63,8 @@ def test_knn_is_timed_and_saved():
 def test_chess_is_timed_and_saved():
     rows = chess.measure(chess.GAMES, Settings(threads=1, seconds=0), ["width 128"])
     report = Report.from_json(Report("a machine", {}, 1, chess=rows).to_json())
-    assert report.chess == rows and rows[0].from_files.keys() == chess.FORMATS.keys()
-    assert tables.markdown(report).count("%)") == 3
+    assert report.chess == rows and [row.format for row in rows] == [*chess.FORMATS]
+    assert tables.markdown(report).count("% |") == 3
 
 
 def test_sizes_can_be_changed():

@@ -92,7 +92,7 @@ def test_games_are_joined_across_blocks(tmp_path, format):
 @pytest.mark.parametrize("format", ["bulletformat", "viriformat", "binpack"])
 def test_a_long_file_is_read_in_spans(tmp_path, format):
     block = read(write(tmp_path, format))
-    copies = 200 if format != "bulletformat" else 20
+    copies = 200 if format != "bulletformat" else 40
     chess.write(tmp_path / "long", itertools.repeat(block, copies), format)
     file = chess.DataFile(tmp_path / "long", format)
     assert len(file.spans()) > 1

@@ -6,7 +6,7 @@ import dataclasses
 import errno
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -105,6 +105,7 @@ def train(
     init: PathLike | None = None,
     resume: bool = False,
     notes: dict[str, Any] | None = None,
+    callbacks: Iterable[Callback | Callable[[Trainer], object]] = (),
     progress: bool = True,
 ) -> History:
     """Trains a module that takes `Boards`, and saves checkpoints in the folder `out`.
@@ -112,7 +113,8 @@ def train(
     It starts from the weight file or checkpoint `init`, if there is one. With `resume`, the last
     checkpoint in `out` comes first, and the run goes on from that superbatch. `layout` describes
     `quantised.bin`: by default the usual one for a `Network`, and otherwise every tensor as f32.
-    `notes` are saved in each checkpoint. The history covers this call only.
+    `notes` are saved in each checkpoint. `callbacks` go to the `Trainer`, whose epochs are
+    superbatches. The history covers this call only.
     """
     weights, notes = weights_of(network), dict(notes or {})
     if isinstance(network, Network):
@@ -126,7 +128,7 @@ def train(
     run.start(network, optimizer, init, resume)
     held_out = None if validation is None else _held_out(validation, batches.batch_size)
 
-    trainer = Trainer(network, optimizer, run.loss, callbacks=[run], progress=False)
+    trainer = Trainer(network, optimizer, run.loss, callbacks=[run, *callbacks], progress=False)
     steps, epochs = plan.batches_per_superbatch, max(plan.superbatches - run.done, 0)
     is_shown = progress and trainer.rank == 0
     with Display(run.done, plan.superbatches, steps, batches.batch_size, is_shown) as display:

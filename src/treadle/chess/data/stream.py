@@ -1,20 +1,25 @@
 """An endless stream of batches from data files, which can be put down and taken up again.
 
-A *lap* reads every span of every file once, in a random order. Its positions are gathered into
-*pools*, each shuffled by a background thread while the one before is being trained on. All the
-randomness follows from the seed and a pool's place, so a few numbers are the whole state.
+A *lap* reads every span of every file once, in a random order, and gathers the positions into
+shuffled *pools*. All the randomness follows from the seed and a pool's place in the lap, so a few
+numbers are the whole state.
+
+When a pool runs out, all threads decode the next. One thread decoding in the background would
+cost more: it takes turns on a core with a part of the step, which the other parts then wait for.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.chess.data.files import Source, data_files
+import treadle
+from treadle.chess.data.files import DataFile, Source, data_files
 from treadle.chess.formats.bits import native
 from treadle.chess.formats.bulletformat import RECORD
 from treadle.chess.formats.faults import DataError
@@ -22,6 +27,8 @@ from treadle.chess.formats.games import LARGEST_BLOCK
 from treadle.chess.formats.positions import Array
 
 DEFAULT_POOL = 1 << 20
+_BLOCKS_AHEAD = 64  # Of one span. That is all of it, unless it is a whole text file.
+_OPAQUE = np.dtype("V32")  # NumPy copies such records several times faster than ones with fields.
 
 
 class Place(NamedTuple):
@@ -36,6 +43,10 @@ class Batches:
     Without `shuffle` the files are read in order. Otherwise about `pool` positions mix at a time.
     """
 
+    _place: Place  # Where the present pool starts.
+    _records: Array
+    _taken: int  # How many of them.
+
     def __init__(
         self,
         sources: Source | Sequence[Source],
@@ -49,25 +60,25 @@ class Batches:
             raise ValueError("Batches: batch_size and pool must be positive, and seed not negative")
         self.files = data_files(sources)
         self.batch_size, self.shuffle, self.seed, self.pool = batch_size, shuffle, seed, pool
-        self._spans = [(file, span) for file in self.files for span in file.spans()]
         for file in self.files:
             if not file.size:
                 raise DataError(f"{file.path}: the file is empty")
-        self._reader = ThreadPoolExecutor(1, "treadle-chess")
+        self._spans = [(file, span) for file in self.files for span in file.spans()]
+        self._room = _aligned(pool + LARGEST_BLOCK)  # Reused, as new pages are slow to touch.
         self._move_to(Place(), 0)
 
     def __iter__(self) -> Iterator[Array]:
         return self
 
     def __next__(self) -> Array:
-        parts, wanted = [], self.batch_size
-        while wanted:
-            if self._taken >= len(self._records):
+        batch, size = np.empty(self.batch_size, _OPAQUE), 0
+        while size < len(batch):
+            while self._taken >= len(self._records):
                 self._next_pool()
-            parts.append(self._records[self._taken : self._taken + wanted])
-            self._taken += len(parts[-1])
-            wanted -= len(parts[-1])
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+            part = self._records[self._taken : self._taken + len(batch) - size]
+            batch[size : size + len(part)] = part
+            self._taken, size = self._taken + len(part), size + len(part)
+        return batch.view(RECORD)
 
     def state_dict(self) -> dict[str, Any]:
         return {"data": self._identity(), "place": list(self._place), "taken": self._taken}
@@ -75,22 +86,25 @@ class Batches:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Goes on after the last batch drawn. With other files or settings, it starts afresh."""
         if state["data"] == self._identity():
-            self._move_to(Place(*state["place"]), state["taken"])
+            self._move_to(Place(*map(int, state["place"])), int(state["taken"]))
 
     def _identity(self) -> list[Any]:
         files = [[file.path.name, file.size] for file in self.files]
         return [files, self.shuffle, self.seed, self.pool]
 
     def _move_to(self, place: Place, taken: int) -> None:
-        self._place, self._taken, self._records = place, taken, np.empty(0, RECORD)
+        self._place = place
+        self._taken = taken
+        self._records = self._room[:0]
         self._pools = self._pools_from(place)
-        self._coming: Future[tuple[Place, Array]] | None = None
 
     def _next_pool(self) -> None:
-        self._coming = self._coming or self._reader.submit(next, self._pools)
-        place, records = self._coming.result()
-        self._place, self._taken, self._records = place, self._taken - len(self._records), records
-        self._coming = self._reader.submit(next, self._pools)
+        try:
+            self._place, records = next(self._pools)
+        except BaseException:  # That ends a generator, and the stream must not seem to end too.
+            self._move_to(self._place, self._taken)
+            raise
+        self._taken, self._records = self._taken - len(self._records), records
 
     def _pools_from(self, start: Place) -> Iterator[tuple[Place, Array]]:
         for lap in itertools.count(start.lap):
@@ -108,29 +122,56 @@ class Batches:
         order = np.arange(len(self._spans))
         if self.shuffle:
             np.random.default_rng([self.seed, 0, start.lap]).shuffle(order)
-        for index in range(start.span, len(order)):
-            file, span = self._spans[order[index]]
-            for block, records in enumerate(file.records(span)):
-                place = Place(start.lap, index, block)
+        spans = _decoded(self._spans[index] for index in order[start.span :])
+        for span, blocks in enumerate(spans, start.span):
+            for block, records in enumerate(blocks):
+                place = Place(start.lap, span, block)
                 if place >= start and len(records):
                     yield place, records
 
     def _mixed(self, blocks: Iterable[Array], place: Place) -> Array:
         """A pool, from as many of the blocks as it takes."""
         rng = np.random.default_rng([self.seed, 1, *place])
-        records, size = np.empty(self.pool + LARGEST_BLOCK, RECORD), 0
+        size = 0
         for block in blocks:
-            ends = np.arange(size + 1, size + 1 + len(block))
-            slots = (rng.random(len(block)) * ends).astype(np.int64) if self.shuffle else ends - 1
-            _insert(block, slots, records, size)
+            if self.shuffle:
+                _insert(block, rng.random(len(block)), self._room.view(RECORD), size)
+            else:
+                self._room[size : size + len(block)] = block.view(_OPAQUE)
             if (size := size + len(block)) >= self.pool:
                 break
-        return records[:size]
+        return self._room[:size]
+
+
+def _aligned(count: int) -> Array:
+    """Room for records that each lie within one cache line, which halves the cost of a shuffle."""
+    size = _OPAQUE.itemsize
+    memory = np.empty((count + 1) * size, np.uint8)
+    return memory[-memory.ctypes.data % size :][: count * size].view(_OPAQUE)
+
+
+def _decoded(spans: Iterable[tuple[DataFile, range]]) -> Iterator[Iterator[Array]]:
+    """Each span's blocks, in order, while threads work on the next few spans."""
+
+    def begin(file: DataFile, span: range) -> Iterator[Array]:
+        blocks = file.records(span)
+        return itertools.chain(list(itertools.islice(blocks, _BLOCKS_AHEAD)), blocks)
+
+    threads = treadle.get_num_threads()
+    executor = ThreadPoolExecutor(threads, "treadle-chess")
+    begun: deque[Future[Iterator[Array]]] = deque()
+    for file, span in spans:
+        begun.append(executor.submit(begin, file, span))
+        if len(begun) > threads:
+            yield begun.popleft().result()
+    while begun:
+        yield begun.popleft().result()
 
 
 @native
-def _insert(block: Array, slots: Array, records: Array, size: int) -> None:
+def _insert(block: Array, draws: Array, records: Array, size: int) -> None:
     """Fisher and Yates's shuffle, turned inside out so that it runs while a block is in cache."""
-    for i, slot in enumerate(slots):
+    for i in range(len(block)):
+        slot = int(draws[i] * (size + i + 1))
         records[size + i] = records[slot]
         records[slot] = block[i]

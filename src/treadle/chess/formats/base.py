@@ -13,7 +13,7 @@ from treadle.chess.formats.faults import Fault, Reporter
 from treadle.chess.formats.filters import Filter
 from treadle.chess.formats.positions import Array
 
-SPAN = 1 << 19  # About how many bytes to read at once.
+SPAN = 1 << 20  # About how many bytes to read at once.
 
 
 class Format(ABC):
