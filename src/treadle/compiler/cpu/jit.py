@@ -27,7 +27,8 @@ class Library:
         # In the global context: the collector could free a private one before the engine.
         empty = llvm.parse_assembly("")
         empty.triple = target.triple
-        self._engine = llvm.create_mcjit_compiler(empty, _machine(target))
+        # With one reservation for each object, since code cannot reach constants 2 GB away.
+        self._engine = llvm.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
         for code in objects:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
