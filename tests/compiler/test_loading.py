@@ -11,7 +11,13 @@ from treadle.compiler.cpu import jit, target
 def reserve(size):
     return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, prot=0)
 
-source = "define double @scale(double %x) { %y = fmul double %x, 1.25  ret double %y }"
+source = '''
+declare double @cbrt(double)
+define double @scale(double %x) {
+  %root = call double @cbrt(double %x)
+  %scaled = fmul double %root, 1.25
+  ret double %scaled
+}'''
 code = jit.object_code(source, target.current())
 jit.Library([code], target.current())
 hole, *others = [reserve(size) for size in (4096, 8 << 30, *[4096] * 20_000)]

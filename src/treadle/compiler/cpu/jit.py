@@ -11,9 +11,13 @@ from llvmlite import binding as llvm
 
 from treadle.compiler.cpu.target import Target
 
+# The loader reserves writable memory only for an object that has some, but then needs a few words
+# of it for the address of each C function that is called, such as `memset`.
+_ROOM = "\n@room = internal global [256 x i8] zeroinitializer\n"
+
 
 def object_code(source: str, target: Target) -> bytes:
-    return _machine(target).emit_object(_parse(source, target))
+    return _machine(target).emit_object(_parse(source + _ROOM, target))
 
 
 def assembly(source: str, target: Target) -> str:
