@@ -359,3 +359,13 @@ def test_an_endless_pass_is_drawn_as_it_goes(replacement):
         return plain(list(itertools.islice(DataLoader(rows, 4, sampler=sampler), 10)))
 
     assert start(10**15) == start(100_000)
+
+
+def test_leaving_a_pass_early_leaves_no_thread_to_hang_the_exit():
+    before = set(threading.enumerate())
+    batches = DataLoader(Samples(lambda _: np.zeros(200_000), 100), 4, num_workers=2)
+    for _ in range(5):
+        next(iter(batches))
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+        assert not thread.is_alive()

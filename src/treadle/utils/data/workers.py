@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import treadle
 from treadle.utils.data.randomness import seed_all
@@ -94,10 +94,17 @@ class Workers:
 def _stop(pools: list[ProcessPoolExecutor], owner: int) -> None:
     if os.getpid() != owner:  # Another loader's worker has inherited this object.
         return
+    # The executor has no public way to do any of this.
+    readers: list[Any] = [pool._executor_manager_thread for pool in pools]
     for pool in pools:
-        for process in list((pool._processes or {}).values()):  # Public only from Python 3.14.
+        for process in list((pool._processes or {}).values()):
             process.kill()
+        # Else the pool's thread would wait for ever for the rest of a batch that was half sent.
+        cast(Any, pool._result_queue)._writer.close()
         pool.shutdown(wait=False, cancel_futures=True)
+    for reader in readers:  # Python prints an error if it exits while one of these is ending.
+        if reader is not None and reader is not threading.current_thread():
+            reader.join(timeout=0.25)
 
 
 # The rest runs in a worker.
