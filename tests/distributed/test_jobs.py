@@ -1,6 +1,8 @@
 """Real jobs, which mpiexec starts on this machine."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,8 +22,8 @@ UNEVEN = {"noisy": False, "rows": (66, 17)}
 pytestmark = pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")
 
 
-def launch(size, *arguments):
-    command = [MPIEXEC, "-n", str(size), sys.executable, *map(str, arguments)]
+def launch(size, *arguments, launcher=None):
+    command = [*(launcher or [MPIEXEC, "-n", str(size)]), sys.executable, *map(str, arguments)]
     environment = {key: x for key, x in os.environ.items() if key != "OMP_NUM_THREADS"}
     environment["MPIEXEC_TIMEOUT"] = "240"
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -30,9 +32,9 @@ def launch(size, *arguments):
     return result
 
 
-def train(size, directory, **options):
+def train(size, directory, launcher=None, **options):
     words = [f"{name}={value}" for name, value in options.items()]
-    result = launch(size, job.__file__, directory, "epochs=3", *words)
+    result = launch(size, job.__file__, directory, "epochs=3", *words, launcher=launcher)
     assert result.returncode == 0, result.stdout
     outcomes = [treadle.load(directory / f"outcome{rank}") for rank in range(size)]
     assert outcomes == outcomes[:1] * size
@@ -60,6 +62,17 @@ def test_an_unchanged_script_trains_like_one_process(size, accumulate, tmp_path)
     found, output = train(size, tmp_path, accumulate=accumulate, **UNEVEN)
     assert output.count("epoch 3/3") == 1
     assert_like_one_process(found, accumulate=accumulate, **UNEVEN)
+
+
+def test_across_two_network_namespaces(tmp_path):
+    private = ["unshare", "--map-root-user", "--net", "--mount"]
+    trial = [*private, "ip", "link", "add", "type", "veth"]
+    if not shutil.which("unshare") or subprocess.run(trial, capture_output=True).returncode:
+        pytest.skip("needs Linux's network namespaces, and iproute2")
+    launcher = [*private, Path(__file__).with_name("two_hosts.sh"), MPIEXEC]
+    found, output = train(2, tmp_path, launcher, **UNEVEN)
+    assert_like_one_process(found, **UNEVEN)
+    assert int(re.search(r"carried (\d+)", output)[1]) > 10_000
 
 
 @pytest.mark.parametrize(

@@ -36,5 +36,6 @@ class Signals:
         self.__exit__()
 
 
-def end_by(number: int) -> NoReturn:
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+def end_by(number: int, is_alone: bool) -> NoReturn:
+    """An exception in a rank would abort the job, so ranks just exit, with the usual status."""
+    raise KeyboardInterrupt if is_alone and number == signal.SIGINT else SystemExit(128 + number)

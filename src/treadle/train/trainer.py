@@ -191,7 +191,8 @@ class Trainer:
     def _interrupt(self) -> None:
         saved = f"; saved {self._folder.checkpoint}" if self._folder else ""
         self._progress.say(f"interrupted after step {len(self.history.losses):,}{saved}")
-        end_by(max(self._team.from_all(self._signals.received)))  # This waits for the save.
+        received = self._team.from_all(self._signals.received)  # This waits for the save.
+        end_by(max(received), is_alone=self.world_size == 1)
 
     # Checkpoints.
 
