@@ -1,4 +1,4 @@
-"""The GPU, as programs ask about it. Each process uses one: the first that the driver shows."""
+"""The GPU, as programs ask about it. Each process uses one: ranks on a host take one each."""
 
 from typing import TYPE_CHECKING
 

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver as cuda
 
 from treadle.core.devices import OutOfMemoryError
+from treadle.core.threads import local_rank
 
 OLDEST_CAPABILITY = (7, 5)
 STAGING_BUFFERS, STAGING_BYTES = 16, 2 << 20
@@ -64,8 +65,7 @@ class _Staging(NamedTuple):
 
 class Gpu:
     def __init__(self) -> None:
-        device_count()
-        self._device = _checked(cuda.cuDeviceGet, 0)
+        self._device = _checked(cuda.cuDeviceGet, local_rank() % max(device_count(), 1))
         self.name = _checked(cuda.cuDeviceGetName, 256, self._device).split(b"\0")[0].decode()
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
         self.capability = tuple(
