@@ -19,6 +19,6 @@ for host in 10.77.0.1 10.77.0.2; do
 done
 mpiexec=$1 && shift
 export UCX_TLS=tcp UCX_NET_DEVICES=cable FI_PROVIDER=tcp
-"$0" -x 10.77.0.1 "$mpiexec" -launcher ssh -launcher-exec "$0" -iface cable \
+ip netns exec 10.77.0.1 "$mpiexec" -launcher ssh -launcher-exec "$0" -iface cable \
     -hosts 10.77.0.1,10.77.0.2 -n 2 "$@"
 echo "carried $(ip netns exec 10.77.0.2 cat /sys/class/net/cable/statistics/rx_bytes)"
