@@ -41,8 +41,8 @@ class Boards:
 
     def __init__(self, records: Array | Tensor) -> None:
         words = records if isinstance(records, Tensor) else as_words(records)
-        slot = treadle.arange(SLOTS, dtype=treadle.int32)
-        view = treadle.arange(2, dtype=treadle.int32).unsqueeze(1)
+        slot = treadle.arange(SLOTS, dtype=treadle.int32, device=words.device)
+        view = treadle.arange(2, dtype=treadle.int32, device=words.device).unsqueeze(1)
         square, pieces = _occupied_squares(words[:, 0:1], words[:, 1:2], slot)
         codes = (words[:, 2:6, None] >> 4 * slot[:8]).flatten(1).unsqueeze(1)
         tail, other_king = words[:, 6], words[:, 7]

@@ -55,7 +55,8 @@ def find_checkpoints(directory: PathLike) -> list[Checkpoint]:
     return sorted(
         Checkpoint(int(match[1]), folder)
         for folder in Path(directory).glob("*-*")
-        if (match := re.fullmatch(r"[^.].*-([0-9]+)", folder.name)) and folder.is_dir()
+        if (match := re.fullmatch(r"[^.].*-([0-9]+)", folder.name))
+        and any((folder / part).exists() for part in ("optimiser_state", "quantised.bin"))
     )
 
 
@@ -120,7 +121,8 @@ def load_checkpoint(folder: PathLike, network: nn.Module, optimizer: optim.Optim
         if ("exp_avg" in state) != ("exp_avg_sq" in state):
             raise DataError(f"{saved}: only one of momentum.bin and velocity.bin has {name!r}")
     for name, count in _read_steps(saved / "step.txt").items():
-        states[name]["step"] = treadle.tensor(count, dtype=treadle.float64)
+        device = tensors[name].device if name in tensors else None
+        states[name]["step"] = treadle.tensor(count, dtype=treadle.float64, device=device)
     load_weights(network, folder)
     optimizer.state.clear()
     for group in optimizer.param_groups:

@@ -49,8 +49,11 @@ class ChessBuckets(FeatureSet):
         self.table = treadle.tensor(table, dtype=treadle.int32)
         self.inputs = PIECE_SQUARES * (max(table) + 1)
 
+    def bucket(self, square: Tensor) -> Tensor:
+        return self.table.to(square.device)[square]
+
     def index(self, boards: Boards) -> Tensor:
-        return PIECE_SQUARES * self.table[boards.king] + Chess768().index(boards)
+        return PIECE_SQUARES * self.bucket(boards.king) + Chess768().index(boards)
 
 
 class ChessBucketsMirrored(ChessBuckets):
@@ -60,7 +63,7 @@ class ChessBucketsMirrored(ChessBuckets):
 
     def index(self, boards: Boards) -> Tensor:
         mirror = 7 * (boards.king >> 2 & 1)
-        bucket = self.table[4 * (boards.king >> 3) + ((boards.king ^ mirror) & 3)]
+        bucket = self.bucket(4 * (boards.king >> 3) + ((boards.king ^ mirror) & 3))
         return PIECE_SQUARES * bucket + (Chess768().index(boards) ^ mirror)
 
 
@@ -104,4 +107,4 @@ def blended_target(
 
 def result_target(boards: Boards) -> Tensor:
     """One-hot in the order loss, draw, win, for networks with three outputs."""
-    return (boards.result.unsqueeze(1) == treadle.arange(3)).float()
+    return (boards.result.unsqueeze(1) == treadle.arange(3, device=boards.result.device)).float()

@@ -102,6 +102,7 @@ def train(
     threads: Annotated[
         int | None, option("Threads to train on.", default="all cores", metavar="N", min=1, max=256)
     ] = None,
+    device: Annotated[str, option("cpu, or cuda for a GPU.", metavar="NAME")] = "cpu",
     format: From = None,
     validation: Annotated[
         Path | None,
@@ -182,6 +183,11 @@ def train(
     if threads is not None:
         treadle.set_num_threads(threads)
     treadle.manual_seed(settings.seed)
+    network = chess.Network(architecture)
+    try:
+        network.to(device)
+    except RuntimeError as error:
+        raise ValueError(f"--device {device}: {str(error).partition(': ')[2]}") from None
 
     filtering = list(settings.rules), settings.no_filter
     batches = chess.Batches(
@@ -196,7 +202,7 @@ def train(
         is_named = validation.suffix != data[0].suffix and validation.suffix in EXTENSIONS
         held_out = open_data([validation], None if is_named else format, *filtering)
     chess.train(
-        chess.Network(architecture),
+        network,
         batches,
         out,
         settings.plan(),
