@@ -40,5 +40,5 @@ class Contrastive(Program):
         F = torch.nn.functional
         similarity = F.normalize(model.queries(queries)) @ F.normalize(model.items(items)).T
         logits = similarity * model.log_scale.exp()
-        matches = torch.arange(len(logits))
+        matches = torch.arange(len(logits), device=logits.device)
         return (F.cross_entropy(logits, matches) + F.cross_entropy(logits.T, matches)) / 2

@@ -40,7 +40,8 @@ class MessagePassing(Program):
     def loss(
         self, torch: ModuleType, model: Any, features: Any, sources: Any, targets: Any, labels: Any
     ) -> Any:
-        degree = torch.zeros(self.nodes).index_add(0, targets, torch.ones(self.edges))
+        ones = torch.ones(self.edges, device=targets.device)
+        degree = ones.new_zeros(self.nodes).index_add(0, targets, ones)
         state = model.embed(features)
         for update in model.updates:
             total = torch.zeros_like(state).index_add(0, targets, state[sources])

@@ -57,6 +57,7 @@ class Driver:
         self.blocks = {}  # The size of each live allocation.
         self._objects, self._handles = {}, itertools.count(16)
         self._queue, self._pinned, self._spare = [], {}, {}
+        self._copies = []  # Those of the second stream, which run only once they are waited for.
         self._thread, self._lock = threading.local(), threading.RLock()
         self._memory = mmap.mmap(-1, MEMORY_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self._start = self._end = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
@@ -198,7 +199,8 @@ class Driver:
         self._check_range(target, size)
         assert (stream is not None) == (source in self._pinned)
         staged = source if source in self._pinned else ctypes.string_at(source, size)
-        self._queue.append(lambda: ctypes.memmove(target, staged, size))
+        queue = self._queue if stream is None else self._copies
+        queue.append(lambda: ctypes.memmove(target, staged, size))
 
     @takes(c_void_p, c_uint64, c_size_t)
     def cuMemcpyDtoH(self, target, source, size):
@@ -206,7 +208,7 @@ class Driver:
         self._queue.append(lambda: ctypes.memmove(target, source, size))
         self.drain()
 
-    # Order. There is one queue, so streams never overtake each other.
+    # Order.
 
     @takes(c_void_p, c_uint)
     def cuStreamCreate(self, stream, flags):
@@ -222,16 +224,18 @@ class Driver:
 
     @takes(c_void_p, c_void_p)
     def cuEventRecord(self, event, stream):
-        assert self._objects[event] in ("event", "recorded")
-        self._objects[event] = "recorded"
+        assert event in self._objects
+        self._objects[event] = [] if stream is None else list(self._copies)
 
     @takes(c_void_p, c_void_p, c_uint)
     def cuStreamWaitEvent(self, stream, event, flags):
-        assert self._objects[event] == "recorded"
+        if stream is None:
+            self._queue += [copy for copy in self._objects[event] if copy in self._copies]
+            self._copies = [copy for copy in self._copies if copy not in self._objects[event]]
 
     @takes(c_void_p)
     def cuEventSynchronize(self, event):
-        assert self._objects[event] == "recorded"
+        assert self._objects[event] == [], "only events of the default stream are simulated"
         self.drain()
 
     @takes(c_void_p)

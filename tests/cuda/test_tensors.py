@@ -124,6 +124,14 @@ def test_hot_composites(device):
 
 
 @on_both
+def test_the_library_makes_its_own_tensors_in_the_right_place(device):
+    x = treadle.rand(6, 2, device=device)
+    yield treadle.distributions.Normal(0.0, x).rsample()
+    yield treadle.neighbors.knn(x, x[:2], 2).indices
+    yield F.scaled_dot_product_attention(x, x, x, is_causal=True, dropout_p=0.2)
+
+
+@on_both
 def test_sparse_gradients(device):
     table = nn.Embedding(9, 2, sparse=True).to(device)
     optimizer = optim.SparseAdam(table.parameters())

@@ -12,11 +12,13 @@ from treadle.core.tensor import Tensor
 
 def broadcast_all(*values: Any) -> tuple[Tensor, ...]:
     """Tensors and numbers as tensors of one shape. Numbers take the first float tensor's type."""
-    floats = [x.dtype for x in values if isinstance(x, Tensor) and x.is_floating_point()]
+    tensors = [x for x in values if isinstance(x, Tensor)]
+    floats = [x.dtype for x in tensors if x.is_floating_point()]
     dtype = floats[0] if floats else dtypes.get_default_dtype()
+    device = tensors[0].device if tensors else None
     return tuple(
         treadle.broadcast_tensors(
-            *(x if isinstance(x, Tensor) else convert(x, dtype) for x in values)
+            *(x if isinstance(x, Tensor) else convert(x, dtype).to(device) for x in values)
         )
     )
 

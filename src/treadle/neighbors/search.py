@@ -46,13 +46,15 @@ def knn(points: Any, queries: Any, k: int, metric: str = "minkowski", p: float =
     group = group_size(len(points), k)
     block = points.new_zeros(features, width)
     key_dtype = measure.keys(block, block, 0).dtype
-    minima = treadle.empty(math.ceil(len(points) / group), width, dtype=key_dtype)
+    minima = points.new_empty(math.ceil(len(points) / group), width, dtype=key_dtype)
     pieces = list(zip(points.split(POINTS_AT_ONCE), minima.split(POINTS_AT_ONCE // group)))
     variant = k, points.shape, points.dtype, width
     scan, choose = _compiled(_scan, measure, variant), _compiled(_choose, measure, variant)
 
-    distances = treadle.empty(count, k, dtype=given if given.is_floating_point else None)
-    indices = treadle.empty(count, k, dtype=treadle.int64)
+    distances = treadle.empty(
+        count, k, dtype=given if given.is_floating_point else None, device=points.device
+    )
+    indices = points.new_empty(count, k, dtype=treadle.int64)
     for start in range(0, count, width):
         rows, live = slice(start, start + width), min(width, count - start)
         block[:, :live] = queries[rows].T

@@ -51,7 +51,9 @@ def least(
     coarser = group_minima(minima, group_size(len(minima), k), lambda values: values)
     _, groups = least(coarser, len(minima), k, lambda rows: minima.gather(0, rows))
     groups = groups.gather(0, _order(groups, k))  # So that ties go to the earlier row.
-    members = (groups[:, None] * size + treadle.arange(size)[:, None]).flatten(0, 1)
+    members = (
+        groups[:, None] * size + treadle.arange(size, device=groups.device)[:, None]
+    ).flatten(0, 1)
     values = values_at(members.clamp(max=length - 1)).where(members < length, math.inf)
     best = _order(values, k)
     return values.gather(0, best), members.gather(0, best)
@@ -61,7 +63,7 @@ def _order(values: Tensor, k: int) -> Tensor:
     """The first k rows of a stable `argsort` of each column."""
     if len(values) > MOST_COMPARED:
         return values.argsort(0)[:k]
-    rows = treadle.arange(len(values), dtype=treadle.int32)[:, None]
+    rows = treadle.arange(len(values), dtype=treadle.int32, device=values.device)[:, None]
     own, other = values[:, None], values[None]
     is_ahead = (other <= own).where(rows[None] < rows[:, None], other < own)
     ranks = is_ahead.sum(1, dtype=treadle.int32)
