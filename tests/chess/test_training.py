@@ -61,6 +61,15 @@ def test_batches_go_on_from_their_state(tmp_path, data, shuffle, before):
     assert np.array_equal(drawn(first, 20), drawn(second, 20))
 
 
+@pytest.mark.parametrize("format", ["bulletformat", "viriformat", "binpack"])
+def test_a_truncated_file_is_found_before_training(tmp_path, format):
+    path = write(tmp_path, format)
+    data = path.read_bytes()
+    path.write_bytes((data * ((3 << 20) // len(data)))[:-5])
+    with pytest.raises(chess.DataError, match=rf"{path.name}: byte \d{{7}}"):
+        chess.Batches(path)
+
+
 def test_data_that_gives_nothing_is_named(tmp_path, command):
     (tmp_path / "empty.bf").touch()
     assert (
@@ -69,7 +78,10 @@ def test_data_that_gives_nothing_is_named(tmp_path, command):
     )
     arguments = write(tmp_path, "viriformat").name, "--out", "run", "--filter", "min-ply=9999"
     assert "games.vf: no position passes" in command("train", *arguments, fails=True).err
-    assert not (tmp_path / "run").exists()
+    assert (
+        "empty.bf: the file is empty" in command("convert", "empty.bf", "run.txt", fails=True).err
+    )
+    assert not list(tmp_path.glob("run*"))
 
 
 @pytest.mark.parametrize("network", [[], BUCKETED], ids=["plain", "bucketed"])

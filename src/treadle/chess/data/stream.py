@@ -60,10 +60,7 @@ class Batches:
             raise ValueError("Batches: batch_size and pool must be positive, and seed not negative")
         self.files = data_files(sources)
         self.batch_size, self.shuffle, self.seed, self.pool = batch_size, shuffle, seed, pool
-        for file in self.files:
-            if not file.size:
-                raise DataError(f"{file.path}: the file is empty")
-        self._spans = [(file, span) for file in self.files for span in file.spans()]
+        self._spans = [(file, span) for file in self.files for span in _checked_spans(file)]
         self._room = _aligned(pool + LARGEST_BLOCK)  # Reused, as new pages are slow to touch.
         self._move_to(Place(), 0)
 
@@ -86,7 +83,10 @@ class Batches:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Goes on after the last batch drawn. With other files or settings, it starts afresh."""
         if state["data"] == self._identity():
-            self._move_to(Place(*map(int, state["place"])), int(state["taken"]))
+            place, taken = Place(*map(int, state["place"])), int(state["taken"])
+            if min(place) < 0 or not 0 <= taken <= len(self._room):
+                raise ValueError(f"Batches: there is no position {taken} at {place}")
+            self._move_to(place, taken)
 
     def _identity(self) -> list[Any]:
         files = [[file.path.name, file.size] for file in self.files]
@@ -141,6 +141,15 @@ class Batches:
             if (size := size + len(block)) >= self.pool:
                 break
         return self._room[:size]
+
+
+def _checked_spans(file: DataFile) -> list[range]:
+    """A look at the last finds a file that is cut short, or in another format, before the run."""
+    if not file.size:
+        raise DataError(f"{file.path}: the file is empty")
+    spans = file.spans()
+    next(file.records(spans[-1]), None)
+    return spans
 
 
 def _aligned(count: int) -> Array:
