@@ -1,7 +1,7 @@
 """`Trainer` on one single-threaded process, and on several under `mpiexec`.
 
 The batch stays the same, and is divided among the ranks. `python -m benchmarks.ranks WORKLOAD
-SECONDS` prints one job's median step, its number of parameters and the time of an all-reduce of them.
+SECONDS` prints one job's median step, its number of parameters and the time to all-reduce them.
 """
 
 import json
