@@ -22,7 +22,7 @@ from benchmarks.results import Throughput
 
 GAMES = Path(__file__).parents[2] / "shared/data/chess/small.binpack"
 BATCH = 16384
-STEPS = 64  # Timed together. They use up one shuffled pool, and so pay for decoding the next.
+STEPS = 64  # In a round, which uses up about one shuffled pool.
 FEWEST_POSITIONS = 3_000_000  # The games are repeated until they fill several shuffled pools.
 FORMATS = {"bulletformat": ".bf", "viriformat": ".vf", "binpack": ".binpack"}
 TEN_BUCKETS = (0, 1, 2, 3, 4, 4, 5, 5, *[6] * 4, *[7] * 4, *[8] * 8, *[9] * 8)
@@ -65,7 +65,7 @@ def _round(step: Callable[[], object]) -> float:
 
 def _rate(rounds: list[float]) -> float:
     """The first round compiles, and does not count."""
-    return STEPS * BATCH / float(np.median(rounds[1:]))
+    return STEPS * BATCH / float(np.mean(rounds[1:]))
 
 
 def _decoding(path: Path, seconds: float) -> tuple[float, None]:

@@ -74,7 +74,8 @@ class Affine(BulletLayer):
             return x @ self.w + self.b
         if bucket is None:
             raise TypeError(f"Affine: a layer with {self.buckets} buckets needs each row's bucket")
-        return F.select_bucket(x @ self.w + self.b, bucket, self.buckets)
+        weight, bias = (each.unflatten(0, (self.buckets, -1)) for each in (self.w.t(), self.b))
+        return F.bucket_linear(x, weight, bucket, bias)
 
 
 @dataclass(frozen=True)

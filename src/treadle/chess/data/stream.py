@@ -11,9 +11,8 @@ cost more: it takes turns on a core with a part of the step, which the other par
 from __future__ import annotations
 
 import itertools
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -159,22 +158,18 @@ def _aligned(count: int) -> Array:
     return memory[-memory.ctypes.data % size :][: count * size].view(_OPAQUE)
 
 
-def _decoded(spans: Iterable[tuple[DataFile, range]]) -> Iterator[Iterator[Array]]:
-    """Each span's blocks, in order, while threads work on the next few spans."""
+def _decoded(spans: Iterator[tuple[DataFile, range]]) -> Iterator[Iterator[Array]]:
+    """Each span's blocks, in order. Every thread takes a span, and none works on into a step."""
 
     def begin(file: DataFile, span: range) -> Iterator[Array]:
         blocks = file.records(span)
         return itertools.chain(list(itertools.islice(blocks, _BLOCKS_AHEAD)), blocks)
 
     threads = treadle.get_num_threads()
-    executor = ThreadPoolExecutor(threads, "treadle-chess")
-    begun: deque[Future[Iterator[Array]]] = deque()
-    for file, span in spans:
-        begun.append(executor.submit(begin, file, span))
-        if len(begun) > threads:
-            yield begun.popleft().result()
-    while begun:
-        yield begun.popleft().result()
+    helpers = ThreadPoolExecutor(threads, "treadle-chess")
+    for own in spans:
+        others = [helpers.submit(begin, *other) for other in itertools.islice(spans, threads - 1)]
+        yield from [begin(*own), *(other.result() for other in others)]
 
 
 @native
