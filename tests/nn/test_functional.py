@@ -41,6 +41,14 @@ VALUES = {
         [[3, 4], [5, 6]],
         [[0, 0, 1, 1], [1, 1, 0, 0]],
     ),
+    "bucket_linear": (
+        lambda w: F.bucket_linear(
+            tensor([[1.0, 2], [3, 4], [5, 6]]), w, tensor([1, 0, 1]), tensor([[10.0], [20], [30]])
+        ),
+        [[[1.0, 0]], [[0, 2]], [[math.nan, 0]]],
+        [[24], [13], [32]],
+        [[[3, 4]], [[6, 8]], [[0, 0]]],
+    ),
     "abs_power_error": (
         lambda x: F.abs_power_error(x, ones(3), 0.5, "none"),
         [-3.0, 1, 2],
@@ -188,6 +196,7 @@ MISMATCHES = [
     (F.binary_cross_entropy_with_logits, (ones(4, 1), ones(4)), r"\[4, 1\].*\[4\]"),
     (F.scaled_dot_product_attention, (ones(2, 3), ones(2, 4), ones(2, 4)), r"\[2, 3\].*\[2, 4\]"),
     (F.cosine_similarity, (ones(2, 3), ones(2, 4)), r"\[2, 3\].*\[2, 4\]"),
+    (F.bucket_linear, (ones(4, 6), ones(2, 3, 5), zeros(4).long()), r"\[4, 6\].*\[2, 3, 5\]"),
     (F.select_bucket, (ones(4, 6), zeros(3), 2), r"\[4, 6\].*\[3\]"),
     (F.pairwise_mul, (ones(4, 3),), r"\[4, 3\]"),
     (nn.GRU(3, 4), (ones(5, 2, 3), ones(1, 7, 4)), r"\[5, 2, 3\].*\[1, 7, 4\]"),

@@ -165,7 +165,9 @@ class _CostModel:
 
 
 def _candidates(kernel: Kernel, model: _CostModel, target: Target) -> Iterator[tuple[int, ...]]:
-    steps, size = model.steps, len(kernel.operations)
+    steps, size = list(model.steps), len(kernel.operations)
+    if kernel.lane is not None and kernel.lane not in kernel.reduced:
+        steps[kernel.lane] = min(steps[kernel.lane], _widest_strip(kernel, model.width, target))
     if not kernel.reduced or kernel.guard:
         most = 8 if kernel.guard and size <= 8 else 4 if size <= 6 else 2 if size <= 16 else 1
         yield tuple(min(n, most) if loop == kernel.lane else 1 for loop, n in enumerate(steps))
@@ -196,6 +198,21 @@ def _candidates(kernel: Kernel, model: _CostModel, target: Target) -> Iterator[t
                     )
             else:
                 yield counts
+
+
+def _widest_strip(kernel: Kernel, width: int, target: Target) -> int:
+    """In vectors. A table of a few rows is walked in strips that stay in L1, if those are wide."""
+    for address in (*kernel.operations, kernel.writes[0].address):
+        if isinstance(address, Address) and address.indirections:
+            loops = enumerate(zip(kernel.extents, address.strides))
+            lines = math.prod(
+                extent for i, (extent, stride) in loops if stride and i != kernel.lane
+            )
+            lines *= math.prod(indirection.extent for indirection in address.indirections)
+            vectors = target.l1_bytes * 2 // 3 // (lines * width * address.dtype.itemsize)
+            if vectors >= 4:
+                return vectors
+    return target.registers
 
 
 def _piece(

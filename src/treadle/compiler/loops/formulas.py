@@ -38,6 +38,7 @@ SINGLE_INSTRUCTIONS = (
     p.Where,
     p.Cast,
 )
+LARGEST_TABLE_READ_AGAIN = 2 << 20  # One that stays in cache.
 
 
 class Digit(NamedTuple):
@@ -88,7 +89,7 @@ class Formula:
                 case Apply():
                     return False
                 case Access() as load if load.lookups:
-                    return False
+                    return self.operations <= 2 and load.buffer.nbytes <= LARGEST_TABLE_READ_AGAIN
                 case Access() as load if len(load.axes) >= len(self.dimensions):
                     streams.add(load)
         return len(streams) <= 1

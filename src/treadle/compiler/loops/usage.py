@@ -52,6 +52,9 @@ def read_in_passing(graph: Graph) -> set[Node]:
         for operand in user.operands:
             if isinstance(user.primitive, p.View):
                 passes = user in found and user.type.size <= operand.type.size
+            elif isinstance(user.primitive, p.Contract):
+                labels = user.primitive.left, user.primitive.right
+                passes = len(operand.shape) == len({*labels[0], *labels[1]})
             else:
                 passes = isinstance(user.primitive, p.Elementwise | p.Reduce | p.Require)
                 passes = passes and user.type.size <= operand.type.size

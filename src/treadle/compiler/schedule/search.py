@@ -76,7 +76,9 @@ def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Mach
                 once[buffer] *= tiling.largest_share
             else:
                 shared[buffer] = size
-                each_tile[buffer] = min(size, nest.points * access.dtype.itemsize / tiling.tiles)
+                touched = nest.points * access.dtype.itemsize / tiling.tiles
+                # Many look-ups are empty slots, or popular rows that are still in cache.
+                each_tile[buffer] = min(size, touched / 3 if access.lookups else touched)
     computed = sum(_nest_cycles(nest, axis, tiling, machine) for nest, axis in region.nests.items())
     if sum(shared.values()) > machine.l2_bytes:
         # What does not fit in L2 streams past every tile, while the tile computes.

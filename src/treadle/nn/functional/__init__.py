@@ -72,6 +72,7 @@ from treadle.nn.functional.pooling import (
 )
 from treadle.nn.functional.quantized import (
     abs_power_error,
+    bucket_linear,
     clamp_pass_through,
     crelu,
     fake_quantize,
@@ -100,6 +101,7 @@ __all__ = [
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "bucket_linear",
     "celu",
     "celu_",
     "clamp_pass_through",

@@ -49,18 +49,43 @@ def select_bucket(input: Tensor, bucket: Tensor, buckets: int) -> Tensor:
     `input` is `(..., buckets * outputs)` and `bucket` is `(...)` or `(..., 1)`.
     """
     name = "select_bucket"
-    bucket = as_index(name, "bucket", bucket)
     if input.ndim == 0 or buckets < 1 or input.shape[-1] % buckets:
         rule = f"the features must divide into {buckets} buckets"
         raise RuntimeError(mismatch(name, rule, input=input))
+    bucket = _one_for_each_row(name, input, bucket, buckets)
+    runs = input.unflatten(-1, (buckets, input.shape[-1] // buckets))
+    return apply(Gather(batch_axes=bucket.ndim), runs, bucket)
+
+
+@hot(elements=lambda input, weight, bucket, bias=None: input.numel() * weight.shape[1])
+def bucket_linear(
+    input: Tensor, weight: Tensor, bucket: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """A linear layer for each bucket, of which each row computes only the one that it names.
+
+    `weight` is `(buckets, outputs, inputs)`, and `bias` is `(buckets, outputs)`.
+    """
+    name = "bucket_linear"
+    if input.ndim == 0 or weight.ndim != 3 or weight.shape[2] != input.shape[-1]:
+        rule = "expected a weight of (buckets, outputs, inputs)"
+        raise RuntimeError(mismatch(name, rule, input=input, weight=weight))
+    if bias is not None and bias.shape != weight.shape[:2]:
+        rule = "expected a bias of (buckets, outputs)"
+        raise RuntimeError(mismatch(name, rule, weight=weight, bias=bias))
+    bucket = _one_for_each_row(name, input, bucket, len(weight))
+    result = treadle.einsum("...i,...oi->...o", input, apply(Gather(), weight, bucket))
+    return result if bias is None else result + apply(Gather(), bias, bucket)
+
+
+def _one_for_each_row(name: str, input: Tensor, bucket: Tensor, buckets: int) -> Tensor:
+    bucket = as_index(name, "bucket", bucket)
     rows = tuple(input.shape[:-1])
     if bucket.shape not in (rows, (*rows, 1)):
         raise RuntimeError(mismatch(name, "expected a bucket per row", input=input, bucket=bucket))
     bucket = bucket.reshape(rows)
     message = f"{name}: bucket {{}} is out of range for {buckets} buckets"
     require((bucket >= 0) & (bucket < buckets), IndexError, message, bucket)
-    runs = input.unflatten(-1, (buckets, input.shape[-1] // buckets))
-    return apply(Gather(batch_axes=len(rows)), runs, bucket)
+    return bucket
 
 
 @hot()
