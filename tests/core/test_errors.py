@@ -73,8 +73,8 @@ def test_dtypes(compiled):
 
 @both_ways
 def test_devices(compiled):
-    message = error_of(compiled, lambda x: x.to("cuda:0"), treadle.ones(2))
-    assert message.startswith("to: device 'cuda:0' is not available")
+    message = error_of(compiled, lambda x: x.to("xpu:0"), treadle.ones(2))
+    assert message.startswith("to: device 'xpu:0' is not available")
 
 
 @both_ways

@@ -22,6 +22,7 @@ CASES = [
     *[(kind(), (3, 4)) for kind in [*UNARY, p.Sin, p.Cos]],
     *[(kind(), (3, 1), (2, 1, 4)) for kind in BINARY],
     (p.Cast(np.dtype("float64")), (3, 4)),
+    (p.Transfer(), (3, 4)),
     (p.Where(), ROWS > 0, (3, 1), (2,)),
     (p.Reshape((2, 6)), (3, 4)),
     (p.Permute((1, 2, 0)), (2, 3, 4)),
@@ -49,7 +50,7 @@ WITHOUT_GRADIENT = {
     *(p.Less, p.LessEqual, p.Equal, p.Not, p.And, p.Or, p.Xor, p.ShiftLeft, p.ShiftRight),
     *(p.FloorDivide, p.ArgSort, p.Constant, p.Iota, p.Require),
 }
-FAMILIES = {p.Primitive, p.Elementwise, p.Comparison, p.View}
+FAMILIES = {p.Placed, p.Primitive, p.Elementwise, p.Comparison, p.View}
 
 cases = pytest.mark.parametrize("case", CASES, ids=lambda case: repr(case[0]))
 

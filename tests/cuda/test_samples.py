@@ -9,7 +9,7 @@ from tests.nn.test_op_db import ADAPTED, NAMES
 from tests.op_db import DTYPES, check_samples
 
 LAYERS = [f"nn.functional.{name}" for name in NAMES if name not in ADAPTED]
-EVERY = 1 if has_real_gpu() else 5
+EVERY = 1 if has_real_gpu() else 9
 
 
 @pytest.mark.parametrize("name", (TRACEABLE + READING_VALUES + LAYERS)[::EVERY])

@@ -63,8 +63,9 @@ def as_leaf(tensor: Tensor, options: Options) -> Tensor:
 
 def like(tensor: Tensor, options: Options) -> Options:
     """`options`, with the dtype and device of `tensor` unless they name others."""
-    device = tensor.device if options.get("device") is None else options["device"]
-    return {**options, "dtype": options.get("dtype") or tensor.dtype, "device": device}
+    if tensor.is_cuda and options.get("device") is None:
+        options = {**options, "device": tensor.device}
+    return {**options, "dtype": options.get("dtype") or tensor.dtype}
 
 
 def from_numpy(ndarray: np.ndarray) -> Tensor:
@@ -151,8 +152,9 @@ def _check_range(name: str, values: np.ndarray, dtype: DType) -> None:
 def _filled(name: str, shape: Sequence[Any], value: Operand, options: Options) -> Tensor:
     dtype = chosen_dtype(name, options)
     spread = apply(Expand(sizes(name, *shape)), convert(value, dtype).detach())
-    elsewhere = moved(spread, chosen_device(options))
-    return as_leaf(apply(Cast(dtype.numpy), spread) if elsewhere is spread else elsewhere, options)
+    if options.get("device") is None or chosen_device(options) is spread.device:
+        spread = apply(Cast(dtype.numpy), spread)  # Otherwise moving it gives it memory.
+    return as_leaf(spread, options)
 
 
 def size_argument(name: str, given: Sequence[Integers], size: Integers | None) -> Sequence[Any]:

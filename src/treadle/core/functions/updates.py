@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from treadle.core import devices
 from treadle.core.dispatch import needs_grad
 from treadle.core.execution import context
 from treadle.core.functions.arguments import describe
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 
 
 def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
-    value = moved(convert(src, input.dtype), input.device)
+    value = convert(src, input.dtype)
+    if devices.backend is not None:
+        value = moved(value, input.device)
     if value._data.shape != input._data.shape:
         try:
             value = value.expand(input.shape)
