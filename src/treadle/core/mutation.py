@@ -12,7 +12,7 @@ from treadle.core.devices import gpu
 from treadle.core.dispatch import adopt_history, apply, base_of, needs_grad
 from treadle.core.execution import context
 from treadle.core.layout import overlap_in_part, repeats_elements
-from treadle.core.primitives import Cast, Expand, Scatter, View
+from treadle.core.primitives import Cast, Combine, Expand, Iota, Scatter, View, Window
 from treadle.core.state import is_tensor, tick
 
 if TYPE_CHECKING:
@@ -23,12 +23,22 @@ Parameters = ParamSpec("Parameters")
 
 def put(base: Tensor, path: Sequence[View], value: Tensor) -> Tensor:
     """What `base` becomes when `value` is written through the chain of views `path`."""
+    if any(isinstance(view, Expand | Window) for view in path[:-1]):
+        return _put_by_position(base, path, value)
     parents = [base]
     for view in path[:-1]:
         parents.append(apply(view, parents[-1]))
     for view, parent in zip(reversed(path), reversed(parents)):
         value = view.put(parent, value)
     return value
+
+
+def _put_by_position(base: Tensor, path: Sequence[View], value: Tensor) -> Tensor:
+    """Undoing a view that repeats elements would let the copies that were not written win."""
+    positions = apply(Iota(base.numel(), device=base.device)).view(base.shape)
+    for view in path:
+        positions = apply(view, positions)
+    return apply(Scatter(Combine.SET), base.reshape(-1), positions, value).view(base.shape)
 
 
 def write(target: Tensor, value: Tensor) -> Tensor:
