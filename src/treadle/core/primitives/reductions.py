@@ -77,7 +77,15 @@ class ArgSort(Primitive):
         return TensorType(x.shape, np.dtype(np.int64))
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(np.argsort(x, self.axis, kind="stable"), np.int64)
+        if x.dtype != np.float32 or x.size < 1000 or x.shape[self.axis] > 1 << 32:
+            return np.ascontiguousarray(np.argsort(x, self.axis, kind="stable"), np.int64)
+        # NumPy's unstable sort is vectorised, and a position in the low bits leaves it no ties.
+        lines = np.moveaxis(x, self.axis, -1)
+        bits = np.where(np.isnan(lines), np.float32("nan"), lines + 0).view(np.int32)
+        ranks = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+        keys = ranks.astype(np.int64, order="C") << 32 | np.arange(lines.shape[-1])
+        keys.sort()
+        return np.ascontiguousarray(np.moveaxis(keys & 0xFFFFFFFF, -1, self.axis))
 
 
 Labels = tuple[int, ...]

@@ -1,0 +1,14 @@
+"""Long float32 sorts take a quicker way, which must give the same stable order."""
+
+import numpy as np
+import pytest
+
+import treadle
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_the_order_is_stable_with_nan_last(axis):
+    special = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-45, -1e-45, 1.5, -1.5, -2.0]
+    x = np.random.default_rng(0).choice(np.array(special, np.float32), (37, 5, 41))
+    order = treadle.from_numpy(x).argsort(axis)
+    np.testing.assert_array_equal(order.numpy(), np.argsort(x, axis, kind="stable"))
