@@ -41,6 +41,18 @@ def test_gradients_that_are_held_stay(compile):
     yield held
 
 
+@replays()
+def test_an_argument_whose_elements_overlap(compile):
+    @compile
+    def bump(x):
+        x[0] += 1
+        return x * 1
+
+    for _ in range(2):
+        base = treadle.arange(5.0)
+        yield bump(base.expand(2, 5)), bump(base.unfold(0, 3, 1)), base
+
+
 def test_a_gradient_that_nothing_holds_is_reused():
     model = nn.Linear(2, 2)
     step = treadle.compile(training_step(model, optim.SGD(model.parameters(), lr=0.1)))

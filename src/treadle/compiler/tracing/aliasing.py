@@ -22,6 +22,16 @@ def clashes(memories: Sequence[Memory]) -> list[tuple[Memory, Memory]]:
     return [(memories[i], memories[j]) for i, j in usage.clashes([m.array for m in memories])]
 
 
+def overlaps_itself(array: np.ndarray) -> bool:
+    """Whether two of its elements may be in one place, as after `expand` or `unfold`."""
+    reach = array.itemsize
+    for step, size in sorted(zip(map(abs, array.strides), array.shape)) if array.size else ():
+        if size > 1 and step < reach:
+            return True
+        reach += step * (size - 1)
+    return False
+
+
 def guard_apart(script: Script, memories: Sequence[Memory]) -> None:
     """Guards that no argument brings a clash. Addresses alone settle nearly every call."""
     moving = [memory for memory in memories if memory.owner is not None]

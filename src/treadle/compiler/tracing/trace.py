@@ -180,6 +180,10 @@ class Trace:
         for memory in self.call.memories:
             if not memory.is_written:
                 continue
+            if aliasing.overlaps_itself(memory.array):
+                self._pin([] if memory.owner is None else [memory.owner])
+                what = "a write to an array whose elements overlap"
+                raise unreplayable(what, memory.current.source, "clone it")
             if not memory.array.flags.writeable:
                 raise ValueError(f"compile: {memory.label} is written to, but it is read-only")
             # NumPy code in the function would have seen the values from before the write.
