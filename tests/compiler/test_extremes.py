@@ -19,6 +19,7 @@ from treadle.nn import functional as F
         (lambda x: x.view(-1, 2).sum(0).sum(), 1e-7),
         (lambda x: x.cumsum(0)[-1], 1e-7),
         (lambda x: x @ treadle.ones_like(x), 1e-5),
+        (lambda x: (x.view(5, -1) @ treadle.ones(3, len(x) // 5).T)[:, 0].sum(), 1e-5),
         (lambda x: (x.view(-1, 20).T @ treadle.ones(len(x) // 20, 20))[0].sum(), 1e-5),
     ],
 )

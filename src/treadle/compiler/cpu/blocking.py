@@ -20,7 +20,7 @@ from treadle.core.primitives import Combine, Multiply
 
 ADD_LATENCY = 4
 CALL_CYCLES = 20
-LONGEST_RUNNING_SUM = 1024
+LONGEST_RUNNING_SUM = 512
 MOST_UNROLLED_OPERATIONS = 96
 
 
@@ -219,12 +219,14 @@ def _piece(
     kernel: Kernel, model: _CostModel, counts: tuple[int, ...], inner: list[int], target: Target
 ) -> int | None:
     """Splits a long sum of products, to keep its vectors in L1 and its rounding small."""
-    if not model.fused or not inner or inner[0] == kernel.lane:
+    if not model.fused or not inner:
         return None
     most = LONGEST_RUNNING_SUM
     outer = [loop for loop in model.kept if loop != kernel.lane]
     is_reused = any(model.steps[loop] > counts[loop] for loop in outer)
     if kernel.lane is not None and kernel.lane not in inner and is_reused:
         most = min(most, target.l1_bytes * 2 // 3 // (counts[kernel.lane] * target.lanes * 4))
-    pieces = math.ceil(math.prod(model.steps[loop] for loop in inner) / max(most, 1))
-    return math.ceil(model.steps[inner[0]] / pieces) if pieces > 1 else None
+    trips = [math.ceil(model.steps[loop] / counts[loop]) for loop in inner]
+    pieces = math.ceil(math.prod(trips) / max(most, 1))
+    step = counts[inner[0]] * (model.width if inner[0] == kernel.lane else 1)
+    return step * math.ceil(trips[0] / pieces) if pieces > 1 else None

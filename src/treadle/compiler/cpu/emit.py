@@ -76,10 +76,15 @@ class _Emitter:
         if self.blocking.piece is None:
             whole_result()
         else:
-            extent = self.kernel.extents[self.inner[0]]
-            code.repeat(self.first_row.like(0), extent, self.blocking.piece, [], whole_result)
+            loop = self.inner[0]
+            extent = self.kernel.extents[loop]
+            full = extent - extent % (self.blocking.counts[loop] * self.unit(loop))
+            code.repeat(self.first_row.like(0), full, self.blocking.piece, [], whole_result)
 
     # Loops.
+
+    def unit(self, loop: int) -> int:
+        return self.width if loop == self.lane else 1
 
     def nest(
         self, loops: Sequence[int], carried: list[Value], body: Callable[[list[Value]], list[Value]]
@@ -88,7 +93,7 @@ class _Emitter:
             return body(carried)
         loop, count = loops[0], self.blocking.counts[loops[0]]
         extent = self.kernel.extents[loop]
-        unit = self.width if loop == self.lane else 1
+        unit = self.unit(loop)
 
         def block(span: Span, carried: list[Value]) -> list[Value]:
             outside = self.known
@@ -101,20 +106,23 @@ class _Emitter:
         def full_block(start: Value, carried: list[Value]) -> list[Value]:
             return block(Span(start, count), carried)
 
+        def last_block() -> list[Value]:
+            return block(Span(full, -(-left // unit), left % unit), carried)
+
         self.hoist()
-        if self.piece_start is not None and loop == self.inner[0]:
-            stop = self.piece_start + (self.blocking.piece or 0)
-            stop = select(stop < extent, stop, extent)
-            return code.repeat(self.piece_start, stop, 1, carried, full_block)
         step = count * unit
         left = extent % step
-        if extent >= 2 * step:
-            carried = code.repeat(self.first_row.like(0), extent - left, step, carried, full_block)
-        elif extent >= step:
+        full = extent - left
+        if self.piece_start is not None and loop == self.inner[0]:
+            stop = self.piece_start + (self.blocking.piece or 0)
+            stop = select(stop < full, stop, full)
+            carried = code.repeat(self.piece_start, stop, step, carried, full_block)
+            return code.when(stop.equals(full), carried, last_block) if left else carried
+        if full > step:
+            carried = code.repeat(self.first_row.like(0), full, step, carried, full_block)
+        elif full:
             carried = block(Span(0, count), carried)
-        if left:
-            carried = block(Span(extent - left, -(-left // unit), left % unit), carried)
-        return carried
+        return last_block() if left else carried
 
     def hoist(self) -> None:
         for number, loops in enumerate(self.kernel.loops_of):
@@ -299,7 +307,7 @@ class _Emitter:
         for loop, stride in enumerate(strides):
             if stride:
                 start = self.spans[loop].start
-                fixed += point[loop] * (self.width if loop == self.lane else 1) * stride
+                fixed += point[loop] * self.unit(loop) * stride
                 if isinstance(start, int):
                     fixed += start * stride
                 else:

@@ -63,12 +63,15 @@ def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Mach
     once: dict[Buffer, float] = {}
     each_tile: dict[Buffer, float] = {}
     shared: dict[Buffer, int] = {}
+    spilled: dict[Buffer, float] = {}  # Even one tile of these is far too large for the cache.
     for nest, axis in region.nests.items():
         for access in nest.accesses:
             buffer, size = access.buffer, access.nbytes
+            is_sliced = axis is None or axis in access.axes
+            if is_sliced and size / tiling.tiles > 4 * machine.l2_bytes:
+                spilled[buffer] = machine.transfer_cycles(size) * tiling.largest_share
             if buffer in local:
                 continue
-            is_sliced = axis is None or axis in access.axes
             # The caller's rows go to the same worker on every call, and so stay in its cache.
             is_traded = machine.threads > 1 and not (is_sliced and buffer.slot is not None)
             once[buffer] = machine.transfer_cycles(size, is_traded)
@@ -85,7 +88,7 @@ def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Mach
         streamed = sum(each_tile.values()) * (tiling.tiles_per_chunk - 1)
         footprint = sum(shared.values()) * tiling.chunks
         computed = max(computed, streamed * machine.cycles_per_byte(footprint))
-    return computed + sum(once.values())
+    return computed + sum(once.values()) + sum(spilled.values())
 
 
 def _nest_cycles(nest: Nest, axis: Axis | None, tiling: Tiling, machine: Machine) -> float:
