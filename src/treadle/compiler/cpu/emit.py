@@ -30,6 +30,8 @@ from treadle.core.primitives import Combine
 # The C library clears long runs without first fetching them, from another core as a rule.
 SHORTEST_MEMSET = 1 << 16
 
+UPDATE_AHEAD = 1024  # bytes
+
 # An iteration within the current block: for each loop, which of its written-out copies.
 Point: TypeAlias = tuple[int, ...]
 
@@ -155,6 +157,12 @@ class _Emitter:
                 values = [self.vector(write.value, point) for write in self.kernel.writes]
                 for write, value in zip(self.kernel.writes, values):
                     self.write(write, {point: value})
+                    if write.address in self.kernel.operations and self.width > 1:
+                        # Other cores have read what is updated in place, and must give it up.
+                        here = self.locate(write.address, point, 1)[0]
+                        code.prefetch_to_write(
+                            self.builder, code.advance(self.builder, here, UPDATE_AHEAD)
+                        )
             return []
 
         return self.guarded([], write_all)
