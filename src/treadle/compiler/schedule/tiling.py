@@ -57,9 +57,9 @@ class Tiling:
     def tiles_per_chunk(self) -> int:
         return math.ceil(self.tiles / self.chunks)
 
-    @property
+    @functools.cached_property
     def largest_share(self) -> float:
-        return min(self.tiles_per_chunk * self.tile / self.extent, 1)
+        return max(len(self.rows_of(chunk)) for chunk in range(self.chunks)) / self.extent
 
     def rows_of(self, chunk: int) -> range:
         first, end = (self.tiles * c // self.chunks * self.tile for c in (chunk, chunk + 1))
@@ -169,16 +169,23 @@ def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
 
 
 def _even_tiles(extent: int, most_rows: int, chunks: int, granule: int) -> Tiling:
-    def cut(tiles: int) -> Tiling:
-        rows = min(granule * math.ceil(extent / tiles / granule), extent)
-        if extent % tiles == 0 and extent // tiles > 3 * USUAL_TILE // 4:
-            rows = extent // tiles  # Evenly shared, and no short tile needs kernels of its own.
-        return Tiling(extent, rows, min(chunks, math.ceil(extent / rows)))
+    def of(rows: int) -> Tiling:
+        return Tiling(extent, min(rows, extent), min(chunks, math.ceil(extent / rows)))
 
-    fewest = chunks * math.ceil(extent / chunks / most_rows)
-    large, small = cut(fewest), cut(2 * fewest)
-    # Small tiles are less efficient, unless each row is work enough, but they share out better.
-    return small if granule == 1 and small.largest_share < 0.95 * large.largest_share else large
+    def longest_chunk(tiling: Tiling) -> int:
+        """In granules, since a partly filled vector costs as much as a full one."""
+        sizes = (len(tiling.rows_of(chunk)) for chunk in range(tiling.chunks))
+        parts = (divmod(size, tiling.tile) for size in sizes)
+        per_tile = math.ceil(tiling.tile / granule)
+        return max(tiles * per_tile + math.ceil(left / granule) for tiles, left in parts)
+
+    tiles = chunks * math.ceil(extent / chunks / most_rows)
+    rows = granule * math.ceil(extent / tiles / granule)
+    # Without a short last tile, there are half as many kernels to compile.
+    is_even = extent % tiles == 0 and extent // tiles > 3 * USUAL_TILE // 4
+    usual = of(extent // tiles if is_even else rows)
+    other = of(math.ceil(rows / 2) if granule == 1 else rows + granule)
+    return other if longest_chunk(other) < 0.9 * longest_chunk(usual) else usual
 
 
 def _bytes_for_each_tile(axes: dict[Nest, Axis]) -> int:
