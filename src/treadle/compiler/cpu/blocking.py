@@ -172,8 +172,7 @@ def _candidates(kernel: Kernel, model: _CostModel, target: Target) -> Iterator[t
         most = 8 if kernel.guard and size <= 8 else 4 if size <= 6 else 2 if size <= 16 else 1
         yield tuple(min(n, most) if loop == kernel.lane else 1 for loop, n in enumerate(steps))
         return
-    most = min(target.registers, MOST_UNROLLED_OPERATIONS // size) if model.fused else 8
-    most = max(1, min(most, MOST_UNROLLED_OPERATIONS // size))
+    most = max(1, min(target.registers if model.fused else 8, MOST_UNROLLED_OPERATIONS // size))
 
     def extend(counts: tuple[int, ...], room: int, unrolled: int) -> Iterator[tuple[int, ...]]:
         loop = len(counts)

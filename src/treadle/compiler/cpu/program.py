@@ -28,7 +28,6 @@ class Program:
     """
 
     def __init__(self, graph: Graph, target: Target | None = None) -> None:
-        self.threads = get_num_threads()
         self._graph = graph = simplify(graph)
         self._target = target = target or current()
         image = self._image()
@@ -60,7 +59,7 @@ class Program:
                 raise self._failure()
 
     def _image(self) -> Image:
-        graph, target, threads = self._graph, self._target, self.threads
+        graph, target, threads = self._graph, self._target, get_num_threads()
 
         def build() -> bytes:
             # Most of the compiler is not even imported when the cache has the image.

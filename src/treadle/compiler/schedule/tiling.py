@@ -85,29 +85,33 @@ def ranked_axes(nests: list[Nest], machine: Machine) -> list[tuple[float, Shared
     return sorted(scored, key=lambda pair: -pair[0])
 
 
-def tile(nests: list[Nest], first: SharedAxis | None, machine: Machine) -> Tiled:
+def tile(nests: list[Nest], first: SharedAxis, machine: Machine) -> Tiled:
     """Splits along `first`, then what is left along its own best axes, until nothing is left."""
     tiled = Tiled(nests, {})
-    decided: set[Nest] = set()
-    candidates = [first] if first else []
+    decided = _split_along([first], tiled, machine) if first else set()
     while True:
-        before = len(decided)
-        disturbed: set[Nest] = set()
-        for shared in candidates:
-            if disturbed.isdisjoint(shared):
-                tiling, axes = _choose_tiling(shared, machine)
-                if not axes:
-                    continue
-                decided.update(axes)
-                if tiling.tiles > 1:
-                    tiled.splits.update({nest: Split(tiling, axis) for nest, axis in axes.items()})
-            disturbed.update(shared)  # Lesser axes of these nests wait to be ranked again.
-        if len(decided) == before and candidates != [first]:
-            return tiled
-        _give_sinks_copies(tiled)
         left = [nest for nest in tiled.nests if nest not in decided and nest not in tiled.splits]
-        candidates = [shared for _, shared in ranked_axes(left, machine)]
-        first = None
+        newly = _split_along([shared for _, shared in ranked_axes(left, machine)], tiled, machine)
+        if not newly:
+            return tiled
+        decided |= newly
+
+
+def _split_along(ranked: list[SharedAxis], tiled: Tiled, machine: Machine) -> set[Nest]:
+    """Takes each axis that shares no nest with a better one. Returns the nests that it settled."""
+    decided: set[Nest] = set()
+    disturbed: set[Nest] = set()
+    for shared in ranked:
+        if disturbed.isdisjoint(shared):
+            tiling, axes = _choose_tiling(shared, machine)
+            if not axes:
+                continue
+            decided.update(axes)
+            if tiling.tiles > 1:
+                tiled.splits.update({nest: Split(tiling, axis) for nest, axis in axes.items()})
+        disturbed.update(shared)  # Lesser axes of these nests wait to be ranked again.
+    _give_sinks_copies(tiled)
+    return decided
 
 
 def _coverage(shared: SharedAxis, machine: Machine) -> float:
