@@ -15,7 +15,7 @@ from treadle.compiler.cpu import driver, jit
 from treadle.compiler.cpu.linker import build_image
 from treadle.compiler.cpu.protocol import WORD, Call, Pool
 from treadle.compiler.cpu.target import Target
-from treadle.compiler.simplify import simplify
+from treadle.compiler.graph.simplify import simplify
 
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()

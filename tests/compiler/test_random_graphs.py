@@ -8,8 +8,8 @@ import pytest
 from tests.compiler.graphs import RandomGraph, evaluate, execute
 from treadle.compiler.cpu import blocking
 from treadle.compiler.cpu.target import runnable_targets
+from treadle.compiler.graph.simplify import simplify
 from treadle.compiler.schedule import costs, search
-from treadle.compiler.simplify import simplify
 
 
 def assert_same(actual, expected):

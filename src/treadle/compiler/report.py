@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.compiler import drawing
 from treadle.compiler.cpu import jit
 from treadle.compiler.cpu.blocking import block
 from treadle.compiler.cpu.image import Image
@@ -18,10 +17,10 @@ from treadle.compiler.cpu.linker import Linker
 from treadle.compiler.cpu.plan import Routine, Step, make_plan
 from treadle.compiler.cpu.program import Program
 from treadle.compiler.cpu.target import current
-from treadle.compiler.graph import Graph
+from treadle.compiler.graph import Graph, drawing
+from treadle.compiler.graph.simplify import simplify
 from treadle.compiler.loops.nests import Apply
 from treadle.compiler.loops.printing import NestPrinter
-from treadle.compiler.simplify import simplify
 from treadle.core.memory import aligned_empty
 from treadle.core.primitives import Combine, Primitive
 from treadle.core.threads import get_num_threads

@@ -10,7 +10,7 @@ import numpy as np
 
 import treadle
 from treadle.compiler.graph import Graph, Node
-from treadle.compiler.simplify import SHRINKING, simplify
+from treadle.compiler.graph.simplify import SHRINKING, simplify
 from treadle.compiler.tracing.native import Programs, address
 from treadle.compiler.tracing.trace import trace
 from treadle.core.primitives import TensorType

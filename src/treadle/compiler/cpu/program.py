@@ -15,7 +15,7 @@ from treadle.compiler.cpu.pool import thread_pool
 from treadle.compiler.cpu.protocol import Call
 from treadle.compiler.cpu.target import Target, current
 from treadle.compiler.graph import PASSED, Graph, HostCall
-from treadle.compiler.simplify import simplify
+from treadle.compiler.graph.simplify import simplify
 from treadle.core.memory import aligned_empty
 from treadle.core.primitives import Primitive
 from treadle.core.threads import get_num_threads

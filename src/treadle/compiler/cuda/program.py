@@ -22,7 +22,7 @@ from treadle.compiler.cuda.driver import Gpu, Module
 from treadle.compiler.cuda.hardware import THREADS
 from treadle.compiler.cuda.image import WORD, Image
 from treadle.compiler.graph import PASSED, Graph, HostCall
-from treadle.compiler.simplify import simplify
+from treadle.compiler.graph.simplify import simplify
 from treadle.compiler.tracing.native import address
 from treadle.core import devices
 from treadle.core.devices import CPU, CUDA

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from treadle.compiler import drawing
 from treadle.compiler.cuda.linker import Linker, ptx_of
 from treadle.compiler.cuda.mapping import Task, map_threads
 from treadle.compiler.cuda.plan import Routine
-from treadle.compiler.graph import Graph
+from treadle.compiler.graph import Graph, drawing
+from treadle.compiler.graph.simplify import simplify
 from treadle.compiler.loops.printing import NestPrinter
-from treadle.compiler.simplify import simplify
 from treadle.core.devices import CUDA
 
 

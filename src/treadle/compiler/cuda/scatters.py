@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from treadle.compiler.graph import Graph, Node
-from treadle.compiler.simplify import RULES, simplify
+from treadle.compiler.graph.simplify import RULES, simplify
 from treadle.core import primitives as p
 from treadle.core.primitives import Combine
 

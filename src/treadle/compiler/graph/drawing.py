@@ -10,7 +10,7 @@ import html
 import os
 import string
 
-from treadle.compiler.graph import Graph, Input, Node
+from treadle.compiler.graph.nodes import Graph, Input, Node
 from treadle.core import primitives as p
 
 _FILLS: list[tuple[tuple[type[p.Primitive], ...], str]] = [

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from treadle.compiler.graph import Graph, Node
-from treadle.compiler.sorting import spell_out_sort
+from treadle.compiler.graph.nodes import Graph, Node
+from treadle.compiler.graph.sorting import spell_out_sort
 from treadle.core.primitives import (
     Cast,
     Concatenate,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from treadle.compiler.graph import Node
+from treadle.compiler.graph.nodes import Node
 from treadle.core import primitives as p
 from treadle.core.primitives import Combine, Primitive
 
