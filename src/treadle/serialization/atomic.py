@@ -5,11 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 DRAFT_SUFFIX = ".partial"
+
+_READERS_BLOCK_RENAMES = os.name == "nt"
+_READER_WAIT_SECONDS = 2.0
+_RETRY_SECONDS = 0.02
 
 
 @contextlib.contextmanager
@@ -17,6 +22,8 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A binary file that takes the place of `path` if the block ends without an error.
 
     Until then it is a hidden draft beside `path`, which only a killed process leaves behind.
+    Windows cannot rename onto a file that is open. If a reader does not close it soon, the
+    finished draft is copied over it instead, and is kept until the copy is on the disk.
     """
     if os.path.exists(path) and not os.path.isfile(path):
         # Renaming would destroy a pipe or a device, and opening a folder gives the right error.
@@ -33,14 +40,46 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, target)
+        # Not emptied by opening, so that any refusal up to here leaves the old contents.
+        held = None if _rename(draft, target) else open(target, "r+b")  # noqa: SIM115
     except BaseException as error:
         with contextlib.suppress(OSError):
             draft.unlink()
         if isinstance(error, OSError) and error.errno and error.filename in (None, str(draft)):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from error
         raise
+    if held is not None:
+        _overwrite(held, draft)
     _sync_folder(target.parent)
+
+
+def _rename(draft: Path, target: Path) -> bool:
+    """Renames the draft. False means that a reader kept the target open, and nothing changed."""
+    deadline = time.monotonic() + _READER_WAIT_SECONDS
+    while True:
+        try:
+            os.replace(draft, target)
+        except PermissionError:
+            if not _READERS_BLOCK_RENAMES:
+                raise
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_RETRY_SECONDS)
+        else:
+            return True
+
+
+def _overwrite(target: BinaryIO, draft: Path) -> None:
+    try:
+        with target, draft.open("rb") as source:
+            target.truncate()  # So a half-written file is cut short, never a mix of old and new.
+            shutil.copyfileobj(source, target)
+            target.flush()
+            os.fsync(target.fileno())
+    except OSError as error:
+        cause = f"{error.strerror}; it is open elsewhere, and its new contents are kept in {draft}"
+        raise OSError(error.errno, cause, target.name) from error
+    draft.unlink()
 
 
 def _sync_folder(folder: Path) -> None:
