@@ -28,11 +28,13 @@ def installed_stand_in(tmp_path_factory):
 @pytest.fixture
 def stand_in(installed_stand_in, monkeypatch):
     """Outside the test there is again no GPU."""
+    from tests.cuda.stand_in import ATTRIBUTES, GPUS
     from treadle.compiler.cuda import eager
 
     driver = installed_stand_in
     monkeypatch.setattr(cache, "cached", lambda key, build: build())  # It needs to see the IR.
     driver.is_present, driver.is_sanitizing = True, False
+    driver.attributes = [dict(ATTRIBUTES) for _ in range(GPUS)]
     driver.calls.clear()
     yield driver
     try:

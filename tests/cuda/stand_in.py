@@ -5,9 +5,11 @@ queued and runs only when something waits for it, so a read that does not wait f
 CPU cannot touch device memory in between: that faults, as it would with a GPU.
 """
 
+import collections
 import ctypes
 import functools
 import itertools
+import math
 import mmap
 import struct
 import subprocess
@@ -25,10 +27,11 @@ int (*answer)(const char *, void **);
 int cuGetProcAddress_v2(const char *name, void **function) { return answer(name, function); }
 """
 MEMORY_BYTES = 1 << 32
-OUT_OF_MEMORY, NO_DEVICE, UNKNOWN = 2, 100, 999
+OUT_OF_MEMORY, NO_DEVICE, NOT_SUPPORTED, UNKNOWN = 2, 100, 801, 999
 DEFAULT_STREAM = 1
 GPUS, PROCESSORS = 2, 4
-ATTRIBUTES = {16: PROCESSORS, 75: 9, 76: 0}
+PROCESSOR_COUNT, COMPUTE_MODE, MAJOR, MINOR, HAS_POOLS = 16, 20, 75, 76, 115
+ATTRIBUTES = {PROCESSOR_COUNT: PROCESSORS, COMPUTE_MODE: 0, MAJOR: 9, MINOR: 0, HAS_POOLS: 1}
 POISON, FENCE_BYTES = 0xFF, 256
 BEFORE_CONTEXT = ("cuInit", "cuDevice", "cuCtxSetCurrent")
 
@@ -51,13 +54,15 @@ def put(address, value, type_=c_uint64):
 class Driver:
     def __init__(self, folder):
         self.is_present, self.is_sanitizing = True, False
+        self.attributes = [dict(ATTRIBUTES) for _ in range(GPUS)]
         self.used = None  # Which GPU.
         self.calls = []
         self.faults = []
         self.sources = {}  # The IR behind each PTX.
         self.blocks = {}  # The size of each live allocation.
         self._objects, self._handles = {}, itertools.count(16)
-        self._queue, self._pinned, self._spare = [], {}, {}
+        self._queue, self._pinned, self._spare = collections.deque(), {}, {}
+        self._finished = 0  # How many items of the queue have run.
         self._copies = []  # Those of the second stream, which run only once they are waited for.
         self.thread, self._lock = threading.local(), threading.RLock()
         self._memory = mmap.mmap(-1, MEMORY_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -111,11 +116,12 @@ class Driver:
     def _check_range(self, address, size):
         assert any(start <= address <= start + n - size for start, n in list(self.blocks.items()))
 
-    def drain(self):
+    def drain(self, until=math.inf):
         self._protect(mmap.PROT_READ | mmap.PROT_WRITE)
         try:
-            while self._queue:
-                self._queue.pop(0)()
+            while self._queue and self._finished < until:
+                self._finished += 1
+                self._queue.popleft()()
         finally:
             self._protect(0)
 
@@ -140,7 +146,7 @@ class Driver:
 
     @takes(c_void_p, c_int, c_int)
     def cuDeviceGetAttribute(self, value, attribute, device):
-        put(value, ATTRIBUTES[attribute], c_int)
+        put(value, self.attributes[device][attribute], c_int)
 
     @takes(c_void_p, c_int)
     def cuDevicePrimaryCtxRetain(self, context, device):
@@ -155,6 +161,8 @@ class Driver:
 
     @takes(c_void_p, c_int)
     def cuDeviceGetDefaultMemPool(self, pool, device):
+        if not self.attributes[device][HAS_POOLS]:
+            return NOT_SUPPORTED
         self._new(pool, "pool")
 
     @takes(c_void_p, c_int, c_void_p)
@@ -200,12 +208,10 @@ class Driver:
 
     @takes(c_uint64, c_void_p, c_size_t, c_void_p)
     def cuMemcpyHtoDAsync(self, target, source, size, stream):
-        """Pinned memory is read when the copy runs, and pageable memory at once."""
+        """The source is read only when the copy runs: not even a pageable one need be staged."""
         self._check_range(target, size)
-        assert (stream != DEFAULT_STREAM) == (source in self._pinned)
-        staged = source if source in self._pinned else ctypes.string_at(source, size)
         queue = self._queue if stream == DEFAULT_STREAM else self._copies
-        queue.append(lambda: ctypes.memmove(target, staged, size))
+        queue.append(lambda: ctypes.memmove(target, source, size))
 
     @takes(c_void_p, c_uint64, c_size_t, c_void_p)
     def cuMemcpyDtoHAsync(self, target, source, size, stream):
@@ -230,8 +236,11 @@ class Driver:
 
     @takes(c_void_p, c_void_p)
     def cuEventRecord(self, event, stream):
+        """It keeps a place in the default stream's queue, or the second stream's copies."""
         assert event in self._objects
-        self._objects[event] = [] if stream == DEFAULT_STREAM else list(self._copies)
+        self._objects[event] = (
+            self._finished + len(self._queue) if stream == DEFAULT_STREAM else list(self._copies)
+        )
 
     @takes(c_void_p, c_void_p, c_uint)
     def cuStreamWaitEvent(self, stream, event, flags):
@@ -241,8 +250,8 @@ class Driver:
 
     @takes(c_void_p)
     def cuEventSynchronize(self, event):
-        assert self._objects[event] == [], "only events of the default stream are simulated"
-        self.drain()
+        assert isinstance(self._objects[event], int), "only the default stream's are simulated"
+        self.drain(until=self._objects[event])
 
     @takes(c_void_p)
     def cuEventDestroy(self, event):

@@ -1,5 +1,6 @@
 """The GPU, as programs ask about it. A process keeps to the first one that it names."""
 
+import warnings
 from typing import TYPE_CHECKING
 
 from treadle.core import devices
@@ -28,32 +29,41 @@ __all__ = [
 
 
 def device_count() -> int:
-    """Zero if there is no driver, or the `cuda` extra is not installed."""
-    try:
-        from treadle.compiler.cuda import driver
-
-        return driver.device_count()
-    except (ImportError, RuntimeError):
-        return 0
+    """The number of GPUs that the driver finds, or zero unless `is_available()`."""
+    return _found_by_driver() if is_available() else 0
 
 
 def is_available() -> bool:
-    return device_count() > 0
+    """Whether tensors can move to `"cuda"`. If a GPU is there but cannot be used, it warns why."""
+    if devices.backend is not None:
+        return True
+    if not _found_by_driver():
+        return False
+    try:
+        _card("is_available", None).check_usable()
+    except RuntimeError as error:
+        warnings.warn(f"CUDA is not available: {error}", stacklevel=2)
+        return False
+    return True
 
 
 def current_device() -> int:
+    """The index of the GPU that plain `"cuda"` names."""
     return _card("current_device", None).index
 
 
 def set_device(device: DeviceLike) -> None:
+    """Chooses the process's GPU. It raises if another one is already in use."""
     _runtime("set_device", device)
 
 
 def get_device_name(device: DeviceLike | None = None) -> str:
+    """The GPU's product name, as the driver gives it."""
     return _card("get_device_name", device).name
 
 
 def get_device_capability(device: DeviceLike | None = None) -> tuple[int, ...]:
+    """The GPU's compute capability, as `(major, minor)`."""
     return _card("get_device_capability", device).capability
 
 
@@ -81,10 +91,20 @@ def empty_cache() -> None:
         runtime.gpu.trim()
 
 
+def _found_by_driver() -> int:
+    """The number of GPUs, usable or not. Zero without a driver or the `cuda` extra."""
+    try:
+        from treadle.compiler.cuda import driver
+
+        return driver.device_count()
+    except (ImportError, RuntimeError):
+        return 0
+
+
 def _card(name: str, device: DeviceLike | None) -> "Card":
     """Asking about a GPU does not choose it."""
     named = Device("cuda" if device is None else device)
-    if named.type != "cuda" or not is_available() or (named.index is None and devices.backend):
+    if named.type != "cuda" or not _found_by_driver() or (named.index is None and devices.backend):
         return _runtime(name, device).gpu
     from treadle.compiler.cuda.driver import Card
 

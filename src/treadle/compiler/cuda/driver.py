@@ -14,7 +14,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
@@ -24,6 +24,7 @@ from treadle.core.threads import local_rank
 
 OLDEST_CAPABILITY = (7, 5)
 STAGING_BUFFERS, STAGING_BYTES = 16, 2 << 20
+STAGING_ALIGNMENT = 256  # That of device allocations, so that both ends of a copy have it.
 
 # Not stream 0, which an environment variable can turn into a different one for each thread.
 _STREAM = cuda.CUstream(cuda.CU_STREAM_LEGACY)
@@ -63,6 +64,16 @@ class Card:
             self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
         )
 
+    def check_usable(self) -> None:
+        """Raises `RuntimeError`, with the reason, if this back end cannot run on the GPU."""
+        if self.capability < OLDEST_CAPABILITY:
+            oldest = ".".join(map(str, OLDEST_CAPABILITY))
+            raise RuntimeError(f"the {self.name} is older than compute capability {oldest}")
+        if not self._attribute("MEMORY_POOLS_SUPPORTED"):
+            raise RuntimeError(f"the driver does not support memory pools on the {self.name}")
+        if self._attribute("COMPUTE_MODE") == cuda.CUcomputemode.CU_COMPUTEMODE_PROHIBITED:
+            raise RuntimeError(f"the compute mode of the {self.name} prohibits its use")
+
     def _attribute(self, name: str) -> int:
         attribute = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return _checked(cuda.cuDeviceGetAttribute, attribute, self._device)
@@ -83,14 +94,13 @@ class Allocation:
 
 class _Staging(NamedTuple):
     address: int  # Of pinned memory.
-    event: Any
+    event: Any  # Complete once the GPU has read all that the buffer held when it was last full.
 
 
 class Gpu(Card):
     def __init__(self, index: int | None) -> None:
         super().__init__(index)
-        if self.capability < OLDEST_CAPABILITY:
-            raise RuntimeError(f"the {self.name} is older than compute capability 7.5")
+        self.check_usable()
         self._context = _checked(cuda.cuDevicePrimaryCtxRetain, self._device)
         # By default the pool gives its spare memory back at every synchronisation.
         self._pool = self.call(cuda.cuDeviceGetDefaultMemPool, self._device)
@@ -98,7 +108,9 @@ class Gpu(Card):
         self.call(cuda.cuMemPoolSetAttribute, self._pool, threshold, cuda.cuuint64_t(2**64 - 1))
         non_blocking = cuda.CUstream_flags.CU_STREAM_NON_BLOCKING
         self._copying = self.call(cuda.cuStreamCreate, non_blocking)
-        self._staging: deque[_Staging] = deque()
+        self._uploaded = self._event()
+        self._staging = deque([self._new_staging()])  # A ring, whose last buffer is being filled.
+        self._staged_bytes = 0
         self._staging_lock = threading.Lock()
 
     def call(self, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
@@ -140,31 +152,46 @@ class Gpu(Card):
         """A copy of host memory, made through pinned buffers while earlier work still runs."""
         with self._staging_lock:
             allocation = self.allocate(nbytes, self._copying)
-            for start in range(0, max(nbytes, 1), STAGING_BYTES):
-                size = min(STAGING_BYTES, nbytes - start)
-                pinned, event = self._next_staging()
-                ctypes.memmove(pinned, source + start, size)
+            for start, pinned, size in self._stage(source, nbytes):
                 target = allocation.address + start
                 self.call(cuda.cuMemcpyHtoDAsync, target, pinned, size, self._copying)
-                self._order(event, self._copying, _STREAM)
-                # The buffer is taken until the GPU gets here, which keeps Python from racing ahead.
-                self.call(cuda.cuEventRecord, event, _STREAM)
+                self._order(self._uploaded, self._copying, _STREAM)
         return allocation
 
-    def _next_staging(self) -> _Staging:
-        if len(self._staging) < STAGING_BUFFERS:
-            self._staging.append(_Staging(self.pinned(STAGING_BYTES), self._event()))
-        else:
-            self._staging.rotate(-1)
-            self.call(cuda.cuEventSynchronize, self._staging[-1].event)
-        return self._staging[-1]
-
     def send(self, target: int, source: int, nbytes: int) -> None:
-        """From pageable memory, which the driver has copied aside by the time that this returns.
+        """Queues a copy of host memory behind earlier work. The source may be reused at once."""
+        with self._staging_lock:
+            for start, pinned, size in self._stage(source, nbytes):
+                self.call(cuda.cuMemcpyHtoDAsync, target + start, pinned, size, _STREAM)
 
-        Up to 64 KiB it does not wait for earlier work.
+    def _stage(self, source: int, nbytes: int) -> Iterator[tuple[int, int, int]]:
+        """Copies host memory into the pinned ring, and yields each part's offset, address and size.
+
+        The driver may read the source of an asynchronous copy at any time until the copy is done,
+        even if it is pageable. So the caller must have queued a part's copy on the default stream,
+        or made that stream wait for it, before it asks for the next part.
         """
-        self.call(cuda.cuMemcpyHtoDAsync, target, source, nbytes, _STREAM)
+        for start in range(0, max(nbytes, 1), STAGING_BYTES):
+            size = min(STAGING_BYTES, nbytes - start)
+            if self._staged_bytes + size > STAGING_BYTES:
+                self._advance_staging()
+            pinned = self._staging[-1].address + self._staged_bytes
+            self._staged_bytes += size + -size % STAGING_ALIGNMENT
+            ctypes.memmove(pinned, source + start, size)
+            yield start, pinned, size
+
+    def _advance_staging(self) -> None:
+        """Moves on to an empty buffer. Waiting for one also keeps Python from racing ahead."""
+        self.call(cuda.cuEventRecord, self._staging[-1].event, _STREAM)
+        if len(self._staging) < STAGING_BUFFERS:
+            self._staging.append(self._new_staging())
+        else:
+            self.call(cuda.cuEventSynchronize, self._staging[0].event)
+            self._staging.rotate(-1)
+        self._staged_bytes = 0
+
+    def _new_staging(self) -> _Staging:
+        return _Staging(self.pinned(STAGING_BYTES), self._event())
 
     def fetch(self, target: int, source: int, nbytes: int) -> None:
         """The copy is there only after `synchronize`."""
