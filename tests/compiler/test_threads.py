@@ -114,3 +114,15 @@ def test_a_child_can_trace_although_another_thread_was_tracing():
             os._exit(treadle.compile(treadle.sum)(x).item() != x.sum().item())
         assert os.waitpid(child, 0)[1] == 0
     """)
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile(tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path))
+    script = """if True:
+        import threading, treadle
+        def train():
+            threading.main_thread().join()
+            print(treadle.compile(lambda x: (x - x.mean()).exp().sum())(treadle.ones(3)).item())
+        threading.Thread(target=train).start()
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "3.0\n"

@@ -1,10 +1,14 @@
 """Kernels give what NumPy gives, on any graph and however it is cut up."""
 
+import re
+
 import numpy as np
 import pytest
 
 import treadle
 from tests.compiler.graphs import RandomGraph, evaluate
+from tests.compiler.test_rounding import assert_rounds_as_numpy, exact_case
+from treadle.compiler.cuda.report import Explanation
 from treadle.compiler.graph import Graph, Input, Node
 from treadle.core.devices import CUDA
 from treadle.core.primitives import Transfer
@@ -51,6 +55,18 @@ def test_kernels_agree_with_numpy(sanitized_gpu, costs, seed, monkeypatch):
     found, expected = execute(case.graph, case.inputs), evaluate(case.graph, case.inputs)
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_each_operation_is_rounded(sanitized_gpu, seed):
+    assert_rounds_as_numpy(execute, seed)
+
+
+def test_the_driver_may_not_fuse_what_is_rounded():
+    """It is free to fuse only the instructions that name no rounding."""
+    ptx = Explanation(on_gpu(exact_case(1)[0]), processors=4).assembly()
+    assert "mul.rn.f" in ptx
+    assert not re.search(r"\b(fma|(mul|add|sub)\.f)", ptx)
 
 
 def test_the_sanitizer_sees_a_missing_barrier(stand_in, monkeypatch):

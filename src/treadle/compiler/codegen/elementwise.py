@@ -1,6 +1,8 @@
 """Each elementwise primitive as LLVM IR that gives its NumPy result for every input.
 
 No input traps or is undefined, so a back end may leave anything in the lanes that it does not use.
+Each result is rounded. A product that was fused into one sum and rounded for another use would be
+two different numbers, and `y - y.min()` could then be negative.
 """
 
 from __future__ import annotations
@@ -36,23 +38,12 @@ def cast(x: Value, dtype: np.dtype[Any]) -> Value:
     return select(abs(x) < -lowest, x.astype(wide), lowest).astype(dtype)
 
 
-def _fusible(result: Value) -> Value:
-    """Lets LLVM join this float instruction and a neighbour into a fused multiply-add."""
-    if result.dtype.kind == "f":
-        result.llvm.flags.append("contract")
-    return result
-
-
 def add(x: Value, y: Value) -> Value:
-    return x | y if x.dtype.kind == "b" else _fusible(x + y)
-
-
-def subtract(x: Value, y: Value) -> Value:
-    return _fusible(x - y)
+    return x | y if x.dtype.kind == "b" else x + y
 
 
 def multiply(x: Value, y: Value) -> Value:
-    return x & y if x.dtype.kind == "b" else _fusible(x * y)
+    return x & y if x.dtype.kind == "b" else x * y
 
 
 def _extremum(beats: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
@@ -111,7 +102,7 @@ _EMITTERS: dict[type[primitives.Elementwise], Callable[..., Value]] = {
     primitives.Negate: operator.neg,
     primitives.Abs: abs,
     primitives.Add: add,
-    primitives.Subtract: subtract,
+    primitives.Subtract: operator.sub,
     primitives.Multiply: multiply,
     primitives.Divide: operator.truediv,
     primitives.FloorDivide: floor_divide,

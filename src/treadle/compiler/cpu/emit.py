@@ -19,7 +19,7 @@ from llvmlite import ir
 from treadle.compiler.codegen import elementwise
 from treadle.compiler.codegen import instructions as code
 from treadle.compiler.codegen.instructions import INT64
-from treadle.compiler.codegen.values import BOOL, Value, constant, select
+from treadle.compiler.codegen.values import BOOL, Value, constant, fma, select
 from treadle.compiler.cpu import table
 from treadle.compiler.cpu.blocking import Blocking
 from treadle.compiler.cpu.transpose import transpose
@@ -199,7 +199,10 @@ class _Emitter:
             for point in self.points(self.spans):
                 result = tuple(0 if loop in self.inner else i for loop, i in enumerate(point))
                 i = first_of[result] + (0 if across is None else point[across])
-                total = elementwise.emit(combiner, [totals[i], self.vector(write.value, point)])
+                if factors := [self.vector(x, point) for x in self.kernel.factors]:
+                    total = fma(factors[0], factors[1], totals[i])
+                else:
+                    total = combine(totals[i], self.vector(write.value, point))
                 mask = None if across is None else self.mask(point)
                 totals[i] = total if mask is None else select(mask, total, totals[i])
             return totals

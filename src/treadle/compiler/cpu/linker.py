@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import gc
 import itertools
-import sys
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import numpy as np
 from llvmlite import ir
 
-from treadle.compiler.cpu import jit
 from treadle.compiler.cpu.blocking import block
 from treadle.compiler.cpu.emit import emit
 from treadle.compiler.cpu.image import Image
+from treadle.compiler.cpu.objects import compile_modules
 from treadle.compiler.cpu.plan import Plan, Routine, Step, make_plan
 from treadle.compiler.cpu.protocol import WORD
 from treadle.compiler.cpu.table import Pointer, Run, Table
@@ -35,19 +31,8 @@ _ONE_AT_A_TIME = threading.Lock()
 
 def build_image(graph: Graph, target: Target, threads: int) -> Image:
     """`graph` must be simplified."""
-    with _ONE_AT_A_TIME, _switching_often():
+    with _ONE_AT_A_TIME:
         return Linker(graph, make_plan(graph, target, threads), target).image()
-
-
-@contextmanager
-def _switching_often() -> Iterator[None]:
-    """LLVM's thread needs the GIL only for moments, but would wait five milliseconds for each."""
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-4)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(interval)
 
 
 class Linker:
@@ -82,14 +67,9 @@ class Linker:
         copies = [kernel for kernel in self.kernels if kernel.transposed_loop is not None]
         others = [kernel for kernel in self.kernels if kernel.transposed_loop is None]
         modules = [others[i : i + MODULE_KERNELS] for i in range(0, len(others), MODULE_KERNELS)]
-        # LLVM runs without the GIL, so it compiles one module while Python writes the next.
-        with ThreadPoolExecutor(1) as compiler:
-            objects = []
-            for kernels in filter(None, [copies, *modules]):
-                objects.append(compiler.submit(jit.object_code, self.source(kernels), self.target))
-                gc.collect(0)  # A module is full of cycles, and the collector may be paused.
+        sources = map(self.source, filter(None, [copies, *modules]))
         return Image(
-            [each.result() for each in objects],
+            compile_modules(sources, self.target),
             len(self.kernels),
             np.array(self.table.words, np.int64).tobytes(),
             self.segments,

@@ -18,7 +18,7 @@ from llvmlite import ir
 from treadle.compiler.codegen import elementwise
 from treadle.compiler.codegen import instructions as code
 from treadle.compiler.codegen.instructions import INT64
-from treadle.compiler.codegen.values import Value, constant, select
+from treadle.compiler.codegen.values import Value, constant, fma, select
 from treadle.compiler.cuda import hardware, products
 from treadle.compiler.cuda.hardware import INT32, WARP, WARP_BITS
 from treadle.compiler.cuda.mapping import Task, inner_loops, map_threads, outer_loops, patches
@@ -180,8 +180,12 @@ class _Emitter:
             for copy in self.points(self.inner):
                 inside = self.inside(self.inner, copy)
                 for i, result in enumerate(results):
-                    value = self.value(write.value, tuple(map(operator.add, result, copy)))
-                    total = elementwise.emit(combiner, [totals[i], value])
+                    point = tuple(map(operator.add, result, copy))
+                    if factors := [self.value(x, point) for x in self.kernel.factors]:
+                        total = fma(factors[0], factors[1], totals[i])
+                    else:
+                        value = self.value(write.value, point)
+                        total = elementwise.emit(combiner, [totals[i], value])
                     totals[i] = select(_all(inside), total, totals[i]) if inside else total
             return totals
 

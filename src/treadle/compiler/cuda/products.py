@@ -75,7 +75,7 @@ def large_product(kernel: Kernel, processors: int) -> Product | None:
             result = write.address
         case _:
             return None
-    if x.dtype.kind != "f" or write.combine is not Combine.ADD:
+    if not kernel.factors or write.combine is not Combine.ADD:
         return None
     if x.indirections or y.indirections or result.indirections:
         return None

@@ -24,6 +24,7 @@ from treadle.compiler.loops.nests import (
     Nest,
     Position,
     Var,
+    operands_of,
 )
 from treadle.core.primitives import Combine, Elementwise
 
@@ -84,6 +85,7 @@ class Kernel:
     operations: tuple[Operation, ...]
     writes: tuple[Write, ...]
     serial: int | None = None  # The loop whose iterations must run in order.
+    factors: tuple[int, ...] = ()  # Of a contraction of floats: each step is one multiply-add.
 
     @cached_property
     def loops_of(self) -> list[tuple[int, ...]]:
@@ -210,7 +212,10 @@ def specialise(
     )
     lane_loop = next((i for i, variable in enumerate(loops) if variable is lane), None)
     serial = next((i for i, variable in enumerate(loops) if variable.serial), None)
-    kernel = Kernel(tuple(loops.values()), lane_loop, tuple(operations), writes, serial)
+    first = nest.statements[0]
+    is_fused = first.is_contraction and first.value.dtype.kind == "f"
+    factors = tuple(numbers[x] for x in operands_of(first.value)) if is_fused else ()
+    kernel = Kernel(tuple(loops.values()), lane_loop, tuple(operations), writes, serial, factors)
     return kernel, list(arguments)
 
 

@@ -194,6 +194,7 @@ class Statement:
     combine: Combine = Combine.SET
     fresh: bool = False
     atomic: bool = False  # Tiles that run at the same time combine into the one buffer.
+    is_contraction: bool = False  # It adds a product that nothing else sees, so need not round it.
 
 
 @dataclass(frozen=True, eq=False)

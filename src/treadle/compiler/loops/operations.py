@@ -123,7 +123,8 @@ class Operations(NestBuilder):
         variables, point = loops_over(factors.values())
         where = dict(zip(factors, point))
         target = result.access(tuple(where[label] for label in labels.result))
-        self.add(variables, Statement(target, product(where), Combine.ADD, fresh=True))
+        total = Statement(target, product(where), Combine.ADD, fresh=True, is_contraction=True)
+        self.add(variables, total)
         return result
 
     def scan(self, combine: Combine, axis: int, x: Formula) -> Formula:

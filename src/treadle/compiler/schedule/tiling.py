@@ -288,7 +288,7 @@ def _sum_of_copies(sink: Nest, copies: Buffer) -> Nest:
     chunks = copies.shape[0]
     if chunks > 4 or not statement.fresh:
         variables = (Var(chunks, serial=True), *variables)
-        total = replace(statement, target=target, value=whole(copies, variables))
+        total = Statement(target, whole(copies, variables), statement.combine, statement.fresh)
         return Nest(variables, (total,), sink.source)
     # Written out, the sum is elementwise, and fuses with the optimizer's update.
     terms: list[Expr] = [Access(copies, (Index((), c), *target.indices)) for c in range(chunks)]
