@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from treadle.core.state import note_alteration
+from treadle.core.topology import fast_cores
 
 MAX_THREADS = 256
 
@@ -17,6 +18,7 @@ _chosen: int | None = None
 
 
 def get_num_threads() -> int:
+    """The threads that compiled code may use: by default, one for each fast physical core."""
     global _chosen
     if _chosen is None:
         _chosen = min(available_cpus(), MAX_THREADS)
@@ -24,6 +26,7 @@ def get_num_threads() -> int:
 
 
 def set_num_threads(count: int) -> None:
+    """Sets the threads that compiled code may use, the calling one included."""
     global _chosen
     if not 1 <= operator.index(count) <= MAX_THREADS:
         raise RuntimeError(f"set_num_threads: expected 1 to {MAX_THREADS} threads, got {count}")
@@ -32,15 +35,15 @@ def set_num_threads(count: int) -> None:
 
 
 def available_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The CPUs that this process may run on, within its container's quota and OMP_NUM_THREADS."""
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()]
+    """The fast cores that this process may use, within a container's quota and OMP_NUM_THREADS."""
+    limits = [fast_cores()]
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):  # No such file, or a quota of "max".
             quota, period = " ".join((cgroup / name).read_text() for name in names).split()
             limits.append(math.ceil(int(quota) / int(period)))
     with contextlib.suppress(KeyError, ValueError):
         limits.append(int(os.environ["OMP_NUM_THREADS"]))
-    return min((limit for limit in limits if limit and limit > 0), default=1)
+    return min(limit for limit in limits if limit > 0)
 
 
 def after_fork(action: Callable[[], object]) -> None:

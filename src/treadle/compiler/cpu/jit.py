@@ -37,7 +37,7 @@ class Library:
     def __init__(self, objects: Iterable[bytes], target: Target) -> None:
         # In the global context: the collector could free a private one before the engine.
         empty = llvm.parse_assembly("")
-        empty.triple = target.triple
+        empty.triple = _triple(target)
         # With one reservation for each object, since code cannot reach constants 2 GB away.
         self._engine = llvm.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
         for code in objects:
@@ -51,14 +51,28 @@ class Library:
 def _parse(source: str, target: Target) -> llvm.ModuleRef:
     # A context of its own, since LLVM frees constants and types only with their context.
     module = llvm.parse_assembly(source, llvm.create_context())
-    module.triple = target.triple
+    module.triple = _triple(target)
     module.verify()
     return module
+
+
+def _triple(target: Target) -> str:
+    """On Windows it asks for ELF objects, since the loader cannot relocate COFF ones."""
+    return f"{target.triple}-elf" if "windows" in target.triple else target.triple
+
+
+def _code_model(target: Target) -> str:
+    """The small model where the loader adds a stub for each call that is out of a branch's reach.
+
+    It adds none to Mach-O objects for Arm, whose branches reach 128 MB. In the large model such an
+    object calls the C library and Python through a table of addresses instead.
+    """
+    return "large" if "apple" in target.triple else "small"
 
 
 def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_native_target()  # The others would take 9 MB more.
     llvm.initialize_native_asmprinter()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small", jit=True
+    return llvm.Target.from_triple(_triple(target)).create_target_machine(
+        target.cpu, target.features, opt=2, reloc="pic", codemodel=_code_model(target), jit=True
     )
