@@ -1,11 +1,9 @@
 """The loader against PyTorch's, and what it adds: gathering, reading ahead and resuming."""
 
-import argparse
 import collections
 import itertools
 import os
 import random
-import sqlite3
 import threading
 import time
 
@@ -236,67 +234,63 @@ def test_the_next_batch_is_prepared_while_this_one_is_used(is_stream):
         def __iter__(self):
             return map(sample, range(5))
 
-    for index, _ in DataLoader(Stream() if is_stream else data.Subset(Samples(sample), range(5))):
-        assert index in (0, 4) or made[index + 1].wait(30)
+    dataset = Stream() if is_stream else data.Subset(Samples(sample), range(5))
+    for index, _ in DataLoader(dataset, background=True):
+        assert index == 4 or made[index + 1].wait(30)
 
 
-def test_files_are_read_ahead_and_arrays_beside_them_are_not(tmp_path, monkeypatch):
+def test_a_files_pages_are_read_ahead_and_its_values_are_not(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "MOST_IN_GROUP", 3)
-    np.save(tmp_path / "x.npy", X)
-    labels = np.zeros(23)
+    writer = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", X.dtype, X.shape)
+    writer[:], labels = X, np.zeros(23)
     dataset = TensorDataset(np.load(tmp_path / "x.npy", mmap_mode="r"), labels)
     for i, (x, y) in enumerate(DataLoader(dataset, 2)):
-        assert x.tolist() == X[2 * i : 2 * i + 2].tolist() and (y == i).all()
+        assert x.tolist() == (X[2 * i : 2 * i + 2] + i).tolist() and (y == i).all()
         assert i > 0 or "treadle-loader" in [thread.name for thread in threading.enumerate()]
         labels += 1
+        writer += 1
+    assert i == 11
 
 
-def table_of_numbers():
-    connection = sqlite3.connect(":memory:")
-    return lambda i: connection.execute("select ?", [i]).fetchone()[0]
+def test_arrays_gathered_in_the_background_are_the_same(monkeypatch):
+    monkeypatch.setattr(table, "MOST_IN_GROUP", 3)
+    ahead, here = (DataLoader(arrays(treadle), 2, background=x) for x in (True, False))
+    assert plain(list(ahead)) == plain(list(here))
 
 
-# What a dataset holds, how it makes sample `i` from that, and what the loop does with it.
-ENTANGLED = {
-    "global generator": (list, lambda _, i: treadle.rand(()), lambda _: treadle.rand(())),
-    "late draws": (list, lambda _, i: treadle.randn(()) if i > 4 else 0, lambda _: treadle.rand(1)),
-    "late NumPy draws": (list, lambda _, i: i > 4 and np.random.rand(), lambda _: np.random.rand()),
-    "own generator": (lambda: random.Random(0), lambda x, i: x.gauss(), lambda x: x.gauss()),
-    "attribute": (lambda: argparse.Namespace(n=0), lambda x, i: x.n, lambda x: vars(x).update(n=1)),
-    "list": (lambda: [0], lambda x, i: len(x), lambda x: x.append(0)),
-    "small array": (lambda: np.zeros(2), lambda x, i: x[0], lambda x: x.fill(x[0] + 1)),
-    "large array": (lambda: np.zeros(10**6), lambda x, i: x[0], lambda x: x.fill(x[0] + 1)),
-    "model": (treadle.nn.PReLU, lambda x, i: x.weight.item(), lambda x: x.weight.data.add_(1)),
-    "database": (table_of_numbers, lambda x, i: x(i), id),
-    "not there yet": (lambda: [0] * 5, lambda x, i: x[i], lambda x: x.append(1)),
-}
-
-
-@pytest.mark.parametrize("name", ENTANGLED)
 @pytest.mark.parametrize("is_stream", [False, True])
-def test_reading_ahead_changes_no_result(name, is_stream):
-    hold, make, change = ENTANGLED[name]
+def test_a_sample_is_made_on_the_callers_thread_when_it_is_asked_for(is_stream):
+    made = []
 
-    def seen(background):
-        treadle.manual_seed(0), np.random.seed(0)
-        held = hold()
+    def sample(index):
+        made.append(threading.current_thread())
+        return index
 
-        class Stream:
-            def __iter__(self):
-                return (make(held, i) for i in range(9))
+    for (index,) in DataLoader(map(sample, range(9)) if is_stream else Samples(sample, 9)):
+        time.sleep(0.001)  # A thread that did read ahead would have its turn here.
+        assert made == [threading.current_thread()] * (index.item() + 1)
 
-        dataset = Stream() if is_stream else Samples(lambda i: make(held, i), 9)
-        for number, batch in enumerate(DataLoader(dataset, background=background)):
-            time.sleep(0.001)  # A thread that did read ahead would have its turn here.
-            yield batch.item()
-            if number >= 4:
-                change(held)
 
-    if is_stream and name == "attribute":  # Its batch cannot be made again.
-        with pytest.raises(RuntimeError, match="background=False"):
-            list(seen(None))
-    else:
-        assert list(seen(None)) == list(seen(False))
+class Rewinding(data.IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.position = (self.position + 1) % 7
+        if not self.position:
+            raise StopIteration
+        return self.position
+
+
+@pytest.mark.parametrize("size", [1, 3, 4, 9])
+@pytest.mark.parametrize("options", [{}, {"drop_last": True}, {"background": True}])
+def test_a_pass_over_a_stream_that_rewinds_itself_ends(size, options):
+    batches = DataLoader(Rewinding(), size, **options)
+    expected = list(range(1, 1 + (6 - 6 % size if "drop_last" in options else 6)))
+    for _ in range(2):
+        assert [x for batch in itertools.islice(batches, 20) for x in batch.tolist()] == expected
 
 
 def test_leaving_a_stream_that_keeps_its_place_loses_nothing():
@@ -306,7 +300,7 @@ def test_leaving_a_stream_that_keeps_its_place_loses_nothing():
         assert found == list(range(1, 9))
 
 
-@pytest.mark.parametrize("options", [{}, {"background": False}, {"num_workers": 2}])
+@pytest.mark.parametrize("options", [{}, {"background": True}, {"num_workers": 2}])
 def test_errors_reach_the_caller_in_their_place(options):
     seen = []
     with pytest.raises(KeyError, match="6"):
@@ -315,7 +309,7 @@ def test_errors_reach_the_caller_in_their_place(options):
 
 
 def test_leaving_a_pass_leaves_no_thread():
-    for (index,) in DataLoader(Samples(int)):
+    for (index,) in DataLoader(Samples(int), background=True):
         if index == 4:
             break
     assert "treadle-loader" not in [thread.name for thread in threading.enumerate()]

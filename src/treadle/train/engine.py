@@ -15,7 +15,7 @@ from treadle.nn.parallel import DistributedDataParallel
 from treadle.nn.utils.inspection import evaluating
 from treadle.train.feed import Feed
 from treadle.train.staging import Staging
-from treadle.train.step import Step, Turn
+from treadle.train.step import RankShare, Step
 from treadle.train.team import Team
 from treadle.utils.data.recipe import Loaded
 
@@ -70,20 +70,21 @@ class Engine:
         team, count = self._team, len(batches)
         if count == team.size == 1:
             ((batch, rows),) = batches
-            queued = self._train(batch, 1.0, None, True, None)
+            queued = self._train(batch)
             if meanwhile:
                 meanwhile()
             return queued.item(), rows, False
-        total, turn = sum(rows for _, rows in batches), None
+        total = sum(rows for _, rows in batches)
         result: Any = None
         for i, (batch, rows) in enumerate(batches):
+            share, rank = _scalar(rows / max(total, 1)) if count > 1 else None, None
             if team.size > 1:
                 serial = (number * count + i) * team.size + team.rank + 1
-                turn = Turn(float(total), float(signal), float(serial))
-            result = self._train(batch, rows / max(total, 1), result, i == count - 1, turn).tolist()
+                rank = RankShare(_scalar(float(total)), _scalar(float(signal)), _scalar(serial))
+            result = self._train(batch, share, result, i == count - 1, rank)
         if team.size == 1:
-            return result, total, False
-        loss, all_rows, signals = result
+            return result.item(), total, False
+        loss, all_rows, signals = result.tolist()
         return loss, round(all_rows), signals != 0
 
     def evaluate(self, feed: Feed) -> dict[str, float]:
@@ -97,3 +98,8 @@ class Engine:
                     sums += rows * np.array([1, *self._validate(batch).tolist()])
         sums = np.sum(self._team.from_all(sums), axis=0)
         return dict(zip(names, (sums[1:] / sums[0]).tolist()))
+
+
+def _scalar(number: float) -> Tensor:
+    """In 64 bits, so that nothing is rounded before the step casts it."""
+    return treadle.from_numpy(np.array(number))

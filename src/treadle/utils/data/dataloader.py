@@ -17,7 +17,6 @@ import treadle
 from treadle.utils.data.background import in_background
 from treadle.utils.data.collate import default_collate, default_convert
 from treadle.utils.data.dataset import IterableDataset, Sample
-from treadle.utils.data.footprint import ahead_if_unnoticed
 from treadle.utils.data.randomness import draw_seed, generator_states, set_generator_states
 from treadle.utils.data.recipe import Batches, Recipe, Shard
 from treadle.utils.data.sampler import (
@@ -45,8 +44,9 @@ class _Position:
 class DataLoader(Generic[Sample]):
     """Iterates over a dataset in batches. `pin_memory` changes nothing.
 
-    Without worker processes, a thread prepares the next batch while the caller uses this one,
-    unless that could change a result. `background` overrides that judgement.
+    Without worker processes the dataset is read on the caller's thread, when a batch is asked for.
+    With `background=True` a thread makes the next batch while the caller uses this one. With
+    `False` there is no thread at all, not even to prefetch the pages of a memory-mapped file.
     """
 
     def __init__(
@@ -249,11 +249,7 @@ class DataLoader(Generic[Sample]):
         if self.num_workers:
             return _after(skipped, self._from_workers(recipe))
         items = _after(skipped, recipe.stream() if self._is_stream else self._tasks(recipe))
-        make = None if self._is_stream else recipe.load
-        is_simple = (self._is_stream or self._has_own_order()) and not self._has_state
-        if self.background is None and is_simple:
-            return ahead_if_unnoticed(items, make, self.dataset, self.collate_fn)
-        batches = (make(item) if make else item for item in items)
+        batches = (item if self._is_stream else recipe.load(item) for item in items)
         return self._ahead(batches, position) if self.background else batches
 
     def _has_own_order(self) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import random
 from collections.abc import Iterable
@@ -13,10 +12,7 @@ import numpy as np
 import treadle
 from treadle import Generator
 from treadle.core.random import get_default_generator
-from treadle.utils.data.reach import reachable
-
-# Generators are looked for among settings, not in data.
-LONGEST_CONTAINER, MOST_VALUES = 64, 100_000
+from treadle.utils.holdings import walk
 
 _KINDS = Generator, random.Random, np.random.RandomState, np.random.Generator
 
@@ -59,7 +55,7 @@ def set_generator_states(states: list[str], *roots: object) -> None:
 
 
 def _generators(roots: Iterable[object]) -> list[Any]:
-    found = itertools.islice(reachable(roots, LONGEST_CONTAINER), MOST_VALUES)
+    found = (value for _, value in walk(roots))
     own = [x for x in found if isinstance(x, _KINDS) and not isinstance(x, random.SystemRandom)]
     return [get_default_generator(), random, np.random, *own]
 

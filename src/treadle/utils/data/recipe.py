@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from treadle.utils.data.background import in_background
 from treadle.utils.data.collate import arrays_in, default_convert
 from treadle.utils.data.dataset import samples_at
 from treadle.utils.data.sampler import chunks
@@ -73,16 +75,25 @@ class Recipe:
         def parts() -> Iterator[tuple[np.ndarray, bool]]:
             return (self.shard.part(positions[start : start + size]) for start in starts)
 
-        deferral = table.deferral() if defers and not background else None
-        entries = range(len(table.entries)) if background else table.files()
-        if entries and background is not False and not deferral:
-            with closing(table.read_ahead(entries, (rows for rows, _ in parts()))) as ready:
-                for early, (rows, counts) in zip(ready, parts()):
-                    yield table.batch(rows, early), len(rows) * counts
-        else:
-            make = deferral or table.batch
+        def batches() -> Batches:
             for rows, counts in parts():
                 yield make(rows), len(rows) * counts
+
+        deferral = table.deferral() if defers and not background else None
+        make = deferral or table.batch
+        if background:
+            with closing(in_background(table.grouped(batches(), size))) as groups:
+                for group in groups:
+                    yield from group
+        elif background is None and not deferral and table.files():
+            # Another process may write to the file, so the thread's values are never used.
+            touched = table.grouped(map(table.touch, (rows for rows, _ in parts())), size)
+            with closing(in_background(touched)) as ahead:
+                remaining = batches()
+                for ready in ahead:
+                    yield from itertools.islice(remaining, len(ready))
+        else:
+            yield from batches()
 
     def _collated(self, samples: list[Any], counts: bool) -> Loaded:
         if self.is_batching:

@@ -23,8 +23,11 @@ def check_count(call: str, name: str, value: Any, least: int = 1) -> None:
 
 
 def chunks(items: Iterable[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
+    """Lists of `size` items. An iterator that has ended is not asked again: it may have rewound."""
     remaining = iter(items)
-    while len(chunk := list(itertools.islice(remaining, size))) >= (size if drop_last else 1):
+    while len(chunk := list(itertools.islice(remaining, size))) == size:
+        yield chunk
+    if chunk and not drop_last:
         yield chunk
 
 

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import mmap
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 import treadle
 from treadle import Tensor
 from treadle.core.state import wrap
-from treadle.utils.data.background import in_background
 from treadle.utils.data.collate import Shared, default_convert, is_numeric
 from treadle.utils.data.dataset import ConcatDataset, Subset, TensorDataset
 from treadle.utils.data.rows import Names, Rows, as_batch, for_step
+from treadle.utils.data.sampler import chunks
 
 # Handing work to a thread costs as much as a small step, so it gathers many batches at once.
 GROUP_BYTES = 4 << 20
@@ -26,7 +24,7 @@ MOST_IN_GROUP = 256
 CACHED_BYTES = 1 << 30  # Files up to this size are soon in memory, and a step may read them itself.
 _ARRAYS = np.ndarray, np.memmap
 
-Early = Generator[dict[int, Any], None, None]
+Item = TypeVar("Item")
 
 
 class _Joined:
@@ -93,35 +91,28 @@ class Table:
             return self.rows[indices]
         return indices % size if lowest < 0 else indices
 
-    def batch(self, positions: np.ndarray, early: Mapping[int, Any] = {}) -> Any:
-        """These rows, in new memory. Some entries, by their number, may have been read `early`."""
-        entries = enumerate(self.entries)
-        taken = [early[i] if i in early else _gather(x, positions) for i, x in entries]
-        return as_batch(self.names, taken)
+    def batch(self, positions: np.ndarray) -> Any:
+        """These rows, in new memory."""
+        return as_batch(self.names, [_gather(entry, positions) for entry in self.entries])
 
-    def files(self) -> list[int]:
-        """The entries that are read-only files: slow to read, and beyond the loop's changing."""
-        return [i for i, entry in enumerate(self.entries) if is_read_only_file(entry)]
+    def files(self) -> list[Any]:
+        """The entries that are mapped from read-only files, and so may be slow to read."""
+        return list(filter(is_read_only_file, self.entries))
 
-    def read_ahead(self, entries: Sequence[int], batches: Iterable[np.ndarray]) -> Early:
-        """These entries of each batch, gathered on another thread."""
-        columns, remaining = self.entries, iter(batches)
+    def touch(self, positions: np.ndarray) -> None:
+        """Brings the files' pages for these rows into memory."""
+        for entry in self.files():
+            _gather(entry, positions)
 
-        def groups() -> Iterator[list[dict[int, Any]]]:
-            for first in remaining:
-                size = len(first) * sum(_row_bytes(columns[i]) for i in entries)
-                others = itertools.islice(remaining, min(GROUP_BYTES // (size + 1), MOST_IN_GROUP))
-                yield [{i: _gather(columns[i], rows) for i in entries} for rows in (first, *others)]
-
-        with closing(in_background(groups())) as ready:
-            for group in ready:
-                yield from group
+    def grouped(self, batches: Iterable[Item], batch_size: int) -> Iterator[list[Item]]:
+        """Lists of as many batches as are worth handing from one thread to another."""
+        size = batch_size * sum(map(_row_bytes, self.entries))
+        return chunks(batches, 1 + min(GROUP_BYTES // (size + 1), MOST_IN_GROUP), drop_last=False)
 
     def deferral(self) -> Callable[[np.ndarray], Rows] | None:
         """What makes `Rows` in place of a batch, if a step can read the arrays where they are."""
         names, entries = self.names, list(map(for_step, self.entries))
-        files = [self.entries[i] for i in self.files()]
-        if any(x is None for x in entries) or sum(x.nbytes for x in files) > CACHED_BYTES:
+        if any(x is None for x in entries) or sum(x.nbytes for x in self.files()) > CACHED_BYTES:
             return None
         return lambda positions: Rows(names, entries, positions)
 
