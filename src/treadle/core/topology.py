@@ -16,7 +16,8 @@ from pathlib import Path
 
 # Arm's efficiency cores have less than this share of the fastest core's capacity, and its middle
 # cores have more.
-FAST_CAPACITY = 0.75
+FAST_SHARE = 0.75
+FULL_CAPACITY = 1024  # What Linux gives the fastest core.
 
 # Windows' SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX for a core: the record's size, the efficiency
 # class, which is highest for the fastest cores, and the mask and group of its logical processors.
@@ -43,8 +44,8 @@ def _linux_cores(allowed: set[int], devices: Path) -> int:
 
     # Intel's hybrid processors list their efficiency cores, and Arm's give each core a capacity.
     cpus = allowed - set(_cpu_list(_read(devices / "cpu_atom/cpus"))) or allowed
-    capacities = {cpu: int(read(cpu, "cpu_capacity") or 0) for cpu in cpus}
-    least = FAST_CAPACITY * max(capacities.values())
+    capacities = {cpu: int(read(cpu, "cpu_capacity") or FULL_CAPACITY) for cpu in cpus}
+    least = FAST_SHARE * max(capacities.values())
     fast = [cpu for cpu in cpus if capacities[cpu] >= least]
     return len({read(cpu, "topology/thread_siblings_list") or cpu for cpu in fast})
 
