@@ -12,10 +12,9 @@ from tests.compiler.graphs import RandomGraph, evaluate
 from tests.compiler.steps import traced_step
 from treadle.compiler.codegen import instructions as code
 from treadle.compiler.cpu import driver, jit
-from treadle.compiler.cpu.linker import build_image
 from treadle.compiler.cpu.protocol import WORD, Call, Pool
 from treadle.compiler.cpu.target import Target
-from treadle.compiler.graph.simplify import simplify
+from treadle.compiler.pipeline import CpuPipeline
 
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
@@ -32,8 +31,7 @@ needs_emulator = pytest.mark.skipif(
 
 def emulate(graph, inputs, folder):
     """Links the image with a `main` that reads all of memory, runs, and writes it back."""
-    graph = simplify(graph)
-    image = build_image(graph, ARM, threads=2)
+    image = CpuPipeline(graph, ARM, threads=2).link().image()
     if len(image.segments) != 1:
         pytest.skip("this graph calls back into NumPy")
     pool = np.zeros(Pool.SIZE, np.int64)
@@ -89,7 +87,7 @@ def emulate(graph, inputs, folder):
 
 def test_a_training_step_assembles():
     graph, _ = traced_step("lenet:batch=9")
-    for content in build_image(simplify(graph), ARM, threads=2).objects:
+    for content in CpuPipeline(graph, ARM, threads=2).link().image().objects:
         assert ctypes.c_uint16.from_buffer_copy(content, ELF_MACHINE).value == AARCH64
 
 

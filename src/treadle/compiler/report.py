@@ -13,14 +13,13 @@ import numpy as np
 from treadle.compiler.cpu import jit
 from treadle.compiler.cpu.blocking import block
 from treadle.compiler.cpu.image import Image
-from treadle.compiler.cpu.linker import Linker
-from treadle.compiler.cpu.plan import Routine, Step, make_plan
+from treadle.compiler.cpu.plan import Routine, Step
 from treadle.compiler.cpu.program import Program
 from treadle.compiler.cpu.target import current
 from treadle.compiler.graph import Graph, drawing
-from treadle.compiler.graph.simplify import simplify
+from treadle.compiler.graph.simplify import Rule
 from treadle.compiler.loops.nests import Apply
-from treadle.compiler.loops.printing import NestPrinter
+from treadle.compiler.pipeline import CpuPipeline
 from treadle.core.memory import aligned_empty
 from treadle.core.primitives import Combine, Primitive
 from treadle.core.threads import get_num_threads
@@ -32,14 +31,15 @@ HEAVY_SHARE = 0.02
 class Explanation:
     """Prints as the graph and its schedule. The later stages are there on request."""
 
-    def __init__(self, traced: Graph, stamped: bool = False) -> None:
-        self.traced, self.graph = traced, simplify(traced)
+    def __init__(self, traced: Graph, stamped: bool = False, rewrites: Sequence[Rule] = ()) -> None:
         self.target = current()
-        self.plan = make_plan(self.graph, self.target, get_num_threads())
-        self.linker = Linker(self.graph, self.plan, self.target, stamped)
+        self.pipeline = CpuPipeline(traced, self.target, get_num_threads(), rewrites)
+        self.traced, self.graph, self.plan = traced, self.pipeline.graph, self.pipeline.plan
+        self.fired = self.pipeline.fired
+        self.linker = self.pipeline.link(stamped)
         self.routines = list(itertools.chain(*self.plan.phases))
         self.arena_bytes = self.linker.arena_bytes
-        self.printer = NestPrinter(len(traced.inputs), len(traced.outputs))
+        self.printer = self.pipeline.nests.printer()
 
     def llvm_ir(self) -> str:
         return self.linker.source(self.linker.kernels)
@@ -64,15 +64,9 @@ class Explanation:
     def headings(self) -> Iterator[tuple[str, Routine]]:
         for number, phase in enumerate(self.plan.phases):
             for routine in phase:
-                region, tiling = routine.region, routine.region.tiling
-                first = region.first_worker
+                region, where = routine.region, str(routine.region)
                 if region.on_host:
                     where = f"NumPy: {self.printer.statements(*region.nests)[0]}"
-                elif tiling.tiles == 1:
-                    where = f"untiled, on worker {first}"
-                else:
-                    where = f"{tiling.extent} rows in tiles of {tiling.tile}, "
-                    where += f"on workers {first} to {first + tiling.chunks - 1}"
                 yield f"phase {number}, {where}", routine
 
     def describe(self, step: Step, routine: Routine) -> str:
@@ -89,7 +83,8 @@ class Explanation:
     def __str__(self) -> str:
         return (
             f"Graph: {len(self.traced.nodes)} nodes traced, {len(self.graph.nodes)} simplified\n"
-            f"{self.graph}\n\n"
+            f"{self.graph}\n"
+            f"Rewrites: {', '.join(f'{n} {rule}' for rule, n in self.fired.items()) or 'none'}\n\n"
             f"Schedule: {len(self.routines)} regions in {len(self.plan.phases)} phases\n"
             f"{self.schedule()}\n\n"
             f"Code: {len(self.linker.kernels)} kernels for {self.target.cpu}, "
@@ -104,18 +99,20 @@ class Explanation:
 class Profile:
     """Prints as the time of each region and of each heavy step in it, on its slowest worker."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[np.ndarray]) -> None:
-        self._explanation = explanation = Explanation(graph, stamped=True)
+    def __init__(
+        self, graph: Graph, inputs: Sequence[np.ndarray], rewrites: Sequence[Rule] = ()
+    ) -> None:
+        self._explanation = explanation = Explanation(graph, stamped=True, rewrites=rewrites)
         linker = explanation.linker
 
         class Stamped(Program):
-            def _image(self) -> Image:
+            def _image(self, pipeline: CpuPipeline) -> Image:
                 return linker.image()
 
             def _filler(self, primitive: Primitive) -> Callable[..., None]:
                 return primitive.rehearse
 
-        program = Stamped(graph)
+        program = Stamped(graph, rewrites=rewrites)
         arrays = [
             aligned_empty(*type_) for type_ in (*graph.inputs, *(x.type for x in graph.outputs))
         ]

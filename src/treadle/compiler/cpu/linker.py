@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import threading
 from collections import Counter
 from collections.abc import Iterable
 
@@ -14,25 +13,23 @@ from treadle.compiler.cpu.blocking import block
 from treadle.compiler.cpu.emit import emit
 from treadle.compiler.cpu.image import Image
 from treadle.compiler.cpu.objects import compile_modules
-from treadle.compiler.cpu.plan import Plan, Routine, Step, make_plan
+from treadle.compiler.cpu.plan import Plan, Routine, Step
 from treadle.compiler.cpu.protocol import WORD
 from treadle.compiler.cpu.table import Pointer, Run, Table
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.graph import Graph, HostCall
 from treadle.compiler.loops.kernels import Argument, Kernel
 from treadle.compiler.loops.nests import Access, Buffer
+from treadle.compiler.pipeline import CpuPipeline
 from treadle.compiler.schedule.arena import host_call, pack, round_up
 
 PAGE = 4096
 MODULE_KERNELS = 8
 
-_ONE_AT_A_TIME = threading.Lock()
-
 
 def build_image(graph: Graph, target: Target, threads: int) -> Image:
-    """`graph` must be simplified."""
-    with _ONE_AT_A_TIME:
-        return Linker(graph, make_plan(graph, target, threads), target).image()
+    """The machine code of a graph, for any target. Nothing is loaded."""
+    return CpuPipeline(graph, target, threads).link().image()
 
 
 class Linker:

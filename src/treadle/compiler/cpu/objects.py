@@ -12,6 +12,8 @@ from queue import SimpleQueue
 from treadle.compiler.cpu import jit
 from treadle.compiler.cpu.target import Target
 
+_ONE_AT_A_TIME = threading.Lock()
+
 
 def compile_modules(sources: Iterable[str], target: Target) -> list[bytes]:
     """The object code of each source. The calling thread compiles what the helper did not.
@@ -30,7 +32,7 @@ def compile_modules(sources: Iterable[str], target: Target) -> list[bytes]:
     with contextlib.suppress(RuntimeError):  # Python may start no thread during its shutdown.
         helper.start()
     written = []
-    with _switching_often():
+    with _ONE_AT_A_TIME, _switching_often():
         try:
             for source in sources:
                 written.append(source)

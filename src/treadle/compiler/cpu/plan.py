@@ -1,4 +1,4 @@
-"""Turns a graph into kernel calls: the whole pipeline, short of machine code."""
+"""Turns a schedule into kernel calls, by choosing lanes and layouts and adding copies."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from typing import NamedTuple
 from treadle.compiler.cpu.lanes import choose_lanes, other_dimension, wanted_dimension
 from treadle.compiler.cpu.layouts import CONFLICT_BYTES, Layouts
 from treadle.compiler.cpu.target import Target
-from treadle.compiler.graph import Graph
 from treadle.compiler.loops.kernels import Argument, Kernel, specialise
-from treadle.compiler.loops.lower import Lowered, lower
+from treadle.compiler.loops.lower import Lowered
 from treadle.compiler.loops.nests import (
     CHUNK,
     Access,
@@ -26,10 +25,7 @@ from treadle.compiler.loops.nests import (
     reading,
     whole,
 )
-from treadle.compiler.schedule.costs import Machine
-from treadle.compiler.schedule.fusion import fuse
-from treadle.compiler.schedule.regions import Region, row_dimensions, tile_local_buffers
-from treadle.compiler.schedule.search import schedule
+from treadle.compiler.schedule.regions import Region, Schedule, row_dimensions, tile_local_buffers
 from treadle.core.memory import CACHE_LINE
 
 # How often a worker must read each element of a badly strided matrix to repay a tidy copy.
@@ -71,18 +67,15 @@ class Plan:
         return [Call(s, *specialise(s.nest, s.row_axis, rows, s.lane, strides)) for s in steps]
 
 
-def make_plan(graph: Graph, target: Target, threads: int) -> Plan:
-    """`graph` must be simplified."""
-    lowered = lower(graph)
-    phases = schedule(lowered, Machine(threads, target.lanes, target.l1_bytes, target.l2_bytes))
-    fuse(phases)
+def make_plan(schedule: Schedule, target: Target) -> Plan:
+    phases = schedule.phases
     local, layouts = tile_local_buffers(phases), Layouts()
     writers = Counter(buffer for phase in phases for region in phase for buffer in region.written)
     routines = [
         [_RoutineBuilder(region, local, layouts).build(target, writers) for region in phase]
         for phase in phases
     ]
-    return Plan(lowered, routines, layouts)
+    return Plan(schedule.lowered, routines, layouts)
 
 
 class _RoutineBuilder:

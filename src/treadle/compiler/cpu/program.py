@@ -9,13 +9,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from treadle.compiler import cache
+from treadle.compiler.collector import collector_paused
 from treadle.compiler.cpu import jit, runtime
 from treadle.compiler.cpu.image import Image
 from treadle.compiler.cpu.pool import thread_pool
 from treadle.compiler.cpu.protocol import Call
 from treadle.compiler.cpu.target import Target, current
 from treadle.compiler.graph import PASSED, Graph, HostCall
-from treadle.compiler.graph.simplify import simplify
+from treadle.compiler.graph.simplify import Rule
+from treadle.compiler.pipeline import CpuPipeline
 from treadle.core.memory import aligned_empty
 from treadle.core.primitives import Primitive
 from treadle.core.threads import get_num_threads
@@ -28,10 +30,14 @@ class Program:
     must not run on two threads at once.
     """
 
-    def __init__(self, graph: Graph, target: Target | None = None) -> None:
-        self._graph = graph = simplify(graph)
-        self._target = target = target or current()
-        image = self._image()
+    def __init__(
+        self, graph: Graph, target: Target | None = None, rewrites: Sequence[Rule] = ()
+    ) -> None:
+        target = target or current()
+        with collector_paused():
+            pipeline = CpuPipeline(graph, target, get_num_threads(), rewrites)
+            image = self._image(pipeline)
+        self._graph = pipeline.graph
         self._library = jit.Library(image.objects, target)
         self._table = np.frombuffer(image.table, np.int64).copy()
         self._fixtures = [np.frombuffer(*fixture).copy() for fixture in image.fixtures]
@@ -49,17 +55,9 @@ class Program:
         ]
         self.run = segments[0] if len(segments) == 1 else functools.partial(_in_turn, segments)
 
-    def _image(self) -> Image:
-        graph, target, threads = self._graph, self._target, get_num_threads()
-
-        def build() -> bytes:
-            # Most of the compiler is not even imported when the cache has the image.
-            from treadle.compiler.cpu.linker import build_image
-
-            return build_image(graph, target, threads).to_bytes()
-
-        key = f"{target} {threads} ".encode() + graph.fingerprint()
-        return Image.from_bytes(cache.cached(key, build))
+    def _image(self, pipeline: CpuPipeline) -> Image:
+        key = f"{pipeline.target} {pipeline.threads} ".encode() + pipeline.graph.fingerprint()
+        return Image.from_bytes(cache.cached(key, lambda: pipeline.link().image().to_bytes()))
 
     def _native(self, program: int, workers: int) -> Callable[[], object]:
         pool, call = thread_pool(), [0] * len(Call)

@@ -34,10 +34,8 @@ def ptx_of(source: str) -> str:
 
 
 class Linker:
-    """`graph` must be simplified."""
-
-    def __init__(self, graph: Graph, processors: int) -> None:
-        self.graph, self.plan = graph, Plan(graph, processors)
+    def __init__(self, graph: Graph, plan: Plan) -> None:
+        self.graph, self.plan = graph, plan
         self.module = ir.Module()
         self.functions: dict[Task, ir.Function] = {}
         self.workspace_slot = len(graph.inputs) + len(graph.outputs)

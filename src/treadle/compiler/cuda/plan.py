@@ -1,4 +1,4 @@
-"""Turns a graph into launches, and gives each buffer its place: the pipeline, short of code."""
+"""Schedules nests as launches, and gives each buffer its place."""
 
 from __future__ import annotations
 
@@ -14,15 +14,12 @@ import numpy as np
 from treadle.compiler.cuda import tiling
 from treadle.compiler.cuda.hardware import SHARED_BYTES
 from treadle.compiler.cuda.mapping import Task, patches
-from treadle.compiler.cuda.scatters import without_repeated_sets
-from treadle.compiler.graph import Graph
 from treadle.compiler.loops.kernels import Argument, specialise
-from treadle.compiler.loops.lower import Lowered, lower
+from treadle.compiler.loops.lower import Lowered
 from treadle.compiler.loops.nests import Access, Buffer, Literal, Nest, Statement, Var, whole
 from treadle.compiler.schedule.arena import pack
 from treadle.compiler.schedule.axes import is_sink
-from treadle.compiler.schedule.fusion import fuse
-from treadle.compiler.schedule.regions import Phase, Region, phases_of, tile_local_buffers
+from treadle.compiler.schedule.regions import Region, Schedule, phases_of, tile_local_buffers
 from treadle.compiler.schedule.tiling import Split, Tiled
 from treadle.core.primitives import Combine, Shape
 
@@ -50,16 +47,11 @@ class Routine:
 
 
 class Plan:
-    """`graph` must be simplified. What is in no routine's shared memory is in the workspace."""
+    """What is in no routine's shared memory is in the workspace."""
 
-    def __init__(self, graph: Graph, processors: int) -> None:
-        self.processors = processors
-        lowered = lower(without_repeated_sets(graph))
-        last_slot = len(graph.inputs) + len(graph.outputs) + len(lowered.fixtures) - 1
-        self.failed = Buffer((), lowered.fixtures[-1].dtype, last_slot)
-        reports = range(last_slot - len(graph.checks), last_slot + 1)
-        self.lowered = _with_sticky_checks(lowered, reports)
-        phases = _schedule(self.lowered, processors)
+    def __init__(self, schedule: Schedule, processors: int) -> None:
+        self.processors, self.lowered, phases = processors, schedule.lowered, schedule.phases
+        self.failed = Buffer((), self.lowered.fixtures[-1].dtype, _last_slot(self.lowered))
         local = tile_local_buffers(phases)
         self.phases = [[_routine(region, local) for region in phase] for phase in phases]
         for routine in itertools.chain(*self.phases):
@@ -110,20 +102,31 @@ def _with_sticky_checks(lowered: Lowered, reports: range) -> Lowered:
     return replace(lowered, nests=nests, exits=exits)
 
 
-def _schedule(lowered: Lowered, processors: int) -> list[Phase]:
+def cheapest_schedule(lowered: Lowered, checks: int, processors: int) -> Schedule:
+    last_slot = _last_slot(lowered)
+    lowered = _with_sticky_checks(lowered, range(last_slot - checks, last_slot + 1))
     nests = []
     for nest in lowered.nests:
         is_partial = not nest.writes[0].covers_buffer
         nests += _filled_first(nest) if is_partial else [nest]
-    plans = [
-        phases_of(_with_atomic_sinks(nests, splits, processors), lowered)
-        for splits in tiling.candidate_splits(nests, processors)
-    ]
-    phases = min(plans, key=lambda plan: sum(tiling.cycles(phase, processors) for phase in plan))
-    fuse(phases)
-    for region in itertools.chain(*phases):
+    schedules = []
+    for splits in tiling.candidate_splits(nests, processors):
+        phases = phases_of(_with_atomic_sinks(nests, splits, processors), lowered)
+        cycles = sum(tiling.cycles(phase, processors) for phase in phases)
+        schedules.append(Schedule(lowered, phases, cycles))
+    return min(schedules, key=lambda schedule: schedule.cycles)
+
+
+def spread_lone_nests(schedule: Schedule) -> Schedule:
+    """A region that fusing has left with one nest may take a whole grid."""
+    for region in itertools.chain(*schedule.phases):
         tiling.spread_if_alone(region)
-    return phases
+    return schedule
+
+
+def _last_slot(lowered: Lowered) -> int:
+    """That of the word which says whether a check has failed."""
+    return lowered.inputs + lowered.outputs + len(lowered.fixtures) - 1
 
 
 def _with_atomic_sinks(nests: list[Nest], splits: dict[Nest, Split], processors: int) -> Tiled:

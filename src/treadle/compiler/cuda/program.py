@@ -11,7 +11,7 @@ import itertools
 import marshal
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,8 @@ from treadle.compiler.cuda.driver import Gpu, Module
 from treadle.compiler.cuda.hardware import THREADS
 from treadle.compiler.cuda.image import WORD, Image
 from treadle.compiler.graph import PASSED, Graph, HostCall
-from treadle.compiler.graph.simplify import simplify
+from treadle.compiler.graph.simplify import Rule
+from treadle.compiler.pipeline import CudaPipeline
 from treadle.compiler.tracing.native import address
 from treadle.core import devices
 from treadle.core.devices import CPU, CUDA
@@ -92,13 +93,14 @@ class Program:
     random generator, a second program computes there.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, rewrites: Sequence[Rule] = ()) -> None:
         self._runtime = shared = runtime()
         on_cpu = graph.ending_on(CPU)
         has_work = on_cpu.stores or any(node.type.size for node in on_cpu.outputs)
-        self._on_cpu = CpuProgram(on_cpu) if has_work else None
-        self._graph = simplify(graph.ending_on(CUDA))
-        self._image = image = self._load_image()
+        self._on_cpu = CpuProgram(on_cpu, rewrites=rewrites) if has_work else None
+        pipeline = CudaPipeline(graph, shared.gpu.processors, rewrites)
+        self._graph = pipeline.graph
+        self._image = image = _load_image(pipeline)
 
         self._header = np.frombuffer(bytearray(image.sent_bytes) + image.fixtures, np.uint8)
         self._here, self._there = address(self._header), shared.gpu.allocate(self._header.size)
@@ -141,17 +143,6 @@ class Program:
         self._runtime.send(start, np.full_like(witnesses, PASSED))
         return self._graph.failure(witnesses.tolist()) if (witnesses != PASSED).any() else None
 
-    def _load_image(self) -> Image:
-        processors = self._runtime.gpu.processors
-
-        def build() -> bytes:
-            from treadle.compiler.cuda.linker import Linker  # A cache hit needs no compiler.
-
-            return marshal.dumps(tuple(Linker(self._graph, processors).image()))
-
-        key = f"{CUDA} {processors} ".encode() + self._graph.fingerprint()
-        return Image(*marshal.loads(cache.cached(key, build)))
-
     def _on_host(self, call: HostCall) -> Callable[[], None]:
         """A primitive that has no kernel, such as a sort, waits for the GPU and runs in NumPy."""
         number, (*operands, (offset, shape, dtype)) = call
@@ -166,6 +157,12 @@ class Program:
             shared.send(start + offset, result)
 
         return run
+
+
+def _load_image(pipeline: CudaPipeline) -> Image:
+    key = f"{CUDA} {pipeline.processors} ".encode() + pipeline.graph.fingerprint()
+    entry = cache.cached(key, lambda: marshal.dumps(tuple(pipeline.link().image())))
+    return Image(*marshal.loads(entry))
 
 
 def _object_to_atomics() -> None:

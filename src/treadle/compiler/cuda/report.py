@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from treadle.compiler.cuda.linker import Linker, ptx_of
+from treadle.compiler.cuda.linker import ptx_of
 from treadle.compiler.cuda.mapping import Task, map_threads
 from treadle.compiler.cuda.plan import Routine
 from treadle.compiler.graph import Graph, drawing
-from treadle.compiler.graph.simplify import simplify
-from treadle.compiler.loops.printing import NestPrinter
+from treadle.compiler.graph.simplify import Rule
+from treadle.compiler.pipeline import CudaPipeline
 from treadle.core.devices import CUDA
 
 
 class Explanation:
     """Prints as the graph and its launches. It needs no GPU, only how many processors one has."""
 
-    def __init__(self, traced: Graph, processors: int) -> None:
-        self.graph = simplify(traced.ending_on(CUDA))
-        self.linker = Linker(self.graph, processors)
-        self.plan = self.linker.plan
-        self.printer = NestPrinter(len(traced.inputs), len(traced.outputs))
+    def __init__(self, traced: Graph, processors: int, rewrites: Sequence[Rule] = ()) -> None:
+        self.pipeline = CudaPipeline(traced, processors, rewrites)
+        self.graph, self.fired = self.pipeline.graph, self.pipeline.fired
+        self.plan, self.linker = self.pipeline.plan, self.pipeline.link()
+        self.printer = self.pipeline.nests.printer()
 
     def llvm_ir(self) -> str:
         return str(self.linker.module)
@@ -77,7 +77,7 @@ def _summary(task: Task) -> str:
     return ", ".join(loops + ["atomic"] * task.is_atomic) or "one thread"
 
 
-def explain(graph: Graph) -> Explanation:
+def explain(graph: Graph, rewrites: Sequence[Rule] = ()) -> Explanation:
     from treadle.compiler.cuda.program import runtime
 
-    return Explanation(graph, runtime().gpu.processors)
+    return Explanation(graph, runtime().gpu.processors, rewrites)

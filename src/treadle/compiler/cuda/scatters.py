@@ -10,19 +10,13 @@ import math
 
 import numpy as np
 
-from treadle.compiler.graph import Graph, Node
-from treadle.compiler.graph.simplify import RULES, simplify
+from treadle.compiler.graph import Node
 from treadle.core import primitives as p
 from treadle.core.primitives import Combine
 
 
 class DistinctScatter(p.Scatter):
     """Its index names no row twice."""
-
-
-def without_repeated_sets(graph: Graph) -> Graph:
-    sets = any(_may_repeat(node) for node in graph.nodes)
-    return simplify(graph, [*RULES, keep_last_picks]) if sets else graph
 
 
 def keep_last_picks(node: Node) -> Node | None:

@@ -6,12 +6,14 @@ nodes are merged. A rule builds on nodes that are already simple, so one pass is
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from treadle.compiler.graph.nodes import Graph, Node
 from treadle.compiler.graph.sorting import spell_out_sort
+from treadle.compiler.graph.verify import VerificationError, describe, fault_of
 from treadle.core.primitives import (
     Cast,
     Concatenate,
@@ -34,10 +36,12 @@ from treadle.core.primitives import (
     View,
 )
 
+# It returns a node of the same type to take the place of the one given, or None to leave it.
 Rule = Callable[[Node], Node | None]
 
 # A larger result is cheaper to compute where it is used than to store.
 LARGEST_FOLDED = 64
+MOST_NESTED_REWRITES = 50  # Rules that still match their own results by then never stop.
 
 
 def _filled(value: float, like: Node) -> Node:
@@ -121,21 +125,46 @@ SHRINKING: list[Rule] = [drop_empty_work, drop_identity, merge_views, expand_las
 RULES = [*SHRINKING, spell_out_sort]
 
 
-def simplify(graph: Graph, rules: Sequence[Rule] = RULES) -> Graph:
+def simplify(
+    graph: Graph, rules: Sequence[Rule] = RULES, fired: Counter[str] | None = None
+) -> Graph:
+    """The graph after `rules`. Each rewrite is verified, and counted by name in `fired`."""
     known: dict[tuple[Primitive, tuple[Node, ...]], Node] = {}
     simple: dict[Node, Node] = {}
+    under_way: list[str] = []  # The rules whose results are being simplified in their turn.
 
     def rebuild(node: Node, source: str) -> Node:
         if node in simple:
             return simple[node]
-        key = node.primitive, tuple(rebuild(operand, source) for operand in node.operands)
-        if key not in known:
-            built = Node(*key, source)
-            better = next(filter(None, (rule(built) for rule in rules)), None)
-            known[key] = built if better is None else rebuild(better, source)
-            simple[known[key]] = known[key]
-        simple[node] = known[key]
-        return known[key]
+        key = node.primitive, tuple([rebuild(operand, source) for operand in node.operands])
+        if (found := known.get(key)) is None:
+            found = known[key] = rewritten(Node(*key, source))
+            simple[found] = found
+        simple[node] = found
+        return found
+
+    def rewritten(node: Node) -> Node:
+        if under_way and (fault := fault_of(node, graph)):
+            raise VerificationError(f"rewrite {under_way[-1]} made {describe(node)}: {fault}")
+        for rule in rules:
+            if (better := rule(node)) is not None and better is not node:
+                break
+        else:
+            return node
+        name = getattr(rule, "__name__", repr(rule))
+        if not isinstance(better, Node) or better.type != node.type:
+            made = better.type if isinstance(better, Node) else repr(better)
+            raise VerificationError(
+                f"rewrite {name} replaced {describe(node)}, which gives {node.type}, by {made}"
+            )
+        if len(under_way) == MOST_NESTED_REWRITES:
+            raise VerificationError(f"rewrite {name} keeps firing, on {describe(node)}")
+        if fired is not None:
+            fired[name] += 1
+        under_way.append(name)
+        better = rebuild(better, node.source)
+        under_way.pop()
+        return better
 
     for node in graph.nodes_as_written:
         rebuild(node, node.source)

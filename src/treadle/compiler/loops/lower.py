@@ -30,6 +30,7 @@ from treadle.compiler.loops.nests import (
     Statement,
 )
 from treadle.compiler.loops.operations import Operations
+from treadle.compiler.loops.printing import NestPrinter
 from treadle.core import primitives as p
 from treadle.core.primitives import Combine, TensorType
 
@@ -43,11 +44,20 @@ class Lowered:
     """The nests, and what else they need: slots hold the inputs, the outputs, then `fixtures`."""
 
     nests: list[Nest]
+    inputs: int
+    outputs: int
     # Constants; then each check's witness, PASSED if it holds; last, whether any check failed.
     fixtures: list[np.ndarray] = field(default_factory=list)
     # The nests that can end a call early, by a failed check or in Python. Stores wait for them.
     exits: list[Nest] = field(default_factory=list)
     stores: set[Buffer] = field(default_factory=set)  # The inputs that are overwritten.
+
+    def printer(self) -> NestPrinter:
+        return NestPrinter(self.inputs, self.outputs)
+
+    def __str__(self) -> str:
+        printer = self.printer()
+        return "\n".join(line for nest in self.nests for line in printer.nest(nest))
 
 
 def lower(graph: Graph) -> Lowered:
@@ -58,7 +68,7 @@ class _Lowering(Operations):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.graph = graph
-        self.result = Lowered(self.nests)
+        self.result = Lowered(self.nests, len(graph.inputs), len(graph.outputs))
         self.formulas: dict[Node, Formula] = {}
         shapes = usage.input_dimensions(graph)
         self.inputs = [

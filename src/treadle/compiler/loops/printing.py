@@ -37,6 +37,13 @@ class NestPrinter:
         self._inputs, self._outputs = inputs, outputs
         self._numbers: dict[Buffer, int] = {}
 
+    def nest(self, nest: Nest, row_axis: Axis | None = None) -> list[str]:
+        """Its loops, with the one that tiles cut marked as rows, and then its statements."""
+        names = _variable_names(nest)
+        loops = [f"{name}<{v.extent}{' (rows)' * (v is row_axis)}" for v, name in names.items()]
+        heading = "NumPy" if nest.on_host else f"for {', '.join(loops)}" if loops else "once"
+        return [f"{heading}:", *(f"    {line}" for line in self.statements(nest))]
+
     def loops(self, nest: Nest, row_axis: Axis | None, rows: int, lane: Axis | None) -> str:
         names = _variable_names(nest)
         ranges = [f"{name}<{rows if v is row_axis else v.extent}" for v, name in names.items()]

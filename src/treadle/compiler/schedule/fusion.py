@@ -10,13 +10,14 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from treadle.compiler.loops.nests import Access, Axis, Buffer, Nest, rewrite
-from treadle.compiler.schedule.regions import Phase, Region
+from treadle.compiler.schedule.regions import Region, Schedule
 
 MOST_EXPRESSIONS = 96
 MOST_PARTNERS = 4  # How many earlier users of a buffer are tried.
 
 
-def fuse(phases: list[Phase]) -> None:
+def fuse(schedule: Schedule) -> Schedule:
+    phases = [[replace(region) for region in phase] for phase in schedule.phases]
     regions = [region for phase in phases for region in phase]
     readers = _readers(regions)
     for region in regions:
@@ -24,6 +25,7 @@ def fuse(phases: list[Phase]) -> None:
     readers = _readers(regions)
     for region in regions:
         region.nests = {_pruned(nest, readers): axis for nest, axis in region.nests.items()}
+    return replace(schedule, phases=phases)
 
 
 def _readers(regions: list[Region]) -> Counter[Buffer]:

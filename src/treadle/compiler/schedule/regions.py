@@ -38,9 +38,33 @@ class Region:
     def written(self) -> dict[Buffer, None]:
         return dict.fromkeys(access.buffer for nest in self.nests for access in nest.writes)
 
+    def __str__(self) -> str:
+        tiling, first = self.tiling, self.first_worker
+        if tiling.tiles == 1:
+            return f"untiled, on worker {first}"
+        workers = f"workers {first} to {first + tiling.chunks - 1}"
+        return f"{tiling.extent} rows in tiles of {tiling.tile}, on {workers}"
+
 
 Phase: TypeAlias = list[Region]
 UNTILED = Tiling(extent=1, tile=1, chunks=1)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """When and where each nest runs, and how many cycles the cost model expects that to take."""
+
+    lowered: Lowered
+    phases: list[Phase]
+    cycles: float
+
+    def __str__(self) -> str:
+        printer, lines = self.lowered.printer(), [f"about {self.cycles:.0f} cycles"]
+        for number, phase in enumerate(self.phases):
+            for region in phase:
+                lines.append(f"phase {number}, {region}")
+                lines += [f"  {x}" for each in region.nests.items() for x in printer.nest(*each)]
+        return "\n".join(lines)
 
 
 def row_dimensions(region: Region) -> dict[Buffer, int | None]:

@@ -11,23 +11,23 @@ from treadle.compiler.schedule.arena import round_up
 from treadle.compiler.schedule.axes import is_fixed_column
 from treadle.compiler.schedule.costs import Machine, contention_cycles, rescan_cycles, work
 from treadle.compiler.schedule.recompute import cheap_producers, recompute
-from treadle.compiler.schedule.regions import Phase, Region, phases_of, tile_local_buffers
+from treadle.compiler.schedule.regions import Phase, Region, Schedule, phases_of, tile_local_buffers
 from treadle.compiler.schedule.tiling import Tiling, ranked_axes, tile
 
 CANDIDATE_AXES = 3
 SMALL_STEP_CYCLES = 400_000  # Below this, one thread may beat several that trade cache lines.
 
 
-def schedule(lowered: Lowered, machine: Machine) -> list[Phase]:
+def cheapest_schedule(lowered: Lowered, machine: Machine) -> Schedule:
     total = sum(work(nest, machine) for nest in lowered.nests)
     machines = [replace(machine, threads=1)] if total < SMALL_STEP_CYCLES else []
     if not machines or (machine.threads > 1 and total > 2 * costs.SMALLEST_CHUNK_CYCLES):
         machines.append(machine)
     plans = [plan for each in machines for plan in _plans(lowered, each)]
-    return min(plans, key=lambda plan: plan[0])[1]
+    return min(plans, key=lambda plan: plan.cycles)
 
 
-def _plans(lowered: Lowered, machine: Machine) -> list[tuple[float, list[Phase]]]:
+def _plans(lowered: Lowered, machine: Machine) -> list[Schedule]:
     ranked = ranked_axes(lowered.nests, machine)
     axes = [axis for score, axis in ranked[:CANDIDATE_AXES] if score >= ranked[0][0] * 0.8]
     # The optimizer can outweigh the model, so the axes that most nests share are always tried.
@@ -37,7 +37,8 @@ def _plans(lowered: Lowered, machine: Machine) -> list[tuple[float, list[Phase]]
     for axis in axes:
         phases = recompute(phases_of(tile(lowered.nests, axis, machine), lowered), producers)
         local = tile_local_buffers(phases)
-        plans.append((sum(_share_out(phase, local, machine) for phase in phases), phases))
+        cycles = sum(_share_out(phase, local, machine) for phase in phases)
+        plans.append(Schedule(lowered, phases, cycles))
     return plans
 
 
