@@ -1,35 +1,22 @@
 """Real jobs, which mpiexec starts on this machine."""
 
-import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import treadle
-from benchmarks.measure import find_mpiexec
+from tests.distributed.launching import MPIEXEC, launch, needs_mpi
 from tests.train import job
 
-MPIEXEC = find_mpiexec()
 RANKS = ["-m", "tests.distributed.ranks"]
 # The last batch has two rows, so one of three ranks has none; and validation's last has one.
 UNEVEN = {"noisy": False, "rows": (66, 17)}
 
-pytestmark = pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")
-
-
-def launch(size, *arguments, launcher=None):
-    command = [*(launcher or [MPIEXEC, "-n", str(size)]), sys.executable, *map(str, arguments)]
-    environment = {key: x for key, x in os.environ.items() if key != "OMP_NUM_THREADS"}
-    environment["MPIEXEC_TIMEOUT"] = "240"
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, **options)
-    assert "TIMED OUT" not in result.stdout
-    return result
+pytestmark = needs_mpi
 
 
 def train(size, directory, launcher=None, **options):

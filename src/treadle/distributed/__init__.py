@@ -10,7 +10,8 @@ from treadle.distributed.collectives import (
     broadcast_object_list,
     reduce,
 )
-from treadle.distributed.launcher import become_rank, is_launched
+from treadle.distributed.joining import become_rank
+from treadle.distributed.launcher import is_launched
 from treadle.distributed.world import (
     destroy_process_group,
     get_backend,

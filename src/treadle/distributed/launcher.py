@@ -6,11 +6,10 @@ import os
 import signal
 import sys
 import time
-from typing import Any
 
 from treadle.core.threads import local_rank
 
-# What MPICH's, Open MPI's and Slurm's launchers tell a process.
+# What a launcher tells a process: MPICH's or `srun --mpi=pmi2`, and Open MPI's.
 _VARIABLES = {"PMI_RANK": "PMI_SIZE", "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE"}
 _RANK_WITHOUT_SIZE = "PMIX_RANK"
 
@@ -22,11 +21,30 @@ def launched_as() -> tuple[int, int]:
     for rank, size in _VARIABLES.items():
         if rank in os.environ and size in os.environ:
             return int(os.environ[rank]), int(os.environ[size])
+    if _is_slurm_task():
+        return int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_STEP_NUM_TASKS"])
     return 0, 1
 
 
+def _is_slurm_task() -> bool:
+    """Whether `srun` started this process. A command typed in its `--pty` shell runs only once."""
+    is_typed = "SLURM_PTY_PORT" in os.environ and os.getenv("SLURM_TASK_PID") != str(os.getpid())
+    return {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"} <= os.environ.keys() and not is_typed
+
+
+def is_child_of_mpiexec() -> bool:
+    """Whether `mpiexec` itself started this process, so that its exit is the end of its rank.
+
+    A wrapper script's commands and a rank's workers inherit the launcher's variables. But only
+    the launcher's own child leads a process group, and only the first to import this lacks `RANK`.
+    """
+    is_rank = "MPI_LOCALNRANKS" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ
+    leads = hasattr(os, "getpgrp") and os.getpgrp() == os.getpid()
+    return is_rank and leads and "RANK" not in os.environ
+
+
 def is_launched() -> bool:
-    """Whether an MPI launcher started this process as one of several. It does not load MPI."""
+    """Whether `mpiexec` or `srun` started this process as one of several. It loads no MPI."""
     return launched_as()[1] > 1 or _RANK_WITHOUT_SIZE in os.environ
 
 
@@ -45,16 +63,3 @@ def end_job(cause: str) -> None:
     # Until it has joined, a rank's exit goes unnoticed, but its death by a signal does not.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
-
-
-def become_rank() -> None:
-    """Comes before the program joins the job, since by then it may have raised, or read `RANK`."""
-    previous = sys.excepthook
-
-    def on_exception(*exception: Any) -> None:
-        previous(*exception)
-        end_job(f"rank {os.environ.get('RANK', '?')} raised {exception[0].__name__}")
-
-    sys.excepthook = on_exception
-    if launched_as()[1] > 1:
-        publish(*launched_as())

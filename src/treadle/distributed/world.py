@@ -1,4 +1,4 @@
-"""The job that this process is a rank of: joining it, sharing a host, and leaving it.
+"""The job that this process is a rank of: joining it, making its calls, and leaving it.
 
 Ranks that do not make the same collective calls wait for each other for ever. So each numbers its
 calls, with its exit as the last, and a thread tells the next rank which it has come to. That rank
@@ -11,7 +11,6 @@ import atexit
 import functools
 import importlib.util
 import math
-import os
 import sys
 import threading
 import time
@@ -19,8 +18,8 @@ from datetime import timedelta
 from typing import Any
 
 from treadle.core.devices import DeviceLike, resolve
-from treadle.core.threads import available_cpus, get_num_threads, set_num_threads
-from treadle.distributed.launcher import end_job, launched_as, publish
+from treadle.distributed.joining import check_everyone_joins
+from treadle.distributed.launcher import end_job, publish
 from treadle.extras import needs
 
 POLL_SECONDS = 0.1
@@ -35,25 +34,18 @@ class World:
     def __init__(self) -> None:
         with needs("training on several processes", "mpi4py threadpoolctl"):
             from mpi4py import MPI
-            from threadpoolctl import threadpool_limits
+
+            from treadle.distributed.cores import take_share_of_cores
         self.mpi: Any = MPI
         self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
-        started = max(launched_as()[1], int(os.environ.get("WORLD_SIZE", 1)))
-        if started > self.size:
-            raise RuntimeError(
-                f"init_process_group: {started} processes were started, but MPI sees {self.size}; "
-                f"start them with the mpiexec of the library that mpi4py loads, {MPI.get_vendor()}"
-            )
+        check_everyone_joins(MPI)
         publish(self.rank, self.size)
         self.timeout = math.inf
         # Our own communicators, so that the program's use of MPI cannot be confused with ours.
         self._communicator, self._ring = MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
         self._latest: Call = (0, "Init")
         self._is_waiting = False
-        if (rivals := self._count_rivals()) > 1 and "OMP_NUM_THREADS" not in os.environ:
-            if get_num_threads() == available_cpus():
-                set_num_threads(max(available_cpus() // rivals, 1))
-            threadpool_limits(get_num_threads(), "blas")  # NumPy's, for eager products.
+        take_share_of_cores(self._communicator, MPI.Get_processor_name())
         if self.size > 1 and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
             self._watcher = threading.Thread(target=self._watch, name="treadle-mpi", daemon=True)
             self._watcher.start()
@@ -68,13 +60,6 @@ class World:
             return getattr(self._communicator, name)(*arguments)
         finally:
             self._is_waiting = False
-
-    def _count_rivals(self) -> int:
-        """The ranks that may run on this one's cores, itself included."""
-        host = self.mpi.Get_processor_name()
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-        places = self.call("allgather", (host, cores))
-        return sum(name == host and not cores.isdisjoint(theirs) for name, theirs in places)
 
     def _leave(self) -> None:
         if self._watcher.is_alive():
@@ -119,10 +104,12 @@ def current() -> World:
 
 
 def is_available() -> bool:
+    """Whether mpi4py is installed."""
     return importlib.util.find_spec("mpi4py") is not None
 
 
 def is_initialized() -> bool:
+    """Whether `init_process_group` has been called, and not undone."""
     return _world is not None
 
 
@@ -166,12 +153,15 @@ class group:
 
 
 def get_backend(group: None = None) -> str:
+    """Always `"mpi"`, whichever back end `init_process_group` was given."""
     return "mpi"
 
 
 def get_rank(group: None = None) -> int:
+    """This process's number in the job, from 0."""
     return current().rank
 
 
 def get_world_size(group: None = None) -> int:
+    """The number of processes in the job."""
     return current().size
