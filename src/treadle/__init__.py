@@ -23,7 +23,9 @@ from treadle.core.dtypes import (
     set_default_dtype,
     uint8,
 )
+from treadle.core.functions import contractions as _contractions
 from treadle.core.functions import conversion as _conversion
+from treadle.core.functions import coo as _coo
 from treadle.core.functions.arguments import MemoryFormat, Size
 from treadle.core.functions.arithmetic import (
     abs,
@@ -91,13 +93,12 @@ from treadle.core.functions.contractions import (
     cross,
     dot,
     einsum,
-    matmul,
-    mm,
     mv,
     outer,
     tensordot,
 )
 from treadle.core.functions.conversion import clone, from_dlpack, set_default_tensor_type
+from treadle.core.functions.coo import sparse_coo_tensor
 from treadle.core.functions.counting import bincount, repeat_interleave, unique
 from treadle.core.functions.creation import (
     arange,
@@ -200,6 +201,9 @@ from treadle.core.functions.sampling import (
     randperm,
 )
 from treadle.core.functions.scans import cumprod, cumsum, diff
+from treadle.core.functions.segments import scatter_reduce
+from treadle.core.functions.solving import det, inverse, logdet, slogdet
+from treadle.core.functions.strided import as_strided
 from treadle.core.functions.subscripts import index_put
 from treadle.core.functions.transcendental import (
     acos,
@@ -276,8 +280,11 @@ from treadle.core.threads import get_num_threads, set_num_threads
 
 if _typing.TYPE_CHECKING:
     from treadle import autograd, backends, cuda, distributions, linalg, nn, optim, random
+    from treadle import jit as jit
     from treadle import neighbors as neighbors
     from treadle import onnx as onnx
+    from treadle import sparse as sparse
+    from treadle import testing as testing
     from treadle.amp import autocast
     from treadle.compiler.compiled import compile
     from treadle.nn.functional import cosine_similarity
@@ -298,6 +305,9 @@ default_generator = _random.get_default_generator()
 
 newaxis = None
 
+matmul, mm = map(_coo.accepting_sparse, (_contractions.matmul, _contractions.mm))
+spmm = _coo.mm
+
 absolute, negative, subtract, multiply, divide, true_divide = abs, neg, sub, mul, div, div
 arccos, arcsin, arctan, arctan2, arctanh = acos, asin, atan, atan2, atanh
 greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
@@ -311,42 +321,44 @@ __all__ = [
     "IntTensor", "LongTensor", "ShortTensor", "Size", "Tensor", "abs", "absolute", "acos", "add",
     "addcdiv", "addcmul", "addmm", "all", "allclose", "amax", "amin", "any", "arange", "arccos",
     "arcsin", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "argwhere",
-    "as_tensor", "asin", "atan", "atan2", "atanh", "atleast_1d", "atleast_2d", "autocast",
-    "autograd", "backends", "baddbmm", "bernoulli", "bfloat16", "bincount", "bitwise_and",
-    "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bmm",
-    "bool", "broadcast_shapes", "broadcast_tensors", "broadcast_to", "bucketize", "cartesian_prod",
-    "cat", "cdist", "ceil", "chunk", "clamp", "clamp_", "clamp_max", "clamp_min", "clip", "clone",
-    "column_stack", "compile", "concat", "concatenate", "contiguous_format", "cos", "cosh",
-    "cosine_similarity", "count_nonzero", "cross", "cuda", "cumprod", "cumsum", "default_generator",
-    "deg2rad", "detach", "device", "diag", "diag_embed", "diagonal", "diff", "dist",
-    "distributions", "div", "divide", "dot", "double", "dtype", "e", "einsum", "empty",
-    "empty_like", "enable_grad", "eq", "equal", "erf", "exp", "exp2", "expm1", "eye", "finfo",
-    "flatten", "flip", "float", "float16", "float32", "float64", "floor", "floor_divide", "fmod",
-    "frac", "from_dlpack", "from_numpy", "full", "full_like", "gather", "ge", "get_default_device",
-    "get_default_dtype", "get_hot_threshold", "get_num_threads", "get_rng_state", "greater",
-    "greater_equal", "gt", "half", "hstack", "iinfo", "index_add", "index_copy", "index_fill",
-    "index_put", "index_select", "inf", "inference_mode", "initial_seed", "int", "int8", "int16",
-    "int32", "int64", "is_complex", "is_floating_point", "is_grad_enabled", "is_tensor", "isclose",
-    "isfinite", "isinf", "isnan", "kthvalue", "le", "lerp", "less", "less_equal", "linalg",
-    "linspace", "load", "log", "log1p", "log2", "log10", "log_softmax", "logaddexp", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "logit", "logspace", "logsumexp", "long", "lt",
-    "manual_seed", "masked_fill", "masked_select", "matmul", "max", "maximum", "mean", "median",
-    "meshgrid", "min", "minimum", "mm", "moveaxis", "movedim", "mul", "multinomial", "multiply",
-    "mv", "nan", "nan_to_num", "nanmean", "nansum", "narrow", "ne", "neg", "negative", "newaxis",
-    "nn", "no_grad", "nonzero", "norm", "normal", "not_equal", "numel", "ones", "ones_like",
-    "optim", "outer", "permute", "pi", "positive", "pow", "preserve_format", "prod",
-    "promote_types", "quantile", "rad2deg", "rand", "rand_like", "randint", "randint_like", "randn",
-    "randn_like", "random", "randperm", "ravel", "reciprocal", "relu", "relu_", "remainder",
-    "repeat_interleave", "reshape", "result_type", "roll", "round", "rsqrt", "save", "scatter",
-    "scatter_add", "searchsorted", "seed", "select", "set_default_device", "set_default_dtype",
+    "as_strided", "as_tensor", "asin", "atan", "atan2", "atanh", "atleast_1d", "atleast_2d",
+    "autocast", "autograd", "backends", "baddbmm", "bernoulli", "bfloat16", "bincount",
+    "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift",
+    "bitwise_xor", "bmm", "bool", "broadcast_shapes", "broadcast_tensors", "broadcast_to",
+    "bucketize", "cartesian_prod", "cat", "cdist", "ceil", "chunk", "clamp", "clamp_", "clamp_max",
+    "clamp_min", "clip", "clone", "column_stack", "compile", "concat", "concatenate",
+    "contiguous_format", "cos", "cosh", "cosine_similarity", "count_nonzero", "cross", "cuda",
+    "cumprod", "cumsum", "default_generator", "deg2rad", "det", "detach", "device", "diag",
+    "diag_embed", "diagonal", "diff", "dist", "distributions", "div", "divide", "dot", "double",
+    "dtype", "e", "einsum", "empty", "empty_like", "enable_grad", "eq", "equal", "erf", "exp",
+    "exp2", "expm1", "eye", "finfo", "flatten", "flip", "float", "float16", "float32", "float64",
+    "floor", "floor_divide", "fmod", "frac", "from_dlpack", "from_numpy", "full", "full_like",
+    "gather", "ge", "get_default_device", "get_default_dtype", "get_hot_threshold",
+    "get_num_threads", "get_rng_state", "greater", "greater_equal", "gt", "half", "hstack", "iinfo",
+    "index_add", "index_copy", "index_fill", "index_put", "index_select", "inf", "inference_mode",
+    "initial_seed", "int", "int8", "int16", "int32", "int64", "inverse", "is_complex",
+    "is_floating_point", "is_grad_enabled", "is_tensor", "isclose", "isfinite", "isinf", "isnan",
+    "kthvalue", "le", "lerp", "less", "less_equal", "linalg", "linspace", "load", "log", "log1p",
+    "log2", "log10", "log_softmax", "logaddexp", "logdet", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "logit", "logspace", "logsumexp", "long", "lt", "manual_seed",
+    "masked_fill", "masked_select", "matmul", "max", "maximum", "mean", "median", "meshgrid", "min",
+    "minimum", "mm", "moveaxis", "movedim", "mul", "multinomial", "multiply", "mv", "nan",
+    "nan_to_num", "nanmean", "nansum", "narrow", "ne", "neg", "negative", "newaxis", "nn",
+    "no_grad", "nonzero", "norm", "normal", "not_equal", "numel", "ones", "ones_like", "optim",
+    "outer", "permute", "pi", "positive", "pow", "preserve_format", "prod", "promote_types",
+    "quantile", "rad2deg", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like",
+    "random", "randperm", "ravel", "reciprocal", "relu", "relu_", "remainder", "repeat_interleave",
+    "reshape", "result_type", "roll", "round", "rsqrt", "save", "scatter", "scatter_add",
+    "scatter_reduce", "searchsorted", "seed", "select", "set_default_device", "set_default_dtype",
     "set_default_tensor_type", "set_float32_matmul_precision", "set_grad_enabled",
     "set_hot_threshold", "set_num_threads", "set_printoptions", "set_rng_state", "short", "sigmoid",
-    "sigmoid_", "sign", "sin", "sinh", "softmax", "sort", "split", "sqrt", "square", "squeeze",
-    "stack", "std", "std_mean", "sub", "subtract", "sum", "swapaxes", "t", "take", "take_along_dim",
-    "tan", "tanh", "tanh_", "tensor", "tensordot", "tile", "topk", "trace", "transpose", "tril",
-    "tril_indices", "triu", "triu_indices", "true_divide", "trunc", "uint8", "unbind", "unflatten",
-    "unique", "unsqueeze", "use_deterministic_algorithms", "var", "var_mean", "vstack", "where",
-    "xlogy", "zeros", "zeros_like",
+    "sigmoid_", "sign", "sin", "sinh", "slogdet", "softmax", "sort", "sparse_coo_tensor", "split",
+    "spmm", "sqrt", "square", "squeeze", "stack", "std", "std_mean", "sub", "subtract", "sum",
+    "swapaxes", "t", "take", "take_along_dim", "tan", "tanh", "tanh_", "tensor", "tensordot",
+    "tile", "topk", "trace", "transpose", "tril", "tril_indices", "triu", "triu_indices",
+    "true_divide", "trunc", "uint8", "unbind", "unflatten", "unique", "unsqueeze",
+    "use_deterministic_algorithms", "var", "var_mean", "vstack", "where", "xlogy", "zeros",
+    "zeros_like",
 ]
 # fmt: on
 

@@ -1,7 +1,7 @@
-"""Norms, Cholesky factors and triangular solves, under the names of `torch.linalg`.
+"""Linear algebra, under the names of `torch.linalg`.
 
-The last two loop over rows in tensor ops. So they differentiate and compile like any composite,
-and suit the small matrices of a covariance.
+`cholesky` and `solve_triangular` loop over rows in tensor ops, so they compile to native code and
+suit the small matrices of a covariance. The other factorisations and solvers call LAPACK.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from treadle.core.dtypes import DType
 from treadle.core.functions.arguments import (
     Dims,
-    check_floating,
     check_same_dtype,
     describe,
     numpy_keywords,
@@ -20,23 +19,36 @@ from treadle.core.functions.arguments import (
 )
 from treadle.core.functions.checks import require
 from treadle.core.functions.contractions import matmul
+from treadle.core.functions.factorizations import check_matrices, eigh, eigvalsh, qr, svd, svdvals
 from treadle.core.functions.joining import cat
 from treadle.core.functions.reductions import finish, vector_norm
+from treadle.core.functions.solving import det, inverse, lstsq, matrix_rank, pinv, slogdet, solve
+from treadle.core.primitives.matrices import LinAlgError
 from treadle.core.tensor import Tensor
 
 __all__ = [
     "LinAlgError",
     "cholesky",
+    "det",
+    "eigh",
+    "eigvalsh",
+    "inv",
+    "lstsq",
     "matmul",
     "matrix_norm",
+    "matrix_rank",
     "norm",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
     "solve_triangular",
+    "svd",
+    "svdvals",
     "vector_norm",
 ]
 
-
-class LinAlgError(RuntimeError):
-    """A matrix has no factorisation of the kind that was asked for."""
+inv = inverse
 
 
 def matrix_norm(
@@ -52,8 +64,12 @@ def matrix_norm(
         raise RuntimeError(f"matrix_norm: dim {dim} must name two axes of {describe(A)}")
     if ord == "fro":
         return vector_norm(A, 2, axes, keepdim, dtype=dtype)
+    if ord in ("nuc", 2, -2):
+        values = svdvals(A.to(dtype or A.dtype).movedim(axes, (-2, -1)))
+        size = vector_norm(values, {"nuc": 1, 2: math.inf, -2: -math.inf}[ord], -1)
+        return finish(size[..., None, None].movedim((-2, -1), axes), axes, keepdim)
     if isinstance(ord, str) or abs(ord) not in (1, math.inf):
-        raise NotImplementedError(f"matrix_norm: ord is 'fro', ±1 or ±inf, not {ord!r}")
+        raise RuntimeError(f"matrix_norm: ord is 'fro', 'nuc', ±1, ±2 or ±inf, not {ord!r}")
     summed, compared = axes if abs(ord) == 1 else axes[::-1]
     totals = vector_norm(A, 1, summed, True, dtype=dtype)
     extreme = vector_norm(totals, math.copysign(math.inf, ord), compared, True)
@@ -76,15 +92,9 @@ def norm(
     return vector_norm(A, 2 if ord is None else ord, axes, keepdim, dtype=dtype)
 
 
-def _check_square(name: str, matrices: Tensor) -> None:
-    check_floating(name, matrices)
-    if matrices.ndim < 2 or matrices.shape[-1] != matrices.shape[-2]:
-        raise RuntimeError(f"{name}: expected square matrices, got {describe(matrices)}")
-
-
 def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     """The triangular `L` with `L @ L.mT == A`. It reads one triangle of `A`."""
-    _check_square("cholesky", A)
+    check_matrices("cholesky", A, square=True)
     if upper:
         return cholesky(A.mT).mT.contiguous()
     # The values of the lower triangle, with the symmetric gradient that PyTorch gives.
@@ -104,7 +114,7 @@ def solve_triangular(
     A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
     """The `X` with `A @ X == B`, or with `X @ A == B` if not `left`."""
-    _check_square("solve_triangular", A)
+    check_matrices("solve_triangular", A, square=True)
     check_same_dtype("solve_triangular", A, B)
     if B.ndim < 2 or B.shape[-2 if left else -1] != A.shape[-1]:
         raise RuntimeError(f"solve_triangular: {describe(B)} does not fit {describe(A)}")

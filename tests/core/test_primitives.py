@@ -39,6 +39,7 @@ CASES = [
     (p.Scan(ADD, 0), (3, 4)),
     (p.Contract((0, 1, 2), (2, 0, 3), (3, 0, 1)), (2, 3, 4), (4, 2, 5)),
     (p.Contract((0,), (1,), (1, 0)), (2,), (3,)),
+    (p.Solve(), (2, 3, 3), (2, 3, 2)),
     (p.Gather(), (3, 4), ROWS),
     (p.Gather(1), (3, 3, 2), ROWS),
     (p.Scatter(ADD), (3, 4), ROWS, (3, 2, 4)),
@@ -48,7 +49,7 @@ CASES = [
 
 WITHOUT_GRADIENT = {
     *(p.Less, p.LessEqual, p.Equal, p.Not, p.And, p.Or, p.Xor, p.ShiftLeft, p.ShiftRight),
-    *(p.FloorDivide, p.ArgSort, p.Constant, p.Iota, p.Require),
+    *(p.FloorDivide, p.ArgSort, p.Constant, p.Iota, p.Require, p.Factorize),
 }
 FAMILIES = {p.Placed, p.Primitive, p.Elementwise, p.Comparison, p.View}
 

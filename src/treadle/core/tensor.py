@@ -18,6 +18,7 @@ from treadle.core.functions import (
     comparison,
     contractions,
     conversion,
+    coo,
     counting,
     creation,
     indexing,
@@ -27,6 +28,9 @@ from treadle.core.functions import (
     reductions,
     sampling,
     scans,
+    segments,
+    solving,
+    strided,
     subscripts,
     transcendental,
     updates,
@@ -550,6 +554,16 @@ class Tensor(TensorState):
     new_ones = creation.new_ones
     new_tensor = creation.new_tensor
     new_zeros = creation.new_zeros
+
+    as_strided = strided.as_strided
+    scatter_reduce = segments.scatter_reduce
+    scatter_reduce_ = in_place(segments.scatter_reduce)
+    det = solving.det
+    inverse = solving.inverse
+    logdet = solving.logdet
+    slogdet = solving.slogdet
+    to_dense = coo.to_dense
+    to_sparse = coo.to_sparse
 
     # Other names for them.
 

@@ -53,6 +53,7 @@ from treadle.nn.modules.conv import (
     ConvTranspose2d,
     ConvTranspose3d,
 )
+from treadle.nn.modules.data_parallel import DataParallel
 from treadle.nn.modules.distance import CosineSimilarity, PairwiseDistance
 from treadle.nn.modules.dropout import Dropout, Dropout1d, Dropout2d
 from treadle.nn.modules.linear import Identity, Linear, SparseLinear
@@ -157,6 +158,7 @@ __all__ = [
     "ConvTranspose3d",
     "CosineSimilarity",
     "CrossEntropyLoss",
+    "DataParallel",
     "Dropout",
     "Dropout1d",
     "Dropout2d",

@@ -48,6 +48,7 @@ from treadle.core.primitives.elementwise import (
     Xor,
 )
 from treadle.core.primitives.indexing import Gather, Scatter
+from treadle.core.primitives.matrices import Factorize, Solve
 from treadle.core.primitives.reductions import ArgSort, Contract, Reduce, Scan
 from treadle.core.primitives.sources import Constant, Iota, Require, Transfer
 from treadle.core.primitives.views import (
@@ -83,6 +84,7 @@ __all__ = [
     "Exp",
     "Expand",
     "Expm1",
+    "Factorize",
     "Floor",
     "FloorDivide",
     "Fmod",
@@ -115,6 +117,7 @@ __all__ = [
     "ShiftRight",
     "Sin",
     "Slice",
+    "Solve",
     "Sqrt",
     "Subtract",
     "Tanh",
