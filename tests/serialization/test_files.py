@@ -150,7 +150,6 @@ def holding_itself():
 @pytest.mark.parametrize(
     ("obj", "error", "message"),
     [
-        (nn.ReLU(), TypeError, r"Save model\.state_dict\(\)"),
         ({"o": [optim.SGD([GRID])]}, TypeError, r"obj\['o'\]\[0\] \(SGD\).*its state_dict"),
         ({"f": print}, TypeError, "data and no code"),
         (np.array(["text"]), TypeError, "an array of <U4"),
@@ -201,9 +200,9 @@ BAD_FILES = {
     "huge tensor": (one_tensor("F32", [2**40], 2**42, bytes(4)), "cut short"),
     "huge shape": (one_tensor("F32", [2**40, 2**40], 4, bytes(4)), "not safetensors"),
     "huge and empty": (one_tensor("F32", [0, 2**62, 2**62], 0, b""), ""),
-    "bfloat16": (one_tensor("BF16", [1], 2, bytes(2)), "'w' has the type BF16"),
-    "float16": (one_tensor("F16", [1], 2, bytes(2)), "float16"),
-    "newer": (with_outline([], version=2), "version 2"),
+    "float8": (one_tensor("F8_E4M3", [1], 1, bytes(1)), "'w' has the type F8_E4M3"),
+    "newer": (with_outline([], version=3), "version 3"),
+    "pickle": (pickle.dumps({"w": [1.0] * 9}), "a pickle that torch.save did not write"),
     "lost tensor": (with_outline({"tensor": ["w", False]}), "lacks the entry 'w'"),
     "unknown kind": (with_outline({"os.system": ["true"]}), "malformed"),
     "list as a key": (with_outline({"dict": [[[], 1]]}), "unhashable"),
@@ -218,11 +217,18 @@ def test_bad_files_are_refused(name, path):
     assert_refused(path, *BAD_FILES[name])
 
 
-def test_pickles_are_refused_with_the_way_out(path):
-    archive = io.BytesIO()
-    torch.save({"w": torch.ones(2)}, archive)
-    for contents in archive.getvalue(), pickle.dumps({"w": [1.0] * 9}):
-        assert_refused(path, contents, "safetensors.torch.save_file")
+def test_half_precision_is_widened(path):
+    values = torch.tensor([[0.1, -3e4], [math.inf, 1e-7]])
+    weights = {"half": values.half(), "brain": values.bfloat16(), "one": values[0, 0].bfloat16()}
+    safetensors.torch.save_file(weights, path)
+    for name, loaded in treadle.load(path).items():
+        assert_same(loaded.numpy(), weights[name].float().numpy())
+
+
+def test_a_header_whose_length_looks_like_a_pickle(path):
+    text = json.dumps({"w": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}).encode()
+    path.write_bytes(b"\x80\x02" + bytes(6) + text.ljust(0x280) + b"\7")
+    assert treadle.load(path)["w"].tolist() == [7]
 
 
 def test_a_bool_is_zero_or_one(path):

@@ -15,13 +15,14 @@ import treadle
 from treadle.alias.version import TORCH_VERSION
 
 _BOOTSTRAP_FOLDER = str(Path(__file__).with_name("path"))
+_REPLACED = {"safetensors.torch": "treadle.alias.safetensors"}
 
 
 class TorchAlias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Answers each import of `torch`, or of a module in it, with treadle's module of that name."""
 
     def find_spec(self, fullname: str, path: object, target: object = None) -> ModuleSpec | None:
-        if fullname.partition(".")[0] != "torch":
+        if fullname.partition(".")[0] != "torch" and fullname not in _REPLACED:
             return None
         if importlib.util.find_spec(_counterpart(fullname)) is None:
             # Returning None would let another finder mix in a part of the real PyTorch.
@@ -50,7 +51,7 @@ def _lazy_attribute(name: str) -> Any:
 
 
 def _counterpart(name: str) -> str:
-    return "treadle" + name.removeprefix("torch")
+    return _REPLACED.get(name) or "treadle" + name.removeprefix("torch")
 
 
 def install() -> None:

@@ -231,8 +231,9 @@ def sparse_coo_tensor(
     shape = sizes(name, size)
     if len(shape) != len(positions) or math.prod(shape) > dtypes.IntegerInfo(dtypes.int64).max:
         raise RuntimeError(f"{name}: the size {list(shape)} does not suit {describe(positions)}")
-    rows = [checked_index(name, row, bound, RuntimeError) for row, bound in zip(positions, shape)]
-    return SparseTensor(stack(rows), entries, shape, bool(is_coalesced) or len(entries) < 2)
+    for row, bound in zip(positions, shape):
+        checked_index(name, row, bound, RuntimeError)
+    return SparseTensor(positions, entries, shape, bool(is_coalesced) or len(entries) < 2)
 
 
 def to_sparse(input: Tensor) -> SparseTensor:

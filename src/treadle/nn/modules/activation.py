@@ -7,6 +7,7 @@ from treadle.core.devices import DeviceLike
 from treadle.core.dtypes import DType
 from treadle.nn import functional as F
 from treadle.nn.init import constant_
+from treadle.nn.modules.attention import MultiheadAttention as MultiheadAttention  # PyTorch's path.
 from treadle.nn.modules.layer import Layer, settings
 from treadle.nn.parameter import blank
 

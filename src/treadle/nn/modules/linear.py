@@ -80,3 +80,6 @@ class SparseLinear(Layer):
 
     def forward(self, indices: Tensor, values: Tensor | None = None) -> Tensor:
         return F.sparse_linear(indices, self.weight, self.bias, values)
+
+
+NonDynamicallyQuantizableLinear = Linear  # Programs list PyTorch's subclass in `safe_globals`.
