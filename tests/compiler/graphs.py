@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import random
+import sys
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from treadle.core import primitives as p
 from treadle.core.primitives import Combine, TensorType
 
 SIZES = [1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 12, 13, 16, 17, 31, 32, 37, 67, 131]
+PROT_NONE, PAGE_NOACCESS = 0, 1
 LARGEST = 60_000
 
 
@@ -47,7 +49,12 @@ def fenced(shape, dtype):
     size = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     block = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
     fence = ctypes.c_void_p(block.ctypes.data + size)
-    assert ctypes.CDLL(None).mprotect(fence, mmap.PAGESIZE, 0) == 0
+    page = ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        previous = ctypes.byref(ctypes.c_uint32())
+        assert ctypes.windll.kernel32.VirtualProtect(fence, page, PAGE_NOACCESS, previous)
+    else:
+        assert ctypes.CDLL(None).mprotect(fence, page, PROT_NONE) == 0
     return np.ndarray(shape, dtype, block, size - nbytes)
 
 
