@@ -134,3 +134,34 @@ def test_resuming_editing_and_jumping_match_pytorch(name):
 def test_bad_arguments_raise(build):
     with pytest.raises(ValueError, match=r"\w"):
         build(treadle.optim.lr_scheduler, make(treadle, "step")[0])
+
+
+@pytest.mark.parametrize("name", [name for name in SCHEDULES if "plateau" not in name])
+def test_assigning_last_epoch_matches_pytorch(name):
+    def trajectory(library):
+        optimizer, scheduler = make(library, name)
+        scheduler.last_epoch = 5
+        return run(optimizer, scheduler, METRICS[:20])
+
+    np.testing.assert_allclose(trajectory(treadle), trajectory(torch), rtol=1e-9, atol=1e-15)
+
+
+@pytest.mark.parametrize("name", ["restarts", "growing_restarts"])
+def test_warm_restarts_jump_and_resume_as_in_pytorch(name):
+    def trajectory(library):
+        optimizer, scheduler = make(library, name)
+        scheduler.step(10.5)
+        jumped = run(optimizer, scheduler, METRICS[:15])
+        scheduler = type(scheduler)(optimizer, 3, 2, last_epoch=7)
+        return jumped + run(optimizer, scheduler, METRICS[:9])
+
+    np.testing.assert_allclose(trajectory(treadle), trajectory(torch), rtol=1e-9, atol=1e-15)
+
+
+def test_warm_restarts_saved_with_only_their_epoch_continue():
+    first, second = make(treadle, "growing_restarts"), make(treadle, "growing_restarts")
+    run(*first, METRICS[:11])
+    state = first[1].state_dict()
+    second[1].load_state_dict({key: state[key] for key in state.keys() - {"T_cur", "T_i"}})
+    second[0].load_state_dict(first[0].state_dict())
+    assert run(*second) == run(*first)

@@ -36,7 +36,8 @@ def test_killed_at_random_moments(tmp_path):
     command = [sys.executable, job.__file__, tmp_path, f"epochs={epochs}"]
     for _ in range(4):
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-            process.stdout.readline()
+            while (line := process.stdout.readline()).startswith(b"resumed"):
+                assert CHECKPOINT.encode() in line
             time.sleep(moments.uniform(0, 0.03))
             process.kill()
         kills += process.returncode == -signal.SIGKILL
@@ -203,3 +204,15 @@ def test_the_log_has_each_epoch_once(tmp_path):
     fit(tmp_path, 5, callbacks=[note])
     rows = csv.DictReader((tmp_path / "log.csv").read_text().splitlines())
     assert [(x["epoch"], x["note"]) for x in rows] == list(zip("12345", ["", "", "", "1.5", ""]))
+
+
+def test_any_flipped_bit_is_found(tmp_path):
+    weight_after(descend(tmp_path, 0.1), 1)
+    whole, places = (path := tmp_path / CHECKPOINT).read_bytes(), random.Random(0)
+    version = whole.index(b"3", whole.index(b"checkpoint_version"))
+    for place in version, len(whole) - 1, *range(0, 200, 5), *places.sample(range(len(whole)), 40):
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 if place == version else 1 << places.randrange(8)
+        path.write_bytes(damaged)
+        with pytest.raises(RuntimeError, match=CHECKPOINT):
+            weight_after(descend(tmp_path, 0.1), 2)

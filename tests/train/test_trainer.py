@@ -10,12 +10,13 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 
 import treadle
 from tests.train import job
 from treadle import nn, optim
 from treadle.nn import functional as F
-from treadle.train import Callback, EarlyStopping, Trainer
+from treadle.train import Callback, EarlyStopping, Trainer, WholeSetMetric
 from treadle.utils.data import DataLoader, Shared, TensorDataset
 
 rng = np.random.default_rng(0)
@@ -110,9 +111,13 @@ def test_validation_is_in_evaluation_mode_and_keeps_frozen_layers():
     trainer, loader, validation = job.build()
     trainer.model[1].eval()
     record = trainer.fit(loader, 2, validation=validation).epochs[-1]
-    assert trainer.model[2].training and not trainer.model[1].running_mean.any()
-    expected = job.loss(trainer.model.eval(), next(iter(validation))).item()
+    assert not any(layer.training for layer in trainer.model.modules())
+    expected = job.loss(trainer.model, next(iter(validation))).item()
     assert record["validation_loss"] == pytest.approx(expected, rel=1e-5)
+    modes = []
+    note = job.AtStep(1, lambda: modes.extend(layer.training for layer in trainer.model[1:3]))
+    Trainer(trainer.model, trainer.optimizer, job.loss, callbacks=[note]).fit(loader)
+    assert modes == [False, True] and not trainer.model[1].running_mean.any()
 
 
 def test_a_callback_that_leaves_evaluation_mode_on_does_not_end_dropout():
@@ -293,3 +298,93 @@ def test_parameters_outside_the_model_are_resumed(tmp_path):
 
     where = {"directory": tmp_path}
     assert fit(1) == [1] and fit(3) == [1, 0.75, 0.5]
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_a_whole_set_metric_sees_every_row_at_once(compiled):
+    labels = (Y > 0).astype("f4")
+    auc = WholeSetMetric(roc_auc_score, lambda model, batch: (batch[1], model(batch[0])))
+    metrics = {"auc": auc, "error": error, "rows": WholeSetMetric(len, lambda _, batch: batch[0])}
+    trainer = Trainer(*line(), error, metrics=metrics, compile=compiled)
+    loader = DataLoader(TensorDataset(X, labels), 5)
+    record = trainer.fit(loader, validation=loader).epochs[-1]
+    expected = roc_auc_score(labels, trainer.model(treadle.tensor(X)).detach().numpy())
+    assert record["auc"] == pytest.approx(expected) and record["rows"] == 22
+    assert trainer.history.metrics == list(metrics) and record["error"] == record["validation_loss"]
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.dropout = nn.Linear(3, 1), nn.Dropout()
+
+    def forward(self, left, right, scale=2):
+        return {"sum": self.dropout(self.layer(left + right)) * scale, "both": (left, right)}
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.parametrize(
+    "dataset", [TensorDataset(X, -2 * X, Y), TensorDataset(y=Y, right=-2 * X, left=X)]
+)
+def test_predict_gives_every_row_in_order(dataset, compiled):
+    model = Pair()
+    trainer = Trainer(model, optim.SGD(model.parameters()), error, compile=compiled)
+    found = trainer.predict(DataLoader(dataset, 5))
+    assert model.training and not found["sum"].requires_grad
+    expected = 2 * model.layer(treadle.tensor(-X)).detach().numpy()
+    np.testing.assert_allclose(found["sum"].numpy(), expected, atol=1e-6)
+    assert found["both"][0].tolist() == X.tolist()
+
+
+def test_predict_takes_bare_batches_and_a_function():
+    trainer = Trainer(*line(), error)
+    np.testing.assert_allclose(trainer.predict([X[:4], X[4:]])[:, 0].numpy(), X.sum(1), atol=1e-6)
+    found = trainer.predict([(Y, X)], lambda model, batch: model(batch[1]) > 0)
+    assert found[:, 0].tolist() == (X.sum(1) > 0).tolist()
+
+
+def test_two_optimizers_step_and_resume_like_a_pytorch_loop(tmp_path):
+    batches, weights = [np.array([0, 2, 2]), np.array([1, 2, 4])], {}
+
+    def build(library):
+        model = library.nn.Sequential(library.nn.Embedding(22, 3, sparse=True), line(library)[0])
+        model[0].load_state_dict({"weight": library.tensor(X)})
+        sparse = library.optim.SparseAdam(list(model[0].parameters()), 0.1)
+        dense = library.optim.Adam(model[1].parameters(), 0.05)
+        weights[library] = model[0].weight
+        return model, [sparse, dense], library.optim.lr_scheduler.ExponentialLR(dense, 0.5)
+
+    def loss(model, batch):
+        return model(batch).square().mean()
+
+    model, optimizers, scheduler = build(torch)
+    for _ in range(3):
+        for batch in batches:
+            model.zero_grad()
+            loss(model, torch.tensor(batch)).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        scheduler.step()
+    for epochs in 1, 3:
+        model, optimizers, scheduler = build(treadle)
+        trainer = Trainer(model, optimizers, loss, scheduler=[scheduler], directory=tmp_path)
+        trainer.fit(batches, epochs, resume=True)
+    np.testing.assert_allclose(*(x.detach().numpy() for x in weights.values()), atol=1e-5)
+    with pytest.raises(ValueError, match="not the trainer's"):
+        Trainer(model, optimizers[0], loss, scheduler=scheduler)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_early_stopping_does_not_take_a_bad_validation_loss_for_convergence(bad):
+    trainer = Trainer(*line(), error, callbacks=[EarlyStopping(2)], compile=False)
+    with pytest.raises(FloatingPointError, match=f"validation_loss is {bad} in epoch 1"):
+        trainer.fit([(X, Y)], 9, validation=[(X, Y + np.float32(bad))])
+
+
+def test_the_plot_shows_inline_and_marks_the_epoch_that_was_kept():
+    trainer = Trainer(*line(lr=0.05), error, callbacks=[EarlyStopping(2)], compile=False)
+    history = trainer.fit([(X, 0 * Y)] * 2, 20, validation=[(X, X.sum(1, keepdims=True) * 0.4)])
+    best = min(history.epochs, key=lambda record: record["validation_loss"])
+    figure = history.plot()
+    (mark,) = (x for x in figure.axes[0].lines if x.get_label() == f"kept: epoch {best['epoch']}")
+    assert mark.get_xdata()[0] == best["step"] and figure._repr_png_().startswith(b"\x89PNG")

@@ -2,6 +2,7 @@
 
 from treadle.train.callbacks import Callback, EarlyStopping
 from treadle.train.history import History
+from treadle.train.metrics import WholeSetMetric
 from treadle.train.trainer import Trainer
 
-__all__ = ["Callback", "EarlyStopping", "History", "Trainer"]
+__all__ = ["Callback", "EarlyStopping", "History", "Trainer", "WholeSetMetric"]

@@ -20,7 +20,7 @@ class Callback:
         """Before a checkpoint, if there is one to resume, is loaded."""
 
     def on_epoch_start(self, trainer: Trainer) -> None:
-        """Also when a run resumes in the middle of an epoch."""
+        """Also on resuming in mid-epoch, when its changes to what is checkpointed are undone."""
 
     def on_step_end(self, trainer: Trainer) -> None:
         """The step's loss is `trainer.history.losses[-1]`."""
@@ -87,6 +87,11 @@ class EarlyStopping(Callback):
         if self.monitor not in record:
             raise ValueError(f"EarlyStopping: {self.monitor!r} is not among {', '.join(record)}")
         value = record[self.monitor]
+        if math.isnan(value) or value == (math.inf if self.mode == "min" else -math.inf):
+            raise FloatingPointError(
+                f"EarlyStopping: {self.monitor} is {value} in epoch {record['epoch']}, so epochs "
+                "cannot be compared; look for missing or extreme values in the validation data"
+            )
         if (self.best - value if self.mode == "min" else value - self.best) > self.min_delta:
             self.best, self.best_epoch = value, record["epoch"]
             if self.restore_best:
@@ -96,6 +101,7 @@ class EarlyStopping(Callback):
     def on_run_end(self, trainer: Trainer) -> None:
         if self.restore_best and self.best_weights:
             trainer.model.load_state_dict(self.best_weights)
+            trainer.history.kept_epoch = self.best_epoch
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("best", "best_epoch", "best_weights")}

@@ -10,6 +10,8 @@ import csv
 import io
 import json
 import os
+import re
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,11 @@ from treadle.serialization.atomic import DRAFT_SUFFIX
 from treadle.train.history import History
 
 CHECKPOINT, LOG = "checkpoint.safetensors", "log.csv"
-VERSION = 2
+VERSION = 3
+
+# The checksum is the CRC-32 of the whole file, with zeros in the place of its own digits.
+_BLANK = "checkpoint crc32 00000000"
+_CHECKSUM = re.compile(rb"checkpoint crc32 ([0-9a-f]{8})")
 
 
 class Folder:
@@ -49,10 +55,18 @@ class Folder:
         version = state.get("checkpoint_version") if isinstance(state, dict) else None
         if not isinstance(version, int):
             raise RuntimeError(f"fit: {self.checkpoint} is not a trainer's checkpoint")
-        if version != VERSION:
+        if not 2 <= version <= VERSION:
             raise RuntimeError(
-                f"fit: {self.checkpoint} has version {version}, and this treadle reads {VERSION}"
+                f"fit: {self.checkpoint} has version {version}, "
+                f"and this treadle reads 2 to {VERSION}"
             )
+        try:
+            if version == 2 and "checksum" not in state:
+                return _from_version_2(state)
+            if not _is_intact(self.checkpoint.read_bytes()):
+                raise ValueError("its contents do not match its checksum")
+        except (KeyError, TypeError, ValueError) as error:
+            raise RuntimeError(f"fit: {self.checkpoint} is damaged: {error}") from error
         return state
 
     def save(self, state: dict[str, Any], history: History) -> None:
@@ -63,7 +77,14 @@ class Folder:
         for record in records:
             self._records += json.dumps(record).encode() + b"\n"
         encoded = {"losses": np.array(self._losses), "epochs": np.array(self._records)}
-        save({"checkpoint_version": VERSION, **state, **encoded}, self.checkpoint)
+        header = {"checksum": _BLANK, "checkpoint_version": VERSION}
+        save(header | state | encoded, buffer := io.BytesIO())
+        contents = buffer.getbuffer()
+        digits = _CHECKSUM.search(contents)
+        assert digits is not None
+        contents[slice(*digits.span(1))] = b"%08x" % zlib.crc32(contents)
+        with atomic_write(self.checkpoint) as file:
+            file.write(contents)
 
     def _write_log(self, history: History, records: list[dict[str, Any]]) -> None:
         """It is written anew in a run's first save, which drops rows that a kill has undone."""
@@ -80,6 +101,33 @@ class Folder:
         text = io.StringIO()
         csv.DictWriter(text, self._columns, lineterminator="\n").writerows(records)
         return text.getvalue().encode()
+
+
+def _is_intact(contents: bytes) -> bool:
+    if not (digits := _CHECKSUM.search(contents)):
+        return False
+    view = memoryview(contents)
+    start = zlib.crc32(_BLANK.encode(), zlib.crc32(view[: digits.start()]))
+    return zlib.crc32(view[digits.end() :], start) == int(digits[1], 16)
+
+
+def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
+    """That had one optimizer, and no checksum, fingerprint, variables or log of passes."""
+    optimizer = {key: state[key] for key in ("optimizer", "optimizer_class", "scheduler", "given")}
+    for feed in state["feeds"].values():
+        position = feed["loader"]
+        for states in position["now"], position["start"] or position["now"]:
+            list(map(json.loads, states["generators"]))  # With no checksum, this finds some damage.
+        current = position["start"] and {"number": feed["passes"] - 1, "variables": []}
+        log: dict[str, Any] = {"first": None, "changing": [], "variables": [], "used_digest": None}
+        feed["log"] = log | {"current": current}
+    return state | {
+        "optimizers": [optimizer | {"groups": []}],
+        "variables": [],
+        "epoch_start": None,
+        "is_stopped": False,
+        "fingerprint": {"data": None, "loss": None},
+    }
 
 
 def history_in(state: dict[str, Any]) -> History:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 from pathlib import Path
@@ -23,15 +24,28 @@ if TYPE_CHECKING:
 BLUE, ORANGE, GREEN = "#0072B2", "#D55E00", "#009E73"  # Apart for colour-blind readers too.
 MOST_POINTS = 80
 MOST_MARKERS = 40
+SCREEN_DPI = 100
 
 
-def draw(history: History, path: str | os.PathLike[str]) -> None:
+class _InlineFigure(Figure):
+    """A notebook shows a plain `Figure` as a picture only once pyplot has been used."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(picture := io.BytesIO(), format="png", dpi=SCREEN_DPI)
+        return picture.getvalue()
+
+
+def draw(history: History, path: str | os.PathLike[str] | None) -> Figure:
     if not history.losses:
         raise ValueError("plot: the history has no steps")
     metrics = history.metrics
     heights = [3.6] + [1.6] * len(metrics)
-    figure = Figure(figsize=(7.5, sum(heights) + 0.4), dpi=150, layout="constrained")
+    figure = _InlineFigure(figsize=(7.5, sum(heights) + 0.4), dpi=150, layout="constrained")
     panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    if kept := history.kept_epoch:
+        step, label = history.epochs[kept - 1]["step"], f"kept: epoch {kept}"
+        for axes in panels:
+            axes.axvline(step, color="0.4", linestyle="--", linewidth=1, label=label)
     _draw_losses(panels[0], history)
     for axes, name in zip(panels[1:], metrics):
         label = name.replace("_", " ").replace("$", r"\$")
@@ -45,8 +59,10 @@ def draw(history: History, path: str | os.PathLike[str]) -> None:
     panels[-1].set_xlim(left=0)
     panels[-1].xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
     panels[-1].xaxis.set_major_formatter("{x:,.0f}")
-    with atomic_write(path) as file:
-        figure.savefig(file, format=Path(path).suffix[1:] or "png")
+    if path is not None:
+        with atomic_write(path) as file:
+            figure.savefig(file, format=Path(path).suffix[1:] or "png")
+    return figure
 
 
 def _draw_losses(axes: Axes, history: History) -> None:
@@ -70,7 +86,7 @@ def _draw_losses(axes: Axes, history: History) -> None:
         axes.yaxis.set_minor_formatter(NullFormatter())
     axes.set_title("loss", loc="left", fontsize=10)
     # Above the panel, where it hides no curve.
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=3, frameon=False, fontsize=9)
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=4, frameon=False, fontsize=9)
 
 
 def _draw_epochs(

@@ -14,49 +14,46 @@ from treadle import Tensor
 from treadle.nn.parallel import DistributedDataParallel
 from treadle.nn.utils.inspection import evaluating
 from treadle.train.feed import Feed
+from treadle.train.fingerprint import copied
+from treadle.train.metrics import WholeSetMetric
 from treadle.train.staging import Staging
-from treadle.train.step import RankShare, Step
+from treadle.train.step import Forward, RankShare, Step
 from treadle.train.team import Team
 from treadle.utils.data.recipe import Loaded
 
 
 class Engine:
     def __init__(self, step: Step, team: Team, is_compiled: bool) -> None:
-        self._step, self._team = step, team
+        self.step, self.team = step, team
         self._staging = Staging(self.parameters()[0], is_compiled)
         self._train = treadle.compile(step.train) if is_compiled else step.train
         self._validate = treadle.compile(step.validate) if is_compiled else step.validate
+        self._predict = treadle.compile(step.predict) if is_compiled else step.predict
 
-    def feed(self, name: str, source: Iterable[Any]) -> Feed:
-        return Feed(name, source, self._team, self._staging)
+    def feed(self, name: str, source: Iterable[Any], is_saved: bool = False) -> Feed:
+        return Feed(name, source, self.team, self._staging, is_saved)
 
     def parameters(self) -> list[Tensor]:
-        """The model's, and then any others of the optimizer."""
-        groups = self._step.optimizer.param_groups
-        trained = (parameter for group in groups for parameter in group["params"])
-        return list({id(x): x for x in (*self._step.model.parameters(), *trained)}.values())
+        """The model's, and then any others of the optimizers."""
+        parameters = *self.step.model.parameters(), *self.step.optimised()
+        return list({id(x): x for x in parameters}.values())
 
     def count_non_finite(self) -> int:
         arrays = (parameter.detach().cpu().numpy() for parameter in self.parameters())
         return sum(int(np.count_nonzero(~np.isfinite(array))) for array in arrays)
 
     @contextlib.contextmanager
-    def training(self) -> Iterator[None]:
+    def training(self, is_compiled: bool = True) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(treadle.enable_grad())
-            if isinstance(model := self._step.model, DistributedDataParallel):
+            if isinstance(model := self.step.model, DistributedDataParallel):
                 # The step does the averaging itself, since it knows how many rows each rank has.
                 stack.enter_context(model.no_sync())
-            if not self._staging.is_compiled:
+            if not (is_compiled and self._staging.is_compiled):
                 # A resumed run would compile its hot operations later, and so round differently.
                 stack.callback(treadle.set_hot_threshold, treadle.get_hot_threshold())
                 treadle.set_hot_threshold(math.inf)
             yield
-
-    def begin_epoch(self) -> None:
-        """A layer that alone is in evaluation mode has been frozen, and stays so."""
-        if not self._step.model.training:
-            self._step.model.train()
 
     @property
     def is_queued(self) -> bool:
@@ -67,7 +64,7 @@ class Engine:
         self, batches: list[Loaded], number: int, signal: int, meanwhile: Callable[[], None] | None
     ) -> tuple[float, int, bool]:
         """Takes step `number`. Returns its loss, its rows, and if a team's rank has a `signal`."""
-        team, count = self._team, len(batches)
+        team, count = self.team, len(batches)
         if count == team.size == 1:
             ((batch, rows),) = batches
             queued = self._train(batch)
@@ -88,16 +85,42 @@ class Engine:
         return loss, round(all_rows), signals != 0
 
     def evaluate(self, feed: Feed) -> dict[str, float]:
-        model, names = self._step.model, ["loss", *self._step.metrics]
-        sums = np.zeros(1 + len(names))  # The rows come first.
-        with evaluating(model):
-            feed.begin_pass()
-            while taken := feed.take(1):
-                ((batch, rows),) = taken
+        metrics = self.step.metrics
+        whole = {name: x for name, x in metrics.items() if isinstance(x, WholeSetMetric)}
+        averaged = ["loss", *(name for name in metrics if name not in whole)]
+        sums = np.zeros(1 + len(averaged))  # The rows come first.
+        batches = []  # For each, the columns of each metric.
+        with evaluating(self.step.model):
+            for batch, rows in feed.whole_pass():
                 if rows:
-                    sums += rows * np.array([1, *self._validate(batch).tolist()])
-        sums = np.sum(self._team.from_all(sums), axis=0)
-        return dict(zip(names, (sums[1:] / sums[0]).tolist()))
+                    means, columns = self._validate(batch)
+                    sums += rows * np.array([1, *means.tolist()])
+                    batches.append([[_rows_of(x) for x in metric] for metric in columns])
+        sums = np.sum(self.team.from_all(sums), axis=0)
+        found = dict(zip(averaged, (sums[1:] / sums[0]).tolist()))
+        if whole:
+            batches = [batch for part in self.team.from_all(batches) for batch in part]
+            for (name, metric), parts in zip(whole.items(), zip(*batches)):
+                found[name] = float(metric.score(*map(np.concatenate, zip(*parts))))
+        return {name: found[name] for name in ("loss", *metrics)}
+
+    def predict(self, source: Iterable[Any], forward: Forward) -> list[Any]:
+        """The outputs for each batch. Every rank computes them all, which keeps their order."""
+        feed = Feed("loader", source, Team(is_alone=True), self._staging)
+        with contextlib.closing(feed), evaluating(self.step.model), treadle.no_grad():
+            # An output may be a view of its batch, which the source may refill.
+            return [copied(self._predict(forward, batch)) for batch, _ in feed.whole_pass()]
+
+    def measure_eagerly(self, batch: Any) -> float:
+        """The loss in evaluation mode, with nothing compiled."""
+        for stage in Staging(self.parameters()[0], is_compiled=False).plan(batch):
+            batch = stage(batch)
+        with self.training(is_compiled=False), evaluating(self.step.model):
+            return self.step.loss(batch).item()
+
+
+def _rows_of(column: Tensor) -> np.ndarray:
+    return np.array(column.numpy(force=True), ndmin=1)
 
 
 def _scalar(number: float) -> Tensor:

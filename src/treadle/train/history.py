@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 RECORDED = ("epoch", "step", "loss", "validation_loss", "lr", "seconds")  # Besides the metrics.
 
@@ -14,11 +17,13 @@ class History:
     """`losses` has one entry for each step of the run, and `epochs` one for each finished epoch.
 
     An epoch's record holds `epoch`, `step` (the steps so far), its mean `loss`, `lr` and `seconds`;
-    with validation, also `validation_loss` and each metric.
+    with validation, also `validation_loss` and each metric. `kept_epoch` is the one whose weights
+    the model was left with, if `EarlyStopping` chose one.
     """
 
     losses: list[float] = field(default_factory=list, repr=False)
     epochs: list[dict[str, Any]] = field(default_factory=list)
+    kept_epoch: int | None = None
 
     @property
     def epoch_start(self) -> int:
@@ -33,8 +38,11 @@ class History:
     def metrics(self) -> list[str]:
         return [name for name in self.columns if name not in RECORDED]
 
-    def plot(self, path: str | os.PathLike[str]) -> None:
-        """Draws the losses, and any metrics, in the format that the suffix names."""
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
+        """Draws the losses and any metrics. A notebook shows the figure that this returns.
+
+        With a `path`, it is also saved, in the format that the suffix names.
+        """
         from treadle.train import curves  # matplotlib is an extra, and slow to load.
 
-        curves.draw(self, path)
+        return curves.draw(self, path)

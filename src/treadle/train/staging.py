@@ -27,10 +27,10 @@ class Staging:
         stages: list[Stage] = []
         if is_deferred and is_elsewhere:
             stages.append(Rows.gather)
-        elif not is_deferred and _replaced(self._for_step, batch) is not batch:
-            stages.append(lambda batch: _replaced(self._for_step, batch))
+        elif not is_deferred and replaced(self._for_step, batch) is not batch:
+            stages.append(lambda batch: replaced(self._for_step, batch))
         if is_elsewhere or (not self.is_compiled and any(map(_is_array, arrays_in(batch)))):
-            stages.append(lambda batch: _replaced(self._moved, batch))
+            stages.append(lambda batch: replaced(self._moved, batch))
         return stages
 
     def _for_step(self, entry: Any) -> Any:
@@ -50,12 +50,12 @@ def _is_array(entry: Any) -> bool:
     return isinstance(entry, np.ndarray) and is_numeric(entry)
 
 
-def _replaced(change: Stage, batch: Any) -> Any:
+def replaced(change: Stage, batch: Any) -> Any:
     """`batch` with its entries changed, at any depth; the same object if none is."""
     if (changed := change(batch)) is not batch or not isinstance(batch, dict | list | tuple):
         return changed
     old = list(batch.values() if isinstance(batch, dict) else batch)
-    new = [_replaced(change, entry) for entry in old]
+    new = [replaced(change, entry) for entry in old]
     if all(x is y for x, y in zip(new, old)):
         return batch
     if isinstance(batch, dict):

@@ -6,7 +6,7 @@ So a compiled step can skip its Python.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,9 +15,11 @@ from treadle import Tensor, nn
 from treadle.core.functions.checks import require
 from treadle.distributed.gradients import average_gradients
 from treadle.optim import Optimizer
+from treadle.train.metrics import WholeSetMetric
 from treadle.utils.data.rows import Rows
 
 Measure: TypeAlias = Callable[[Any, Any], Tensor]  # From the model and a batch to one number.
+Forward: TypeAlias = Callable[[Any, Any], Any]  # From the model and a batch to its outputs.
 
 DRAWS_IN_BATCH = 2**32  # How far apart the ranks' places in the random stream are.
 
@@ -33,9 +35,9 @@ class RankShare(NamedTuple):
 @dataclass(eq=False)
 class Step:
     model: nn.Module
-    optimizer: Optimizer
+    optimizers: list[Optimizer]
     loss_fn: Measure
-    metrics: Mapping[str, Measure]
+    metrics: dict[str, Measure | WholeSetMetric]
     max_grad_norm: float | None
 
     def train(
@@ -52,7 +54,8 @@ class Step:
         also all the ranks' rows and the sum of their signals.
         """
         if earlier is None:
-            self.optimizer.zero_grad()
+            for optimizer in self.optimizers:
+                optimizer.zero_grad()
         if rank is None:
             loss = self._backward(batch, share)
         else:
@@ -70,36 +73,64 @@ class Step:
         if not is_last:
             return loss
 
-        parameters = [x for group in self.optimizer.param_groups for x in group["params"]]
         if rank is not None:
-            trained = [parameter for parameter in parameters if parameter.requires_grad]
+            trained = [parameter for parameter in self.optimised() if parameter.requires_grad]
             weight: Any = rank.rows.to(loss)
             extras = [loss * weight, rank.rows, rank.signal]
             total, rows, signals = average_gradients(trained, weight, extras)
             _check_finite(loss := total / rows)  # After the all-reduce, so that all ranks agree.
         if self.max_grad_norm is not None:
-            nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
-        self.optimizer.step()
+            nn.utils.clip_grad_norm_(self.optimised(), self.max_grad_norm)
+        for optimizer in self.optimizers:
+            optimizer.step()
         return loss if rank is None else treadle.stack([loss, rows, signals])
 
-    def validate(self, batch: Any) -> Tensor:
-        """The loss, then the metrics. Gradients stay on, since a loss may hold derivatives."""
-        measures = [("loss_fn", self.loss_fn), *self.metrics.items()]
-        return treadle.stack([self._measure(*named, batch).detach().double() for named in measures])
+    def validate(self, batch: Any) -> tuple[Tensor, list[list[Tensor]]]:
+        """The loss and the metrics that are means, stacked; and the columns of each other metric.
+
+        Gradients stay on, since a loss may hold derivatives.
+        """
+        means, columns = [self.loss(batch).detach().double()], []
+        for name, metric in self.metrics.items():
+            if isinstance(metric, WholeSetMetric):
+                columns.append(_as_columns(name, self.predict(metric.columns, batch)))
+            else:
+                means.append(self._measure(name, metric, batch).detach().double())
+        return treadle.stack(means), columns
+
+    def loss(self, batch: Any) -> Tensor:
+        return self._measure("loss_fn", self.loss_fn, batch)
+
+    def predict(self, forward: Forward, batch: Any) -> Any:
+        return forward(self.model, batch.gather() if isinstance(batch, Rows) else batch)
+
+    def optimised(self) -> list[Tensor]:
+        """The optimizers' parameters."""
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        return [parameter for group in groups for parameter in group["params"]]
 
     def _backward(self, batch: Any, share: Tensor | None) -> Tensor:
-        loss = self._measure("loss_fn", self.loss_fn, batch)
+        loss = self.loss(batch)
         if share is not None:
             loss = loss * share.to(loss)
         loss.backward()
         return loss.detach()
 
     def _measure(self, name: str, measure: Measure, batch: Any) -> Tensor:
-        value = measure(self.model, batch.gather() if isinstance(batch, Rows) else batch)
+        value = self.predict(measure, batch)
         if not isinstance(value, Tensor) or value.numel() != 1:
             got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
             raise TypeError(f"Trainer: {name} must return a tensor of one element, got {got}")
         return value.reshape(())
+
+
+def _as_columns(name: str, value: Any) -> list[Tensor]:
+    columns = []
+    for column in value if isinstance(value, tuple | list) else [value]:
+        if not isinstance(column, Tensor):
+            raise TypeError(f"Trainer: the columns of {name} must be tensors, got {column!r}")
+        columns.append(column.detach())
+    return columns
 
 
 def _check_finite(loss: Tensor) -> None:

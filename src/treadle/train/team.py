@@ -9,10 +9,12 @@ from treadle.distributed.collectives import broadcast_all, start_alike
 
 
 class Team:
-    def __init__(self) -> None:
+    def __init__(self, is_alone: bool = False) -> None:
+        self.rank, self.size = 0, 1
+        if is_alone:
+            return
         if distributed.is_launched() and not distributed.is_initialized():
             distributed.init_process_group()
-        self.rank, self.size = 0, 1
         if distributed.is_initialized():
             self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
 

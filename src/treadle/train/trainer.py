@@ -8,30 +8,35 @@ import itertools
 import math
 import os
 import statistics
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from treadle import Tensor, nn
+from treadle import nn
 from treadle.nn.parallel import DistributedDataParallel
 from treadle.optim import Optimizer
 from treadle.optim.lr_scheduler import LRScheduler
 from treadle.train.callbacks import Callback, EachEpoch
-from treadle.train.checkpoint import Folder, history_in
+from treadle.train.checkpoint import Folder
 from treadle.train.engine import Engine
 from treadle.train.history import RECORDED, History
+from treadle.train.metrics import WholeSetMetric
+from treadle.train.modes import begin_training, end_training
+from treadle.train.prediction import forward_for, joined
 from treadle.train.progress import Progress
-from treadle.train.schedule import Schedule
+from treadle.train.saving import Saver
+from treadle.train.schedule import schedules_for
 from treadle.train.signals import Signals, end_by
-from treadle.train.step import Measure, Step
+from treadle.train.step import Forward, Measure, Step
 from treadle.train.team import Team
-from treadle.utils.data.randomness import generator_states, set_generator_states
 from treadle.utils.data.sampler import check_count
 
 
 class Trainer:
     """Trains `model` to lower `loss_fn(model, batch)`, which is a mean over the batch's rows.
 
+    `optimizer` and `scheduler` may be lists; each optimizer takes a step in turn.
     A step adds up the gradients of `accumulate` batches. `metrics` are called like `loss_fn`, on
     the validation batches. With a `directory`, every epoch is checkpointed and logged there.
     Under `mpiexec` each rank takes a part of every batch, and rank 0 alone prints and saves.
@@ -40,13 +45,13 @@ class Trainer:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         loss_fn: Measure,
         *,
-        scheduler: LRScheduler | None = None,
+        scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
         directory: str | os.PathLike[str] | None = None,
         scheduler_interval: str = "epoch",
-        metrics: Mapping[str, Measure] | None = None,
+        metrics: Mapping[str, Measure | WholeSetMetric] | None = None,
         accumulate: int = 1,
         max_grad_norm: float | None = None,
         callbacks: Iterable[Callback | Callable[[Trainer], object]] = (),
@@ -65,19 +70,21 @@ class Trainer:
         if taken := metrics.keys() & RECORDED:
             raise ValueError(f"Trainer: a metric cannot be named {taken.pop()!r}")
         self.model = model.module if isinstance(model, DistributedDataParallel) else model
-        self.optimizer, self.scheduler = optimizer, scheduler
+        self.optimizers = _listed(optimizer)
+        self.optimizer: Any = optimizer
+        self.scheduler: Any = scheduler
         self.callbacks = [x if isinstance(x, Callback) else EachEpoch(x) for x in callbacks]
         self.history = History()
         self._team = Team()
         self.rank, self.world_size = self._team.rank, self._team.size
-        self._schedule = Schedule(optimizer, scheduler, scheduler_interval)
-        step = Step(model, optimizer, loss_fn, metrics, max_grad_norm)
+        self._schedules = schedules_for(self.optimizers, _listed(scheduler), scheduler_interval)
+        step = Step(model, self.optimizers, loss_fn, metrics, max_grad_norm)
+        self._forward = forward_for(self.model)
         self._engine = Engine(step, self._team, compile)
         self._folder = None if directory is None else Folder(directory)
         self._accumulate, self._is_shown = accumulate, progress and self.rank == 0
-        # These may hold generators. In a team each rank's may differ, and only one is saved.
-        self._drawers = [loss_fn, self.model, *metrics.values()] if self.world_size == 1 else []
         self._is_stopped = False
+        self._saver: Saver | None = None
 
     def fit(
         self,
@@ -86,43 +93,54 @@ class Trainer:
         steps_per_epoch: int | None = None,
         validation: Iterable[Any] | None = None,
         resume: bool = False,
+        *,
+        strict: bool = True,
     ) -> History:
         """Trains until the run has had `epochs`: passes of `loader`, or `steps_per_epoch` each.
 
         It starts a new run from the model's present weights. With `resume` it goes on from the
-        directory's checkpoint, if there is one.
+        directory's checkpoint, if there is one. A checkpoint of other data or another model raises,
+        unless `strict` is False. The model ends in evaluation mode.
         """
         check_count("fit", "epochs", epochs, least=0)
         if steps_per_epoch is not None:
             check_count("fit", "steps_per_epoch", steps_per_epoch)
         if resume and self._folder is None:
             raise ValueError("fit: resume=True needs a trainer with a directory")
-        self._feeds = {"loader": self._engine.feed("loader", loader)}
+        is_saved = self._folder is not None
+        self._feeds = {"loader": self._engine.feed("loader", loader, is_saved)}
         if validation is not None:
-            self._feeds["validation"] = self._engine.feed("validation", validation)
-        self._begin(resume)
-        batches = self._feeds["loader"].batches_in_pass()
-        steps = steps_per_epoch or (batches and math.ceil(batches / self._accumulate))
-        self._progress = Progress(self.history, epochs, steps and steps * epochs, self._is_shown)
+            self._feeds["validation"] = self._engine.feed("validation", validation, is_saved)
         with contextlib.ExitStack() as stack:
             for feed in self._feeds.values():
                 stack.callback(feed.close)
-            stack.callback(self._schedule.end)
             stack.enter_context(self._engine.training())
-            stack.enter_context(self._progress)
+            self._begin(resume, strict, epochs)
+            for schedule in self._schedules:
+                stack.callback(schedule.end)
+            batches = self._feeds["loader"].batches_in_pass()
+            steps = steps_per_epoch or (batches and math.ceil(batches / self._accumulate))
+            progress = Progress(self.history, epochs, steps and steps * epochs, self._is_shown)
+            self._progress = stack.enter_context(progress)
             self._signals = stack.enter_context(Signals())
-            while len(self.history.epochs) < epochs:
-                self._tell("on_epoch_start")
-                if any(self._team.from_all(self._is_stopped)):
-                    break
+            while len(self.history.epochs) < epochs and self._start_epoch():
                 self._run_epoch(steps_per_epoch)
         self._tell("on_run_end")
+        end_training(self._engine.step.model)
         return self.history
 
     def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
-        """The `loss` and each metric, as means over the rows, with the model in evaluation mode."""
+        """The `loss` and each metric over all the rows, with the model in evaluation mode."""
         with contextlib.closing(self._engine.feed("loader", loader)) as feed:
             return self._engine.evaluate(feed)
+
+    def predict(self, loader: Iterable[Any], forward: Forward | None = None) -> Any:
+        """The model's outputs for all rows, in evaluation mode and without gradients.
+
+        The model gets as many of a batch's first entries as its `forward` requires, or those of a
+        dict that it names, or else the whole batch. `forward(model, batch)` overrides that.
+        """
+        return joined(self._engine.predict(loader, forward or self._forward))
 
     def stop(self) -> None:
         """For a callback: no further epoch begins."""
@@ -134,9 +152,18 @@ class Trainer:
 
     # Epochs.
 
+    def _start_epoch(self) -> bool:
+        """Whether there is one to run. One that was resumed in the middle has started already."""
+        if len(self.history.losses) > self.history.epoch_start:
+            return True
+        if self._saver:
+            self._saver.note_epoch_start()
+        self._tell("on_epoch_start")
+        return not any(self._team.from_all(self._is_stopped))
+
     def _run_epoch(self, steps: int | None) -> None:
         history, started = self.history, time.perf_counter()
-        self._engine.begin_epoch()
+        begin_training(self._engine.step.model)
         self._run_steps(steps)
         self._team.follow_leader(list(self.model.buffers()))
         record = {
@@ -148,13 +175,15 @@ class Trainer:
             measured = self._engine.evaluate(self._feeds["validation"])
             record |= {"validation_loss": measured.pop("loss"), **measured}
         self._check_weights()
-        rate = float(self.optimizer.param_groups[0]["lr"])
+        rate = float(self.optimizers[0].param_groups[0]["lr"])
         history.epochs.append(record | {"lr": rate, "seconds": time.perf_counter() - started})
-        self._schedule.end_epoch(record)
+        for schedule in self._schedules:
+            schedule.end_epoch(record)
         self._tell("on_epoch_end")
         for name, value in (record := history.epochs[-1]).items():
             record[name] = value.tolist() if hasattr(value, "tolist") else value
-        self._save()
+        if self._saver:
+            self._saver.save()
         self._progress.end_epoch()
         if any(self._team.from_all(self._signals.received)):
             self._interrupt()
@@ -162,9 +191,10 @@ class Trainer:
     def _run_steps(self, steps: int | None) -> None:
         feed, losses, signals = self._feeds["loader"], self.history.losses, self._signals
         done = len(losses) - self.history.epoch_start
-        if steps is None and not done:
+        if steps is None and not (done and feed.has_begun):
             feed.begin_pass()
-        each_step, run, update = self._schedule.each_step, self._engine.run, self._progress.update
+        run, update = self._engine.run, self._progress.update
+        scheduled = [x.each_step for x in self._schedules if x.each_step is not None]
         # A step can take a few microseconds, so only the callbacks that want each one are called.
         listeners = [x for x in self.callbacks if type(x).on_step_end is not Callback.on_step_end]
         take_early = None
@@ -179,7 +209,7 @@ class Trainer:
             except FloatingPointError as error:
                 raise self._diverged(f"{error} at", len(losses) + 1) from None
             losses.append(loss)
-            if each_step is not None:
+            for each_step in scheduled:
                 each_step()
             for listener in listeners:
                 listener.on_step_end(self)
@@ -187,7 +217,8 @@ class Trainer:
             # Ranks must stop after the same step, so they go by what its all-reduce told them.
             if is_signalled or (signals.received and self.world_size == 1 and feed.early is None):
                 self._check_weights()
-                self._save()
+                if self._saver:
+                    self._saver.save(self._is_stopped)
                 self._interrupt()
 
     # Ending early.
@@ -211,57 +242,24 @@ class Trainer:
 
     # Checkpoints.
 
-    def _begin(self, resume: bool) -> None:
-        self.history, self._is_stopped = History(), False
-        self._schedule.begin()
+    def _begin(self, resume: bool, strict: bool, epochs: int) -> None:
+        self.history, self._is_stopped, self._saver = History(), False, None
+        for schedule in self._schedules:
+            schedule.begin()
+        begin_training(self._engine.step.model)
         self._tell("on_run_start")
-        # Only rank 0 needs to see the directory.
-        saved = self._folder.open(resume) if self._folder and self.rank == 0 else None
-        if state := self._team.from_leader(saved):
-            self._restore(state)
+        if folder := self._folder:
+            self._saver = Saver(self, folder, self._engine, self._schedules, self._feeds)
+            if self._saver.restore(resume, strict) and self.rank == 0:
+                done, steps = len(self.history.epochs), len(self.history.losses)
+                line = f"resumed from {folder.checkpoint} at step {steps:,}, after epoch {done}"
+                line += "; no epoch is left to train" if done >= epochs else ""
+                print(line, file=sys.stdout if self._is_shown else sys.stderr, flush=True)
         self._team.start_alike([*self._engine.parameters(), *self.model.buffers()])
         self._non_finite = self._engine.count_non_finite()
 
-    def _save(self) -> None:
-        if self._folder is None or self.rank != 0:
-            return
-        self._folder.save(
-            {
-                "model": self.model.state_dict(),
-                "other_parameters": [x.detach() for x in self._other_parameters()],
-                **self._schedule.state_dict(),
-                "feeds": {name: feed.state_dict() for name, feed in self._feeds.items()},
-                "callbacks": {name: x.state_dict() for name, x in self._named_callbacks()},
-                "generators": generator_states(*self._drawers),
-            },
-            self.history,
-        )
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        assert self._folder is not None
-        try:
-            self.history = history_in(state)
-            self._schedule.check_fits(state)
-            self.model.load_state_dict(state["model"])
-            self._schedule.load_state_dict(state, self.history)
-            for parameter, saved in zip(
-                self._other_parameters(), state["other_parameters"], strict=True
-            ):
-                parameter.detach().copy_(saved)
-        except (KeyError, RuntimeError, ValueError) as error:
-            raise RuntimeError(f"fit: {self._folder.checkpoint} does not fit: {error}") from error
-        for name, callback in self._named_callbacks():
-            if name in state["callbacks"]:
-                callback.load_state_dict(state["callbacks"][name])
-        set_generator_states(state["generators"], *self._drawers)
-        for name in self._feeds.keys() & state["feeds"].keys():
-            self._feeds[name].load_state_dict(state["feeds"][name])
-
-    def _other_parameters(self) -> list[Tensor]:
-        """Those that the optimizer trains outside the model: a loss's temperature, say."""
-        return self._engine.parameters()[len(list(self.model.parameters())) :]
-
-    def _named_callbacks(self) -> Iterator[tuple[str, Callback]]:
-        kinds = [type(callback).__name__ for callback in self.callbacks]
-        for i, callback in enumerate(self.callbacks):
-            yield f"{kinds[i]} {kinds[:i].count(kinds[i])}", callback
+def _listed(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    return list(given) if isinstance(given, Sequence) else [given]

@@ -8,6 +8,7 @@ lists of generator states depend on that order.
 from __future__ import annotations
 
 import contextlib
+import dis
 import enum
 import functools
 import sys
@@ -27,7 +28,7 @@ LONGEST_CONTAINER, MOST_VALUES = 64, 100_000
 SCALARS = type(None), bool, int, float, str
 _LEAVES = *SCALARS, bytes, complex, range, enum.Enum, np.generic, np.dtype, np.ufunc
 _OPAQUE_PACKAGES = "_thread", "threading", "_queue", "queue", "logging", "pathlib"
-_CALLED = "__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__"
+_CALLED = "__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__", "forward"
 _STANDARD = sysconfig.get_path("stdlib"), sys.base_prefix
 
 
@@ -121,6 +122,14 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union((x for x in code.co_consts if isinstance(x, str)), *inner)
 
 
+@functools.lru_cache(maxsize=1024)
+def _globals_in(code: types.CodeType) -> tuple[str, ...]:
+    steps = dis.get_instructions(code)
+    names = {x.argval for x in steps if x.opname.endswith("_GLOBAL") or x.opname == "LOAD_NAME"}
+    inner = [_globals_in(x) for x in code.co_consts if isinstance(x, types.CodeType)]
+    return tuple(sorted(names.union(*inner)))
+
+
 def _parts(value: Any) -> Iterable[tuple[object, object]]:
     match value:
         case Scope():
@@ -156,7 +165,7 @@ def _parts_of_function(function: types.FunctionType) -> list[tuple[object, objec
     cells = zip(function.__code__.co_freevars, function.__closure__ or ())
     parts: list[tuple[object, object]] = [(name, Scope(cell)) for name, cell in cells]
     if not is_library(function.__module__):
-        names = tuple(sorted(_names_in(function.__code__)))
+        names = _globals_in(function.__code__)
         parts.append(("defaults", function.__defaults__))
         parts.append(("keywords", tuple((function.__kwdefaults__ or {}).values())))
         parts.append(("globals", Scope(function.__globals__, names)))

@@ -55,6 +55,8 @@ class SequentialLR(Combination):
             )
         self._milestones = list(milestones)
         self._set_rates(self._rates("initial_lr"))  # Each part changed them when it was made.
+        for scheduler in schedulers:
+            scheduler.last_epoch -= 1  # And took a first step.
         self._start(last_epoch)
 
     def _move(self, epoch: float | None) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from treadle.optim.lr_scheduler.base import (
     LRScheduler,
@@ -32,16 +34,36 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         check_count("T_0", T_0)
         check_count("T_mult", T_mult)
         self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
+        self.T_cur: float = last_epoch  # Epochs since the last restart.
+        self.T_i = T_0  # The length of this descent.
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        elapsed, length = self.last_epoch, self.T_0
+        height = half_cosine(self.T_cur / self.T_i)
+        return [blend(self.eta_min, base, height) for base in self.base_lrs]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if "T_cur" not in state_dict:  # The first release saved only `last_epoch`.
+            self._jump_to(self.last_epoch)
+
+    def _move(self, epoch: float | None) -> None:
+        if epoch is None and self.last_epoch >= 0:
+            epoch, self.T_cur = self.last_epoch + 1, self.T_cur + 1
+            if self.T_cur >= self.T_i:
+                self.T_cur, self.T_i = self.T_cur % self.T_i, self.T_i * self.T_mult
+        else:
+            self._jump_to(epoch := epoch or 0)
+        self.last_epoch = math.floor(epoch)
+        self._set_rates(self.get_lr())
+
+    def _jump_to(self, epoch: float) -> None:
+        elapsed, length = epoch, self.T_0
         if elapsed < 0:
             raise ValueError(f"the epoch must not be negative, got {elapsed}")
         while self.T_mult > 1 and elapsed >= length:
             elapsed, length = elapsed - length, length * self.T_mult
-        height = half_cosine(elapsed % length / length)
-        return [blend(self.eta_min, base, height) for base in self.base_lrs]
+        self.T_cur, self.T_i = elapsed % length, length
 
 
 class MomentumCycle(LRScheduler):

@@ -1,7 +1,8 @@
 """The loader: which batches a pass has, where they are prepared, and how far it has come.
 
-A pass is decided by the generators' states at its start. So its position is those states and a
-count, and it is resumed by starting it again and skipping that many batches.
+A pass is decided by the generators' states at its start, and by what the loop draws from them
+between its batches. So its position is those and a count, and it is resumed by starting it again
+and skipping that many batches.
 """
 
 from __future__ import annotations
@@ -10,14 +11,24 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic
 
+import numpy as np
+
 import treadle
+from treadle.nn import Parameter
 from treadle.utils.data.background import in_background
 from treadle.utils.data.collate import default_collate, default_convert
 from treadle.utils.data.dataset import IterableDataset, Sample
-from treadle.utils.data.randomness import draw_seed, generator_states, set_generator_states
+from treadle.utils.data.draws import logged
+from treadle.utils.data.randomness import (
+    KINDS,
+    draw_seed,
+    generator_states,
+    generators_in,
+    set_generator_states,
+)
 from treadle.utils.data.recipe import Batches, Recipe, Shard
 from treadle.utils.data.sampler import (
     ArraySampler,
@@ -30,15 +41,20 @@ from treadle.utils.data.sampler import (
 )
 from treadle.utils.data.table import Table
 from treadle.utils.data.workers import Workers
+from treadle.utils.digest import digest
 
 LONGEST_ORDER = 1 << 24  # A pass that repeats rows to more than this is drawn as it goes.
+_SAVED = *KINDS, Parameter  # Changes to these are restored without replaying a pass.
 
 
 @dataclass
-class _Position:
+class Position:
+    """How far a pass has come."""
+
     start: dict[str, Any]  # The states of the generators, and of the sampler.
     batches: int = 0
     dataset: Any = None  # Its state, while a thread has taken the dataset itself further.
+    draws: bytearray = field(default_factory=bytearray)  # The log that `draws.logged` keeps.
 
 
 class DataLoader(Generic[Sample]):
@@ -112,8 +128,9 @@ class DataLoader(Generic[Sample]):
         self.background = background
         self._shard, self._is_part = Shard(), False
         self._workers: Workers | None = None
-        self._position: _Position | None = None  # Of the latest pass, until it ends.
+        self._position: Position | None = None  # Of the latest pass, until it ends.
         self._resumes = False
+        self.is_resumable = True  # A trainer that saves nothing clears it, to spare the logging.
 
     def __len__(self) -> int:
         if self.batch_sampler is not None:
@@ -129,9 +146,16 @@ class DataLoader(Generic[Sample]):
 
         If it `defers`, arrays in memory come as `Rows`, for a compiled step to gather.
         """
+        yield from self.begin_pass(defers)[1]
+
+    def begin_pass(self, defers: bool = False) -> tuple[Position, Batches]:
+        """As `counted`, with the position that it moves. The order is drawn before this returns."""
         resumed, self._resumes = self._position if self._resumes else None, False
-        position = self._position = resumed or _Position(self._states())
+        position = self._position = resumed or Position(self._states())
         batches = self._resumed(position, defers) if resumed else self._batches(position, 0, defers)
+        return position, self._counting(batches, position)
+
+    def _counting(self, batches: Batches, position: Position) -> Batches:
         with closing(batches):
             for loaded in batches:
                 position.batches += 1
@@ -171,17 +195,51 @@ class DataLoader(Generic[Sample]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the batch that the caller got last, whatever has been read ahead."""
-        state = {"now": self._states(), "start": None}
-        state |= vars(self._position) if self._position else {}
+        state: dict[str, Any] = {"now": self._states(), "start": None}
+        if position := self._position:
+            state |= vars(position) | {"draws": np.array(position.draws, np.uint8)}
         return state | {"dataset": state.get("dataset") or self._dataset_state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from there. This also sets the global generators."""
-        self._set_states(state["now"])
+        self.set_states(state["now"])
         if state["dataset"] is not None:
             self.dataset.load_state_dict(state["dataset"])
         self._resumes = state["start"] is not None
-        self._position = _Position(state["start"], state["batches"]) if self._resumes else None
+        self._position = None
+        if self._resumes:
+            draws = bytearray(state.get("draws", b""))  # The first release kept no log.
+            self._position = Position(state["start"], state["batches"], draws=draws)
+
+    def sources(self) -> list[Any]:
+        """The user's objects that decide what the batches are."""
+        samplers = [] if self._has_own_order() else [self.sampler, self.batch_sampler]
+        return [*samplers, self.dataset, self.collate_fn]
+
+    @property
+    def remakes_batches(self) -> bool:
+        """Whether resuming in the middle of a pass runs the user's code for its earlier batches."""
+        if self._is_stream:
+            return not self._has_state
+        return bool(self.num_workers) or not self._has_own_order()
+
+    def digest(self) -> int | None:
+        """A checksum of what a pass may change and `state_dict` does not hold. None if unknown."""
+        parts: list[int | None] = [0]
+        if self._is_stream:
+            is_read_here = not (self.num_workers or self._has_state)
+            parts += [digest(self.sources(), _SAVED)] if is_read_here else []
+        elif not (self._has_own_order() or self._holders()):
+            parts.append(digest([self.sampler, self.batch_sampler], _SAVED))
+        if self.persistent_workers:
+            workers = self._workers
+            parts.append(workers.digest() if workers and workers.close.alive else None)
+        return None if None in parts else hash(tuple(parts))
+
+    def table(self) -> Table | None:
+        """The dataset's arrays, if batches are simply rows of them."""
+        is_plain = self.collate_fn is default_collate and self._is_batching
+        return Table.of(self.dataset) if is_plain else None
 
     @property
     def _row_sampler(self) -> Any:
@@ -197,14 +255,13 @@ class DataLoader(Generic[Sample]):
         drawers = [self.generator, getattr(self._row_sampler, "generator", None)]
         if self._is_part:  # Ranks share these states, and a dataset's may be meant to differ.
             return drawers
-        drawers += [] if self._has_own_order() else [self.sampler, self.batch_sampler]
-        return [*drawers, self.dataset, self.collate_fn]
+        return [*drawers, *self.sources()]
 
     def _states(self) -> dict[str, Any]:
         states = {name: copy.deepcopy(x.state_dict()) for name, x in self._holders().items()}
         return states | {"generators": generator_states(*self._drawers())}
 
-    def _set_states(self, states: Mapping[str, Any]) -> None:
+    def set_states(self, states: Mapping[str, Any]) -> None:
         set_generator_states(states["generators"], *self._drawers())
         for name, holder in self._holders().items():
             if name in states:
@@ -218,21 +275,20 @@ class DataLoader(Generic[Sample]):
     def _dataset_state(self) -> Any:
         return copy.deepcopy(self.dataset.state_dict()) if self._has_state else None
 
-    def _resumed(self, position: _Position, defers: bool) -> Batches:
+    def _resumed(self, position: Position, defers: bool) -> Batches:
         if self._is_stream and self._has_state:
             return self._batches(position, 0, defers)  # It has found its own place.
         now = self._states()
-        self._set_states(position.start)
+        self.set_states(position.start)
         try:
             return self._batches(position, position.batches, defers)
         finally:
-            self._set_states({"generators": now["generators"]})
+            self.set_states({"generators": now["generators"]})
 
     # Making batches.
 
-    def _batches(self, position: _Position, skipped: int, defers: bool) -> Batches:
+    def _batches(self, position: Position, skipped: int, defers: bool) -> Batches:
         """The order is drawn, and the skipping done, before this returns."""
-        is_plain = self.collate_fn is default_collate and self._is_batching
         recipe = Recipe(
             self.dataset,
             self.collate_fn,
@@ -240,15 +296,15 @@ class DataLoader(Generic[Sample]):
             self.batch_size,
             self.drop_last,
             self._shard,
-            Table.of(self.dataset) if is_plain else None,
+            self.table(),
         )
         if recipe.table is not None and self._has_whole_order():
             size = self.batch_sampler.batch_size
             starts = range(skipped * size, len(self) * size, size)
             return recipe.gathered(self._row_sampler.order(), starts, defers, self.background)
         if self.num_workers:
-            return _after(skipped, self._from_workers(recipe))
-        items = _after(skipped, recipe.stream() if self._is_stream else self._tasks(recipe))
+            return _after(skipped, self._from_workers(recipe, position))
+        items = _after(skipped, self._items(recipe, position))
         batches = (item if self._is_stream else recipe.load(item) for item in items)
         return self._ahead(batches, position) if self.background else batches
 
@@ -261,24 +317,34 @@ class DataLoader(Generic[Sample]):
         longest = max(len(self.dataset), LONGEST_ORDER)
         return self._has_own_order() and len(self._row_sampler) <= longest
 
-    def _tasks(self, recipe: Recipe) -> Iterator[Any]:
-        return iter(self.batch_sampler) if self._is_batching else recipe.tasks(iter(self.sampler))
+    def _items(self, recipe: Recipe, position: Position) -> Iterator[Any]:
+        """A stream's batches, or else the indices of each batch."""
+        items: Iterator[Any]
+        if self._is_stream:
+            items, is_replayed = recipe.stream(), not self._has_state
+        else:
+            is_replayed = not self._has_own_order()
+            tasks = self.batch_sampler if self._is_batching else recipe.tasks(iter(self.sampler))
+            items = iter(tasks)
+        if is_replayed and self.is_resumable and not self.background:
+            return logged(items, generators_in(self._drawers()), position.draws)
+        return items
 
-    def _from_workers(self, recipe: Recipe) -> Batches:
+    def _from_workers(self, recipe: Recipe, position: Position) -> Batches:
         workers = self._workers
         if workers is None or not workers.close.alive:
             context = self.multiprocessing_context
             workers = Workers(self.num_workers, recipe, self.worker_init_fn, context)
             self._workers = workers if self.persistent_workers else None
         seed = draw_seed(self.generator) + self._shard.rank * self.num_workers
-        tasks = None if self._is_stream else self._tasks(recipe)
+        tasks = None if self._is_stream else self._items(recipe, position)
         try:
             yield from workers.batches(tasks, seed, self.prefetch_factor, self.timeout)
         finally:
             if not self.persistent_workers:
                 workers.close()
 
-    def _ahead(self, batches: Batches, position: _Position) -> Batches:
+    def _ahead(self, batches: Batches, position: Position) -> Batches:
         position.dataset = self._dataset_state()
         with closing(in_background((x, self._dataset_state()) for x in batches)) as ready:
             for loaded, position.dataset in ready:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from treadle import Generator
 from treadle.core.random import get_default_generator
 from treadle.utils.holdings import walk
 
-_KINDS = Generator, random.Random, np.random.RandomState, np.random.Generator
+KINDS = Generator, random.Random, np.random.RandomState, np.random.Generator
 
 
 def draw_seed(generator: Generator | None) -> int:
@@ -33,47 +34,70 @@ def seed_all(seed: int) -> None:
 
 
 def generator_states(*roots: object) -> list[str]:
-    """Those of the global generators, and then of any others that `roots` can get at."""
-    return list(map(_state, _generators(roots)))
+    """Those of the global generators, and then of any others that `roots` hold, as text."""
+    return [as_json([_kind(x), get_state(x)]) for x in generators_in(roots)]
 
 
 def set_generator_states(states: list[str], *roots: object) -> None:
     """If the program now has other generators than it had, only the global ones are set."""
-    generators, saved = _generators(roots), list(map(json.loads, states))
+    generators, saved = generators_in(roots), list(map(json.loads, states))
     if [kind for kind, _ in saved] != list(map(_kind, generators)):
-        generators = _generators(())
+        generators = generators_in(())
     for generator, (_, state) in zip(generators, saved):
-        match generator:
-            case Generator():
-                generator.set_state(treadle.tensor(state))
-            case np.random.Generator():
-                generator.bit_generator.state = state
-            case _ if hasattr(generator, "setstate"):
-                generator.setstate((state[0], tuple(state[1]), state[2]))
-            case _:
-                generator.set_state(state)
+        set_state(generator, state)
 
 
-def _generators(roots: Iterable[object]) -> list[Any]:
+@contextlib.contextmanager
+def seeded(*roots: object) -> Iterator[None]:
+    """Starts those generators from a fixed state, and afterwards puts them back as they were."""
+    generators = generators_in(roots)
+    states = list(map(get_state, generators))
+    try:
+        for generator in generators:
+            if isinstance(generator, Generator):
+                set_state(generator, [0, 0])
+            elif isinstance(generator, np.random.Generator):
+                set_state(generator, type(generator.bit_generator)(0).state)
+            else:
+                generator.seed(0)
+        yield
+    finally:
+        for generator, state in zip(generators, states):
+            set_state(generator, state)
+
+
+def generators_in(roots: Iterable[object]) -> list[Any]:
     found = (value for _, value in walk(roots))
-    own = [x for x in found if isinstance(x, _KINDS) and not isinstance(x, random.SystemRandom)]
+    own = [x for x in found if isinstance(x, KINDS) and not isinstance(x, random.SystemRandom)]
     return [get_default_generator(), random, np.random, *own]
+
+
+def get_state(generator: Any) -> Any:
+    match generator:
+        case Generator():
+            return generator.get_state().tolist()
+        case np.random.Generator():
+            return generator.bit_generator.state
+        case _ if hasattr(generator, "getstate"):
+            return generator.getstate()
+    return generator.get_state(legacy=False)
+
+
+def set_state(generator: Any, state: Any) -> None:
+    match generator:
+        case Generator():
+            generator.set_state(treadle.tensor(state))
+        case np.random.Generator():
+            generator.bit_generator.state = state
+        case _ if hasattr(generator, "setstate"):
+            generator.setstate((state[0], tuple(state[1]), state[2]))
+        case _:
+            generator.set_state(state)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, default=lambda array: array.tolist())
 
 
 def _kind(generator: Any) -> str:
     return type(getattr(generator, "bit_generator", generator)).__name__
-
-
-def _state(generator: Any) -> str:
-    """As text, which is quick to save and to compare."""
-    state: Any
-    match generator:
-        case Generator():
-            state = generator.get_state()
-        case np.random.Generator():
-            state = generator.bit_generator.state
-        case _ if hasattr(generator, "getstate"):
-            state = generator.getstate()
-        case _:
-            state = generator.get_state(legacy=False)
-    return json.dumps([_kind(generator), state], default=lambda array: array.tolist())

@@ -95,6 +95,13 @@ class Table:
         """These rows, in new memory."""
         return as_batch(self.names, [_gather(entry, positions) for entry in self.entries])
 
+    def spread(self, count: int) -> Any:
+        """A batch of `count` rows, evenly spaced from the first to the last."""
+        return self.batch(self.positions(np.linspace(0, self.size - 1, count).astype(np.int64)))
+
+    def row_bytes(self) -> int:
+        return sum(map(_row_bytes, self.entries))
+
     def files(self) -> list[Any]:
         """The entries that are mapped from read-only files, and so may be slow to read."""
         return list(filter(is_read_only_file, self.entries))
@@ -106,7 +113,7 @@ class Table:
 
     def grouped(self, batches: Iterable[Item], batch_size: int) -> Iterator[list[Item]]:
         """Lists of as many batches as are worth handing from one thread to another."""
-        size = batch_size * sum(map(_row_bytes, self.entries))
+        size = batch_size * self.row_bytes()
         return chunks(batches, 1 + min(GROUP_BYTES // (size + 1), MOST_IN_GROUP), drop_last=False)
 
     def deferral(self) -> Callable[[np.ndarray], Rows] | None:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, cast
 import treadle
 from treadle.utils.data.randomness import seed_all
 from treadle.utils.data.recipe import Loaded, Recipe
+from treadle.utils.digest import digest
 
 
 class WorkerInfo(NamedTuple):
@@ -84,6 +85,11 @@ class Workers:
             self.close()
             raise RuntimeError("DataLoader: a worker process exited unexpectedly") from error
 
+    def digest(self) -> int | None:
+        """A checksum of the workers' copies of the dataset, or None if it cannot be known."""
+        digests = [self._result(pool.submit(_digest), 0) for pool in self._pools]
+        return None if None in digests else hash(tuple(digests))
+
     def _result(self, future: Future[Any], timeout: float) -> Any:
         if not wait([future], timeout or None).done:
             self.close()
@@ -130,6 +136,10 @@ def _begin(number: int, count: int, seed: int, is_stream: bool) -> None:
     if initialize is not None:
         initialize(number)
     _worker.stream = _worker.recipe.stream() if is_stream else None
+
+
+def _digest() -> int | None:
+    return digest([_worker.recipe.dataset, _worker.recipe.collate])
 
 
 def _make(task: Any) -> Loaded | None:
