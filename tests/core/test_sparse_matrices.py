@@ -55,6 +55,12 @@ def test_a_compiled_function_follows_its_sparse_argument():
         assert product(dense.to_sparse(), x).equal(dense @ x)
 
 
+def test_requires_grad_leaves_the_given_values_alone():
+    values = treadle.ones(6)
+    matrix = treadle.sparse_coo_tensor(INDICES, values, requires_grad=True)
+    assert ((matrix @ treadle.ones(3)).requires_grad, values.requires_grad) == (True, False)
+
+
 def test_a_huge_matrix_stays_sparse():
     size = 10**6
     matrix = treadle.sparse_coo_tensor([[size - 1], [5]], [2.0], (size, size))

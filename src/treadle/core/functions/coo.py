@@ -217,8 +217,8 @@ def sparse_coo_tensor(
     name = "sparse_coo_tensor"
     entries = as_tensor(values, dtype=dtype, device=device)
     positions = as_tensor(indices, dtype=dtypes.int64, device=entries.device)
-    if requires_grad:
-        raise NotImplementedError(f"{name}: it cannot be a leaf; pass values that require grad")
+    if requires_grad and not entries.requires_grad:
+        entries = entries.detach().requires_grad_()
     if entries.ndim != 1:
         raise NotImplementedError(f"{name}: values must be a vector, got {describe(entries)}")
     if positions.ndim != 2 or not len(positions) or positions.shape[1] != len(entries):
