@@ -60,7 +60,7 @@ def test_another_processor_has_entries_of_its_own(folder):
     execute(case.graph, case.inputs)
     before = len(list(folder.iterdir()))
     actual = execute(case.graph, case.inputs, replace(current(), lanes=2))
-    assert len(list(folder.iterdir())) == before + 1
+    assert len(list(folder.iterdir())) == before + 2  # The image, and the index of kernels.
     np.testing.assert_array_equal(actual[0], evaluate(case.graph, case.inputs)[0])
 
 

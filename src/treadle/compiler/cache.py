@@ -25,24 +25,40 @@ SUFFIX = ".treadle"
 
 
 def cached(key: bytes, build: Callable[[], bytes]) -> bytes:
-    folder = _private_folder()
-    if folder is None:
-        return build()
-    path = folder / (hashlib.sha256(_compiler_digest() + key).hexdigest() + SUFFIX)
+    if (content := load(key)) is None:
+        save(key, content := build())
+    return content
+
+
+def load(key: bytes) -> bytes | None:
+    """What was saved under `key`, if it is still there and whole."""
+    if (path := _path(key)) is None:
+        return None
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         checksum, content = entry[:32], entry[32:]
         if checksum == _checksum(path, content):
             path.touch()
             return content
-    content = build()
+    return None
+
+
+def save(key: bytes, content: bytes) -> None:
+    if (path := _path(key)) is None:
+        return
     with contextlib.suppress(OSError):
-        handle, draft = tempfile.mkstemp(SUFFIX, dir=folder)
+        is_new = not path.exists()
+        handle, temporary = tempfile.mkstemp(SUFFIX, dir=path.parent)
         with open(handle, "wb") as file:
             file.write(_checksum(path, content) + content)
-        os.replace(draft, path)
-        _evict(folder)
-    return content
+        os.replace(temporary, path)
+        if is_new:
+            _evict(path.parent)
+
+
+def _path(key: bytes) -> Path | None:
+    folder = _private_folder()
+    return folder and folder / (hashlib.sha256(_compiler_digest() + key).hexdigest() + SUFFIX)
 
 
 def _checksum(path: Path, content: bytes) -> bytes:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from treadle.compiler.codegen.builder import TextBuilder
 from treadle.compiler.codegen.values import BOOL, Value, constant, intrinsic, llvm_type, suffix
 
 INT64, BYTE = np.dtype(np.int64), np.dtype(np.uint8)
@@ -22,7 +23,7 @@ def define(
     function = ir.Function(module, signature, name)
     function.attributes.add("noinline")
     function.attributes.add("nounwind")
-    builder = ir.IRBuilder(function.append_basic_block())
+    builder = TextBuilder(function.append_basic_block())
     return builder, [Value(builder, a, INT64, 1) if a.type == I64 else a for a in function.args]
 
 
@@ -38,6 +39,13 @@ def vector_of(builder: ir.IRBuilder, numbers: Sequence[int], dtype: np.dtype[Any
 @functools.lru_cache(maxsize=1024)
 def _vector(numbers: tuple[int, ...], element: ir.Type) -> ir.Constant:
     return ir.Constant(ir.VectorType(element, len(numbers)), list(numbers))
+
+
+def mask_of(bits: Value, lanes: int) -> Value:
+    """The low bits of an integer, one in each lane."""
+    builder = bits.builder
+    low = builder.trunc(bits.llvm, ir.IntType(lanes))
+    return Value(builder, builder.bitcast(low, llvm_type(BOOL, lanes)), BOOL, lanes)
 
 
 def shuffle(first: Value, second: Value, order: Sequence[int]) -> Value:
@@ -140,10 +148,10 @@ def store(value: Value, pointer: ir.Value, mask: Value | None = None) -> None:
         intrinsic(value.builder, name, ir.VoidType(), [value.llvm, pointer, I32(1), mask.llvm])
 
 
-def clear(builder: ir.IRBuilder, pointer: ir.Value, nbytes: int) -> None:
+def clear(builder: ir.IRBuilder, pointer: ir.Value, nbytes: Value) -> None:
     zero, is_volatile = ir.IntType(8)(0), ir.IntType(1)(0)
     intrinsic(
-        builder, "llvm.memset.p0.i64", ir.VoidType(), [pointer, zero, I64(nbytes), is_volatile]
+        builder, "llvm.memset.p0.i64", ir.VoidType(), [pointer, zero, nbytes.llvm, is_volatile]
     )
 
 

@@ -8,6 +8,7 @@ meaning on top. A Python number next to a `Value` becomes a constant of its type
 from __future__ import annotations
 
 import functools
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -192,14 +193,19 @@ def llvm_type(dtype: np.dtype[Any], lanes: int = 1) -> ir.Type:
 
 def constant(builder: ir.IRBuilder, number: float, dtype: np.dtype[Any], lanes: int = 1) -> Value:
     """`number` rounded to `dtype`, in every lane."""
-    if dtype.kind == "f":
-        # LLVM spells floats of either size with the bits of a double.
-        with np.errstate(over="ignore"):
-            text = "0x" + struct.pack(">d", dtype.type(number)).hex()
-        scalar = _Literal(llvm_type(dtype), text)
-    else:
-        scalar = ir.Constant(llvm_type(dtype), int(bool(number) if dtype == BOOL else number))
-    return Value(builder, scalar, dtype, 1).splat(lanes)
+    return Value(builder, _constant(number, math.copysign(1, number), dtype, lanes), dtype, lanes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _constant(number: float, sign: float, dtype: np.dtype[Any], lanes: int) -> ir.Constant:
+    """`sign` keeps the two zeros apart in the cache."""
+    if lanes > 1:
+        return _Literal(llvm_type(dtype, lanes), f"splat ({_constant(number, sign, dtype, 1)})")
+    if dtype.kind != "f":
+        return ir.Constant(llvm_type(dtype), int(bool(number) if dtype == BOOL else number))
+    # LLVM spells floats of either size with the bits of a double.
+    with np.errstate(over="ignore"):
+        return _Literal(llvm_type(dtype), "0x" + struct.pack(">d", dtype.type(number)).hex())
 
 
 def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:

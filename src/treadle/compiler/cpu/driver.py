@@ -29,7 +29,7 @@ def shared_module(target: Target) -> ir.Module:
     claim = _define_claim(module, run_job)
     _define_run(module, run_job, claim, target)
     _define_serve(module, claim, target)
-    with table.kernel_function(module, "stamp", 2) as (row, _, (previous, elapsed)):
+    with table.kernel_function(module, "stamp", 2) as (row, _, (previous, elapsed), _):
         # For profiles: adds the time since the last stamp to a total.
         builder = row.builder
         now = row.holding(intrinsic(builder, "llvm.readcyclecounter", I64, []))

@@ -21,14 +21,11 @@ from treadle.compiler.codegen import instructions as code
 from treadle.compiler.codegen.instructions import INT64
 from treadle.compiler.codegen.values import BOOL, Value, constant, fma, select
 from treadle.compiler.cpu import table
-from treadle.compiler.cpu.blocking import Blocking
-from treadle.compiler.cpu.transpose import transpose
-from treadle.compiler.loops.kernels import Address, Compute, Count, Indirection, Kernel, Write
+from treadle.compiler.cpu.templates import Clearing, Form, Loops
+from treadle.compiler.cpu.transpose import Transposition, transpose
+from treadle.compiler.loops.kernels import Address, Compute, Count, Indirection, Write
 from treadle.compiler.loops.nests import COMBINERS, Literal
 from treadle.core.primitives import Combine
-
-# The C library clears long runs without first fetching them, from another core as a rule.
-SHORTEST_MEMSET = 1 << 16
 
 UPDATE_AHEAD = 1024  # bytes
 
@@ -44,27 +41,35 @@ class Span(NamedTuple):
 
     start: Value | int
     copies: int
-    tail: int = 0  # The lanes in use in the last vector, if not all.
+    tail: int | Value = 0  # How many lanes of the last vector are in use if not all, or a mask.
 
 
-def emit(module: ir.Module, name: str, kernel: Kernel, blocking: Blocking) -> None:
-    addresses = [op for op in kernel.operations if isinstance(op, Address)]
-    addresses += [write.address for write in kernel.writes]
-    count = 1 + max(address.pointer for address in addresses)
-    with table.kernel_function(module, name, count) as frame:
-        builder = frame.first_row.builder
-        if kernel.zeroed_bytes >= SHORTEST_MEMSET:
-            code.clear(builder, frame.pointers[0], kernel.zeroed_bytes)
-        elif kernel.transposed_loop is not None:
-            transpose(builder, kernel, blocking.width, *frame.pointers)
-        else:
-            _Emitter(kernel, blocking, frame).run()
+def emit(module: ir.Module, name: str, form: Form) -> None:
+    match form:
+        case Clearing():
+            with table.kernel_function(module, name, 1) as frame:
+                code.clear(frame.first_row.builder, frame.pointers[0], next(frame.sizes))
+        case Transposition():
+            with table.kernel_function(module, name, 2) as frame:
+                transpose(form, frame.sizes, *frame.pointers)
+        case Loops(kernel):
+            addresses = [op for op in kernel.operations if isinstance(op, Address)]
+            addresses += [write.address for write in kernel.writes]
+            count = 1 + max(address.pointer for address in addresses)
+            with table.kernel_function(module, name, count) as frame:
+                _Emitter(form, frame).run()
 
 
 class _Emitter:
-    def __init__(self, kernel: Kernel, blocking: Blocking, frame: table.Frame) -> None:
-        self.kernel, self.blocking = kernel, blocking
-        self.first_row, self.is_first_tile, self.pointers = frame
+    def __init__(self, form: Loops, frame: table.Frame) -> None:
+        kernel, blocking = self.kernel, self.blocking = form.kernel, form.blocking
+        self.first_row, self.is_first_tile, self.pointers, sizes = frame
+        self.loops = form.loops
+        self.ends: list[Value | int] = []
+        self.tails: list[Value | int] = []
+        for end, _, _, tail in form.loops:
+            self.ends.append(next(sizes) if end is None else end)
+            self.tails.append(code.mask_of(next(sizes), blocking.width) if tail is None else tail)
         self.builder = self.first_row.builder
         self.lane, self.width = kernel.lane, blocking.width
         self.outer = [loop for loop in blocking.order if loop not in kernel.reduced]
@@ -81,10 +86,8 @@ class _Emitter:
         if self.blocking.piece is None:
             whole_result()
         else:
-            loop = self.inner[0]
-            extent = self.kernel.extents[loop]
-            full = extent - extent % (self.blocking.counts[loop] * self.unit(loop))
-            _repeat(self.first_row.like(0), full, self.blocking.piece, [], whole_result)
+            end = self.ends[self.inner[0]]
+            _repeat(self.first_row.like(0), end, self.blocking.piece, [], whole_result)
 
     # Loops.
 
@@ -97,8 +100,8 @@ class _Emitter:
         if not loops:
             return body(carried)
         loop, count = loops[0], self.blocking.counts[loops[0]]
-        extent = self.kernel.extents[loop]
-        unit = self.unit(loop)
+        _, may_be_empty, last, _ = self.loops[loop]
+        end, step = self.ends[loop], count * self.unit(loop)
 
         def block(span: Span, carried: list[Value]) -> list[Value]:
             outside = self.known
@@ -111,23 +114,25 @@ class _Emitter:
         def full_block(start: Value, carried: list[Value]) -> list[Value]:
             return block(Span(start, count), carried)
 
+        def full_blocks() -> list[Value]:
+            return _repeat(self.first_row.like(0), end, step, carried, full_block)
+
         def last_block() -> list[Value]:
-            return block(Span(full, -(-left // unit), left % unit), carried)
+            return block(Span(end, last, self.tails[loop]), carried)
 
         self.hoist()
-        step = count * unit
-        left = extent % step
-        full = extent - left
         if self.piece_start is not None and loop == self.inner[0]:
             stop = self.piece_start + (self.blocking.piece or 0)
-            stop = select(stop < full, stop, full)
+            stop = select(stop < end, stop, end)
             carried = _repeat(self.piece_start, stop, step, carried, full_block)
-            return code.when(stop.equals(full), carried, last_block) if left else carried
-        if full > step:
-            carried = _repeat(self.first_row.like(0), full, step, carried, full_block)
-        elif full:
+            return code.when(stop.equals(end), carried, last_block) if last else carried
+        if isinstance(end, Value):
+            carried = code.when(end > 0, carried, full_blocks) if may_be_empty else full_blocks()
+        elif end > step:
+            carried = full_blocks()
+        elif end:
             carried = block(Span(0, count), carried)
-        return last_block() if left else carried
+        return last_block() if last else carried
 
     def hoist(self) -> None:
         for number, loops in enumerate(self.kernel.loops_of):
@@ -158,11 +163,15 @@ class _Emitter:
         for address, loop, distance in self.blocking.look_aheads:
             outside, span = self.known, self.spans[loop]
             later = self.first_row.like(distance) + span.start
-            last = self.kernel.extents[loop] - span.copies
+            end = self.ends[loop]
+            assert isinstance(end, int)
+            last = end + self.loops[loop].last - span.copies
             self.known, self.spans[loop] = {}, Span(select(later < last, later, last), span.copies)
             places = [self.locate(address, point, 1)[0] for point in self.points(self.spans)]
             if (lane := self.lane) is not None:  # The row may end some way into another line.
-                reach = ((self.spans[lane].tail or self.width) - 1) * address.strides[lane]
+                tail = self.spans[lane].tail
+                assert isinstance(tail, int)
+                reach = ((tail or self.width) - 1) * address.strides[lane]
                 places.append(code.advance(self.builder, places[-1], reach))
             for place in places:
                 code.prefetch(self.builder, place, to_write=address not in self.kernel.operations)
@@ -357,6 +366,8 @@ class _Emitter:
         _, count, tail = self.spans[self.lane]
         if not tail or point[self.lane] < count - 1:
             return None
+        if isinstance(tail, Value):
+            return tail
         return code.vector_of(self.builder, [i < tail for i in range(self.width)], BOOL)
 
 

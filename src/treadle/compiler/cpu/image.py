@@ -8,20 +8,37 @@ from typing import NamedTuple
 from treadle.compiler.graph import HostCall
 
 
+class Function(NamedTuple):
+    """The machine code of the template with this digest: a symbol, in an object that has others."""
+
+    digest: bytes
+    object_code: bytes
+    symbol: str
+
+
 class Image(NamedTuple):
     """The slots are the inputs, the outputs, the fixtures, the arena, a stamp, and the kernels."""
 
-    objects: list[bytes]
-    kernels: int
+    functions: list[Function]
     table: bytes
     segments: list[int | HostCall]  # A native one is the place of its program in the table.
     fixtures: list[tuple[bytes, str]]
     arena_bytes: int
     workers: int
 
+    @property
+    def kernels(self) -> int:
+        return len(self.functions)
+
+    @property
+    def objects(self) -> list[bytes]:
+        return list(dict.fromkeys(function.object_code for function in self.functions))
+
     def to_bytes(self) -> bytes:
-        return marshal.dumps(tuple(self))
+        """`marshal` writes an object only once, however many functions are in it."""
+        return marshal.dumps((list(map(tuple, self.functions)), *self[1:]))
 
     @staticmethod
     def from_bytes(data: bytes) -> Image:
-        return Image(*marshal.loads(data))
+        functions, *rest = marshal.loads(data)
+        return Image([Function(*each) for each in functions], *rest)

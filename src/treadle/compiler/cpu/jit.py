@@ -10,16 +10,32 @@ from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import binding as llvm
+from llvmlite.binding import ffi
 
 from treadle.compiler.cpu.target import Target
 
 # The loader reserves writable memory only for an object that has some, but then needs a few words
 # of it for the address of each C function that is called, such as `memset`.
 _ROOM = "\n@room = internal global [256 x i8] zeroinitializer\n"
+_AS_OBJECT = 1  # And not as assembly.
 
 
 def object_code(source: str, target: Target) -> bytes:
-    return _machine(target).emit_object(_parse(source + _ROOM, target))
+    """Several threads can be in here at once.
+
+    llvmlite holds one lock around every call, for the sake of LLVM's global context. A module with
+    a context and a machine of its own needs none, so the long call goes to the C function itself.
+    """
+    machine, module = _machine(target), _parse(source + _ROOM, target)
+    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    with ffi.OutputString() as error:
+        if not (buffer := getattr(locked, "_cfn", locked)(machine, module, _AS_OBJECT, error)):
+            raise RuntimeError(str(error))
+    try:
+        start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, size)
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def provide(name: str, function: Any) -> None:
@@ -40,6 +56,7 @@ class Library:
         empty.triple = _triple(target)
         # With one reservation for each object, since code cannot reach constants 2 GB away.
         self._engine = llvm.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
+        self._engine.remove_module(empty)  # Compiling even that would take a millisecond.
         for code in objects:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()

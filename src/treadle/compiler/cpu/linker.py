@@ -7,24 +7,22 @@ from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
-from llvmlite import ir
 
-from treadle.compiler.cpu.blocking import block
-from treadle.compiler.cpu.emit import emit
 from treadle.compiler.cpu.image import Image
-from treadle.compiler.cpu.objects import compile_modules
-from treadle.compiler.cpu.plan import Plan, Routine, Step
+from treadle.compiler.cpu.objects import compile_templates, source_of
+from treadle.compiler.cpu.plan import Call, Plan, Routine, Step
 from treadle.compiler.cpu.protocol import WORD
-from treadle.compiler.cpu.table import Pointer, Run, Table
+from treadle.compiler.cpu.store import Finder
+from treadle.compiler.cpu.table import Invocation, Pointer, Run, Table
 from treadle.compiler.cpu.target import Target
+from treadle.compiler.cpu.templates import Template, instantiate
 from treadle.compiler.graph import Graph, HostCall
-from treadle.compiler.loops.kernels import Argument, Kernel
+from treadle.compiler.loops.kernels import Argument
 from treadle.compiler.loops.nests import Access, Buffer
 from treadle.compiler.pipeline import CpuPipeline
 from treadle.compiler.schedule.arena import host_call, pack, round_up
 
 PAGE = 4096
-MODULE_KERNELS = 8
 
 
 def build_image(graph: Graph, target: Target, threads: int) -> Image:
@@ -38,7 +36,11 @@ class Linker:
     def __init__(self, graph: Graph, plan: Plan, target: Target, stamped: bool = False) -> None:
         self.graph, self.plan, self.target, self.stamped = graph, plan, target, stamped
         self.arena_slot = len(graph.inputs) + len(graph.outputs) + len(plan.lowered.fixtures)
-        self.kernels: dict[Kernel, int] = {}
+        self.calls = {routine: _calls_of(routine, plan) for x in plan.phases for routine in x}
+        kernels = {c.kernel: None for own in self.calls.values() for calls in own for c in calls}
+        self.instances = instantiate(kernels, target)
+        templates = dict.fromkeys(instance.template for instance in self.instances.values())
+        self.kernels = {template: number for number, template in enumerate(templates)}
         self.table = Table()
         self.stamps: dict[Step | None, int] = {None: 0}
         regions = [routine.region for phase in plan.phases for routine in phase]
@@ -53,21 +55,19 @@ class Linker:
             else:
                 self.segments.append(self.table.program([self.jobs(phase) for phase in group]))
 
-    def source(self, kernels: Iterable[Kernel]) -> str:
-        module = ir.Module()
-        for kernel in kernels:
-            emit(module, f"kernel_{self.kernels[kernel]}", kernel, block(kernel, self.target))
-        return str(module)
+    def source(self, templates: Iterable[Template]) -> str:
+        return source_of(self.symbols(templates))
 
-    def image(self) -> Image:
-        # Transpositions share their functions, so they go in one module.
-        copies = [kernel for kernel in self.kernels if kernel.transposed_loop is not None]
-        others = [kernel for kernel in self.kernels if kernel.transposed_loop is None]
-        modules = [others[i : i + MODULE_KERNELS] for i in range(0, len(others), MODULE_KERNELS)]
-        sources = map(self.source, filter(None, [copies, *modules]))
+    def symbols(self, templates: Iterable[Template]) -> dict[Template, str]:
+        return {template: f"kernel_{self.kernels[template]}" for template in templates}
+
+    def image(self, find: Finder = lambda _: {}) -> Image:
+        """Compiles the kernels that `find` does not have."""
+        found = find([template.digest for template in self.kernels])
+        missing = self.symbols(x for x in self.kernels if x.digest not in found)
+        found |= {x.digest: x for x in compile_templates(missing, self.target)}
         return Image(
-            compile_modules(sources, self.target),
-            len(self.kernels),
+            [found[template.digest] for template in self.kernels],
             np.array(self.table.words, np.int64).tobytes(),
             self.segments,
             [(array.tobytes(), array.dtype.name) for array in self.plan.lowered.fixtures],
@@ -125,8 +125,7 @@ class Linker:
         for routine in phase:
             tiling = routine.region.tiling
             short = tiling.extent % tiling.tile
-            setup = self.calls(routine, routine.setup, tiling.tile)
-            body = self.calls(routine, routine.body, tiling.tile)
+            setup, body, last = (self.invoke(routine, calls) for calls in self.calls[routine])
             for chunk in range(tiling.chunks):
                 own, rows = runs[routine.region.first_worker + chunk], tiling.rows_of(chunk)
                 end = min(rows.stop, tiling.extent - short)
@@ -135,37 +134,51 @@ class Linker:
                 if rows.start < end:
                     own.append(Run(tiling.tile, rows.start, end, body, rows.start))
                 if end < rows.stop:
-                    last = self.calls(routine, routine.body, short)
                     own.append(Run(short, end, rows.stop, last, rows.start))
         return [self.table.job(own) for own in runs]
 
-    def calls(self, routine: Routine, steps: list[Step], rows: int) -> int:
-        calls = []
-        for step, kernel, arguments in self.plan.calls(steps, rows):
-            slot = self.arena_slot + 2 + self.kernels.setdefault(kernel, len(self.kernels))
-            calls.append((slot, [self.pointer(each, routine) for each in arguments]))
+    def invoke(self, routine: Routine, calls: list[Call]) -> int:
+        invocations = []
+        for step, kernel, arguments in calls:
+            template, sizes = self.instances[kernel]
+            slot = self.arena_slot + 2 + self.kernels[template]
+            pointers = [self.pointer(each, routine) for each in arguments]
+            invocations.append(Invocation(slot, pointers, sizes))
             if self.stamped:
-                calls.append(self.stamp(step))
-        return self.table.calls(calls)
+                invocations.append(self.stamp(step))
+        return self.table.calls(invocations)
 
     def pointer(self, argument: Argument, routine: Routine) -> Pointer:
         buffer, offset, per_row, per_chunk = argument
         if buffer.slot is not None:
             return Pointer(buffer.slot, offset, per_row, 0)
         offset += self.offsets[buffer]
-        in_scratch = self.plan.layouts.scratch.get(buffer)
+        in_scratch, first_worker = (
+            self.plan.layouts.scratch.get(buffer),
+            routine.region.first_worker,
+        )
         if in_scratch is None:
-            offset -= routine.region.first_worker * per_chunk
-            return Pointer(self.arena_slot, offset, per_row, per_chunk)
-        per_row = per_row if in_scratch == buffer.shape else 0  # Every tile uses the same memory.
-        return Pointer(self.arena_slot, self.scratch_start + offset, per_row, self.scratch_bytes)
+            offset, per_worker = offset - first_worker * per_chunk, per_chunk
+        else:
+            offset, per_worker = offset + self.scratch_start, self.scratch_bytes
+            per_row = per_row if in_scratch == buffer.shape else 0  # Tiles use the same memory.
+        if routine.region.tiling.chunks == 1:  # Then more pointers have one base.
+            offset, per_worker = offset + first_worker * per_worker, 0
+        return Pointer(self.arena_slot, offset, per_row, per_worker)
 
-    def stamp(self, step: Step | None) -> tuple[int, list[Pointer]]:
+    def stamp(self, step: Step | None) -> Invocation:
         total = self.stamps_start + WORD * (1 + self.stamps.setdefault(step, len(self.stamps)))
         places = self.stamps_start, total
-        return self.arena_slot + 1, [
-            Pointer(self.arena_slot, place, 0, self.scratch_bytes) for place in places
-        ]
+        pointers = [Pointer(self.arena_slot, place, 0, self.scratch_bytes) for place in places]
+        return Invocation(self.arena_slot + 1, pointers)
+
+
+def _calls_of(routine: Routine, plan: Plan) -> list[list[Call]]:
+    """Those of its setup, of a whole tile, and of the short last tile if it has one."""
+    tiling = routine.region.tiling
+    short = tiling.extent % tiling.tile
+    last = plan.calls(routine.body, short) if short else []
+    return [plan.calls(routine.setup, tiling.tile), plan.calls(routine.body, tiling.tile), last]
 
 
 def _buffers(routine: Routine) -> Iterable[Buffer]:

@@ -1,56 +1,79 @@
-"""Turns modules of LLVM IR into object code on a second thread, while Python writes the next."""
+"""Turns templates into object code, on several threads, unless some program has already done so."""
 
 from __future__ import annotations
 
 import contextlib
-import gc
-import sys
 import threading
-from collections.abc import Iterable, Iterator
-from queue import SimpleQueue
+from collections.abc import Mapping, Sequence
+
+from llvmlite import ir
 
 from treadle.compiler.cpu import jit
+from treadle.compiler.cpu.emit import emit
+from treadle.compiler.cpu.image import Function
 from treadle.compiler.cpu.target import Target
+from treadle.compiler.cpu.templates import Template
+from treadle.core.threads import get_num_threads
 
-_ONE_AT_A_TIME = threading.Lock()
+# A module costs LLVM about as much as this many characters of IR do, and a function a tenth.
+MODULE_OVERHEAD = 8_000
 
 
-def compile_modules(sources: Iterable[str], target: Target) -> list[bytes]:
-    """The object code of each source. The calling thread compiles what the helper did not.
+def source_of(names: Mapping[Template, str]) -> str:
+    module = ir.Module()
+    for template, name in names.items():
+        emit(module, name, template.form)
+    return str(module)
 
-    An executor would refuse all work once the main thread has ended.
-    """
-    waiting: SimpleQueue[str | None] = SimpleQueue()
+
+def compile_templates(names: Mapping[Template, str], target: Target) -> list[Function]:
+    """The machine code of each template, as a function of the name that is given with it."""
+    definitions = {template: _definitions(template, name) for template, name in names.items()}
+    modules = _share_out({x: sum(map(len, texts)) for x, texts in definitions.items()})
+    sources = [
+        "\n".join(dict.fromkeys(text for template in module for text in definitions[template]))
+        for module in modules
+    ]
+    return [
+        Function(template.digest, content, names[template])
+        for module, content in zip(modules, _compile_together(sources, target))
+        for template in module
+    ]
+
+
+def _definitions(template: Template, name: str) -> list[str]:
+    """The IR of its function, and of each thing that the function refers to."""
+    module = ir.Module()
+    emit(module, name, template.form)
+    return list(map(str, (*module.global_values, *module.metadata)))
+
+
+def _share_out(lengths: Mapping[Template, int]) -> list[list[Template]]:
+    """A module for each thread, of about equal lengths."""
+    count = min(get_num_threads(), len(lengths), 1 + sum(lengths.values()) // MODULE_OVERHEAD // 2)
+    modules: list[list[Template]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for template in sorted(lengths, key=lengths.__getitem__, reverse=True):
+        lightest = loads.index(min(loads))
+        modules[lightest].append(template)
+        loads[lightest] += lengths[template] + MODULE_OVERHEAD // 10
+    return modules
+
+
+def _compile_together(sources: Sequence[str], target: Target) -> list[bytes]:
+    """Plain threads, since an executor refuses all work once the main thread has ended."""
     objects: dict[str, bytes] = {}
 
-    def serve() -> None:
+    def compile_one(source: str) -> None:
         with contextlib.suppress(RuntimeError):  # The caller meets the same error below.
-            for source in iter(waiting.get, None):
-                objects[source] = jit.object_code(source, target)
+            objects[source] = jit.object_code(source, target)
 
-    helper = threading.Thread(target=serve, name="treadle-llvm")
+    helpers = [threading.Thread(target=compile_one, args=[source]) for source in sources[1:]]
     with contextlib.suppress(RuntimeError):  # Python may start no thread during its shutdown.
-        helper.start()
-    written = []
-    with _ONE_AT_A_TIME, _switching_often():
-        try:
-            for source in sources:
-                written.append(source)
-                waiting.put(source)
-                gc.collect(0)  # A module is full of cycles, and the collector may be paused.
-        finally:
-            waiting.put(None)
-        if helper.is_alive():
-            helper.join()
-    return [objects.get(source) or jit.object_code(source, target) for source in written]
-
-
-@contextlib.contextmanager
-def _switching_often() -> Iterator[None]:
-    """LLVM's thread needs the GIL only for moments, but would wait five milliseconds for each."""
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-4)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(interval)
+        for helper in helpers:
+            helper.start()
+    for source in sources[:1]:
+        compile_one(source)
+    for helper in filter(threading.Thread.is_alive, helpers):
+        helper.join()
+    return [objects.get(source) or jit.object_code(source, target) for source in sources]

@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from treadle.compiler import cache
 from treadle.compiler.collector import collector_paused
-from treadle.compiler.cpu import jit, runtime
+from treadle.compiler.cpu import runtime, store
 from treadle.compiler.cpu.image import Image
 from treadle.compiler.cpu.pool import thread_pool
 from treadle.compiler.cpu.protocol import Call
@@ -38,7 +37,7 @@ class Program:
             pipeline = CpuPipeline(graph, target, get_num_threads(), rewrites)
             image = self._image(pipeline)
         self._graph = pipeline.graph
-        self._library = jit.Library(image.objects, target)
+        self._libraries = {code: store.loaded(code, target) for code in image.objects}
         self._table = np.frombuffer(image.table, np.int64).copy()
         self._fixtures = [np.frombuffer(*fixture).copy() for fixture in image.fixtures]
         self.arena = aligned_empty((image.arena_bytes,), np.dtype(np.uint8))
@@ -46,7 +45,7 @@ class Program:
         slots = [0] * (len(graph.inputs) + len(graph.outputs))
         slots += [array.ctypes.data for array in (*self._fixtures, self.arena)]
         slots.append(runtime.address("stamp"))
-        slots += [self._library.address(f"kernel_{number}") for number in range(image.kernels)]
+        slots += [self._libraries[code].address(symbol) for _, code, symbol in image.functions]
         self.addresses = (ctypes.c_int64 * len(slots))(*slots)
 
         segments = [
@@ -56,8 +55,8 @@ class Program:
         self.run = segments[0] if len(segments) == 1 else functools.partial(_in_turn, segments)
 
     def _image(self, pipeline: CpuPipeline) -> Image:
-        key = f"{pipeline.target} {pipeline.threads} ".encode() + pipeline.graph.fingerprint()
-        return Image.from_bytes(cache.cached(key, lambda: pipeline.link().image().to_bytes()))
+        description = f"{pipeline.threads} ".encode() + pipeline.graph.fingerprint()
+        return store.image_for(description, pipeline.target, lambda x: pipeline.link().image(x))
 
     def _native(self, program: int, workers: int) -> Callable[[], object]:
         pool, call = thread_pool(), [0] * len(Call)
@@ -69,7 +68,7 @@ class Program:
         call[Call.WORKERS] = workers
         wake = functools.partial(pool.wake, workers)
         fail = functools.partial(_fail, self._graph, self._fixtures)
-        memory = self._library, self._table, self.addresses, self.arena
+        memory = self._libraries, self._table, self.addresses, self.arena
         return runtime.built_in("call", call, wake, fail, memory)
 
     def _on_host(self, call: HostCall) -> Callable[[], None]:

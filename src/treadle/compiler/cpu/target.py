@@ -20,6 +20,11 @@ class Target:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 1 << 20
 
+    @property
+    def has_mask_registers(self) -> bool:
+        """With AVX-512, a mask that is known only at run time costs nothing extra."""
+        return self.lanes == 16
+
 
 def current() -> Target:
     """The host, or what the variable TREADLE_TARGET restricts it to."""

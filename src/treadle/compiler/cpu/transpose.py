@@ -1,96 +1,126 @@
-"""Copies that change which loop is contiguous, a square of vectors at a time."""
+"""Copies that change which loop is contiguous, a square of vectors at a time.
+
+A square takes long to compile, so extents and strides are all sizes, and one function serves
+nearly every transposition of a dtype.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
 from treadle.compiler.codegen import instructions as code
-from treadle.compiler.codegen.instructions import I64, POINTER
 from treadle.compiler.codegen.values import Value, select
 from treadle.compiler.loops.kernels import Address, Kernel
 
-_SQUARE = ir.FunctionType(ir.VoidType(), [POINTER, I64, POINTER, I64, I64, I64])
+USUAL_DEPTH = 4  # Fewer loops than this are padded with some that run once.
 
 
-def transpose(
-    builder: ir.IRBuilder, kernel: Kernel, width: int, source: ir.Value, target: ir.Value
-) -> None:
+class Transposition(NamedTuple):
+    itemsize: int
+    width: int
+    depth: int
+
+
+class _Level(NamedTuple):
+    """A loop's sizes. A square's rows are contiguous in the source, its columns in the target."""
+
+    extent: Any = 1
+    step: Any = 1
+    source_stride: Any = 0
+    target_stride: Any = 0
+    counts_rows: Any = 0
+    counts_columns: Any = 0
+
+
+def form_of(kernel: Kernel, width: int) -> tuple[Transposition, list[int]]:
+    """The function that a transposing kernel needs, and the sizes to call it with."""
     (read,), (write,) = kernel.operations, kernel.writes
     rows, columns = kernel.lane, kernel.transposed_loop
     assert isinstance(read, Address) and rows is not None and columns is not None
-    zero = code.integer(builder, 0)
+    levels = [_Level()] * (USUAL_DEPTH - len(kernel.extents))
+    for loop, extent in enumerate(kernel.extents):
+        strides = read.strides[loop], write.address.strides[loop]
+        step = width if loop in (rows, columns) else 1
+        levels.append(_Level(extent, step, *strides, int(loop == rows), int(loop == columns)))
+    sizes = [read.strides[rows], write.address.strides[columns]]
+    sizes += [size for level in levels for size in level]
+    return Transposition(read.dtype.itemsize, width, len(levels)), sizes
 
-    def nest(counters: list[Value]) -> None:
-        loop = len(counters)
-        if loop < len(kernel.extents):
-            step = width if loop in (rows, columns) else 1
-            code.repeat(zero, kernel.extents[loop], step, [], lambda i, _: nest([*counters, i]))
+
+def transpose(
+    form: Transposition, sizes: Iterator[Value], source: ir.Value, target: ir.Value
+) -> None:
+    source_step, target_step = next(sizes), next(sizes)
+    builder, zero = source_step.builder, source_step.like(0)
+
+    def nest(depth: int, source: ir.Value, target: ir.Value, height: Value, length: Value) -> None:
+        if depth == form.depth:
+            _square(form, _Lines(source, source_step, height), _Lines(target, target_step, length))
             return
-        source_at, target_at = (
-            code.advance(builder, pointer, sum(map(Value.__mul__, counters, strides), zero))
-            for pointer, strides in ((source, read.strides), (target, write.address.strides))
-        )
-        height, length = (kernel.extents[loop] - counters[loop] for loop in (rows, columns))
-        arguments = [source_at, I64(read.strides[rows])]
-        arguments += [target_at, I64(write.address.strides[columns]), height.llvm, length.llvm]
+        level = _Level(*(next(sizes) for _ in _Level._fields))
 
-        def call(partial: bool) -> None:
-            builder.call(_square(builder.module, read.dtype.itemsize, width, partial), arguments)
+        def inside(counter: Value, _: object) -> None:
+            left = level.extent - counter
+            nest(
+                depth + 1,
+                code.advance(builder, source, counter * level.source_stride),
+                code.advance(builder, target, counter * level.target_stride),
+                height + left * level.counts_rows,
+                length + left * level.counts_columns,
+            )
 
-        sizes = kernel.extents[rows], kernel.extents[columns]
-        if min(sizes) < width or not any(size % width for size in sizes):
-            call(partial=min(sizes) < width)
-            return
-        with builder.if_else(((height < width) | (length < width)).llvm) as (edge, inside):
-            with edge:
-                call(partial=True)
-            with inside:
-                call(partial=False)
+        code.repeat(zero, level.extent, level.step, [], inside, is_opaque=True)
 
-    nest([])
+    nest(0, source, target, zero, zero)
 
 
-def _square(module: ir.Module, itemsize: int, width: int, partial: bool) -> ir.Function:
-    """One function for all of a module's transpositions: a square takes long to compile."""
-    name = f"transpose_{itemsize}_{'partial' if partial else 'full'}"
-    if name in module.globals:
-        return module.globals[name]
-    builder, (source, source_step, target, target_step, height, length) = code.define(
-        module, name, _SQUARE
-    )
-    builder.function.linkage = "internal"
+class _Lines(NamedTuple):
+    """Where the lines of a square lie. Only the first `left` of them exist."""
+
+    start: ir.Value
+    step: Value
+    left: Value
+
+    def pointers(self, width: int, is_partial: bool) -> list[ir.Value]:
+        """A line that does not exist is taken to be the first."""
+        distances = [self.step * number for number in range(1, width)]
+        if is_partial:
+            distances = [select(self.left > i, x, 0) for i, x in enumerate(distances, 1)]
+        return [self.start, *(code.advance(self.step.builder, self.start, x) for x in distances)]
+
+    def mask(self, width: int) -> Value:
+        """The lanes that exist in a line of the other side."""
+        used = select(self.left < width, self.left, width).astype(np.int32)
+        return code.vector_of(self.step.builder, range(width), used.dtype) < used.splat(width)
+
+
+def _square(form: Transposition, source: _Lines, target: _Lines) -> None:
+    itemsize, width, _ = form
+    builder, zero = source.step.builder, source.step.like(0)
     dtype: np.dtype[Any] = np.dtype(f"{'f' if itemsize >= 4 else 'i'}{itemsize}")
-    lanes = code.vector_of(builder, range(width), np.dtype(np.int32))
+    half = width // 2
+    orders = [[first + j // 2 + width * (j % 2) for j in range(width)] for first in (0, half)]
 
-    def line(
-        start: ir.Value, step: Value, number: int, lines: Value, used: Value
-    ) -> tuple[ir.Value, Value | None]:
-        """Where a line of the square is, and which of its lanes exist."""
-        if not partial:
-            return code.advance(builder, start, step * number), None
-        # Even a fully masked access is slow on a page that is not mapped, so it stays on line 0.
-        exists = lines > number
-        used = select(exists, select(used < width, used, width), 0).astype(np.int32)
-        pointer = code.advance(builder, start, select(exists, step * number, 0))
-        return pointer, lanes < used.splat(width)
+    def interleave(_: Value, lines: list[Value]) -> list[Value]:
+        """Doing this once for each bit of a lane's number makes a transposition."""
+        pairs = zip(lines[:half], lines[half:])
+        return [code.shuffle(*pair, order) for pair in pairs for order in orders]
 
-    sources = (line(source, source_step, i, height, length) for i in range(width))
-    vectors = [code.load(builder, pointer, dtype, width, mask) for pointer, mask in sources]
-    # Each round swaps the off-diagonal blocks of one size, and all the sizes make a transposition.
-    for size in (1 << bit for bit in range(width.bit_length() - 1)):
-        upper = [width + j - size if j & size else j for j in range(width)]
-        lower = [width + j if j & size else j + size for j in range(width)]
-        for i in range(width):
-            if not i & size:
-                pair = vectors[i], vectors[i + size]
-                vectors[i], vectors[i + size] = (
-                    code.shuffle(*pair, upper),
-                    code.shuffle(*pair, lower),
-                )
-    for i, vector in enumerate(vectors):
-        code.store(vector, *line(target, target_step, i, length, height))
-    builder.ret_void()
-    return builder.function
+    def copy(is_partial: bool) -> None:
+        masks = [side.mask(width) if is_partial else None for side in (target, source)]
+        pointers = source.pointers(width, is_partial)
+        lines = [code.load(builder, pointer, dtype, width, masks[0]) for pointer in pointers]
+        lines = code.repeat(zero, width.bit_length() - 1, 1, lines, interleave, is_opaque=True)
+        # Backwards, so that the first line is written after those that stand in its place.
+        for line, pointer in reversed(list(zip(lines, target.pointers(width, is_partial)))):
+            code.store(line, pointer, masks[1])
+
+    with builder.if_else(((source.left < width) | (target.left < width)).llvm) as (edge, inside):
+        with edge:
+            copy(is_partial=True)
+        with inside:
+            copy(is_partial=False)

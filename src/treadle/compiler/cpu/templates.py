@@ -1,0 +1,129 @@
+"""Takes the lengths of loops out of kernels, so that kernels of different sizes share their code.
+
+The optimizer's update of each parameter, a short last tile, and the same layer at another batch
+size then cost no more compiling. The lengths reach the code as *sizes*, in the table of calls.
+Strides stay constants, since instructions have them as offsets.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from treadle.compiler.cpu import transpose
+from treadle.compiler.cpu.blocking import Blocking, block
+from treadle.compiler.cpu.target import Target
+from treadle.compiler.loops.kernels import Kernel
+
+# The C library clears long runs without first fetching them, from another core as a rule.
+SHORTEST_MEMSET = 1 << 16
+
+
+class Loop(NamedTuple):
+    """Whole blocks, and then perhaps a last one. Each field that is None takes a size, in order."""
+
+    end: int | None  # Of the whole blocks.
+    may_be_empty: bool  # Whether `end` can be zero.
+    last: int  # The iterations, or vectors, in the last block.
+    tail: int | None  # The lanes in use in the last vector, or 0 for all. Its size is a bit mask.
+
+
+@dataclass(frozen=True, eq=False)
+class Loops:
+    """A kernel's arithmetic, with its extents left to `loops`."""
+
+    kernel: Kernel
+    blocking: Blocking
+    loops: tuple[Loop, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Clearing:
+    """Zeroes a run of memory. Its one size is the number of bytes."""
+
+
+Form = Loops | Clearing | transpose.Transposition
+
+
+@dataclass(frozen=True, eq=False)
+class Template:
+    """All that the code of one function depends on, apart from the target."""
+
+    form: Form
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(repr(self.form).encode()).digest()[:16]
+
+
+class Instance(NamedTuple):
+    template: Template
+    sizes: list[int]
+
+
+def instantiate(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Instance]:
+    """A template and its sizes for each kernel. Equal templates are one object."""
+    forms: dict[Kernel, tuple[Form, list[int]]] = {}
+    families: dict[object, list[Kernel]] = defaultdict(list)
+    for kernel in kernels:
+        blocking = block(kernel, target)
+        if kernel.zeroed_bytes >= SHORTEST_MEMSET:
+            forms[kernel] = Clearing(), [kernel.zeroed_bytes]
+        elif kernel.transposed_loop is not None:
+            forms[kernel] = transpose.form_of(kernel, blocking.width)
+        else:
+            families[_family(kernel, blocking, target)].append(kernel)
+    for family in families.values():
+        forms |= zip(family, _shared_form(family, target))
+    templates: dict[int, Template] = {}
+    distinct: dict[bytes, Template] = {}
+    for form, _ in forms.values():
+        if id(form) not in templates:
+            template = Template(form)
+            templates[id(form)] = distinct.setdefault(template.digest, template)
+    return {k: Instance(templates[id(form)], sizes) for k, (form, sizes) in forms.items()}
+
+
+def _unit(kernel: Kernel, blocking: Blocking, loop: int) -> int:
+    return blocking.width if loop == kernel.lane else 1
+
+
+def _is_fixed(blocking: Blocking, kernel: Kernel, loop: int) -> bool:
+    """Pieces and prefetches are laid out for one extent."""
+    is_in_pieces = blocking.piece is not None and loop in kernel.reduced
+    return is_in_pieces or bool(blocking.look_aheads)
+
+
+def _family(kernel: Kernel, blocking: Blocking, target: Target) -> object:
+    """Equal for kernels whose blocks are the same code, the last blocks included."""
+    ends: list[object] = []
+    for loop, (extent, count) in enumerate(zip(kernel.extents, blocking.counts)):
+        unit = _unit(kernel, blocking, loop)
+        last_block = -(-extent // unit) % count, 0 if target.has_mask_registers else extent % unit
+        ends.append(extent if _is_fixed(blocking, kernel, loop) else last_block)
+    return replace(kernel, extents=()), replace(blocking, cycles=0), *ends
+
+
+def _shared_form(family: Sequence[Kernel], target: Target) -> list[tuple[Form, list[int]]]:
+    kernel, blocking = family[0], block(family[0], target)
+    loops: list[Loop] = []
+    sizes: list[list[int]] = [[] for _ in family]
+    for number, count in enumerate(blocking.counts):
+        extents, unit = [x.extents[number] for x in family], _unit(kernel, blocking, number)
+        steps, tails = [-(-x // unit) for x in extents], [x % unit for x in extents]
+        last = steps[0] % count or (count if any(tails) else 0)
+        ends = [(each - last) * unit for each in steps]
+        is_fixed = _is_fixed(blocking, kernel, number)
+        is_straight = len(set(ends)) == 1 and ends[0] <= count * unit
+        end = ends[0] if is_fixed or is_straight else None
+        tail = None if any(tails) and target.has_mask_registers and not is_fixed else tails[0]
+        loops.append(Loop(end, 0 in ends, last, tail))
+        for own, own_end, own_tail in zip(sizes, ends, tails):
+            own += [own_end] * (end is None) + [(1 << (own_tail or unit)) - 1] * (tail is None)
+    blank = replace(kernel, extents=(0,) * len(loops))
+    form = Loops(blank, replace(blocking, cycles=0), tuple(loops))
+    return [(form, own) for own in sizes]
