@@ -165,6 +165,9 @@ def test_filters(tmp_path, filter, keeps):
         lambda text: "\ufeff" + text,
         lambda text: "\n" + text.replace("\n", " \n\t\n"),
         lambda text: text.rstrip(),
+        lambda text: (
+            text.replace("score ", "Score: ").replace("ply ", "PLY=").replace(" b ", " B ")
+        ),
         lambda text: text.replace(" | ", "|").replace("score ", "score\t "),
         lambda text: (
             text.replace("| 1.0", "| 1-0").replace("| 0.0", "| 0-1").replace("| 0.5", "| 1/2-1/2")
@@ -186,6 +189,29 @@ def test_untidy_text_reads_like_clean_text(tmp_path, format, change):
 def test_text_needs_only_two_fields_of_a_fen(tmp_path, rest):
     (tmp_path / "in.txt").write_text(f"{START} {rest} | +12 | 1")
     assert read(tmp_path / "in.txt")[["mover", "score", "result"]].tolist() == [(1, -12, -1)]
+
+
+def test_the_side_to_move_is_read_in_either_case_and_not_guessed(tmp_path):
+    (tmp_path / "in.txt").write_text(f"{START} B - - 0 1 | 12 | 1\n{START} W | 12 | 1")
+    assert read(tmp_path / "in.txt")[["mover", "score"]].tolist() == [(1, -12), (0, 12)]
+    for side in "black", "-", "KQkq":
+        (tmp_path / "in.txt").write_text(f"{START} {side} - 0 1 | 12 | 1")
+        with pytest.raises(chess.DataError, match="line 1: the side to move"):
+            read(tmp_path / "in.txt")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("score", "scor", "no line 'score ...', and line 3 has an unknown key"),
+        ("\ne\n", "\n", "line 6: the position has a second 'fen'"),
+    ],
+)
+def test_plain_does_not_take_a_value_from_another_position(tmp_path, old, new, cause):
+    record = games.plain(turns()[0]).decode()
+    (tmp_path / "in.plain").write_text(record.replace(old, new) + record)
+    with pytest.raises(chess.DataError, match=cause):
+        read(tmp_path / "in.plain")
 
 
 def test_plain_takes_keys_in_any_order_and_keeps_missing_ones(tmp_path):

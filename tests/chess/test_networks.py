@@ -3,6 +3,7 @@
 import math
 import struct
 
+import chess as python_chess
 import numpy as np
 import pytest
 
@@ -11,7 +12,6 @@ from tests.chess.games import expected_bytes, turns
 from treadle import chess
 from treadle.chess import Architecture, Entry, schedules
 from treadle.chess.boards import as_words
-from treadle.chess.integer import infer_hidden
 
 TABLE = [square * 7 % 5 for square in range(64)]
 HALF_TABLE = tuple(TABLE[:32])
@@ -62,6 +62,93 @@ def test_features(records, wrap, features, inputs, definition):
         for (king, plain), active in zip(views(turn.board), both, strict=True):
             expected = [index for feature in plain for index in definition(king, feature)]
             assert sorted(active) == [-1] * (len(active) - len(expected)) + sorted(expected)
+
+
+class Several(chess.FeatureSet):
+    inputs = 2 * 768
+
+    def __init__(self, join):
+        self.join = join
+
+    def index(self, boards):
+        plain = chess.Chess768().index(boards)
+        return self.join([plain, plain + 768])
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda parts: treadle.cat(parts, dim=2),
+        lambda parts: treadle.stack(parts, dim=3),
+        lambda parts: treadle.stack(parts, dim=3).flatten(2),
+    ],
+)
+def test_a_piece_may_have_several_features(records, join):
+    found = Several(join)(chess.Boards(records)).tolist()
+    for turn, both in zip(turns()[::5], found, strict=True):
+        for (_, plain), active in zip(views(turn.board), both):
+            assert sorted(x for x in active if x >= 0) == sorted(plain + [768 + x for x in plain])
+
+
+def test_attacks_are_python_chesss(records):
+    attacks = chess.Boards(records).attacks
+    origins = chess.Boards(records).square.unsqueeze(-1)
+    columns = np.stack(np.broadcast_arrays(*(x.numpy() for x in (origins, *attacks))), axis=-1)
+    for turn, both in zip(turns()[::5], columns, strict=True):
+        for colour, found in zip([turn.board.turn, not turn.board.turn], both):
+            seen = turn.board if colour else turn.board.mirror()
+            assert sorted(found[found[..., -1] == 1].tolist()) == sorted(
+                [origin, target, piece.piece_type - 1, not piece.color, 1]
+                for origin in seen.piece_map()
+                for target in seen.attacks(origin)
+                if (piece := seen.piece_at(target))
+            )
+
+
+def test_threats_are_numbered_as_in_nnue_pytorch(records):
+    numbers, targets = {}, {"p": "nr", "n": "pnbrq", "b": "pnbr", "r": "pnbr", "q": "pnbrq"}
+    for attacker in "PNBRQpnbrq":
+        routes = []
+        for origin in range(8, 56) if attacker in "Pp" else range(64):
+            alone = python_chess.BaseBoard(None)
+            alone.set_piece_at(origin, python_chess.Piece.from_symbol(attacker))
+            routes += [(origin, target) for target in alone.attacks(origin)]
+        for target in targets[attacker.lower()].upper() + targets[attacker.lower()]:
+            for route in routes:
+                numbers[attacker, target, *route] = len(numbers)
+    threats = chess.Threats()
+    assert len(numbers) == threats.inputs
+    found = treadle.compile(lambda words: threats(chess.Boards(words)))(as_words(records)).tolist()
+    for turn, both in zip(turns()[::5], found, strict=True):
+        for colour, active in zip([turn.board.turn, not turn.board.turn], both):
+            seen = turn.board if colour else turn.board.mirror()
+            if seen.king(True) % 8 >= 4:
+                seen = seen.transform(python_chess.flip_horizontal)
+            symbols = {at: piece.symbol() for at, piece in seen.piece_map().items()}
+            keys = [(symbols[a], symbols.get(b), a, b) for a in symbols for b in seen.attacks(a)]
+            assert sorted(x for x in active if x >= 0) == sorted(
+                numbers[key]
+                for key in keys
+                if key in numbers and (key[0].lower() != key[1].lower() or key[2] > key[3])
+            )
+
+
+def test_losses(records):
+    boards, output = chess.Boards(records), treadle.linspace(-3, 3, len(records)).unsqueeze(1)
+    x, score, points = output.numpy().ravel(), records["score"] * 1.0, records["result"] / 2
+
+    def rate(score, offset, scaling):
+        halves = (np.tanh((sign * score - offset) / scaling / 2) * sign for sign in (1, -1))
+        return 0.5 + sum(halves) / 4
+
+    errors = rate(600 * x, 270, 340) - (0.3 * points + 0.7 * rate(score, 270, 380))
+    found = chess.win_rate_loss(600, power=2.5)(output, boards, 0.3).item()
+    assert found == pytest.approx(np.mean(abs(errors) ** 2.5), rel=1e-5)
+    found = chess.sigmoid_loss(power=2.6)(output, boards, 1).item()
+    assert found == pytest.approx(np.mean(abs(rate(x, 0, 1) - points) ** 2.6), rel=1e-5)
+    logits = treadle.tensor([0.2, 0.3, 0.5]).log().expand(len(records), 3)
+    expected = -np.log([0.2, 0.3, 0.5])[records["result"]].mean()
+    assert chess.result_loss(logits, boards, 0).item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_targets(records):
@@ -152,7 +239,7 @@ def exported(path, architecture):
         steps = 255 if any(tensor is x for x in network.l0.parameters()) else 64
         tensor.detach().copy_((0.1 * treadle.randn(tensor.shape) * steps).round() / steps)
     weights = chess.weights_of(network)
-    chess.write_quantised(path, weights, chess.usual_layout(weights))
+    chess.write_quantised(path, weights, chess.layout_of(architecture))
     return network
 
 
@@ -165,15 +252,35 @@ def exported(path, architecture):
         {"activation": "sqrrelu", "output_buckets": 3},
         {"king_buckets": HALF_TABLE, "factoriser": True, "output_buckets": 8, "layers": (16, 32)},
         {"activation": "crelu", "layers": (15,)},
+        {"pairwise": True, "output_buckets": 2, "layers": (16, 32)},
+        {"pairwise": True, "qa": 510, "qb": 128},
+        {"threats": True},
+        {"quantisation": ("f32",)},
+        {"wdl_head": True, "output_buckets": 2},
+        {
+            "activation": "relu",
+            "scale": 1000,
+            "layers": (16, 16),
+            "qa": 4080,
+            "quantisation": ("i8", "i16:128", "i32:256"),
+        },
+        {
+            "activation": "crelu",
+            "scale": 1000,
+            "layers": (16, 16),
+            "qa": 4080,
+            "quantisation": ("i16", "i8", "f32"),
+        },
     ],
 )
 def test_integer_evaluation_tracks_the_float_network(tmp_path, records, options):
     architecture, boards = Architecture(hidden=24, **options), chess.Boards(records)
     network = exported(path := tmp_path / "net.bin", architecture)
-    assert infer_hidden(path, Architecture(**options)) == architecture
-    expected = architecture.scale * network(boards).detach().numpy().ravel()
+    assert chess.load_network(path, **options).architecture == architecture
+    expected = architecture.scale * network(boards).detach().numpy()
     assert expected.std() > 5
-    assert chess.IntegerNetwork.load(path, architecture)(boards) == pytest.approx(expected, abs=1.1)
+    found = chess.IntegerNetwork.load(path, architecture).outputs(boards)
+    assert found == pytest.approx(expected, abs=1.1)
 
 
 def test_integer_evaluation_is_an_engines(tmp_path, command):

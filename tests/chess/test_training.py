@@ -119,7 +119,10 @@ def test_checkpoints_and_what_is_printed(tmp_path, data, command):
     options = ["--superbatches", 3, "--save-rate", 2, "--name", "my", "--validation", data]
     lines = command("train", data, "--out", "run", *SMALL, *options, "--threads", 1).out
     assert re.findall(r"superbatch (\d)/3  loss 0\.\d+  validation loss 0\.", lines) == [*"123"]
-    assert sorted(folder.name for folder in (tmp_path / "run").iterdir()) == ["my-2", "my-3"]
+    names = sorted(folder.name for folder in (tmp_path / "run").iterdir())
+    assert names == ["log.csv", "my-2", "my-3", "options.toml"]
+    saved = [row["validation_loss"] for row in chess.read_log(tmp_path / "run")]
+    assert [f"{loss:.6f}" for loss in saved] == re.findall(r"validation loss (\S+)", lines)
     files = contents(tmp_path / "run/my-2")
     assert re.findall(r"(\d),(\d),0\.\d+\n", files["log.txt"].decode()) == [
         ("2", x) for x in "0123456"
@@ -208,7 +211,21 @@ def test_the_default_optimizer_keeps_merged_weights_in_range(tmp_path, data):
         ("train games.bf --out run", "net-1: it is from an earlier run"),
         ("train games.bf --out run --resume --hidden 9", "'l0b' has 8 values"),
         ("train games.bf --out games.bf --batch-size 10", "games.bf: File exists"),
-        ("train games.bf --out new --init games.bf", "games.bf: byte 0: expected the name"),
+        ("train games.bf --out new --init games.bf", "games.bf: the file ends at byte"),
+        ("train games.bf --out new --pairwise --hidden 7", "needs an even width"),
+        ("train games.bf --out new --qa 0", "qa and qb must be from 1"),
+        ("train games.bf --out new --quantisation i8,f32", "2 entries, for 1 later"),
+        ("train games.bf --out new --layers 4 --quantisation f32,i8", "cannot follow"),
+        ("train games.bf --out new --quantisation i9:3", "not 'i9:3'"),
+        ("train games.bf --out new --wdl-head --wdl 0.5", "--wdl does not go with"),
+        ("train games.bf --out new --loss-power 0", "power must be positive"),
+        ("train games.bf --out new --win-rate-curves 1,2,3,4", "needs --win-rate-model"),
+        ("train games.bf --out new --filter skip=1", "leave some positions"),
+        ("train games.bf --out new --filter skip-by-pieces=33:1", "up to 32"),
+        ("split games.bf a.bf b.bf", "does not record games"),
+        ("convert games.bf new.pgn", "read but not written"),
+        ("plot run --out new.png", "log.csv: No such file"),
+        ("eval run/net-1 missing.epd", "missing.epd: No such file"),
         ("train games.bf --out new --wdl 1.5", "wdl from 0 to 1"),
         ("train games.bf --out new --lr nan", "lr must be finite"),
         ("train games.bf --out new --lr-schedule step:0.1", "step:GAMMA,EVERY"),
@@ -250,7 +267,9 @@ def test_filter_options(tmp_path, command):
     assert f"wrote {late:,} " in command("convert", path, "late.txt", *arguments).out
 
 
-@pytest.mark.parametrize("name", ["", "info", "convert", "shuffle", "train", "export", "eval"])
+@pytest.mark.parametrize(
+    "name", ["", "info", "convert", "shuffle", "split", "train", "plot", "export", "eval", "score"]
+)
 def test_help(command, name):
     assert command(*name.split(), "--help").out.startswith(f"Usage: treadle chess {name}")
 
@@ -313,3 +332,9 @@ def test_the_example_with_mixed_layers(tmp_path, data, example):
     stored = 2 * (3072 * 256 + 256) + 256 * 128 + 4 * (128 + 16 * 256 + 256 + 32 * 8 + 8)
     assert (tmp_path / "run/layers-2/quantised.bin").stat().st_size == -(-(8 + stored) // 64) * 64
     assert figures["mean difference from the floats"] < 10
+
+
+def test_the_example_that_counts_material(command, example):
+    example("chess_material.py", "net.bin", "--hidden", 32)
+    for fen, centipawns in ("r3k3/8/8/8/8/8/4P3/3QK3 w", 500), ("4k3/8/8/8/8/8/4P3/4K3 b", -100):
+        assert int(command("eval", "net.bin", fen).out) == pytest.approx(centipawns, abs=2)

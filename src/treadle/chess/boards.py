@@ -1,10 +1,13 @@
 """A batch of bulletformat records, taken apart by integer tensor code.
 
-It has no branches and no tables, so inside a compiled step it becomes vector code with a record
-in each lane. Only the 32 bytes of each record ever pass through memory.
+It has no branches, so inside a compiled step it becomes vector code with a record in each
+lane. Only the 32 bytes of each record ever pass through memory.
 """
 
 from __future__ import annotations
+
+import copy
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +15,14 @@ import treadle
 from treadle import Tensor
 from treadle.chess.data.files import BULLETFORMAT
 from treadle.chess.formats.fen import from_fens
-from treadle.chess.formats.positions import Array
+from treadle.chess.formats.positions import BLACK, KING, Array
+from treadle.chess.rays import RAYS, RISING_RAYS, ray_squares
 
 SLOTS = 32
+
+# The squares of each ray as a set, by 64 times the piece's code plus its square.
+_RAY_SETS = treadle.tensor(np.packbits(ray_squares(), -1, "little").view("<i8").reshape(-1, RAYS))
+_LOG_SLACK = 0.004  # More than log2's error, and less than 7 - log2(127), for a full rank.
 
 
 def as_words(records: Array) -> Tensor:
@@ -22,6 +30,19 @@ def as_words(records: Array) -> Tensor:
     if records.dtype != BULLETFORMAT.record or records.ndim != 1:
         raise TypeError("expected a vector of bulletformat records, as DataFile.records() gives")
     return treadle.from_numpy(np.ascontiguousarray(records).view("<i4").reshape(-1, 8))
+
+
+class Attacks(NamedTuple):
+    """The pieces that each piece attacks or defends, as tensors that broadcast to `(N, 2, 32, 8)`.
+
+    The last axis has a slot for each direction or leap, and `present` says which meet a piece.
+    The others describe that piece, as their namesakes in `Boards` do.
+    """
+
+    square: Tensor
+    kind: Tensor
+    side: Tensor
+    present: Tensor
 
 
 class Boards:
@@ -36,7 +57,7 @@ class Boards:
     - `present`, a bool, false for the slots that are left over.
 
     These are `(N,)`: `pieces`, their number; `score` in centipawns; and `result`, which is
-    0, 1 or 2 if the mover lost, drew or won.
+    0, 1 or 2 if the mover lost, drew or won. `attacks` has which piece attacks which.
     """
 
     def __init__(self, records: Array | Tensor) -> None:
@@ -64,6 +85,36 @@ class Boards:
 
     def __len__(self) -> int:
         return len(self.pieces)
+
+    @property
+    def attacks(self) -> Attacks:
+        """What each piece attacks, whether or not it is pinned. It is worked out on each use."""
+        device, present = self.square.device, self.present[:, 0]
+        square, code = self.square[:, 0], BLACK * self.side[:, 0] + self.kind[:, 0]
+        bits = present.long() << square
+        # For each bit of a piece's code, the squares that have it set.
+        planes = [(bits * (code >> i & 1)).sum(1)[:, None, None] for i in range(BLACK.bit_length())]
+        met = _RAY_SETS.to(device)[64 * code + square] & bits.sum(1)[:, None, None]
+        is_rising = treadle.arange(RAYS, device=device) < RISING_RAYS
+        # The nearest is the lowest square of a rising ray, and the highest of another.
+        nearest = treadle.where(is_rising, met & -met, met).float().abs().clamp(min=1)
+        target = (nearest.log2() + _LOG_SLACK).int()
+        *kind, side = ((plane >> target).int() & 1 for plane in planes)
+        view = treadle.arange(2, dtype=treadle.int32, device=device)[:, None, None]
+        return Attacks(
+            target.unsqueeze(1) ^ 56 * view,
+            (kind[0] + 2 * kind[1] + 4 * kind[2]).unsqueeze(1),
+            side.unsqueeze(1) ^ view,
+            ((met != 0) & present.unsqueeze(2)).unsqueeze(1),
+        )
+
+    def refilled(self) -> Boards:
+        """The same boards, with another square, kind and side in each slot that is left over."""
+        other = copy.copy(self)
+        other.square = self.square.where(self.present, self.square ^ 63)
+        other.kind = self.kind.where(self.present, KING)
+        other.side = self.side.where(self.present, self.side ^ 1)
+        return other
 
 
 def _bit_counts(word: Tensor) -> dict[int, Tensor]:

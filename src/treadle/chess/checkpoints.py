@@ -19,23 +19,24 @@ from typing import Any, NamedTuple
 
 import treadle
 from treadle import Tensor, nn, optim
+from treadle.chess.architecture import Architecture
 from treadle.chess.data.files import refuse_existing
-from treadle.chess.export import Entry, Layout, QuantisationError, write_quantised
+from treadle.chess.export import Layout, QuantisationError, raw_layout, write_quantised
 from treadle.chess.formats.faults import DataError, PathLike
 from treadle.chess.formats.positions import Array
-from treadle.chess.networks import Architecture
+from treadle.chess.networks import Network
 from treadle.chess.weights import (
     as_array,
     fitted,
     load_weights,
     named_tensors,
-    read_layers,
     weights_of,
     write_weights,
 )
 from treadle.serialization import atomic_write
 
 NOTES = "treadle.json"
+VERSION = 2  # Of the notes. Those of version 1 do not say so, and lack what was added since.
 # bullet's names for an optimizer's state. Any other state is saved under its own name.
 _FILES = {"exp_avg": "momentum", "exp_avg_sq": "velocity", "slow_buffer": "slow"}
 _KEYS = {file: key for key, file in _FILES.items()}
@@ -77,10 +78,10 @@ def save_checkpoint(
         (draft / "optimiser_state").mkdir(parents=True)
         write_weights(draft / "optimiser_state/weights.bin", weights)
         _save_optimizer(draft / "optimiser_state", network, optimizer)
-        raw = [weights[entry.name].tobytes() for entry in layout if isinstance(entry, Entry)]
+        raw = [weights[entry.name].tobytes() for entry in raw_layout(layout)]
         _write(draft / "raw.bin", b"".join(raw))
         _write(draft / "log.txt", "".join(line + "\n" for line in log).encode())
-        _write(draft / NOTES, json.dumps(notes or {}).encode())
+        _write(draft / NOTES, json.dumps({**(notes or {}), **_description(network)}).encode())
         try:
             write_quantised(draft / "quantised.bin", weights, layout)
         except QuantisationError as error:
@@ -88,6 +89,12 @@ def save_checkpoint(
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _description(network: nn.Module) -> dict[str, Any]:
+    if isinstance(network, Network) and type(network).forward is Network.forward:
+        return {"version": VERSION, "architecture": dataclasses.asdict(network.architecture)}
+    return {"version": VERSION, "module": type(network).__name__}
 
 
 def _write(path: Path, data: bytes) -> None:
@@ -146,38 +153,37 @@ def _read_steps(path: Path) -> dict[str, int]:
 def reading_notes(folder: PathLike) -> Iterator[dict[str, Any]]:
     """What `save_checkpoint` was given, if anything. A failure to use it is blamed on the file."""
     path = Path(folder, NOTES)
+    with _blaming(path):
+        notes = {**json.loads(path.read_bytes())} if path.is_file() else {}
+        is_newer = notes.get("version", 1) > VERSION
+    if is_newer:
+        raise DataError(f"{path}: version {notes['version']} needs a later release of treadle")
+    with _blaming(path):
+        yield notes
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
     try:
-        yield {**json.loads(path.read_bytes())} if path.is_file() else {}
+        yield
     except (ValueError, TypeError, LookupError, RuntimeError) as error:
         raise DataError(f"{path}: the file is damaged: {error}") from error
 
 
-def noted_architecture(folder: PathLike) -> Architecture | None:
+def noted_architecture(folder: PathLike, is_described: bool = False) -> Architecture | None:
+    """None if the folder has no notes, as bullet's have not.
+
+    A custom module's tensors do not tell what it computes. So its checkpoint is refused, unless
+    the user has described it as an `Architecture`.
+    """
     with reading_notes(folder) as notes:
-        if "architecture" not in notes:
-            return None
-        fields = dict(notes["architecture"])
-        for name in "king_buckets", "layers":
-            fields[name] = tuple(fields[name])
-        return Architecture(**fields)
-
-
-def architecture_of(path: PathLike, **changes: Any) -> Architecture:
-    """A checkpoint's or a weight file's, as far as it tells. `changes` supply the rest."""
-    if noted := noted_architecture(path):
-        return dataclasses.replace(noted, **changes)
-    layers = read_layers(path)
-    hidden, *widths, buckets = (len(layers[f"l{n}b"]) for n in range(len(layers) // 2))
-    found: dict[str, Any] = {
-        "hidden": hidden,
-        "factoriser": "l0f" in layers,
-        "output_buckets": buckets,
-        "layers": tuple(width // buckets for width in widths),
-    }
-    architecture = Architecture(**found | changes)
-    if (inputs := len(layers["l0w"])) != (expected := architecture.features.inputs):
+        if "architecture" in notes:
+            items = dict(notes["architecture"]).items()
+            fields: dict[str, Any] = {k: tuple(x) if isinstance(x, list) else x for k, x in items}
+            return Architecture(**fields)
+    if notes.keys() & {"module", "batches"} and not is_described:
         raise DataError(
-            f"{path}: the network has {inputs} inputs, not {expected}; "
-            "give the table of king buckets that it was trained with"
+            f"{folder}: it holds a custom module, which only its own code can evaluate. If that "
+            "is a usual network, describe it with --hidden and the other options"
         )
-    return architecture
+    return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from treadle.chess.architecture import QA, QB, Architecture, layer_storage
 from treadle.chess.features import PIECE_SQUARES
 from treadle.chess.formats.faults import DataError, PathLike
 from treadle.chess.formats.positions import Array
@@ -17,7 +19,7 @@ from treadle.serialization import atomic_write
 
 Transform: TypeAlias = Callable[[Array, Weights], Array]  # It may draw on the other tensors.
 
-QA, QB = 255, 64  # The usual scales of the first layer and of the second.
+ALIGNMENT = 64  # Bytes. A file is padded to a multiple of them.
 TYPES = {"i8": "<i1", "i16": "<i2", "i32": "<i4", "f32": "<f4"}
 
 
@@ -68,6 +70,11 @@ class Entry:
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(TYPES[self.type])
 
+    @property
+    def largest(self) -> float:
+        """The largest magnitude that a weight of either sign can have."""
+        return math.inf if self.type == "f32" else np.iinfo(self.dtype).max / self.scale
+
     def transformed(self, weights: Weights) -> Array:
         if self.name not in weights:
             raise ValueError(f"the layout names {self.name!r}, but there is {', '.join(weights)}")
@@ -98,23 +105,46 @@ class Entry:
 Layout: TypeAlias = Sequence[Entry | bytes]
 
 
-def usual_layout(names: Collection[str]) -> list[Entry]:
-    """For the layers `l0`, `l1` and so on among `names`.
+def usual_layout(
+    names: Collection[str], qa: int = QA, qb: int = QB, quantisation: Sequence[str] = ()
+) -> list[Entry]:
+    """For the layers `l0`, `l1` and so on among `names`. The options are `Architecture`'s.
 
-    With one layer after the first, all is i16. With more, `l1w` is i8 and what follows is f32.
+    By default, with one layer after the first, all is i16. With more, `l1w` is i8 and what follows
+    is f32. A bias is an integer unless floats come next.
     """
     merge = [add_factoriser("l0f")] if "l0f" in names else []
-    layout = [Entry("l0w", "i16", QA, transforms=merge), Entry("l0b", "i16", QA)]
-    if "l2w" not in names:
-        return [
-            *layout,
-            Entry("l1w", "i16", QB, transforms=[transpose]),
-            Entry("l1b", "i16", QA * QB),
-        ]
-    layout += [Entry("l1w", "i8", QB, transforms=[transpose]), Entry("l1b")]
-    while f"l{(number := len(layout) // 2)}w" in names:
-        layout += [Entry(f"l{number}w", transforms=[transpose]), Entry(f"l{number}b")]
+    layout = [Entry("l0w", "i16", qa, transforms=merge)]
+    layout += [Entry("l0t", "i16", qa)] * ("l0t" in names) + [Entry("l0b", "i16", qa)]
+    layers = 1
+    while f"l{layers + 1}w" in names:
+        layers += 1
+    storage = layer_storage(layers, qb, quantisation)
+    for number, (type, scale) in enumerate(storage, 1):
+        layout.append(Entry(f"l{number}w", type, scale, transforms=[transpose]))
+        if storage[min(number, layers - 1)].type == "f32":
+            layout.append(Entry(f"l{number}b"))
+        else:
+            is_short = layers == 1 and type == "i16" and qa * scale <= np.iinfo(np.int16).max
+            layout.append(Entry(f"l{number}b", "i16" if is_short else "i32", qa * scale))
     return layout
+
+
+def layout_of(architecture: Architecture) -> list[Entry]:
+    """The usual layout of a `Network`."""
+    names = [*architecture.shapes, *["l0f"] * architecture.factoriser]
+    return usual_layout(names, architecture.qa, architecture.qb, architecture.quantisation)
+
+
+def raw_layout(layout: Layout) -> list[Entry]:
+    """That of `raw.bin`: the same tensors as f32, without transforms."""
+    return [Entry(entry.name) for entry in layout if isinstance(entry, Entry)]
+
+
+def placeholders(architecture: Architecture) -> Weights:
+    """Zeros in the shapes of a `Network`'s tensors."""
+    shapes = architecture.shapes | {"l0f": (PIECE_SQUARES, architecture.hidden)}
+    return {name: np.broadcast_to(np.float32(0), shape) for name, shape in shapes.items()}
 
 
 def quantise(weights: Weights, layout: Layout) -> bytes:
@@ -123,11 +153,12 @@ def quantise(weights: Weights, layout: Layout) -> bytes:
         entry if isinstance(entry, bytes) else entry.quantised(weights).tobytes()
         for entry in layout
     )
-    return data + _padding(len(data))
+    return data + padding(len(data))
 
 
-def _padding(size: int) -> bytes:
-    return (b"bullet" * 11)[: -size % 64]
+def padding(size: int) -> bytes:
+    """What bullet writes after so many bytes."""
+    return (b"bullet" * 11)[: -size % ALIGNMENT]
 
 
 def write_quantised(path: PathLike, weights: Weights, layout: Layout) -> None:
@@ -136,15 +167,18 @@ def write_quantised(path: PathLike, weights: Weights, layout: Layout) -> None:
 
 
 def read_quantised(path: PathLike, layout: Layout, like: Weights) -> dict[str, Array]:
-    """The stored numbers, as transformed and scaled. Only the shapes of `like` are used."""
+    """The stored numbers, as transformed and scaled. Only the shapes of `like` are used.
+
+    The file may be padded as bullet does, with zeros, or not at all.
+    """
     size = unpadded_size(layout, like)
-    if (found := Path(path).stat().st_size) not in (size, size + len(_padding(size))):
+    if (found := Path(path).stat().st_size) not in (size, size + len(padding(size))):
         raise DataError(
             f"{path}: the file ends at byte {found}, and this network ends at byte {size}, "
             "before any padding"
         )
     data, place, tensors = Path(path).read_bytes(), 0, {}
-    for entry in [*layout, _padding(size)[: found - size]]:
+    for entry in [*layout, padding(size) if any(data[size:]) else b""]:
         if isinstance(entry, bytes):
             if not data.startswith(entry, place):
                 raise DataError(f"{path}: byte {place}: expected {entry[:16]!r}")

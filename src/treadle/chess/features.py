@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import treadle
 from treadle import Tensor
-from treadle.chess.boards import Boards
+from treadle.chess.boards import SLOTS, Boards
 
 PIECE_SQUARES = 768
+SCORE_CURVE = 270.0, 380.0  # The offset and scaling of a win rate that fits Stockfish's scores.
 
 
 class FeatureSet(ABC):
@@ -19,11 +20,22 @@ class FeatureSet(ABC):
 
     @abstractmethod
     def index(self, boards: Boards) -> Tensor:
-        """Each piece's feature in each view, or -1 for none."""
+        """The features in each view, or -1 for none. Slots with no piece can hold anything.
+
+        It is `(N, 2, 32)` for a feature a piece, `(N, 2, 32, k)` for `k` a piece, or
+        `(N, 2, any)`, as from joining several with `cat`.
+        """
 
     def __call__(self, boards: Boards) -> Tensor:
         """The active features, as `(N, 2, slots)` padded with -1."""
-        return self.index(boards).where(boards.present, -1)
+        index = self.index(boards)
+        if index.ndim == 4:
+            return index.where(boards.present.unsqueeze(-1), -1).flatten(2)
+        if index.shape[-1:] in ((), (1,), (SLOTS,)):
+            return index.where(boards.present, -1)
+        # The shape does not tell which entries come from a slot with no piece. They are those
+        # that change with what is in such slots.
+        return index.where(index == self.index(boards.refilled()), -1)
 
 
 class Chess768(FeatureSet):
@@ -98,11 +110,21 @@ def blended_target(
     With `win_rate`, a model of Stockfish's games turns the score into points, and not `scale`.
     """
     score = boards.score.float()
-    if win_rate:
-        points = (1 + ((score - 270) / 380).sigmoid() - ((-score - 270) / 380).sigmoid()) / 2
-    else:
-        points = (score / scale).sigmoid()
+    return blend(
+        boards, wdl, expected_points(score, *SCORE_CURVE) if win_rate else (score / scale).sigmoid()
+    )
+
+
+def blend(boards: Boards, wdl: float | Tensor, points: Tensor) -> Tensor:
+    """`wdl` of the game's result, and the rest of `points`."""
     return wdl * (boards.result / 2) + (1 - wdl) * points
+
+
+def expected_points(score: Tensor, offset: float, scaling: float) -> Tensor:
+    """Stockfish's win-rate model, in which a side that is `offset` ahead wins half its games."""
+    return (
+        1 + ((score - offset) / scaling).sigmoid() - ((-score - offset) / scaling).sigmoid()
+    ) / 2
 
 
 def result_target(boards: Boards) -> Tensor:

@@ -2,97 +2,102 @@
 
 from __future__ import annotations
 
-import dataclasses
-from pathlib import Path
-
 import numpy as np
 
+from treadle.chess.architecture import ACTIVATIONS, Architecture
 from treadle.chess.boards import Boards
-from treadle.chess.export import QA, QB, read_quantised, unpadded_size, usual_layout
-from treadle.chess.features import material_bucket
-from treadle.chess.formats.faults import DataError, PathLike
+from treadle.chess.export import layout_of, placeholders, read_quantised
+from treadle.chess.features import FeatureSet, material_bucket
+from treadle.chess.formats.faults import PathLike
 from treadle.chess.formats.positions import Array
-from treadle.chess.networks import WIDEST_LAYER, Architecture, Network
+from treadle.chess.networks import Network
+from treadle.chess.threats import Threats
 from treadle.chess.weights import Weights, weights_of
-
-# For each activation: whether it stops at one, and the power that it then raises to.
-_ACTIVATIONS = {"screlu": (True, 2), "crelu": (True, 1), "sqrrelu": (False, 2), "relu": (False, 1)}
 
 
 class IntegerNetwork:
-    """Called on `Boards`, it gives whole centipawns for the mover."""
+    """Called on `Boards`, it gives whole centipawns for the mover.
+
+    For a win/draw/loss head they are the score whose sigmoid is the expected points.
+    """
 
     def __init__(self, architecture: Architecture, stored: Weights) -> None:
         self.architecture, self.stored = architecture, stored
+        self._scales = {entry.name: int(entry.scale) for entry in layout_of(architecture)}
+        self._tables: dict[str, FeatureSet] = {"l0w": architecture.features}
+        if architecture.threats:
+            self._tables["l0t"] = Threats()
 
     @classmethod
     def load(cls, path: PathLike, architecture: Architecture) -> IntegerNetwork:
-        like = _placeholders(architecture)
-        return cls(architecture, read_quantised(path, usual_layout(like), like))
+        """From an exported file."""
+        like = placeholders(architecture)
+        return cls(architecture, read_quantised(path, layout_of(architecture), like))
 
     @classmethod
     def quantised(cls, network: Network) -> IntegerNetwork:
         """What `load` would give after an export."""
-        weights = weights_of(network)
-        stored = {entry.name: entry.quantised(weights) for entry in usual_layout(weights)}
-        return cls(network.architecture, stored)
+        weights, layout = weights_of(network), layout_of(network.architecture)
+        return cls(network.architecture, {entry.name: entry.quantised(weights) for entry in layout})
 
     def __call__(self, boards: Boards) -> Array:
-        architecture = self.architecture
-        features = architecture.features(boards).numpy()
+        outputs = self.outputs(boards)
+        if not self.architecture.wdl_head:
+            return outputs[:, 0]
+        scale = self.architecture.scale
+        loss, draw, win = outputs.T / scale
+        half = draw - np.log(2)
+        return (scale * (np.logaddexp(win, half) - np.logaddexp(loss, half))).astype(np.int64)
+
+    def outputs(self, boards: Boards) -> Array:
+        """The last layer's outputs times the scale, as integers of `(N, 1)` or `(N, 3)`."""
+        architecture, qa = self.architecture, self.architecture.qa
         bucket = material_bucket(boards, architecture.output_buckets).numpy()
-        accumulators = np.tile(self.stored["l0b"].astype(np.int64), (len(boards), 2, 1))
-        for slot in np.moveaxis(features, 2, 0):
-            accumulators[slot >= 0] += self.stored["l0w"][slot[slot >= 0]]
-        active = self._activated(accumulators.reshape(len(boards), 2 * architecture.hidden), QA)
-        total, bias = self._layer("l1", active, bucket)
-        if _ACTIVATIONS[architecture.activation][1] == 2:
-            total = _divided(total, QA)
-        if not architecture.layers:
-            return _divided((total + bias)[:, 0] * architecture.scale, QA * QB)
-        x = total.astype(np.float32) / (QA * QB) + bias
-        for name in list(architecture.dense_layers)[1:]:
-            x = np.add(*self._layer(name, self._activated(x, 1), bucket))
-        return (x[:, 0] * architecture.scale).astype(np.int64)
+        x, one = self._accumulators(boards), qa  # `x / one` is what the float network has.
+        for name in architecture.dense_layers:
+            weights, bias = self.stored[name + "w"], self.stored[name + "b"]
+            x = _floats(x, one) if _is_float(weights) else _divided(x, one // qa)
+            x, power = self._activated(x, 1 if _is_float(weights) else qa, name)
+            x, bias = self._layer(x, weights, bias, bucket)
+            if not _is_float(weights):
+                x, one = _divided(x, qa ** (power - 1)), qa * self._scales[name + "w"]
+            x = (_floats(x, one) if _is_float(bias) else x) + bias
+        scaled = x * architecture.scale
+        return scaled.astype(np.int64) if _is_float(x) else _divided(scaled, one)
 
-    def _activated(self, x: Array, one: int) -> Array:
-        is_clipped, power = _ACTIVATIONS[self.architecture.activation]
-        return x.clip(0, one if is_clipped else None) ** power
+    def _accumulators(self, boards: Boards) -> Array:
+        sums = np.tile(self.stored["l0b"].astype(np.int64), (len(boards), 2, 1))
+        for name, features in self._tables.items():
+            for slot in np.moveaxis(features(boards).numpy(), 2, 0):
+                sums[slot >= 0] += self.stored[name][slot[slot >= 0]]
+        return sums
 
-    def _layer(self, name: str, x: Array, bucket: Array) -> tuple[Array, Array]:
+    def _activated(self, x: Array, one: int, layer: str) -> tuple[Array, int]:
+        """The inputs of a layer, and the power of `one` that they are scaled by."""
+        if layer == "l1" and self.architecture.pairwise:
+            x, power = np.multiply(*np.split(x.clip(0, one), 2, axis=-1)), 2
+        else:
+            is_clipped, power = ACTIVATIONS[self.architecture.activation]
+            x = x.clip(0, one if is_clipped else None) ** power
+        return x.reshape(len(x), self.architecture.dense_layers[layer][0]), power
+
+    def _layer(self, x: Array, weights: Array, bias: Array, bucket: Array) -> tuple[Array, Array]:
         """The weighted sums and the biases, of each row's bucket."""
-        buckets = self.architecture.output_buckets
-        biases = self.stored[name + "b"].reshape(buckets, -1)
-        sums = (x @ self.stored[name + "w"].T).reshape(len(x), *biases.shape)
-        return sums[np.arange(len(x)), bucket], biases[bucket]
+        biases = bias.reshape(self.architecture.output_buckets, -1)
+        sums = np.empty((len(x), biases.shape[1]), x.dtype)
+        for number, matrix in enumerate(np.split(weights, len(biases))):
+            sums[bucket == number] = x[bucket == number] @ matrix.T
+        return sums, biases[bucket]
+
+
+def _is_float(values: Array) -> bool:
+    return values.dtype.kind == "f"
+
+
+def _floats(x: Array, one: int) -> Array:
+    return x if _is_float(x) else x.astype(np.float32) / one
 
 
 def _divided(x: Array, divisor: int) -> Array:
     """Toward zero, as in C and Rust."""
     return np.sign(x) * (abs(x) // divisor)
-
-
-def _placeholders(architecture: Architecture) -> Weights:
-    buckets = architecture.output_buckets
-    sizes = {name: (n, buckets * m) for name, (n, m) in architecture.dense_layers.items()}
-    sizes["l0"] = architecture.features.inputs, architecture.hidden
-    return {
-        name + part: np.broadcast_to(np.float32(0), shape)
-        for name, matrix in sizes.items()
-        for part, shape in (("w", matrix), ("b", matrix[1:]))
-    }
-
-
-def infer_hidden(path: PathLike, architecture: Architecture) -> Architecture:
-    """`architecture`, with the width at which its usual layout is as long as the file."""
-    first, second = (
-        unpadded_size(usual_layout(like), like)
-        for like in (_placeholders(dataclasses.replace(architecture, hidden=n)) for n in (1, 2))
-    )
-    size = Path(path).stat().st_size
-    more, padding = divmod(size - first, second - first)
-    if not 0 <= more < WIDEST_LAYER or padding >= 64:
-        raise DataError(
-            f"{path}: the file ends at byte {size}, which fits no width of this kind of network"
-        )
-    return dataclasses.replace(architecture, hidden=1 + more)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import errno
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import Any
 
 import treadle
 from treadle import Tensor, nn, optim
@@ -22,20 +19,20 @@ from treadle.chess.checkpoints import (
     reading_notes,
     save_checkpoint,
 )
-from treadle.chess.data.files import Source, data_files
-from treadle.chess.data.stream import Batches
-from treadle.chess.export import Entry, Layout, unpadded_size, usual_layout
-from treadle.chess.features import blended_target
-from treadle.chess.formats.faults import DataError, PathLike
-from treadle.chess.networks import FeatureLayer, Network
+from treadle.chess.data.files import Source
+from treadle.chess.data.stream import Batches, first_records
+from treadle.chess.export import Entry, Layout, layout_of, unpadded_size
+from treadle.chess.formats.faults import PathLike
+from treadle.chess.loading import load_network
+from treadle.chess.losses import Loss, sigmoid_loss, usual_loss
+from treadle.chess.networks import Network
+from treadle.chess.optimizers import bullet_adamw
 from treadle.chess.progress import Display
+from treadle.chess.runs import LOG, read_log, write_log
 from treadle.chess.schedules import Moment, Schedule, value_at
-from treadle.chess.weights import load_weights, weights_of
+from treadle.chess.weights import assign_weights, is_weights, load_weights, weights_of
 from treadle.train import Callback, History, Trainer
 
-Loss: TypeAlias = Callable[[Tensor, Boards, Tensor], Tensor]  # From the output, boards and wdl.
-
-CLIP = 1.98
 MOST_VALIDATION = 1 << 20  # Positions.
 
 
@@ -73,28 +70,6 @@ class Plan:
         return lr, wdl
 
 
-def sigmoid_loss(scale: float = 400, *, win_rate: bool = False) -> Loss:
-    """The mean squared difference between the output's sigmoid and the `blended_target`."""
-
-    def loss(output: Tensor, boards: Boards, wdl: Tensor) -> Tensor:
-        target = blended_target(boards, wdl, scale, win_rate=win_rate)
-        return (output.reshape(len(boards)).sigmoid() - target).square().mean()
-
-    return loss
-
-
-def bullet_adamw(network: nn.Module) -> optim.AdamW:
-    """No bias correction, and weights within ±1.98: each half that where a factoriser adds two."""
-    layers = [x for x in network.modules() if isinstance(x, FeatureLayer) and x.f is not None]
-    halved = {id(tensor) for layer in layers for tensor in (layer.w, layer.f)}
-    groups = [
-        {"params": [tensor], "clip": (-limit, limit)}
-        for tensor in network.parameters()
-        for limit in [CLIP / 2 if id(tensor) in halved else CLIP]
-    ]
-    return optim.AdamW(groups, bias_correction=False)
-
-
 def train(
     network: nn.Module,
     batches: Batches,
@@ -113,23 +88,27 @@ def train(
 ) -> History:
     """Trains a module that takes `Boards`, and saves checkpoints in the folder `out`.
 
-    It starts from the weight file or checkpoint `init`, if there is one. With `resume`, the last
-    checkpoint in `out` comes first, and the run goes on from that superbatch. `layout` describes
-    `quantised.bin`: by default the usual one for a `Network`, and otherwise every tensor as f32.
-    `notes` are saved in each checkpoint. `callbacks` go to the `Trainer`, whose epochs are
-    superbatches. The history covers this call only.
+    It starts from `init`, if there is one: a weight file, a checkpoint or, for a `Network`, an
+    export. With `resume`, the last checkpoint in `out` comes first, and the run goes on from that
+    superbatch. `layout` describes `quantised.bin`: by default the usual one for a `Network`, and
+    otherwise every tensor as f32. `notes` are saved in each checkpoint. `callbacks` go to the
+    `Trainer`, whose epochs are superbatches.
+
+    The history covers this call only, and `log.csv` in `out` the whole run.
     """
     weights, notes = weights_of(network), dict(notes or {})
     if isinstance(network, Network):
-        loss = loss or sigmoid_loss(network.architecture.scale)
-        layout = layout or usual_layout(weights)
-        notes["architecture"] = dataclasses.asdict(network.architecture)
+        loss = loss or usual_loss(network.architecture)
+        layout = layout or layout_of(network.architecture)
     layout = layout or [Entry(name) for name in weights]
     unpadded_size(layout, weights)  # A mistake in the layout should not wait for the first save.
     optimizer = optimizer or bullet_adamw(network)
     run = _Run(batches, Path(out), plan, layout, loss or sigmoid_loss(), notes)
     run.start(network, optimizer, init, resume)
-    held_out = None if validation is None else _held_out(validation, batches.batch_size)
+    held_out = None
+    if validation is not None:
+        words = as_words(first_records(validation, MOST_VALIDATION))
+        held_out = list(words.split(batches.batch_size))
 
     trainer = Trainer(network, optimizer, run.loss, callbacks=[run, *callbacks], progress=False)
     steps, epochs = plan.batches_per_superbatch, max(plan.superbatches - run.done, 0)
@@ -163,6 +142,7 @@ class _Run(Callback):
         self.batches, self.out, self.plan, self.layout = batches, out, plan, layout
         self.done = 0  # Superbatches.
         self._loss, self._notes, self._wdl = loss, notes, treadle.zeros(())
+        self._rows: list[dict[str, Any]] = []  # Of the log.
 
     def start(
         self, network: nn.Module, optimizer: optim.Optimizer, init: PathLike | None, resume: bool
@@ -177,10 +157,18 @@ class _Run(Callback):
                 if "batches" in notes:
                     self.batches.load_state_dict(notes["batches"])
                     treadle.set_rng_state(treadle.tensor(notes["generator"]))
+            if (self.out / LOG).exists():  # It may go on beyond the checkpoint.
+                self._rows = [row for row in read_log(self.out) if row["superbatch"] <= self.done]
         elif init is not None and Path(init).is_dir():
             load_checkpoint(init, network, optimizer)
+        elif init is not None and isinstance(network, Network) and not is_weights(init):
+            assign_weights(network, weights_of(load_network(init, **vars(network.architecture))))
         elif init is not None:
             load_weights(network, init)
+        if (earlier or init is not None) and isinstance(optimizer, optim.Ranger):
+            for tensor in network.parameters():  # From zero, its lookahead would halve the weights.
+                state = optimizer.state.setdefault(tensor, {})
+                state.setdefault("slow_buffer", tensor.detach().clone())
 
     def loss(self, network: nn.Module, words: Tensor) -> Tensor:
         boards = Boards(words)
@@ -205,10 +193,12 @@ class _Run(Callback):
 
     def on_epoch_end(self, trainer: Trainer) -> None:
         self.done += 1
-        plan = self.plan
-        if trainer.rank == 0 and (
-            self.done % plan.save_rate == 0 or self.done == plan.superbatches
-        ):
+        if trainer.rank != 0:
+            return
+        plan, record = self.plan, trainer.history.epochs[-1]
+        self._rows.append(record | {"superbatch": self.done, "wdl": self._wdl.item()})
+        write_log(self.out, self._rows)
+        if self.done % plan.save_rate == 0 or self.done == plan.superbatches:
             losses = trainer.history.losses[-plan.batches_per_superbatch :]
             log = [f"{self.done},{batch},{loss:.8g}" for batch, loss in enumerate(losses)]
             notes = self._notes | {
@@ -237,14 +227,3 @@ class _Words:
         if self.batches.batch_size < ranks:
             raise ValueError(f"a batch of {self.batches.batch_size} cannot go round {ranks} ranks")
         return _Words(self.batches, rank, ranks)
-
-
-def _held_out(sources: Source | Sequence[Source], batch_size: int) -> list[Tensor]:
-    files, blocks, count = data_files(sources), [], 0
-    for block in (block for file in files for block in file.records()):
-        blocks.append(block)
-        if (count := count + len(block)) >= MOST_VALIDATION:
-            break
-    if not count:
-        raise DataError(f"{files[0].path}: there is no position to validate on")
-    return list(as_words(np.concatenate(blocks)[:MOST_VALIDATION]).split(batch_size))

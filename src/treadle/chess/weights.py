@@ -96,6 +96,13 @@ def load_weights(network: nn.Module, path: PathLike) -> None:
             tensors[name].copy_(values)
 
 
+def assign_weights(network: nn.Module, weights: Weights) -> None:
+    """Copies arrays into their namesakes, whose shapes they must have."""
+    tensors = named_tensors(network)
+    for name, values in weights.items():
+        tensors[name].detach().copy_(treadle.tensor(values))
+
+
 def save_weights(network: nn.Module, path: PathLike) -> None:
     write_weights(path, weights_of(network))
 
@@ -108,14 +115,15 @@ def weights_file(path: PathLike) -> Path:
 def is_weights(path: PathLike) -> bool:
     """Whether it is a checkpoint, or starts with the name of one of bullet's layers."""
     with weights_file(path).open("rb") as file:
-        return Path(path).suffix == ".wgts" or bool(re.match(rb"l\d[wbf]\n", file.read(4)))
+        return Path(path).suffix == ".wgts" or bool(re.match(rb"l\d[wbft]\n", file.read(4)))
 
 
 def read_layers(path: PathLike) -> dict[str, Array]:
     """A file or checkpoint of layers `l0`, `l1` and so on, with shapes found from the biases."""
     weights = read_weights(weights_file(path))
-    layers = [f"l{number}" for number in range(max(len(weights) // 2, 2))]
-    if weights.keys() - {"l0f"} != {layer + part for layer in layers for part in "wb"}:
+    names = weights.keys() - {"l0f", "l0t"}
+    layers = [f"l{number}" for number in range(max(len(names) // 2, 2))]
+    if names != {layer + part for layer in layers for part in "wb"}:
         raise DataError(f"{path}: expected l0w, l0b, l1w, l1b and so on, got {', '.join(weights)}")
     for name, values in weights.items():
         outputs = weights[name[:-1] + "b"].size

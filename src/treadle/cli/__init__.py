@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             app(arguments, prog_name="treadle")
         except OSError as error:
             _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-        except (ValueError, FloatingPointError) as error:
+        except (ValueError, FloatingPointError, ModuleNotFoundError) as error:
             _fail(str(error))
         except MemoryError as error:
             _fail(f"out of memory. {error}")

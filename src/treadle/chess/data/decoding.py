@@ -14,12 +14,12 @@ from typing import TypeAlias
 
 import treadle
 from treadle import distributed
-from treadle.chess.data.files import BULLETFORMAT, DataFile
+from treadle.chess.data.files import BULLETFORMAT, DataFile, Seed
 from treadle.chess.formats.positions import Array
 
 Blocks: TypeAlias = Iterator[Array]  # Of bulletformat records.
 
-_BLOCKS_AHEAD = 64  # Of one span. That is all of it, unless it is a whole text file.
+_BLOCKS_AHEAD = 64  # Of one span. That is all of it, unless it is a whole text or compressed file.
 
 
 class Decoder:
@@ -29,19 +29,21 @@ class Decoder:
         self._rank, self._ranks = rank, ranks
         self._ahead: deque[tuple[Future[Blocks], int | None]] = deque()
 
-    def decoded(self, spans: Iterable[tuple[DataFile, range]]) -> Iterator[Blocks]:
+    def decoded(self, spans: Iterable[tuple[DataFile, range, Seed]]) -> Iterator[Blocks]:
         """Each span's blocks, in order. The next spans are decoded while the caller uses them."""
         threads, numbered = treadle.get_num_threads(), enumerate(spans)
         helpers = ThreadPoolExecutor(threads, "treadle-chess")
+        at_once = threads * self._ranks
         self._ahead = deque()
         ahead = self._ahead
         while True:
             if len(ahead) <= 1:
-                for number, (file, span) in itertools.islice(numbered, threads * self._ranks):
+                for number, (file, span, seed) in itertools.islice(numbered, at_once):
                     # bulletformat is quicker to read than to send.
                     is_sent = self._ranks > 1 and file.format is not BULLETFORMAT
                     sender = number % self._ranks if is_sent else None
-                    blocks = file.records(span) if sender in (None, self._rank) else iter(())
+                    is_mine = sender in (None, self._rank)
+                    blocks = file.records(span, seed=seed) if is_mine else iter(())
                     ahead.append((helpers.submit(_begun, blocks), sender))
             if not ahead:
                 return

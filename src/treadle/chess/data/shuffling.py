@@ -6,19 +6,22 @@ in memory if it fits and otherwise in the same way. Every order comes out equall
 
 from __future__ import annotations
 
+import itertools
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from treadle.chess.data.files import Source, Tally, convert
+from treadle.chess.data.files import Source, Tally, convert, filled_files, format_of, write_pieces
+from treadle.chess.formats.base import GameFormat
 from treadle.chess.formats.faults import PathLike
 from treadle.chess.formats.positions import Array
 
 DEFAULT_MEMORY = 256 << 20
 _BLOCK = 1 << 14
 _MOST_PILES = 256
+_EXTENT = np.dtype([("start", "i8"), ("size", "i8")])
 
 
 def shuffle(
@@ -29,14 +32,43 @@ def shuffle(
     filter: bool = True,
     seed: int | None = None,
     memory: int = DEFAULT_MEMORY,
+    whole_games: bool = True,
     tally: Tally | None = None,
 ) -> Tally:
-    """`convert`, in a random order and about `memory` bytes. The piles go beside the new file."""
+    """`convert`, in a random order and about `memory` bytes. The piles go beside the new file.
+
+    From games to games it interleaves whole games, unless `whole_games` is false: a game takes a
+    few bytes for each position, and a position on its own takes about ten times as many.
+    """
+    files, target = filled_files(sources), format_of(destination, format)
+    counts, folder = tally or Tally(), Path(destination).parent
 
     def reorder(blocks: Iterable[Array]) -> Iterator[Array]:
-        return shuffled(blocks, np.random.default_rng(seed), memory, Path(destination).parent)
+        return shuffled(blocks, np.random.default_rng(seed), memory, folder)
 
-    return convert(sources, destination, format, filter=filter, reorder=reorder, tally=tally)
+    if whole_games and isinstance(target, GameFormat) and all(x.format.holds_games for x in files):
+        games = target.games(block for file in files for block in file.positions(tally=counts))
+        write_pieces(destination, target.join(_reordered(games, reorder, folder)))
+        counts.written = counts.read
+        return counts
+    return convert(files, destination, format, filter=filter, reorder=reorder, tally=counts)
+
+
+def _reordered(
+    games: Iterator[bytes], reorder: Callable[[Iterable[Array]], Iterable[Array]], folder: Path
+) -> Iterator[bytes]:
+    """Games differ in length, so they wait in a file while their places in it are shuffled."""
+    with tempfile.TemporaryFile(prefix=".shuffle-", dir=folder) as scratch:
+        extents = ((scratch.tell(), scratch.write(game)) for game in games)
+
+        def blocks() -> Iterator[Array]:
+            while len(block := np.fromiter(itertools.islice(extents, _BLOCK), _EXTENT)):
+                yield block
+
+        for block in reorder(blocks()):  # Its first block comes after all have been read.
+            for start, size in block.tolist():
+                scratch.seek(start)
+                yield scratch.read(size)
 
 
 def shuffled(

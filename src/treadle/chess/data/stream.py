@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.chess.data.decoding import Decoder
-from treadle.chess.data.files import DataFile, Source, data_files
+from treadle.chess.data.files import OPAQUE, DataFile, Source, data_files
 from treadle.chess.formats.bits import native, prefetch
 from treadle.chess.formats.bulletformat import RECORD
 from treadle.chess.formats.faults import DataError
@@ -23,7 +23,6 @@ from treadle.chess.formats.positions import Array
 
 DEFAULT_POOL = 1 << 20
 _SWAPS_AHEAD = 32
-_OPAQUE = np.dtype("V32")  # NumPy copies such records several times faster than ones with fields.
 
 
 class Place(NamedTuple):
@@ -64,7 +63,7 @@ class Batches:
         return self
 
     def __next__(self) -> Array:
-        batch, size = np.empty(self.batch_size, _OPAQUE), 0
+        batch, size = np.empty(self.batch_size, OPAQUE), 0
         while size < len(batch):
             while self._taken >= len(self._records):
                 self._next_pool()
@@ -124,7 +123,10 @@ class Batches:
         order = np.arange(len(self._spans))
         if self.shuffle:
             np.random.default_rng([self.seed, 0, start.lap]).shuffle(order)
-        spans = self._decoder.decoded(self._spans[index] for index in order[start.span :])
+        seeded = (
+            (self._spans[n], [self.seed, 2, start.lap, n]) for n in order[start.span :].tolist()
+        )
+        spans = self._decoder.decoded((file, span, seed) for (file, span), seed in seeded)
         for span, blocks in enumerate(spans, start.span):
             for block, records in enumerate(blocks):
                 place = Place(start.lap, span, block)
@@ -139,10 +141,22 @@ class Batches:
             if self.shuffle:
                 _insert(block, rng.random(len(block)), self._room.view(RECORD), size)
             else:
-                self._room[size : size + len(block)] = block.view(_OPAQUE)
+                self._room[size : size + len(block)] = block.view(OPAQUE)
             if (size := size + len(block)) >= self.pool:
                 break
         return self._room[:size]
+
+
+def first_records(sources: Source | Sequence[Source], limit: int) -> Array:
+    """The first `limit` positions that pass the files' filters, or all if they are fewer."""
+    files, blocks, count = data_files(sources), [], 0
+    for block in (block for file in files for block in file.records()):
+        blocks.append(block)
+        if (count := count + len(block)) >= limit:
+            break
+    if not count:
+        raise DataError(f"{files[0].path}: there is no position to validate on")
+    return np.concatenate(blocks)[:limit]
 
 
 def _checked_spans(file: DataFile) -> list[range]:
@@ -156,9 +170,9 @@ def _checked_spans(file: DataFile) -> list[range]:
 
 def _aligned(count: int) -> Array:
     """Room for records that each lie within one cache line, which halves the cost of a shuffle."""
-    size = _OPAQUE.itemsize
+    size = OPAQUE.itemsize
     memory = np.empty((count + 1) * size, np.uint8)
-    return memory[-memory.ctypes.data % size :][: count * size].view(_OPAQUE)
+    return memory[-memory.ctypes.data % size :][: count * size].view(OPAQUE)
 
 
 @native

@@ -41,7 +41,7 @@ def summarise(file: DataFile, tally: Tally | None = None) -> Summary:
         if summary.faults == MOST_FAULTS:
             raise _GiveUpError
 
-    last = np.empty(0, POSITION)
+    last, rng = np.empty(0, POSITION), np.random.default_rng(0)
     with contextlib.suppress(_GiveUpError):
         for positions in file.positions(on_fault=note, tally=tally):
             scores = positions["score"]
@@ -51,7 +51,7 @@ def summarise(file: DataFile, tally: Tally | None = None) -> Summary:
                 last = joined[-1:]
                 scores = scores[scores != NO_SCORE]
             summary.positions += len(positions)
-            summary.kept += int(file.filter(positions).sum()) if file.filter else len(positions)
+            summary.kept += int(file.passes(positions, rng).sum())
             summary.unscored += len(positions) - len(scores)
             summary.results += np.bincount(positions["result"] + 1, minlength=3)
             summary.score_counts += np.bincount(scores - SCORES[0], minlength=len(SCORES))

@@ -1,1 +1,1 @@
-"""The six file formats. Each reads into, and writes from, arrays of one kind of position."""
+"""The file formats. Each reads into, and writes from, arrays of one kind of position."""

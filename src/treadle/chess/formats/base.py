@@ -14,6 +14,7 @@ from treadle.chess.formats.filters import Filter
 from treadle.chess.formats.positions import Array
 
 SPAN = 1 << 20  # About how many bytes to read at once.
+WHOLE_STREAM = range(1 << 62)  # The span of a compressed file, whose length is not known.
 
 
 class Format(ABC):
@@ -27,7 +28,10 @@ class Format(ABC):
 
     @abstractmethod
     def read(self, file: BinaryIO, span: range, report: Reporter) -> Iterator[Array]:
-        """Blocks of positions, from the bytes of the whole file or of one of its `spans`."""
+        """Blocks of positions, from the bytes of the whole file or of one of its `spans`.
+
+        `file` stands at the start of the span, and may not be able to seek.
+        """
 
     @abstractmethod
     def encode(self, blocks: Iterable[Array]) -> Iterator[bytes]:
@@ -41,6 +45,21 @@ class Format(ABC):
         size = size_of(file)
         cuts = list(self.cuts(file, size))
         return list(map(range, cuts, [*cuts[1:], size]))
+
+
+class GameFormat(Format):
+    """A format whose games are encoded one by one, so that they can be put in any order."""
+
+    @abstractmethod
+    def games(self, blocks: Iterable[Array]) -> Iterator[bytes]:
+        """The bytes of each game among the positions."""
+
+    def join(self, games: Iterable[bytes]) -> Iterator[bytes]:
+        """The pieces of a file that holds these games."""
+        return iter(games)
+
+    def encode(self, blocks: Iterable[Array]) -> Iterator[bytes]:
+        return self.join(self.games(blocks))
 
 
 class RecordFormat(Format):
@@ -60,11 +79,18 @@ class RecordFormat(Format):
     def read_records(self, file: BinaryIO, span: range, report: Reporter) -> Iterator[Array]:
         """The records as they are stored, once checked."""
         size = self.record.itemsize
-        if excess := len(span) % size:
-            cause = f"the file ends {excess} bytes into a {size}-byte record"
-            report("byte", span.stop - excess, cause)
+
+        def check_end(end: int) -> None:
+            if excess := end % size:
+                cause = f"the file ends {excess} bytes into a {size}-byte record"
+                report("byte", end - excess, cause)
+
+        check_end(span.stop)
         for start in span[::SPAN]:
-            data = read_bytes(file, start, min(SPAN, span.stop - start))
+            if not len(data := read_bytes(file, min(SPAN, span.stop - start))):
+                return
+            if span == WHOLE_STREAM:
+                check_end(start + len(data))
             records = data[: len(data) // size * size].view(self.record)
             faults = self.faults(records)
             for index in np.flatnonzero(faults).tolist():
@@ -85,8 +111,7 @@ def size_of(file: BinaryIO) -> int:
     return file.seek(0, os.SEEK_END)
 
 
-def read_bytes(file: BinaryIO, start: int, size: int) -> Array:
+def read_bytes(file: BinaryIO, size: int) -> Array:
     """Fewer than `size` if the file ends first."""
-    file.seek(start)
     data = np.empty(size, np.uint8)
     return data[: file.readinto(data)]  # type: ignore[attr-defined]

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from treadle.chess.formats import chains
-from treadle.chess.formats.base import Format, read_bytes
+from treadle.chess.formats.base import GameFormat, read_bytes
 from treadle.chess.formats.faults import Reporter
 from treadle.chess.formats.filters import BINPACK_FILTER
 from treadle.chess.formats.games import refuse, refuse_chess960, room_for_block, whole_games
@@ -21,19 +21,24 @@ _HEADER = struct.Struct("<4sI")
 _USUAL_CHUNK, _LARGEST_CHUNK = 1 << 20, 100 << 20
 
 
-class Binpack(Format):
+class Binpack(GameFormat):
     name = "binpack"
     usual_filter = BINPACK_FILTER
 
     def read(self, file: BinaryIO, span: range, report: Reporter) -> Iterator[Array]:
         start = span.start
         while start < span.stop:
+            if not len(header := read_bytes(file, _HEADER.size)):
+                return
             try:
-                payload = _payload_at(file, start, span.stop)
+                payload = _payload_after(header, start)
+                data, place = read_bytes(file, len(payload)), 0
+                if len(data) < len(payload):
+                    cause = f"the file ends {len(data):,} bytes into a chunk of {len(payload):,}"
+                    raise ValueError(cause)
             except ValueError as error:
                 report("byte", start, str(error))
                 return
-            data, place = read_bytes(file, payload.start, len(payload)), 0
             while place < len(data):
                 positions = room_for_block()
                 place, filled, fault = chains.decode(data, place, positions)
@@ -47,14 +52,18 @@ class Binpack(Format):
         start = 0
         while start < size:
             yield start
+            file.seek(start)
             try:
-                start = _payload_at(file, start, size).stop
+                start = _payload_after(read_bytes(file, _HEADER.size), start).stop
             except ValueError:
                 return
 
-    def encode(self, blocks: Iterable[Array]) -> Iterator[bytes]:
+    def games(self, blocks: Iterable[Array]) -> Iterator[bytes]:
+        return _chains(blocks)
+
+    def join(self, games: Iterable[bytes]) -> Iterator[bytes]:
         payload = bytearray()
-        for chain in _chains(blocks):
+        for chain in games:
             payload += chain
             if len(payload) >= _USUAL_CHUNK:
                 yield _HEADER.pack(MAGIC, len(payload)) + payload
@@ -63,8 +72,7 @@ class Binpack(Format):
             yield _HEADER.pack(MAGIC, len(payload)) + payload
 
 
-def _payload_at(file: BinaryIO, start: int, stop: int) -> range:
-    header = read_bytes(file, start, _HEADER.size)
+def _payload_after(header: Array, start: int) -> range:
     if len(header) < _HEADER.size:
         raise ValueError("the file ends inside a chunk's header")
     magic, size = _HEADER.unpack(header.tobytes())
@@ -73,8 +81,6 @@ def _payload_at(file: BinaryIO, start: int, stop: int) -> range:
         raise ValueError(f"a chunk should start with {MAGIC!r}, not {magic!r}")
     if size > _LARGEST_CHUNK:
         raise ValueError(f"a chunk claims {size:,} bytes, and the limit is {_LARGEST_CHUNK:,}")
-    if first + size > stop:
-        raise ValueError(f"the file ends {stop - first:,} bytes into a chunk of {size:,}")
     return range(first, first + size)
 
 

@@ -15,11 +15,11 @@ from treadle.chess.formats.positions import (
     Position,
     nibble,
     occupied,
-    pack_pieces,
     stored_score,
     unpack_codes,
 )
 from treadle.chess.formats.rules import settle
+from treadle.chess.formats.vectors import pack_pieces
 
 RECORD = np.dtype(
     [
@@ -103,7 +103,7 @@ def _pack(positions: Array, records: Array) -> None:
         position, record = positions[i], records[i]
         flip = int64(position.mover)
         record.occupancy = flip_ranks(occupied(position)) if flip else occupied(position)
-        pack_pieces(position, record.pieces, flip)
+        pack_pieces(position, record, flip == 1)
         record.score, record.result = stored_score(position.score), position.result + 1
         record.king = position.kings[flip] ^ 56 * flip
         record.other_king = position.kings[1 - flip] ^ 56 * (1 - flip)

@@ -6,7 +6,17 @@ reach. One wrong detail of the rules therefore changes the width of every later 
 
 from __future__ import annotations
 
-from treadle.chess.formats.bits import below, count, has, int64, leading_zeros, native, nth
+from treadle.chess.formats.bits import (
+    below,
+    count,
+    has,
+    int64,
+    leading_zeros,
+    native,
+    nth,
+    pick,
+    word_at,
+)
 from treadle.chess.formats.faults import Fault
 from treadle.chess.formats.games import BLOCK
 from treadle.chess.formats.positions import (
@@ -40,6 +50,7 @@ LONGEST_LINK = 4  # Bytes: 5 bits for the piece, 5 for its target and 20 for the
 MAX_PLY = (1 << 14) - 1
 
 _PASSED_PAWN, _WHITE_CASTLER, _BLACK_CASTLER, _BLACK_KING_TO_MOVE = range(12, 16)
+_MORE_FOLLOWS = 0b10000_10000_10000_10000  # The first bit of each group of a score.
 _KINDS = (0, 3, 2, 1)  # From a binpack's kinds of move to ours, and back.
 
 
@@ -65,11 +76,8 @@ def _width(choices: int) -> int:
 
 @native
 def _take(data: Array, bit: int, width: int) -> tuple[int, int]:
-    """Up to 16 bits, and the place after them. Past the end of the data they are zeros."""
-    window = 0
-    for byte in range(bit >> 3, (bit >> 3) + 3):
-        window = window << 8 | (int64(data[byte]) if byte < len(data) else 0)
-    return window >> 24 - (bit & 7) - width & below(width), bit + width
+    """Up to 32 bits, and the place after them. Past the end of the data they are zeros."""
+    return word_at(data, bit >> 3) >> 63 - (bit & 7) - width >> 1 & below(width), bit + width
 
 
 @native
@@ -85,7 +93,7 @@ def _put(data: Array, bit: int, width: int, value: int) -> int:
 def _choices(position: Position, origin: int) -> tuple[int, int, int]:
     """A piece's targets, the rooks that it may castle with, and the moves for each target."""
     is_king = position.board[origin] & 7 == KING
-    rooks = position.castling & position.sides[position.mover] if is_king else 0
+    rooks = pick(is_king, position.castling & position.sides[position.mover], 0)
     return targets(position, origin), rooks, 4 if promotes(position, origin) else 1
 
 
@@ -126,9 +134,9 @@ def _word(head: Array, byte: int) -> int:
 
 
 @native
-def _read_link(data: Array, bit: int, position: Position) -> tuple[int, Fault]:
-    """Turns a copy of the previous position into the next one."""
-    play(position)
+def _read_link(data: Array, bit: int, previous: Position, position: Position) -> tuple[int, Fault]:
+    """Fills in the position that follows `previous`."""
+    play(previous, position)
     own = position.sides[position.mover]
     index, bit = _take(data, bit, _width(count(own)))
     if index >= count(own):
@@ -139,19 +147,20 @@ def _read_link(data: Array, bit: int, position: Position) -> tuple[int, Fault]:
     index, bit = _take(data, bit, _width(steps + count(rooks)))
     if index >= steps + count(rooks):
         return bit, Fault.MOVE
-    target = nth(squares, index // ways) if index < steps else nth(rooks, index - steps)
+    target = nth(squares, index >> ways // 2) if index < steps else nth(rooks, index - steps)
     move = make_move(origin, target, kind_of_move(position, origin, target), index & 3)
     if not is_safe(position, move):
         return bit, Fault.MOVE
     position.move = move
-    change = 0
-    for shift in range(0, 16, 4):
-        group, bit = _take(data, bit, int64(5))
-        change |= (group & 15) << shift
-        if group < 16:
-            position.score = _wrapped(_unzigzag(change) - position.score)
-            return bit, Fault.NONE
-    return bit, Fault.SCORE
+    groups, _ = _take(data, bit, int64(20))  # The most that a score can need.
+    last = ~groups & _MORE_FOLLOWS
+    if not last:
+        return bit + 20, Fault.SCORE
+    width = leading_zeros(last) - (64 - 20) + 5
+    groups = groups & ~below(20 - width)
+    change = groups >> 15 & 15 | groups >> 6 & 0xF0 | groups << 3 & 0xF00 | groups << 12 & 0xF000
+    position.score = _wrapped(_unzigzag(change) - previous.score)
+    return bit + width, Fault.NONE
 
 
 @native
@@ -169,8 +178,7 @@ def decode(data: Array, place: int, positions: Array) -> tuple[int, int, Fault]:
             return place + 24, filled, Fault.MOVE
         bit = 8 * (place + HEAD)
         for i in range(filled + 1, filled + 1 + links):
-            positions[i] = positions[i - 1]
-            end, fault = _read_link(data, bit, positions[i])
+            end, fault = _read_link(data, bit, positions[i - 1], positions[i])
             if end > 8 * len(data):
                 return place, filled, Fault.CUT_SHORT
             if fault != Fault.NONE:

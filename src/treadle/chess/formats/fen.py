@@ -65,11 +65,9 @@ def parse_fen(text: str) -> Fields:
         raise ValueError(f"{shown(text)} is not a FEN, which has at most 6 fields")
     placement, side, rights, target, clock, fullmove = given + [*"?w--01"][len(given) :]
     board = parse_board(placement)
-    if side not in ("w", "b"):
-        raise ValueError(f"the side to move is {shown(side)}, not w or b")
+    mover = parse_side(side)
     if target not in _SQUARE_NUMBERS:
         raise ValueError(f"the en passant square is {shown(target)}, not a square or -")
-    mover = int(side == "b")
     return Fields(
         board,
         mover,
@@ -78,6 +76,13 @@ def parse_fen(text: str) -> Fields:
         parse_integer("halfmove clock", clock, 0, 65535),
         2 * max(parse_integer("move number", fullmove, 0, 65535) - 1, 0) + mover,
     )
+
+
+def parse_side(text: str) -> int:
+    """0 for White and 1 for Black, in either case."""
+    if text.lower() not in ("w", "b"):
+        raise ValueError(f"the side to move is {shown(text)}, not w or b")
+    return int(text.lower() == "b")
 
 
 def _parse_rights(rights: str, board: str) -> int:
@@ -97,7 +102,7 @@ def _parse_rights(rights: str, board: str) -> int:
 def parse_move(text: str) -> int:
     if text in ("0000", "(none)"):
         return NO_MOVE
-    if not (match := _MOVE.fullmatch(text)):
+    if not (match := _MOVE.fullmatch(text.lower())):
         raise ValueError(f"the move is {shown(text)}, and should be like e2e4 or e7e8q")
     origin, target, piece = match.groups()
     promotion = PROMOTION << 14 | "nbrq".index(piece) << 12 if piece else 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,17 @@ from treadle.chess.formats.positions import (
 )
 from treadle.chess.formats.rules import in_check
 
+MOST_PIECES = 32
 _UNLIMITED = 1 << 32
 
 
 @dataclass(frozen=True)
 class Filter:
-    """Called on positions, it says which to keep. By default, all that have a score."""
+    """Called on positions, it says which to keep. By default, all that have a score.
+
+    `skip` is the chance of dropping any position, and `skip_by_pieces[n]` a further chance of
+    dropping one with `n` pieces. Training draws them anew in each pass over the data.
+    """
 
     min_ply: int = 0
     min_pieces: int = 0
@@ -34,12 +39,31 @@ class Filter:
     drop_checks: bool = False
     drop_tactical: bool = False  # The move is a capture or a promotion.
     drop_castling: bool = False
+    skip: float = 0.0
+    skip_by_pieces: tuple[float, ...] = ()  # Counts beyond its end are not skipped.
 
-    def __call__(self, positions: Array) -> Array:
-        rules: list[Any] = [_UNLIMITED if x is None else min(x, _UNLIMITED) for x in astuple(self)]
+    def __post_init__(self) -> None:
+        if not (0 <= self.skip < 1 and all(0 <= chance <= 1 for chance in self.skip_by_pieces)):
+            raise ValueError("a chance of skipping must be from 0 to 1, and leave some positions")
+        if len(self.skip_by_pieces) > MOST_PIECES + 1:
+            raise ValueError(f"skipping by pieces takes chances for 0 to {MOST_PIECES} pieces")
+
+    def __call__(self, positions: Array, rng: np.random.Generator | None = None) -> Array:
+        limits = self.min_ply, self.min_pieces, self.max_score, self.max_contradiction
+        rules: list[Any] = [_UNLIMITED if x is None else min(x, _UNLIMITED) for x in limits]
+        rules += [self.drop_checks, self.drop_tactical, self.drop_castling]
         keep = np.empty(len(positions), bool)
         _mark_kept(positions, keep, *rules)
+        if self.skip or self.skip_by_pieces:
+            keep &= np.random.default_rng(rng).random(len(keep)) < self._chances(positions)
         return keep
+
+    def _chances(self, positions: Array) -> Array:
+        """Of not being skipped."""
+        skips = np.zeros(MOST_PIECES + 1)
+        skips[: len(self.skip_by_pieces)] = self.skip_by_pieces
+        white, black = np.bitwise_count(positions["sides"].view(np.uint64)).T
+        return (1 - self.skip) * (1 - skips)[white + black]
 
 
 @native
@@ -65,11 +89,12 @@ def _mark_kept(
             | (position.ply < min_ply)
             | (count(occupied(position)) < min_pieces)
             | (abs(score) > max_score)
-            | ((-result * score if result else abs(score)) > max_contradiction)
+            | ((abs(score) * (result == 0) - result * score) > max_contradiction)
             | (drop_tactical & is_tactical)
             | (drop_castling & (kind == CASTLING))
+            | (drop_checks and in_check(position))
         )
-        keep[i] = not (is_dropped or (drop_checks and in_check(position)))
+        keep[i] = not is_dropped
 
 
 VIRIFORMAT_FILTER = Filter(

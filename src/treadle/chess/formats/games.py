@@ -39,15 +39,15 @@ def _mark_starts(positions: Array, played: Array, starts: Array) -> None:
     length = 1
     for i in range(1, len(positions)):
         if length < LONGEST_GAME and NO_MOVE not in (positions[i - 1].move, positions[i].move):
-            play(played[i - 1])
-            starts[i] = not _is_same(played[i - 1], positions[i])
+            play(positions[i - 1], played[0])
+            starts[i] = not _is_same(played[0], positions[i])
         length = 1 if starts[i] else length + 1
 
 
 def game_starts(positions: Array) -> Array:
     """Which positions do not follow from the one before by its move."""
     starts = np.ones(len(positions), bool)
-    _mark_starts(positions, positions.copy(), starts)
+    _mark_starts(positions, np.empty(1, POSITION), starts)
     return starts
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from treadle.chess.formats.base import RecordFormat
-from treadle.chess.formats.bits import below, count, has, int64, lowest, native, without_lowest
+from treadle.chess.formats.bits import below, count, has, lowest, native, without_lowest
 from treadle.chess.formats.faults import Fault
 from treadle.chess.formats.positions import (
     BLACK,
@@ -15,13 +15,13 @@ from treadle.chess.formats.positions import (
     Array,
     Position,
     occupied,
-    pack_pieces,
     set_nibble,
     sign,
     stored_score,
     unpack_codes,
 )
 from treadle.chess.formats.rules import settle
+from treadle.chess.formats.vectors import pack_pieces
 
 RECORD = np.dtype(
     [
@@ -93,7 +93,7 @@ def _pack_all(positions: Array, records: Array) -> None:
     for i in range(len(positions)):
         position, record = positions[i], records[i]
         record.occupancy = occupied(position)
-        pack_pieces(position, record.pieces, int64(0))
+        pack_pieces(position, record, False)
         rooks = position.castling
         while rooks:
             square = lowest(rooks)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from treadle.chess.formats.bits import count, flip_ranks, lowest, native, without_lowest
+from treadle.chess.formats.bits import count, lowest, native, without_lowest
 from treadle.chess.formats.faults import Fault
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -96,15 +96,3 @@ def unpack_codes(occupancy: int, nibbles: Array, position: Position) -> Fault:
     position.castling = position.mover = position.clock = position.ply = 0
     position.move, position.en_passant = NO_MOVE, NO_SQUARE
     return Fault.NONE
-
-
-@native
-def pack_pieces(position: Position, nibbles: Array, flip: int) -> None:
-    """Writes the pieces over zeros. With `flip` set to 1, ranks and colours are both reversed."""
-    squares = occupied(position)
-    if flip:
-        squares = flip_ranks(squares)
-    for index in range(count(squares)):
-        piece = position.board[lowest(squares) ^ 56 * flip] ^ BLACK * flip
-        nibbles[index >> 1] |= piece << 4 * (index & 1)
-        squares = without_lowest(squares)

@@ -14,6 +14,8 @@ from treadle.chess.formats.bits import (
     leading_zeros,
     lowest,
     native,
+    pick,
+    up_to_lowest,
     without_lowest,
 )
 from treadle.chess.formats.faults import Fault
@@ -37,6 +39,7 @@ from treadle.chess.formats.positions import (
     occupied,
     split_move,
 )
+from treadle.chess.formats.vectors import copy_board, set_square, squares_of
 
 
 def _reach(steps: Iterable[tuple[int, int]]) -> Array:
@@ -53,50 +56,54 @@ _NEAR = [(files, ranks) for files in range(-2, 3) for ranks in range(-2, 3)]
 _KNIGHT = _reach(step for step in _NEAR if abs(step[0] * step[1]) == 2)
 _KING = _reach(step for step in _NEAR if max(map(abs, step)) == 1)
 _PAWN = np.stack([_reach([(-1, ahead), (1, ahead)]) for ahead in (1, -1)])
+_AHEAD = np.stack([_reach([(0, ahead)]) for ahead in (1, -1)])
+_LEAP = np.stack([_reach([(0, 2 * ahead)]) for ahead in (1, -1)]) * (
+    np.arange(64) // 8 == [[1], [6]]
+)
 _LINES = np.stack(
     [
         _reach((n * files, n * ranks) for n in range(-7, 8) if n)
         for files, ranks in [(1, 0), (0, 1), (1, 1), (1, -1)]
     ]
 )
+# By piece code: where it captures with one step, and whether it slides straight and diagonally.
+_STEPS = np.zeros((2 * BLACK, 64), np.int64)
+_STEPS[PAWN::BLACK], _STEPS[KNIGHT::BLACK], _STEPS[KING::BLACK] = _PAWN, _KNIGHT, _KING
+_STRAIGHT, _DIAGONAL = (
+    -np.isin(np.arange(2 * BLACK) % BLACK, [kind, QUEEN]).astype(np.int64)
+    for kind in (ROOK, BISHOP)
+)
 
 
 @native
 def _slide(line: int, square: int, blockers: int) -> int:
     """The squares of a line, as far as the first blocker each way."""
-    squares = _LINES[line, square]
+    squares = _LINES[line, square & 63]
     first = 63 - leading_zeros(squares & blockers & below(square) | 1)
-    last = lowest(squares & blockers & ~below(square) | -1 << 63)
-    return squares & ~below(first) & ~(-2 << last)
+    above = squares & blockers & ~below(square)
+    return squares & ~below(first) & up_to_lowest(above)
 
 
 @native
-def attacks(kind: int, side: int, square: int, blockers: int) -> int:
-    if kind == PAWN:
-        return _PAWN[side, square]
-    if kind == KNIGHT:
-        return _KNIGHT[square]
-    if kind == KING:
-        return _KING[square]
-    squares = 0
-    if kind != BISHOP:
-        squares |= _slide(0, square, blockers) | _slide(1, square, blockers)
-    if kind != ROOK:
-        squares |= _slide(2, square, blockers) | _slide(3, square, blockers)
-    return squares
+def _slides(square: int, blockers: int) -> tuple[int, int]:
+    """What a rook would attack from the square, and what a bishop would."""
+    straight = _slide(0, square, blockers) | _slide(1, square, blockers)
+    return straight, _slide(2, square, blockers) | _slide(3, square, blockers)
 
 
 @native
 def _is_attacked(position: Position, square: int, blockers: int, enemies: int) -> bool:
     """A piece attacks the square if one of its kind would attack it from there."""
-    side = int64(position.mover)
-    suspects = (attacks(int64(QUEEN), side, square, blockers) | _KNIGHT[square]) & enemies
-    while suspects:
-        suspect = lowest(suspects)
-        if has(attacks(position.board[suspect] & 7, side, square, blockers), suspect):
-            return True
-        suspects = without_lowest(suspects)
-    return False
+    straight, diagonal = _slides(square, blockers)
+    attackers = (
+        _PAWN[position.mover & 1, square & 63] & squares_of(position, PAWN)
+        | _KNIGHT[square & 63] & squares_of(position, KNIGHT)
+        | diagonal & squares_of(position, BISHOP)
+        | straight & squares_of(position, ROOK)
+        | (straight | diagonal) & squares_of(position, QUEEN)
+        | _KING[square & 63] & squares_of(position, KING)
+    )
+    return attackers & enemies != 0
 
 
 @native
@@ -107,25 +114,23 @@ def in_check(position: Position) -> bool:
 
 @native
 def targets(position: Position, origin: int) -> int:
-    """Where the mover's piece can go but for pins and checks, castling aside."""
-    kind, side = position.board[origin] & 7, int64(position.mover)
-    blockers = occupied(position)
-    squares = attacks(kind, side, origin, blockers) & ~position.sides[side]
-    if kind != PAWN:
-        return squares
-    passed = 0 if position.en_passant == NO_SQUARE else 1 << position.en_passant
-    squares &= blockers | passed
-    step = -8 if side else 8
-    if 0 <= origin + step < 64 and not has(blockers, origin + step):
-        squares |= 1 << origin + step
-        if origin >> 3 == (6 if side else 1):
-            squares |= 1 << origin + 2 * step & ~blockers
-    return squares
+    """Where the mover's piece can go but for pins and checks, castling aside.
+
+    It works out every kind of move and masks the others, as the kind is hard to predict.
+    """
+    piece, blockers = position.board[origin] & 15, occupied(position)
+    straight, diagonal = _slides(origin, blockers)
+    squares = _STEPS[piece, origin] | straight & _STRAIGHT[piece] | diagonal & _DIAGONAL[piece]
+    passed = (position.en_passant != NO_SQUARE) << (position.en_passant & 63)
+    ahead = _AHEAD[position.mover & 1, origin] & ~blockers
+    leap = pick(ahead != 0, _LEAP[position.mover & 1, origin] & ~blockers, 0)
+    squares = pick(piece & 7 == PAWN, squares & (blockers | passed) | ahead | leap, squares)
+    return squares & ~position.sides[position.mover]
 
 
 @native
 def promotes(position: Position, origin: int) -> bool:
-    return position.board[origin] & 7 == PAWN and origin >> 3 == (1 if position.mover else 6)
+    return (position.board[origin] & 7 == PAWN) & (origin >> 3 == 6 - 5 * position.mover)
 
 
 @native
@@ -135,7 +140,7 @@ def kind_of_move(position: Position, origin: int, target: int) -> int:
     if promotes(position, origin):
         return PROMOTION
     is_pawn = position.board[origin] & 7 == PAWN
-    return EN_PASSANT if is_pawn and target == position.en_passant else ORDINARY
+    return EN_PASSANT if is_pawn & (target == position.en_passant) else ORDINARY
 
 
 @native
@@ -182,7 +187,7 @@ def is_safe(position: Position, move: int) -> bool:
         return False
     if kind == EN_PASSANT:
         others &= ~(1 << (target ^ 8))
-    king = target if origin == king else king
+    king = pick(origin == king, target, king)
     return not _is_attacked(position, king, others | 1 << target, enemies & others)
 
 
@@ -198,46 +203,34 @@ def _drop_idle_en_passant(position: Position) -> None:
 
 
 @native
-def _lift(position: Position, square: int) -> int:
-    piece = int64(position.board[square])
-    position.board[square] = EMPTY
-    position.sides[piece >> 3] &= ~(1 << square)
-    return piece
-
-
-@native
-def _place(position: Position, square: int, piece: int) -> None:
-    position.board[square] = piece
-    position.sides[piece >> 3] |= 1 << square
-    if piece & 7 == KING:
-        position.kings[piece >> 3] = square
-        position.castling &= ~(255 << 56 * (piece >> 3))
-
-
-@native
-def play(position: Position) -> None:
-    """Makes the position's own move, which must be legal. The move and score become stale."""
-    origin, target, kind, promotion = split_move(int64(position.move))
-    piece, taken = _lift(position, origin), _lift(position, target)
-    position.castling &= ~(1 << origin | 1 << target)
+def play(before: Position, after: Position) -> None:
+    """Fills in `after` from the move of `before`, which must be legal. It gets no move or score."""
+    origin, target, kind, promotion = split_move(int64(before.move))
+    mover, piece, taken = before.mover & 1, int64(before.board[origin]), int64(before.board[target])
+    touched = 1 << origin | 1 << target
+    own, other = before.sides[mover] & ~touched, before.sides[1 - mover] & ~touched
+    is_pawn, is_king = piece & 7 == PAWN, piece & 7 == KING
+    copy_board(before, after)
+    set_square(after, origin, EMPTY)
     if kind == CASTLING:
-        king, rook = _castled(origin, target)
-        _place(position, king, piece)
-        _place(position, rook, taken)
-    else:
-        _place(position, target, piece + KNIGHT + promotion if kind == PROMOTION else piece)
-    if kind == EN_PASSANT:
-        _lift(position, target ^ 8)
-    is_pawn = piece & 7 == PAWN
-    resets = is_pawn or (taken != EMPTY and kind != CASTLING)
-    position.clock = 0 if resets else position.clock + 1
-    position.ply += 1
-    position.mover ^= 1
-    position.result = -position.result
-    position.en_passant = NO_SQUARE
-    if is_pawn and origin ^ target == 16:
-        position.en_passant = target ^ 8
-        _drop_idle_en_passant(position)
+        set_square(after, target, EMPTY)
+        target, rook = _castled(origin, target)
+        set_square(after, rook, taken)
+        own |= 1 << rook
+    elif kind == EN_PASSANT:
+        set_square(after, target ^ 8, EMPTY)
+        other &= ~(1 << (target ^ 8))
+    set_square(after, target, piece + KNIGHT + promotion if kind == PROMOTION else piece)
+    after.sides[mover], after.sides[1 - mover] = own | 1 << target, other
+    after.kings[mover] = pick(is_king, target, before.kings[mover])
+    after.kings[1 - mover] = before.kings[1 - mover]
+    after.castling = before.castling & ~touched & ~pick(is_king, 255 << 56 * mover, 0)
+    after.clock = pick(is_pawn | (taken != EMPTY) & (kind != CASTLING), 0, before.clock + 1)
+    after.ply, after.mover, after.result = before.ply + 1, 1 - mover, -before.result
+    after.en_passant = NO_SQUARE
+    if pick(is_pawn & (origin ^ target == 16), _PAWN[mover, target ^ 8] & other, 0):
+        after.en_passant = target ^ 8
+        _drop_idle_en_passant(after)
 
 
 @native

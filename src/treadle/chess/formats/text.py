@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from treadle.chess.formats.base import Format
+from treadle.chess.formats.base import Format, GameFormat
 from treadle.chess.formats.faults import Fault, Reporter
 from treadle.chess.formats.fen import (
     Fields,
@@ -21,11 +22,12 @@ from treadle.chess.formats.fen import (
     parse_fen,
     parse_integer,
     parse_move,
+    parse_side,
     shown,
     uci,
 )
 from treadle.chess.formats.filters import BINPACK_FILTER
-from treadle.chess.formats.games import refuse_chess960
+from treadle.chess.formats.games import refuse_chess960, whole_games
 from treadle.chess.formats.positions import NO_SQUARE, Array
 
 Lines: TypeAlias = Iterator[tuple[int, str]]  # Each with its number.
@@ -48,7 +50,7 @@ class _LineFormat(Format):
         return assemble(rows)
 
     def read(self, file: BinaryIO, span: range, report: Reporter) -> Iterator[Array]:
-        rows = self.parse(_lines(file, report), report)
+        rows = self.parse(numbered_lines(file, report), report)
         while block := list(itertools.islice(rows, _BLOCK)):
             positions, faults = self.assemble([fields for _, fields in block])
             for index in np.flatnonzero(faults):
@@ -56,9 +58,8 @@ class _LineFormat(Format):
             yield positions.compress(faults == Fault.NONE)
 
 
-def _lines(file: BinaryIO, report: Reporter) -> Lines:
+def numbered_lines(file: BinaryIO, report: Reporter) -> Lines:
     """Stripped, and without the blank ones."""
-    file.seek(0)
     text = io.TextIOWrapper(file, encoding="utf-8", errors="replace")
     for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
         if len(line) == LONGEST_LINE:
@@ -84,7 +85,7 @@ class Text(_LineFormat):
 
     def assemble(self, rows: list[Fields]) -> tuple[Array, Array]:
         positions, faults = assemble(rows)
-        if len(odd := np.flatnonzero(faults)):  # As in `_parse_loose_fen`, rights can be left out.
+        if len(odd := np.flatnonzero(faults)):  # As in `parse_loose_fen`, rights can be left out.
             bare = [rows[index]._replace(castling=0, en_passant=NO_SQUARE) for index in odd]
             positions[odd], faults[odd] = assemble(bare)
         return positions, faults
@@ -104,54 +105,62 @@ def _parse_line(line: str) -> Fields:
     score = parse_integer("score", columns[1].strip(), -32768, 32767)
     if (result := _WHITE_RESULTS.get(columns[2].strip())) is None:
         raise ValueError(f"the result is {shown(columns[2].strip())}, not 1.0, 0.5 or 0.0")
-    fields = _parse_loose_fen(columns[0])
+    fields = parse_loose_fen(columns[0])
     sign = -1 if fields.mover else 1
     return fields._replace(score=sign * score, result=sign * result)
 
 
-def _parse_loose_fen(text: str) -> Fields:
+def parse_loose_fen(text: str) -> Fields:
     """bullet reads only a FEN's first two fields, so the rest count only if they make sense."""
     with contextlib.suppress(ValueError):
         return parse_fen(text)
     board, *rest = text.split()
-    mover = int(rest[:1] == ["b"])
+    mover = parse_side(rest[0]) if rest else 0
     return Fields(parse_board(board), mover, ply=mover)
 
 
-class Plain(_LineFormat):
+class Plain(_LineFormat, GameFormat):
     name = "plain"
     usual_filter = BINPACK_FILTER
 
     def parse(self, lines: Lines, report: Reporter) -> Rows:
         values: dict[str, Any] = {}  # A key that a position lacks keeps its last value.
-        first, is_damaged = 0, False  # Of the position being read.
+        keys: dict[str, int] = {}  # Those of the position being read, with their lines.
+        is_damaged = False
         for number, line in lines:
-            first = first or number
-            key, *rest = line.split(None, 1)
+            key, *rest = _PLAIN_SEPARATOR.split(line, 1)
+            key = key.lower()
             try:
+                if key in keys and key in _PLAIN_KEYS:
+                    raise ValueError(f"the position has a second {key!r}, and no line 'e' before")
+                keys[key if key in (*_PLAIN_KEYS, "e") else _UNKNOWN] = number
                 if key in _PLAIN_KEYS:
                     values[key] = _PLAIN_KEYS[key]("".join(rest))
                 elif key == "e" and not is_damaged:
-                    yield first, _plain_fields(values)
+                    yield min(keys.values()), _plain_fields(values, keys)
             except ValueError as error:
                 is_damaged = True
                 report("line", number, str(error))
             if key == "e":
-                first, is_damaged = 0, False
-        if first:
-            report("line", first, "the position has no closing line 'e'")
+                keys, is_damaged = {}, False
+        if keys:
+            report("line", min(keys.values()), "the position has no closing line 'e'")
 
-    def encode(self, blocks: Iterable[Array]) -> Iterator[bytes]:
-        for positions in blocks:
+    def games(self, blocks: Iterable[Array]) -> Iterator[bytes]:
+        for positions, bounds in whole_games(blocks):
             refuse_chess960(positions, "plain")
             rest = positions[["move", "score", "ply", "result"]].tolist()
-            yield "".join(
+            texts = [
                 f"fen {fen}\nmove {uci(move)}\nscore {min(score, 32767)}\n"
                 f"ply {ply}\nresult {result}\ne\n"
                 for fen, (move, score, ply, result) in zip(fens(positions), rest)
-            ).encode()
+            ]
+            for start, stop in itertools.pairwise(bounds):
+                yield "".join(texts[start:stop]).encode()
 
 
+_PLAIN_SEPARATOR = re.compile(r"\s*[:=]\s*|\s+")
+_UNKNOWN = "?"  # Stands for any other key.
 _PLAIN_KEYS: dict[str, Callable[[str], Any]] = {
     "fen": parse_fen,
     "move": parse_move,
@@ -161,7 +170,11 @@ _PLAIN_KEYS: dict[str, Callable[[str], Any]] = {
 }
 
 
-def _plain_fields(values: dict[str, Any]) -> Fields:
+def _plain_fields(values: dict[str, Any], keys: dict[str, int]) -> Fields:
+    """Beside an unknown key, a missing one may be misspelt, and so does not keep its last value."""
+    if _UNKNOWN in keys and (missing := [key for key in _PLAIN_KEYS if key not in keys]):
+        cause = f"the position has no line '{missing[0]} ...'"
+        raise ValueError(f"{cause}, and line {keys[_UNKNOWN]} has an unknown key")
     if missing := [key for key in _PLAIN_KEYS if key not in values]:
         raise ValueError(f"the position has no line '{missing[0]} ...'")
     return values["fen"]._replace(**{key: values[key] for key in _PLAIN_KEYS if key != "fen"})

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from treadle.chess.formats import marlinformat
-from treadle.chess.formats.base import SPAN, Format, read_bytes
+from treadle.chess.formats.base import SPAN, GameFormat, read_bytes
 from treadle.chess.formats.bits import int64, native
 from treadle.chess.formats.faults import LONGEST_GAME, Fault, Reporter
 from treadle.chess.formats.filters import VIRIFORMAT_FILTER
@@ -20,16 +20,15 @@ from treadle.chess.formats.rules import is_legal, play
 _HEADER = 8  # In words, as are all the places in this module's native code.
 
 
-class Viriformat(Format):
+class Viriformat(GameFormat):
     name = "viriformat"
     usual_filter = VIRIFORMAT_FILTER
 
     def read(self, file: BinaryIO, span: range, report: Reporter) -> Iterator[Array]:
         start = span.start
-        while start < span.stop:
-            words = _whole_games_at(file, start, span.stop)
+        for words, unfinished in _whole_games(file, span):
             if not len(words):
-                is_last = span.stop - start <= 4 * (_HEADER + LONGEST_GAME)
+                is_last = unfinished <= 4 * (_HEADER + LONGEST_GAME)
                 report("byte", start, Fault.CUT_SHORT if is_last else Fault.ENDLESS)
                 return
             # A header can begin at any word.
@@ -44,28 +43,35 @@ class Viriformat(Format):
             start += words.nbytes
 
     def cuts(self, file: BinaryIO, size: int) -> Iterator[int]:
-        start = 0
-        while start < size:
+        start = file.seek(0)
+        for words, _ in _whole_games(file, range(size)):
             yield start
-            start += _whole_games_at(file, start, size).nbytes or size
+            start += words.nbytes
 
-    def encode(self, blocks: Iterable[Array]) -> Iterator[bytes]:
+    def games(self, blocks: Iterable[Array]) -> Iterator[bytes]:
         for positions, bounds in whole_games(blocks):
             refuse(positions, positions["move"] == NO_MOVE, "viriformat needs the move played")
             headers = marlinformat.Marlinformat().pack(positions[bounds[:-1]])
             headers["score"] = 0
             scores = np.where(positions["mover"], -positions["score"], positions["score"])
             words = (scores.clip(max=32767) << 16 | positions["move"]).astype("<i4")
-            yield b"".join(
-                header.tobytes() + words[start:stop].tobytes() + bytes(4)
-                for header, start, stop in zip(headers, bounds, bounds[1:])
-            )
+            for header, start, stop in zip(headers, bounds, bounds[1:]):
+                yield header.tobytes() + words[start:stop].tobytes() + bytes(4)
 
 
-def _whole_games_at(file: BinaryIO, start: int, stop: int) -> Array:
-    data = read_bytes(file, start, min(SPAN, stop - start))
-    words = data[: len(data) // 4 * 4].view("<i4")
-    return words[: _end_of_games(words)]
+def _whole_games(file: BinaryIO, span: range) -> Iterator[tuple[Array, int]]:
+    """Runs of whole games, each with the bytes read beyond it. An empty run is the last."""
+    start, rest = span.start, np.empty(0, np.uint8)
+    while True:
+        more = read_bytes(file, min(SPAN, span.stop - start) - len(rest))
+        if not len(data := np.concatenate([rest, more])):
+            return
+        words = data[: len(data) // 4 * 4].view("<i4")
+        words = words[: _end_of_games(words)]
+        start, rest = start + words.nbytes, data[words.nbytes :]
+        yield words, len(rest)
+        if not len(words):
+            return
 
 
 @native
@@ -88,12 +94,11 @@ def _end_of_games(words: Array) -> int:
 
 
 @native
-def _decode_game(words: Array, positions: Array) -> int:
+def replay(words: Array, positions: Array) -> int:
     """Plays the moves from the first position. Returns how many of them are legal."""
     for i in range(len(words)):
         if i:
-            positions[i] = positions[i - 1]
-            play(positions[i])
+            play(positions[i - 1], positions[i])
         position = positions[i]
         move = make_move(*split_move(words[i] & 0xFFFF))
         if not is_legal(position, move):
@@ -114,7 +119,7 @@ def _decode(
         if fault != Fault.NONE:
             return end, filled, fault, place
         moves = words[place + _HEADER : end - 1]
-        legal = _decode_game(moves, positions[filled:])
+        legal = replay(moves, positions[filled:])
         if legal < len(moves):
             return end, filled, Fault.MOVE, place + _HEADER + legal
         place, filled = end, filled + legal

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -14,6 +14,7 @@ from typer import Argument, Option
 from treadle import chess
 from treadle.chess.data.files import FORMATS, Tally
 from treadle.chess.data.shuffling import DEFAULT_MEMORY
+from treadle.chess.data.splitting import DEFAULT_FRACTION
 from treadle.chess.data.summary import MOST_FAULTS, SCORES, Summary
 from treadle.chess.progress import new_bar
 from treadle.cli.chess.options import From, NoFilter, Rules, To, destination_format, open_data
@@ -101,13 +102,48 @@ def shuffle(
     memory: Annotated[
         int, Option(min=1, metavar="MIB", help="How much to hold in memory.")
     ] = DEFAULT_MEMORY >> 20,
+    whole_games: Annotated[
+        bool, Option(help="From games to games, interleave whole games and not single positions.")
+    ] = True,
 ) -> None:
-    """Write the positions of data files in a uniformly random order, however large they are.
+    """Write the positions or games of data files in a uniformly random order, however many.
 
     It filters as convert does. What does not fit in memory waits in a folder beside DEST.
     """
-    job = functools.partial(chess.shuffle, seed=seed, memory=memory << 20)
+    job = functools.partial(chess.shuffle, seed=seed, memory=memory << 20, whole_games=whole_games)
     _rewrite(job, sources, destination, format, to, no_filter, rules)
+
+
+def split(
+    sources: Sources,
+    training: Annotated[Path, Argument(metavar="TRAIN", help="The new file to train on.")],
+    validation: Annotated[Path, Argument(metavar="VALIDATION", help="The new file to test on.")],
+    fraction: Annotated[float, Option(help="The share of games held out.")] = DEFAULT_FRACTION,
+    seed: Annotated[int, Option(min=0, help="Decides which games those are.")] = 0,
+    format: From = None,
+    to: To = None,
+    no_filter: NoFilter = False,
+    rules: Rules = None,
+) -> None:
+    """Part games at random into a file to train on and one to validate on.
+
+    No game is in both. It filters as convert does.
+    """
+    files = open_data(sources, format, rules, no_filter)
+    for path in training, validation:
+        _checked_format(path, to, rules)
+    options: dict[str, Any] = {"fraction": fraction, "filter": bool(rules) or not no_filter}
+    with _progress(2 * files) as tally:  # It reads them twice.
+        counts = chess.split(files, training, validation, to, seed=seed, tally=tally, **options)
+    for count, path in zip(counts, (training, validation)):
+        print(f"wrote {count:,} positions to {path}")
+
+
+def _checked_format(path: Path, format: str | None, rules: list[str] | None) -> str:
+    format = destination_format(path, format)
+    if rules and FORMATS[format].holds_games:
+        raise ValueError(f"--filter picks single positions, and {format} holds whole games")
+    return format
 
 
 def _rewrite(
@@ -119,9 +155,10 @@ def _rewrite(
     no_filter: bool,
     rules: list[str] | None,
 ) -> None:
-    files, to = open_data(sources, format, rules, no_filter), destination_format(destination, to)
-    if rules and FORMATS[to].holds_games:
-        raise ValueError(f"--filter picks single positions, and {to} holds whole games")
+    files, to = (
+        open_data(sources, format, rules, no_filter),
+        _checked_format(destination, to, rules),
+    )
     with _progress(files) as tally:
         job(files, destination, to, filter=bool(rules) or not no_filter, tally=tally)
     dropped = f"; the filter dropped {tally.dropped:,} of {tally.read:,}" * bool(tally.dropped)

@@ -1,39 +1,67 @@
 """The commands that work on trained networks."""
 
-import dataclasses
+import os
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context
+import numpy as np
+from typer import Argument, Context, Option
 
 from treadle import chess
-from treadle.chess.checkpoints import architecture_of, noted_architecture
-from treadle.chess.data.files import new_file
-from treadle.chess.integer import infer_hidden
-from treadle.chess.weights import is_weights, read_layers
+from treadle.chess.checkpoints import NOTES, noted_architecture
+from treadle.chess.data.files import BULLETFORMAT, new_file
+from treadle.chess.formats.positions import Array
+from treadle.chess.scoring import BATCH, MOST_SCORED
+from treadle.chess.weights import read_layers
 from treadle.cli.chess.options import (
     Activation,
+    From,
     Hidden,
     KingBuckets,
     Layers,
+    LossPower,
     OutputBuckets,
+    Pairwise,
+    Qa,
+    Qb,
+    Quantisation,
+    Rules,
     Scale,
+    Threats,
+    WdlHead,
+    WinRateCurves,
+    WinRateModel,
     network_changes,
+    open_data,
+    opened,
+    option,
 )
+from treadle.cli.chess.settings import settings_from
+
+Net = Annotated[
+    Path, Argument(metavar="NET", help="A checkpoint, a quantised.bin, a raw.bin or a .wgts file.")
+]
 
 
 def export(
+    context: Context,
     weights: Annotated[Path, Argument(metavar="WEIGHTS", help="A checkpoint or a .wgts file.")],
     destination: Annotated[
         Path, Argument(metavar="DEST", help="The file to write. It must be new.")
     ],
+    qa: Qa = None,
+    qb: Qb = None,
+    quantisation: Quantisation = None,
 ) -> None:
     """Quantise a network into the file that an engine loads, and show its layout.
 
-    The layout is the usual one, and the sizes are found from the weights.
+    The layout is the usual one, and the sizes are found from the weights. The quantisation is a
+    checkpoint's own, unless it is given.
     """
     layers = read_layers(weights)
-    layout = chess.usual_layout(layers)
+    noted = noted_architecture(weights, is_described=True) or chess.Architecture()
+    fields = vars(noted) | network_changes(context.params)
+    layout = chess.usual_layout(layers, fields["qa"], fields["qb"], fields["quantisation"])
     data = chess.quantise(layers, layout)
     with new_file(destination) as file:
         file.write(data)
@@ -48,31 +76,96 @@ def export(
 
 def evaluate(
     context: Context,
-    net: Annotated[
-        Path, Argument(metavar="NET", help="An exported network, a checkpoint or a .wgts file.")
+    net: Net,
+    fen: Annotated[
+        list[str], Argument(metavar="FEN", help="The position, or a file of FENs or EPD.")
     ],
-    fen: Annotated[list[str], Argument(metavar="FEN", help="The position.")],
     hidden: Hidden = None,
     activation: Activation = None,
     scale: Scale = None,
     king_buckets: KingBuckets = None,
     output_buckets: OutputBuckets = None,
     layers: Layers = None,
+    pairwise: Pairwise = None,
+    threats: Threats = None,
+    wdl_head: WdlHead = None,
+    qa: Qa = None,
+    qb: Qb = None,
+    quantisation: Quantisation = None,
 ) -> None:
-    """Print an engine's integer evaluation of a position, in centipawns for the side to move.
+    """Print an engine's integer evaluation of each position, in centipawns for the side to move.
 
     An exported file does not describe itself. Outside its checkpoint, give the options that it
-    was trained with; only the width is found from its size.
+    was trained with; only the width and the output buckets are found from its size.
     """
-    boards, changes = chess.Boards.from_fens(" ".join(fen)), network_changes(context.params)
-    if is_weights(net):
-        floats = chess.Network(architecture_of(net, **changes))
-        chess.load_weights(floats, net)
-        network = chess.IntegerNetwork.quantised(floats)
-    else:
-        noted = noted_architecture(net.parent) if net.name == "quantised.bin" else None
-        architecture = dataclasses.replace(noted or chess.Architecture(), **changes)
-        if not noted and hidden is None:
-            architecture = infer_hidden(net, architecture)
-        network = chess.IntegerNetwork.load(net, architecture)
-    print(network(boards)[0])
+    text = " ".join(fen)
+    is_file = os.path.exists(text) or (len(fen) == 1 and " " not in text and text.count("/") != 7)
+    blocks = list(chess.read_fens(text)) if is_file else [chess.from_fens(text)]
+    if not blocks:
+        raise ValueError(f"{text}: the file has no position")
+    network = chess.IntegerNetwork.quantised(opened(net, network_changes(context.params)))
+    for block in blocks:
+        for start in range(0, len(block), BATCH):
+            _print_evaluations(network, block[start : start + BATCH])
+
+
+def _print_evaluations(network: chess.IntegerNetwork, positions: Array) -> None:
+    boards = chess.Boards(BULLETFORMAT.pack(positions))
+    if not network.architecture.wdl_head:
+        print(*network(boards), sep="\n")
+        return
+    logits = network.outputs(boards) / network.architecture.scale
+    chances = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+    for centipawns, (loss, draw, win) in zip(network(boards), chances):
+        print(f"{centipawns}  win {win:.3f}  draw {draw:.3f}  loss {loss:.3f}")
+
+
+def score(
+    context: Context,
+    net: Net,
+    data: Annotated[list[Path], Argument(metavar="DATA...", help="The files to test on.")],
+    limit: Annotated[int, Option(min=1, metavar="N", help="The most positions.")] = MOST_SCORED,
+    format: From = None,
+    no_filter: Annotated[
+        bool | None, option("Use every position that has a score.", "--no-filter")
+    ] = None,
+    rules: Rules = None,
+    wdl: Annotated[float | None, option("The weight of the game's result.", default=0.2)] = None,
+    loss_power: LossPower = None,
+    win_rate_model: WinRateModel = None,
+    win_rate_curves: WinRateCurves = None,
+    hidden: Hidden = None,
+    activation: Activation = None,
+    scale: Scale = None,
+    king_buckets: KingBuckets = None,
+    output_buckets: OutputBuckets = None,
+    layers: Layers = None,
+    pairwise: Pairwise = None,
+    threats: Threats = None,
+    wdl_head: WdlHead = None,
+    qa: Qa = None,
+    qb: Qb = None,
+    quantisation: Quantisation = None,
+) -> None:
+    """Print a network's loss on data files, as floats and as the integers that an engine uses.
+
+    The loss and the filter are those of a checkpoint's run, unless they are given.
+    """
+    network = opened(net, network_changes(context.params))
+    folder = (net if net.is_dir() else net.parent).resolve()
+    is_ours = (folder / NOTES).is_file()
+    settings = settings_from(context.params, folder if is_ours else None)
+    if wdl is None:
+        superbatch = folder.name.rpartition("-")[2]
+        moment = int(superbatch) if is_ours and superbatch.isdecimal() else settings.superbatches
+        _, wdl = settings.plan().at(moment, 0)
+    files = open_data(data, format, list(settings.rules), settings.no_filter, skips=False)
+    loss = settings.loss(network.architecture)
+    found = chess.score(network, files, loss=loss, wdl=wdl, limit=limit)
+    print(f"positions     {found.positions:,}")
+    print(f"float loss    {found.float_loss:.6f}")
+    print(f"integer loss  {found.integer_loss:.6f}")
+    print(
+        f"difference    {found.mean_difference:.1f} centipawns on average, "
+        f"{found.largest_difference:.0f} at most"
+    )

@@ -1,18 +1,24 @@
 """Options that several commands share. One that is left out is None, and has a fallback."""
 
 import dataclasses
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import Option, echo
 
-from treadle.chess import Architecture, DataFile, Filter
+from treadle.chess import Architecture, DataFile, Filter, Network
+from treadle.chess.architecture import QA, QB
 from treadle.chess.data.files import FORMATS, UnknownFormatError, format_of
+from treadle.chess.formats.filters import MOST_PIECES
+from treadle.chess.loading import open_network
+from treadle.cli.chess.settings import Settings
+from treadle.cli.chess.tables import king_buckets, numbers
 
-FormatName = Literal["bulletformat", "text", "marlinformat", "viriformat", "binpack", "plain"]
+FormatName = Literal[
+    "bulletformat", "text", "marlinformat", "viriformat", "binpack", "plain", "pgn"
+]
 
 
 def option(text: str, *names: str, default: object = None, **settings: Any) -> Any:
@@ -40,7 +46,8 @@ Rules = Annotated[
     list[str] | None,
     option(
         "Change a rule of the filter; may be repeated. min-ply, min-pieces, max-score and "
-        "max-contradiction take a number; drop-checks, drop-tactical and drop-castling, yes or no.",
+        "max-contradiction take a number; drop-checks, drop-tactical and drop-castling, yes or no; "
+        "skip, a chance; and skip-by-pieces, chances such as 2-6:0.9,32:0.5.",
         "--filter",
         metavar="RULE=VALUE",
     ),
@@ -59,7 +66,7 @@ KingBuckets = Annotated[
     str | None,
     option(
         "The bucket for each square of the king, from a1 along the ranks: 32 numbers for files a "
-        "to d of a mirrored board, or 64. Separate them by commas, or name a file of them.",
+        "to d of a mirrored board, or 64. Paste them from an engine, or name a file of them.",
         metavar="TABLE",
     ),
 ]
@@ -70,12 +77,48 @@ Layers = Annotated[
     str | None,
     option("Widths of layers before the output, such as 16,32.", metavar="WIDTHS"),
 ]
+Pairwise = Annotated[
+    bool | None, option("Clamp each accumulator, and multiply its halves together.", default="no")
+]
+Threats = Annotated[bool | None, option("Add inputs for which piece attacks which.", default="no")]
+WdlHead = Annotated[
+    bool | None, option("Three outputs: the logits of a loss, a draw and a win.", default="no")
+]
+Qa = Annotated[int | None, option("The scale of the exported first layer.", default=QA)]
+Qb = Annotated[int | None, option("The scale of later integer layers.", default=QB)]
+Quantisation = Annotated[
+    str | None,
+    option(
+        "A type and scale for each layer after the first, such as i8:64,i16:256,f32.",
+        default="i16, or with --layers i8 and then f32",
+        metavar="TYPES",
+    ),
+]
+
+LossPower = Annotated[float | None, option("The power of the error.", default=2)]
+WinRateModel = Annotated[
+    bool | None, option("nnue-pytorch's win-rate model, in place of the sigmoid.", default="no")
+]
+WinRateCurves = Annotated[
+    str | None,
+    option(
+        "That model's offset and scaling for the output, and then for the score.",
+        default=Settings.win_rate_curves,
+        metavar="NUMBERS",
+    ),
+]
 
 
 def open_data(
-    paths: Sequence[Path], format: str | None, rules: list[str] | None, no_filter: bool = False
+    paths: Sequence[Path],
+    format: str | None,
+    rules: list[str] | None,
+    no_filter: bool = False,
+    skips: bool = True,
 ) -> list[DataFile]:
-    changes = dict(map(_parse_rule, rules or ()))
+    """The files with their filters. Without `skips`, the rules that skip at random are left out."""
+    parsed = map(_parse_rule, rules or ())
+    changes = {name: value for name, value in parsed if skips or not name.startswith("skip")}
     try:
         files = [DataFile(path, format) for path in paths]
     except UnknownFormatError as error:
@@ -106,6 +149,10 @@ def _parse_rule(text: str) -> tuple[str, Any]:
     if name not in defaults:
         rules = ", ".join(defaults).replace("_", "-")
         raise ValueError(f"--filter has no rule {rule!r}; it has {rules}")
+    if name == "skip":
+        return name, _chance(rule, value)
+    if name == "skip_by_pieces":
+        return name, _chances_by_pieces(rule, value)
     if isinstance(defaults[name], bool):
         if value not in ("yes", "no"):
             raise ValueError(f"--filter {rule} takes yes or no, not {value!r}")
@@ -115,22 +162,41 @@ def _parse_rule(text: str) -> tuple[str, Any]:
     return name, int(value)
 
 
+def _chance(rule: str, text: str) -> float:
+    if not re.fullmatch(r"0?\.[0-9]+|[01](\.0*)?", text.strip()):
+        raise ValueError(f"--filter {rule} takes chances from 0 to 1, not {text!r}")
+    return float(text)
+
+
+def _chances_by_pieces(rule: str, text: str) -> tuple[float, ...]:
+    """From `COUNT:CHANCE` and `LOW-HIGH:CHANCE`, or from a chance for every count, from 0."""
+    parts, chances = text.split(","), [0.0] * (MOST_PIECES + 1)
+    if ":" not in text and len(parts) == len(chances):
+        return tuple(_chance(rule, part) for part in parts)
+    for part in parts:
+        match = re.fullmatch(r"\s*([0-9]+)(?:-([0-9]+))?:(.*)", part)
+        if not match or not (low := int(match[1])) <= (high := int(match[2] or low)) <= MOST_PIECES:
+            raise ValueError(f"--filter {rule} takes entries like 2-6:0.9, up to 32, not {part!r}")
+        chances[low : high + 1] = [_chance(rule, match[3])] * (high + 1 - low)
+    return tuple(chances)
+
+
 def network_changes(given: dict[str, Any]) -> dict[str, Any]:
     """The fields of an `Architecture` that a command's options set."""
     names = [field.name for field in dataclasses.fields(Architecture)]
     changes = {name: given[name] for name in names if given.get(name) is not None}
     if "layers" in changes:
-        changes["layers"] = _numbers("--layers", changes["layers"])
-    if table := changes.get("king_buckets"):
-        if os.path.isfile(table) or not re.match(r"[\d\s\[]", table):
-            table = Path(table).read_text("utf-8-sig", "replace")
-        changes["king_buckets"] = _numbers("--king-buckets", table)
+        changes["layers"] = numbers("--layers", changes["layers"])
+    if "king_buckets" in changes:
+        changes["king_buckets"] = king_buckets(changes["king_buckets"])
+    if "quantisation" in changes:
+        changes["quantisation"] = tuple(re.findall(r"[^\s,]+", changes["quantisation"].lower()))
     return changes
 
 
-def _numbers(flag: str, text: str) -> tuple[int, ...]:
-    words = re.findall(r"[^\s,\[\]]+", text)
-    for word in words:
-        if not word.isdecimal():
-            raise ValueError(f"{flag} takes whole numbers and commas, not {word[:20]!r}")
-    return tuple(map(int, words))
+def opened(path: Path, changes: dict[str, Any]) -> Network:
+    """The network in a file. If the file does not describe it, stderr says what was assumed."""
+    network, is_assumed = open_network(path, changes)
+    if is_assumed:
+        echo(f"note: assuming that {path} is {network.architecture}", err=True)
+    return network

@@ -1,96 +1,68 @@
-"""`treadle chess train`."""
+"""`treadle chess train`, and the plot of its runs."""
 
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 from typer import Argument, Context, Option
 
 import treadle
 from treadle import chess, distributed
-from treadle.chess import schedules
-from treadle.chess.checkpoints import architecture_of, reading_notes
+from treadle.chess.data.compression import format_suffix
 from treadle.chess.data.files import EXTENSIONS
 from treadle.chess.data.stream import DEFAULT_POOL
+from treadle.chess.loading import architecture_of
+from treadle.cli.chess.config import ConfigWriter, read_config
 from treadle.cli.chess.options import (
     Activation,
     From,
     Hidden,
     KingBuckets,
     Layers,
+    LossPower,
     OutputBuckets,
+    Pairwise,
+    Qa,
+    Qb,
+    Quantisation,
     Rules,
     Scale,
+    Threats,
+    WdlHead,
+    WinRateCurves,
+    WinRateModel,
     network_changes,
     open_data,
+    opened,
     option,
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The options that a checkpoint remembers, so that a resumed run need not repeat them."""
-
-    batch_size: int = 16384
-    superbatches: int = chess.Plan.superbatches
-    batches_per_superbatch: int = chess.Plan.batches_per_superbatch
-    lr: float = 0.001
-    lr_schedule: str = "constant"
-    warmup: int = 0
-    wdl: float = 0.2
-    wdl_schedule: str = "constant"
-    save_rate: int = chess.Plan.save_rate
-    name: str = chess.Plan.name
-    shuffle: bool = True
-    pool: int = DEFAULT_POOL
-    seed: int = 0
-    no_filter: bool = False
-    rules: tuple[str, ...] = ()
-
-    def plan(self) -> chess.Plan:
-        lr = _schedule("--lr-schedule", self.lr_schedule, self.lr, _LR_SCHEDULES)
-        wdl = _schedule("--wdl-schedule", self.wdl_schedule, self.wdl, _WDL_SCHEDULES)
-        return chess.Plan(
-            self.superbatches,
-            self.batches_per_superbatch,
-            schedules.warmup(lr, self.warmup),
-            wdl,
-            self.save_rate,
-            self.name,
-        )
-
-
-Schedules = dict[str, Callable[..., schedules.Schedule]]
-
-_LR_SCHEDULES: Schedules = {
-    "constant": float,
-    "drop:GAMMA,AFTER": schedules.drop,
-    "step:GAMMA,EVERY": schedules.step,
-    "linear:END[,UNTIL]": schedules.linear,
-    "cosine:END[,UNTIL]": schedules.cosine,
-    "exponential:END[,UNTIL]": schedules.exponential,
-}
-_WDL_SCHEDULES: Schedules = {"constant": float, "linear:END": schedules.ramp}
-
-
-def _schedule(flag: str, text: str, start: float, forms: Schedules) -> schedules.Schedule:
-    name, _, numbers = text.partition(":")
-    makers = {form.partition(":")[0]: make for form, make in forms.items()}
-    try:
-        value, *counts = numbers.split(",")
-        return makers[name](start, *([float(value)] if numbers else []), *map(int, counts))
-    except (KeyError, TypeError, ValueError):
-        raise ValueError(f"{flag} {text!r} does not fit any of {', '.join(forms)}") from None
+from treadle.cli.chess.settings import (
+    LR_SCHEDULES,
+    OPTIMISERS,
+    WDL_SCHEDULES,
+    Settings,
+    settings_from,
+)
 
 
 def train(
     context: Context,
     data: Annotated[list[Path], Argument(metavar="DATA...", help="The files to learn from.")],
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the checkpoints.")],
+    config: Annotated[
+        Path | None,
+        option(
+            "A TOML file of options. Those given here come first.",
+            metavar="FILE",
+            callback=read_config,
+            is_eager=True,
+        ),
+    ] = None,
     init: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Start from a .wgts file, or a checkpoint and its moments."),
+        Option(
+            metavar="FILE", help="Start from an export, weights, or a checkpoint and its moments."
+        ),
     ] = None,
     resume: Annotated[
         bool,
@@ -129,6 +101,25 @@ def train(
     ] = None,
     output_buckets: OutputBuckets = None,
     layers: Layers = None,
+    pairwise: Pairwise = None,
+    threats: Threats = None,
+    wdl_head: WdlHead = None,
+    qa: Qa = None,
+    qb: Qb = None,
+    quantisation: Quantisation = None,
+    optimiser: Annotated[
+        Literal["adamw", "ranger"] | None,
+        option(
+            "adamw or ranger, as in bullet.",
+            "--optimiser",
+            "--optimizer",
+            default="adamw",
+            metavar="NAME",
+        ),
+    ] = None,
+    loss_power: LossPower = None,
+    win_rate_model: WinRateModel = None,
+    win_rate_curves: WinRateCurves = None,
     batch_size: Annotated[
         int | None, option("Positions a step.", default=Settings.batch_size, metavar="N", min=1)
     ] = None,
@@ -144,7 +135,7 @@ def train(
     ] = None,
     lr_schedule: Annotated[
         str | None,
-        option(f"One of {', '.join(_LR_SCHEDULES)}. Times are superbatches.", default="constant"),
+        option(f"One of {', '.join(LR_SCHEDULES)}. Times are superbatches.", default="constant"),
     ] = None,
     warmup: Annotated[
         int | None, option("Batches over which the rate rises.", default=0, metavar="N", min=0)
@@ -154,7 +145,7 @@ def train(
         option("The weight of the game's result, against the score.", default=Settings.wdl),
     ] = None,
     wdl_schedule: Annotated[
-        str | None, option(" or ".join(_WDL_SCHEDULES) + ".", default="constant")
+        str | None, option(" or ".join(WDL_SCHEDULES) + ".", default="constant")
     ] = None,
     save_rate: Annotated[
         int | None,
@@ -176,12 +167,15 @@ def train(
         distributed.init_process_group()  # First, so that an error on one host ends the job.
     earlier = chess.find_checkpoints(out) if resume else []
     last = earlier[-1].folder if earlier else None
-    settings, changes = _settings(context.params, last), network_changes(context.params)
-    if start := last or init:
-        architecture = architecture_of(start, **changes)
+    settings, changes = settings_from(context.params, last), network_changes(context.params)
+    if last:
+        architecture, _ = architecture_of(last, changes)
+    elif init:
+        architecture = opened(init, changes).architecture
     else:
         is_bucketed = any(changes.get("king_buckets", ()))
         architecture = dataclasses.replace(chess.Architecture(factoriser=is_bucketed), **changes)
+    plan, loss = settings.plan(), settings.loss(architecture)
     if threads is not None:
         treadle.set_num_threads(threads)
     treadle.manual_seed(settings.seed)
@@ -201,25 +195,30 @@ def train(
     )
     held_out = None
     if validation is not None:  # It may well be in another format than the data.
-        is_named = validation.suffix != data[0].suffix and validation.suffix in EXTENSIONS
-        held_out = open_data([validation], None if is_named else format, *filtering)
+        suffix = format_suffix(validation)
+        is_named = suffix != format_suffix(data[0]) and suffix in EXTENSIONS
+        held_out = open_data([validation], None if is_named else format, *filtering, skips=False)
+    paths = {"data": data, "out": out, "init": init, "validation": validation}
+    options = {"format": format, **paths, **vars(architecture), **vars(settings)}
     chess.train(
         network,
         batches,
         out,
-        settings.plan(),
+        plan,
+        optimizer=OPTIMISERS[settings.optimiser](network),
+        loss=loss,
         validation=held_out,
         init=init,
         resume=resume,
         notes={"settings": dataclasses.asdict(settings)},
+        callbacks=[ConfigWriter(context, options)],
     )
 
 
-def _settings(options: dict[str, Any], checkpoint: Path | None) -> Settings:
-    defaults = dataclasses.asdict(Settings())
-    given = {name: options[name] for name in defaults if options[name] not in (None, (), [])}
-    if checkpoint is None:
-        return Settings(**given)
-    with reading_notes(checkpoint) as notes:
-        remembered = {"name": checkpoint.name.rpartition("-")[0], **notes.get("settings", {})}
-        return Settings(**remembered | given)
+def plot(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Folders that train wrote.")],
+    out: Annotated[Path, Option(metavar="FILE", help="A new .png, .svg or .pdf file.")],
+) -> None:
+    """Plot the training and validation losses of runs side by side."""
+    chess.plot_runs(runs, out)
+    print(f"wrote {out}")
