@@ -7,18 +7,20 @@ from a few natural assignments, such as rows in lanes everywhere, and improves o
 
 from __future__ import annotations
 
+import functools
 import math
-from collections import Counter, defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple, TypeAlias
 
 from treadle.compiler.cpu.blocking import block
 from treadle.compiler.cpu.layouts import Layouts
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.loops.kernels import specialise
-from treadle.compiler.loops.nests import Access, Axis, Buffer, Nest, Var, variables_in
+from treadle.compiler.loops.nests import Access, Axis, Buffer, Nest, Var, structure_of, variables_in
 from treadle.compiler.schedule.axes import shared_axes
 from treadle.compiler.schedule.regions import Region
+from treadle.compiler.schedule.tiling import Tiling
 
 STARTING_AXES = 3
 SWEEPS = 3
@@ -42,22 +44,21 @@ def other_dimension(buffer: Buffer, taken: int) -> int:
 
 
 def choose_lanes(
-    region: Region, layouts: Layouts, target: Target, leaving: Mapping[Buffer, int]
+    region: Region, layouts: Layouts, prices: LanePrices, leaving: Mapping[Buffer, int]
 ) -> dict[Nest, Var | None]:
     """Also settles the layout of every buffer that the region is the first to write.
 
     Those that are `leaving` take a copy if the dimension given with them is innermost.
     """
-    options = {
-        nest: _options(nest, axis, region, layouts, target) for nest, axis in region.nests.items()
-    }
+    options = {nest: _options(nest, axis, region, prices) for nest, axis in region.nests.items()}
     starts: list[Mapping[Nest, list[Axis]]] = [{}]
     if any(len(nest.variables) > 1 for nest in options):
         starts += sorted(shared_axes(options), key=len, reverse=True)[:STARTING_AXES]
-    searches = [_Search(region, layouts, target, options, start, leaving) for start in starts]
+    copies = _Copies(region.tiling, layouts, prices.target.lanes, leaving)
+    searches = [_Search(copies, options, start) for start in starts]
     best = min(searches, key=_Search.total)
     for buffer in best.written:
-        layouts.innermost[buffer] = best.home(buffer)
+        layouts.innermost[buffer] = copies.home(buffer, best.read[buffer], best.written[buffer])
     return {nest: option.lane for nest, option in best.chosen.items()}
 
 
@@ -74,52 +75,124 @@ class _Option(NamedTuple):
     writes: list[_Want]
 
 
-def _options(
-    nest: Nest, axis: Axis | None, region: Region, layouts: Layouts, target: Target
-) -> list[_Option]:
-    def option(lane: Var | None) -> _Option:
-        wanted = {access: wanted_dimension(access, lane) for access in nest.accesses}
+class _Price(NamedTuple):
+    lane: int | None  # Which of the nest's variables.
+    cycles: float  # For one tile.
+    wanted: list[int | None]  # For each access, its `wanted_dimension`.
+
+
+class LanePrices:
+    """What a nest costs with each of its loops in the lanes, if layouts are as that loop wants.
+
+    Layers of one size, and the steps of an unrolled loop, are priced only once.
+    """
+
+    def __init__(self, layouts: Layouts, target: Target) -> None:
+        self.layouts, self.target = layouts, target
+        self._known: dict[Hashable, list[_Price]] = {}
+
+    def of(self, nest: Nest, axis: Axis | None, rows: int) -> list[_Price]:
+        key = structure_of(nest, axis, self.layouts.traits), rows
+        if key not in self._known:
+            lanes = [i for i, variable in enumerate(nest.variables) if not variable.serial]
+            prices = (self._price(nest, axis, rows, lane) for lane in (*reversed(lanes), None))
+            self._known[key] = [price for price in prices if price.cycles < math.inf]
+        return self._known[key]
+
+    def _price(self, nest: Nest, axis: Axis | None, rows: int, number: int | None) -> _Price:
+        lane = None if number is None else nest.variables[number]
+        wanted = [wanted_dimension(access, lane) for access in nest.accesses]
+        innermost = dict(zip(nest.accesses, wanted))
         kernel, _ = specialise(
-            nest, axis, region.tiling.tile, lane, lambda a: layouts.strides(a.buffer, wanted[a])
+            nest, axis, rows, lane, lambda x: self.layouts.strides(x.buffer, innermost[x])
         )
-
-        def wants(accesses: list[Access]) -> list[_Want]:
-            return [
-                _Want(access.buffer, innermost, access.dimension_of.get(axis) if axis else None)
-                for access in accesses
-                if (innermost := wanted[access]) is not None
-            ]
-
-        # A copy would not see what the nest itself writes.
-        own = [read for read in nest.reads if any(read.buffer is w.buffer for w in nest.writes)]
-        reads = [read for read in nest.reads if read not in own]
-        cycles = block(kernel, target).cycles * region.tiling.tiles_per_chunk
-        return _Option(lane, cycles, wants(reads), wants(nest.writes + own))
-
-    lanes = [variable for variable in nest.variables if not variable.serial]
-    return [found for lane in (*reversed(lanes), None) if (found := option(lane)).cycles < math.inf]
+        return _Price(number, block(kernel, self.target).cycles, wanted)
 
 
-def _matrices(nest: Nest) -> set[Buffer]:
-    """The buffers whose layouts are a choice."""
-    return {access.buffer for access in nest.accesses if len(access.indices) > 1}
+def _options(nest: Nest, axis: Axis | None, region: Region, prices: LanePrices) -> list[_Option]:
+    if not nest.variables:
+        return [_Option(None, 0, [], [])]
+    tiling, written = region.tiling, [access.buffer for access in nest.writes]
+    rows = [access.dimension_of.get(axis) if axis else None for access in nest.accesses]
+    options = []
+    for number, cycles, wanted in prices.of(nest, axis, tiling.tile):
+        wants = [
+            _Want(access.buffer, innermost, row_dimension)
+            for access, innermost, row_dimension in zip(nest.accesses, wanted, rows)
+            if innermost is not None
+        ]
+        # A copy would not see what the nest itself writes, so reading that counts as a write.
+        reads = [want for want in wants if want.buffer not in written]
+        writes = [want for want in wants if want.buffer in written]
+        lane = None if number is None else nest.variables[number]
+        options.append(_Option(lane, cycles * tiling.tiles_per_chunk, reads, writes))
+    return options
+
+
+# How many accesses want each layout of a buffer.
+_Wants: TypeAlias = dict[_Want, int]
+
+
+class _Copies:
+    """What it costs a region that the accesses to a buffer want different layouts."""
+
+    def __init__(
+        self, tiling: Tiling, layouts: Layouts, lanes: int, leaving: Mapping[Buffer, int]
+    ) -> None:
+        self.tiling, self.lanes, self.leaving = tiling, lanes, leaving
+        self.settled = functools.cache(layouts.home)
+        self.copy_cycles = functools.cache(self._copy_cycles)
+
+    def home(self, buffer: Buffer, read: _Wants, written: _Wants) -> int:
+        if (settled := self.settled(buffer)) is not None:
+            return settled
+        wants = written or read
+        return max(wants, key=wants.__getitem__).innermost if wants else len(buffer.shape) - 1
+
+    def cycles(self, buffer: Buffer, read: _Wants, written: _Wants) -> float:
+        home, last = self.home(buffer, read, written), len(buffer.shape) - 1
+        cycles = 0.0
+        for want in read:
+            if want.innermost != home:
+                cycles += self.copy_cycles(want, home)
+        for want, count in written.items():
+            if want.innermost != home:
+                shape, times = self._visited(want)
+                cycles += count * math.prod(shape) * times * SCATTER_CYCLES
+        if self.leaving.get(buffer) == home:
+            cycles += self.copy_cycles(_Want(buffer, other_dimension(buffer, home), home), home)
+        if buffer.per_chunk and home != last:  # The optimizer will want it like its parameter.
+            cycles += self.copy_cycles(_Want(buffer, last, None), home) / buffer.shape[0]
+        return cycles
+
+    def _copy_cycles(self, want: _Want, home: int) -> float:
+        shape, times = self._visited(want)
+        for dimension in (home, want.innermost):
+            shape[dimension] = math.ceil(shape[dimension] / self.lanes)
+        return times * (20 + math.prod(shape) * self.lanes * TRANSPOSE_CYCLES)
+
+    def _visited(self, want: _Want) -> tuple[list[int], int]:
+        """The part of a buffer that a chunk handles at once, and how many times it does."""
+        shape = list(want.buffer.shape)
+        if want.row_dimension is None:
+            return shape, 1
+        shape[want.row_dimension] = self.tiling.tile
+        return shape, self.tiling.tiles_per_chunk
 
 
 class _Search:
+    """Starts with the `preferred` axes in lanes, and improves one nest at a time."""
+
     def __init__(
         self,
-        region: Region,
-        layouts: Layouts,
-        target: Target,
+        copies: _Copies,
         options: dict[Nest, list[_Option]],
         preferred: Mapping[Nest, list[Axis]],
-        leaving: Mapping[Buffer, int],
     ) -> None:
-        self.leaving = leaving
-        self.tiling, self.layouts, self.lanes = region.tiling, layouts, target.lanes
+        self.copies = copies
         self.chosen: dict[Nest, _Option] = {}
-        self.read: dict[Buffer, Counter[_Want]] = defaultdict(Counter)
-        self.written: dict[Buffer, Counter[_Want]] = defaultdict(Counter)
+        self.read: dict[Buffer, _Wants] = defaultdict(dict)
+        self.written: dict[Buffer, _Wants] = defaultdict(dict)
         for nest, own in options.items():
             # A sum over the preferred axis is free to use another.
             axes = [a for a in preferred.get(nest, ()) if a in nest.writes[0].axes]
@@ -128,26 +201,23 @@ class _Search:
         for _ in range(SWEEPS):
             looked_at, unsettled = unsettled, set()
             for nest, own in reversed(options.items()):
-                buffers, before = _matrices(nest), self.chosen[nest]
-                if len(own) > 1 and any(b in looked_at or b in unsettled for b in buffers):
+                buffers, before = nest.matrices, self.chosen[nest]
+                is_settled = looked_at.isdisjoint(buffers) and unsettled.isdisjoint(buffers)
+                if len(own) > 1 and not is_settled:
                     self.count(before, -1)
                     self.choose(nest, own)
                     unsettled.update(() if self.chosen[nest] is before else buffers)
 
     def choose(self, nest: Nest, options: list[_Option]) -> None:
-        buffers = _matrices(nest)
-
-        def cycles(option: _Option) -> float:
-            self.count(option, 1)
-            total = option.cycles + sum(map(self.layout_cycles, buffers))
-            self.count(option, -1)
-            return total
-
         # No layout can save an option that alone costs more than another does with its copies.
         best, least = options[0], math.inf
         for option in sorted(options, key=lambda option: option.cycles) if options[1:] else ():
-            if option.cycles < least and (total := cycles(option)) < least:
+            if option.cycles >= least:
+                break
+            self.count(option, 1)
+            if (total := option.cycles + self.layout_cycles(nest.matrices)) < least:
                 best, least = option, total
+            self.count(option, -1)
         self.chosen[nest] = best
         self.count(best, 1)
 
@@ -155,47 +225,14 @@ class _Search:
         for counters, wants in ((self.read, option.reads), (self.written, option.writes)):
             for want in wants:
                 counter = counters[want.buffer]
-                counter[want] += change
-                if not counter[want]:
+                if count := counter.get(want, 0) + change:
+                    counter[want] = count
+                else:
                     del counter[want]
 
     def total(self) -> float:
-        buffers = dict.fromkeys([*self.read, *self.written])
         kernels = sum(option.cycles for option in self.chosen.values())
-        return kernels + sum(map(self.layout_cycles, buffers))
+        return kernels + self.layout_cycles(dict.fromkeys([*self.read, *self.written]))
 
-    def home(self, buffer: Buffer) -> int:
-        settled = self.layouts.home(buffer)
-        if settled is not None:
-            return settled
-        wants = self.written[buffer] or self.read[buffer]
-        return max(wants, key=wants.__getitem__).innermost if wants else len(buffer.shape) - 1
-
-    def layout_cycles(self, buffer: Buffer) -> float:
-        home, last = self.home(buffer), len(buffer.shape) - 1
-        cycles = sum(self.copy_cycles(want, home) for want in self.read[buffer])
-        for want, count in self.written[buffer].items():
-            if want.innermost != home:
-                shape, times = self.visited(want)
-                cycles += count * math.prod(shape) * times * SCATTER_CYCLES
-        if self.leaving.get(buffer) == home:
-            cycles += self.copy_cycles(_Want(buffer, other_dimension(buffer, home), home), home)
-        if buffer.per_chunk and home != last:  # The optimizer will want it like its parameter.
-            cycles += self.copy_cycles(_Want(buffer, last, None), home) / buffer.shape[0]
-        return cycles
-
-    def copy_cycles(self, want: _Want, home: int) -> float:
-        if want.innermost == home:
-            return 0
-        shape, times = self.visited(want)
-        for dimension in (home, want.innermost):
-            shape[dimension] = math.ceil(shape[dimension] / self.lanes)
-        return times * (20 + math.prod(shape) * self.lanes * TRANSPOSE_CYCLES)
-
-    def visited(self, want: _Want) -> tuple[list[int], int]:
-        """The part of a buffer that a chunk handles at once, and how many times it does."""
-        shape = list(want.buffer.shape)
-        if want.row_dimension is None:
-            return shape, 1
-        shape[want.row_dimension] = self.tiling.tile
-        return shape, self.tiling.tiles_per_chunk
+    def layout_cycles(self, buffers: Iterable[Buffer]) -> float:
+        return sum([self.copies.cycles(x, self.read[x], self.written[x]) for x in buffers])

@@ -6,6 +6,7 @@ A layout is row-major with one dimension moved innermost: the one that goes acro
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from treadle.compiler.loops.kernels import Strides
@@ -33,6 +34,11 @@ class Layouts:
     def strides(self, buffer: Buffer, innermost: int | None = None) -> Strides:
         """In bytes. Given `innermost`, those of the buffer or a copy with that layout."""
         return self._measure(buffer, innermost)[1:]
+
+    def traits(self, buffer: Buffer) -> Hashable:
+        """All that the strides of the buffer, and of its copies, depend on."""
+        kinds = buffer.dtype, buffer.row_major, buffer.per_chunk
+        return buffer.shape, self.scratch.get(buffer), self.innermost.get(buffer), kinds
 
     def nbytes(self, buffer: Buffer) -> int:
         return self._measure(buffer, None)[0]

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from treadle.compiler.cpu.lanes import choose_lanes, other_dimension, wanted_dimension
+from treadle.compiler.cpu.lanes import LanePrices, choose_lanes, other_dimension, wanted_dimension
 from treadle.compiler.cpu.layouts import CONFLICT_BYTES, Layouts
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.loops.kernels import Argument, Kernel, specialise
@@ -70,9 +70,10 @@ class Plan:
 def make_plan(schedule: Schedule, target: Target) -> Plan:
     phases = schedule.phases
     local, layouts = tile_local_buffers(phases), Layouts()
+    prices = LanePrices(layouts, target)
     writers = Counter(buffer for phase in phases for region in phase for buffer in region.written)
     routines = [
-        [_RoutineBuilder(region, local, layouts).build(target, writers) for region in phase]
+        [_RoutineBuilder(region, local, layouts).build(prices, writers) for region in phase]
         for phase in phases
     ]
     return Plan(schedule.lowered, routines, layouts)
@@ -89,12 +90,12 @@ class _RoutineBuilder:
             if buffer in local:
                 self.keep_in_scratch(buffer, local[buffer])
 
-    def build(self, target: Target, writers: Counter[Buffer]) -> Routine:
+    def build(self, prices: LanePrices, writers: Counter[Buffer]) -> Routine:
         """`writers` counts the regions that write each buffer."""
         if self.region.on_host:
             return self.routine
         leaving = self.leaving_buffers(writers)
-        lanes = choose_lanes(self.region, self.layouts, target, leaving)
+        lanes = choose_lanes(self.region, self.layouts, prices, leaving)
         # Threads would share the cache lines of these, so they are made in scratch and copied out.
         drafts = {b: self.draft(b, d) for b, d in leaving.items() if self.layouts.home(b) == d}
         last_writers = {access.buffer: nest for nest in lanes for access in nest.writes}

@@ -7,7 +7,7 @@ the loops, their tiling and the layout of the buffers. A program is a list of ne
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -232,6 +232,11 @@ class Nest:
         return self.reads + self.writes
 
     @cached_property
+    def matrices(self) -> list[Buffer]:
+        """The buffers that have several dimensions, and so a choice of layouts."""
+        return list({x.buffer: None for x in self.accesses if len(x.indices) > 1})
+
+    @cached_property
     def points(self) -> int:
         return math.prod(variable.extent for variable in self.variables)
 
@@ -248,18 +253,18 @@ class Nest:
         return replace(self, statements=(replace(statement, **changes),))
 
 
-def operands_of(expr: Expr) -> Iterator[Expr]:
-    if isinstance(expr, Apply):
-        yield from expr.operands
-    elif isinstance(expr, Access):
-        yield from (lookup.value for lookup in expr.lookups)
+def operands_of(expr: Expr) -> Sequence[Expr]:
+    if type(expr) is Apply:
+        return expr.operands
+    return [lookup.value for lookup in expr.lookups] if type(expr) is Access else ()
 
 
 def _add_after_operands(expr: Expr, found: dict[Expr, None]) -> None:
-    if expr not in found:
-        for operand in operands_of(expr):
+    operands = operands_of(expr)
+    if operands and expr not in found:
+        for operand in operands:
             _add_after_operands(operand, found)
-        found[expr] = None
+    found[expr] = None
 
 
 def variables_in(expr: Expr) -> set[Axis]:
@@ -275,6 +280,33 @@ def variables_in(expr: Expr) -> set[Axis]:
         seen.add(expr)
         pending += [operand for operand in operands_of(expr) if operand not in seen]
     return found
+
+
+def structure_of(nest: Nest, axis: Axis | None, traits: Callable[[Buffer], Hashable]) -> Hashable:
+    """Equal for nests that differ only in which buffers with equal `traits` they use, and where.
+
+    `axis` is one that the caller singles out. Variables, buffers and expressions are numbered.
+    """
+    numbers: dict[object, int] = {CHUNK: 0}
+
+    def number(item: object) -> int:
+        return numbers.setdefault(item, len(numbers))
+
+    def terms_of(index: Index) -> Hashable:
+        return bool(index.offset), *[(number(axis), step) for axis, step in index.terms]
+
+    parts: list[Hashable] = [(number(v), v.extent, v.serial) for v in nest.variables]
+    for expr in (*nest.expressions, *nest.writes):
+        if isinstance(expr, Apply):
+            parts.append((expr.primitive, *map(number, expr.operands)))
+        elif isinstance(expr, Access):
+            parts += [(number(at), at.extent, number(at.value)) for at in expr.lookups]
+            parts.append((number(expr.buffer), traits(expr.buffer), *map(terms_of, expr.indices)))
+        else:
+            parts.append(terms_of(expr.index) if isinstance(expr, Position) else expr)
+        parts.append(number(expr))
+    parts += [(number(s.value), s.combine, s.fresh) for s in nest.statements]
+    return number(axis), *parts
 
 
 def rewrite(nest: Nest, renamed: Mapping[Axis, Axis], load: Callable[[Access], Expr]) -> Nest:

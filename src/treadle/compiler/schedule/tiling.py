@@ -37,6 +37,7 @@ from treadle.compiler.schedule.costs import Machine, contention_cycles, rescan_c
 from treadle.core.primitives import Combine
 
 USUAL_TILE = 64  # Enough rows to repay loading a weight, or adding into its gradient.
+MOST_TILE_SIZES = 32  # That are compared. Past these, one more granule makes no difference.
 SHORTEST_RUN_BYTES = 256  # Narrower strips of a matrix waste cache lines and prefetches.
 
 
@@ -188,6 +189,7 @@ def _even_tiles(extent: int, most_rows: int, chunks: int, granule: int) -> Tilin
     is_even = extent % tiles == 0 and extent // tiles > 3 * USUAL_TILE // 4
     usual = of(extent // tiles if is_even else rows)
     sizes = [math.ceil(rows / 2)] if granule == 1 else range(rows, 2 * rows, granule)
+    sizes = sizes[:MOST_TILE_SIZES]
     other = min(map(of, sizes), key=longest_chunk)
     best = other if longest_chunk(other) < 0.93 * longest_chunk(usual) else usual
     # Tiles that fill no more vectors but are more even help the nests with other lanes.
