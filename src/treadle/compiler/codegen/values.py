@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike
 
 Operand: TypeAlias = "Value | float"
 
-BOOL = np.dtype(np.bool_)
+BOOL, INT32 = np.dtype(np.bool_), np.dtype(np.int32)
 
 
 @dataclass(slots=True, eq=False)
@@ -50,9 +50,10 @@ class Value:
         vector = llvm_type(self.dtype, lanes)
         if isinstance(self.llvm, ir.Constant):
             return Value(self.builder, _Literal(vector, f"splat ({self.llvm})"), self.dtype, lanes)
-        blank = ir.Constant(vector, ir.Undefined)
-        first = self.builder.insert_element(blank, self.llvm, ir.IntType(32)(0))
-        spread = self.builder.shuffle_vector(first, blank, _first_lane_mask(lanes))
+        blank = _Literal(vector, "poison")
+        first = self.builder.insert_element(blank, self.llvm, _constant(0, 1, INT32, 1))
+        zeros = _Literal(llvm_type(INT32, lanes), "zeroinitializer")
+        spread = self.builder.shuffle_vector(first, blank, zeros)
         return Value(self.builder, spread, self.dtype, lanes)
 
     # Conversions.
@@ -255,8 +256,3 @@ class _Literal(ir.Constant):  # type: ignore[misc]
 
     def _get_reference(self) -> str:
         return self.constant
-
-
-@functools.cache
-def _first_lane_mask(lanes: int) -> ir.Constant:
-    return ir.Constant(ir.VectorType(ir.IntType(32), lanes), [0] * lanes)

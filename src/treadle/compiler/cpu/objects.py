@@ -1,10 +1,9 @@
-"""Turns templates into object code, on several threads, unless some program has already done so."""
+"""Turns templates into object code, on several threads."""
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 
 from llvmlite import ir
 
@@ -13,6 +12,7 @@ from treadle.compiler.cpu.emit import emit
 from treadle.compiler.cpu.image import Function
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.cpu.templates import Template
+from treadle.compiler.cpu.together import together
 from treadle.core.threads import get_num_threads
 
 # A module costs LLVM about as much as this many characters of IR do, and a function a tenth.
@@ -34,9 +34,10 @@ def compile_templates(names: Mapping[Template, str], target: Target) -> list[Fun
         "\n".join(dict.fromkeys(text for template in module for text in definitions[template]))
         for module in modules
     ]
+    objects = together([functools.partial(jit.object_code, source, target) for source in sources])
     return [
         Function(template.digest, content, names[template])
-        for module, content in zip(modules, _compile_together(sources, target))
+        for module, content in zip(modules, objects)
         for template in module
     ]
 
@@ -58,22 +59,3 @@ def _share_out(lengths: Mapping[Template, int]) -> list[list[Template]]:
         modules[lightest].append(template)
         loads[lightest] += lengths[template] + MODULE_OVERHEAD // 10
     return modules
-
-
-def _compile_together(sources: Sequence[str], target: Target) -> list[bytes]:
-    """Plain threads, since an executor refuses all work once the main thread has ended."""
-    objects: dict[str, bytes] = {}
-
-    def compile_one(source: str) -> None:
-        with contextlib.suppress(RuntimeError):  # The caller meets the same error below.
-            objects[source] = jit.object_code(source, target)
-
-    helpers = [threading.Thread(target=compile_one, args=[source]) for source in sources[1:]]
-    with contextlib.suppress(RuntimeError):  # Python may start no thread during its shutdown.
-        for helper in helpers:
-            helper.start()
-    for source in sources[:1]:
-        compile_one(source)
-    for helper in filter(threading.Thread.is_alive, helpers):
-        helper.join()
-    return [objects.get(source) or jit.object_code(source, target) for source in sources]

@@ -14,6 +14,7 @@ from treadle.compiler.cpu.image import Image
 from treadle.compiler.cpu.pool import thread_pool
 from treadle.compiler.cpu.protocol import Call
 from treadle.compiler.cpu.target import Target, current
+from treadle.compiler.cpu.together import together
 from treadle.compiler.graph import PASSED, Graph, HostCall
 from treadle.compiler.graph.simplify import Rule
 from treadle.compiler.pipeline import CpuPipeline
@@ -55,8 +56,12 @@ class Program:
         self.run = segments[0] if len(segments) == 1 else functools.partial(_in_turn, segments)
 
     def _image(self, pipeline: CpuPipeline) -> Image:
+        def build(find: store.Finder) -> Image:
+            # The first program of a process also needs the code that all of them share.
+            return together([lambda: pipeline.link().image(find), runtime.library])[0]
+
         description = f"{pipeline.threads} ".encode() + pipeline.graph.fingerprint()
-        return store.image_for(description, pipeline.target, lambda x: pipeline.link().image(x))
+        return store.image_for(description, pipeline.target, build)
 
     def _native(self, program: int, workers: int) -> Callable[[], object]:
         pool, call = thread_pool(), [0] * len(Call)
