@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from tests.compiler.graphs import RandomGraph, evaluate, execute
-from treadle.compiler.cpu import blocking
 from treadle.compiler.cpu.target import runnable_targets
 from treadle.compiler.graph.simplify import simplify
-from treadle.compiler.schedule import costs, search
+from treadle.compiler.schedule import tuning
 
 
 def assert_same(actual, expected):
@@ -32,8 +31,8 @@ def test_machine_code_agrees_with_numpy(name, count, seed, monkeypatch, use_thre
     if seed % 4:
         # Tiny caches and free threads make small graphs take the paths of large ones.
         target = replace(target, l1_bytes=1024, l2_bytes=16384)
-        monkeypatch.setattr(costs, "SMALLEST_CHUNK_CYCLES", 20)
-        monkeypatch.setattr(blocking, "LONGEST_RUNNING_SUM", 3)
-        monkeypatch.setattr(search, "SMALL_STEP_CYCLES", 0)
+        monkeypatch.setattr(tuning, "SMALLEST_CHUNK_CYCLES", 20)
+        monkeypatch.setattr(tuning, "LONGEST_RUNNING_SUM", 3)
+        monkeypatch.setattr(tuning, "SMALL_STEP_CYCLES", 0)
     case = RandomGraph(seed + 1000 * count + 10_000 * target.lanes)
     assert_same(execute(case.graph, case.inputs, target), evaluate(case.graph, case.inputs))

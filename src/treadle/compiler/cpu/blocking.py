@@ -16,14 +16,9 @@ from typing import NamedTuple
 
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.loops.kernels import Address, Compute, Kernel
+from treadle.compiler.schedule import tuning
 from treadle.compiler.schedule.costs import cycles_per_vector
 from treadle.core.primitives import Combine, Multiply
-
-ADD_LATENCY = 4
-CALL_CYCLES = 20
-LINES_AHEAD = 128
-LONGEST_RUNNING_SUM = 512
-MOST_UNROLLED_OPERATIONS = 96
 
 
 class LookAhead(NamedTuple):
@@ -74,20 +69,22 @@ def _look_aheads(
             continue
         loops = {loop for each in address.indirections for loop in kernel.loops_of[each.value]}
         size = sum(each.extent * each.stride for each in address.indirections)
-        if size <= 4 * target.l2_bytes or kernel.lane in loops:
+        if size <= tuning.LARGE_TABLE_MULTIPLE_OF_L2 * target.l2_bytes or kernel.lane in loops:
             continue
         lines = 1 if kernel.lane is None else counts[kernel.lane]
-        if lines < 4 and any(each.from_first_row for each in address.indirections):
+        is_owned = any(each.from_first_row for each in address.indirections)
+        if is_owned and lines < tuning.FEWEST_PREFETCHED_LINES:
             continue  # Most rows are other tiles', and looking at each twice costs more.
         for loop in reversed(order):
             extent = kernel.extents[loop]
             if loop in loops:
-                distance = math.ceil(LINES_AHEAD / lines)
+                distance = math.ceil(tuning.LINES_AHEAD / lines)
                 loops.remove(loop)
-                if lines > 3 * LINES_AHEAD:  # They would leave L1 again before they are used.
+                if lines > tuning.MOST_LINES_AHEAD:
                     break
-                if 4 * distance <= extent or not loops:
-                    yield LookAhead(address, loop, min(distance, math.ceil(extent / 4)))
+                furthest = extent / tuning.LOOP_MULTIPLE_OF_PREFETCH
+                if distance <= furthest or not loops:
+                    yield LookAhead(address, loop, min(distance, math.ceil(furthest)))
                     break
             lines *= math.ceil(extent / width / counts[loop]) if loop == kernel.lane else extent
 
@@ -135,7 +132,8 @@ def _transposition(kernel: Kernel, target: Target) -> Blocking:
     swapped = kernel.lane, kernel.transposed_loop
     counts = tuple(width if loop in swapped else 1 for loop in range(len(kernel.extents)))
     squares = math.prod(math.ceil(n / count) for n, count in zip(kernel.extents, counts))
-    return Blocking(width, counts, tuple(range(len(counts))), CALL_CYCLES + squares * width * 4)
+    cycles = tuning.CALL_CYCLES + squares * width * tuning.TRANSPOSE_CYCLES
+    return Blocking(width, counts, tuple(range(len(counts))), cycles)
 
 
 class _CostModel:
@@ -157,7 +155,8 @@ class _CostModel:
             elif isinstance(operation, Compute) and not (self.fused and operation is value):
                 self.arithmetic[loops] += cycles_per_vector(operation.primitive)
         self.write = sum(
-            2 * self.access_cycles(write.address) + (write.combine is not Combine.SET)
+            tuning.STORE_COST * self.access_cycles(write.address)
+            + (write.combine is not Combine.SET)
             for write in kernel.writes
         )
         self.kept = [
@@ -169,16 +168,17 @@ class _CostModel:
     def access_cycles(self, address: Address) -> float:
         lane = self.kernel.lane
         if lane is None:
-            return 0.5 + len(address.indirections)
+            return tuning.SCALAR_LOAD_CYCLES + len(address.indirections)
         varies = any(lane in self.kernel.loops_of[i.value] for i in address.indirections)
         if varies or address.strides[lane] not in (0, address.dtype.itemsize):
-            return 4.0 * self.width
-        return 0.7 if address.strides[lane] else 0.5
+            return tuning.GATHER_CYCLES * self.width
+        return tuning.VECTOR_LOAD_CYCLES if address.strides[lane] else tuning.SCALAR_LOAD_CYCLES
 
     def registers(self, counts: tuple[int, ...]) -> int:
         """The accumulators, and all but the most numerous operand, which passes through one."""
         operands = sorted(math.prod(counts[loop] for loop in loops) for loops in self.loads)
-        return math.prod(counts[loop] for loop in self.kept) + sum(operands[:-1]) + 2
+        accumulators = math.prod([counts[loop] for loop in self.kept])
+        return accumulators + sum(operands[:-1]) + tuning.SPARE_REGISTERS
 
     def cycles(self, counts: tuple[int, ...]) -> float:
         kernel = self.kernel
@@ -190,18 +190,21 @@ class _CostModel:
 
         points, blocks = math.prod(mean), math.prod(trips)
         arithmetic, loads = per_block(self.arithmetic), per_block(self.loads)
+        checks = tuning.BOUNDS_CHECK_CYCLES * len(kernel.guard)
         if not kernel.reduced:
             memory = loads + points * self.write
-            return CALL_CYCLES + blocks * (max(arithmetic, memory) + 1 + 3 * len(kernel.guard))
+            step = max(arithmetic, memory) + tuning.MAP_TRIP_CYCLES + checks
+            return tuning.CALL_CYCLES + blocks * step
         accumulators = math.prod([mean[loop] for loop in self.kept])
-        chain = ADD_LATENCY * points / accumulators
-        step = max(arithmetic + points / 2, loads, chain) + loads / 8 + 0.5 + 3 * len(kernel.guard)
+        chain = tuning.ADD_LATENCY * points / accumulators
+        step = max(arithmetic + points * tuning.INSTRUCTION_CYCLES, loads, chain)
+        step = step + loads * tuning.LOAD_INTERFERENCE + tuning.SUM_TRIP_CYCLES + checks
         results = blocks / math.prod([trips[loop] for loop in kernel.reduced])
-        finish = self.write + (math.log2(self.width) * 1.5 if kernel.lane in kernel.reduced else 0)
-        # A remainder is a second copy of the code, which takes time to compile.
+        halvings = math.log2(self.width) if kernel.lane in kernel.reduced else 0
+        finish = self.write + halvings * tuning.ACROSS_LANES_CYCLES
         remainders = sum(steps % count > 0 for steps, count in zip(self.steps, counts))
-        total = blocks * step + results * (accumulators * finish + 8)
-        return CALL_CYCLES + total * (1 + 0.01 * remainders)
+        total = blocks * step + results * (accumulators * finish + tuning.SUM_SETUP_CYCLES)
+        return tuning.CALL_CYCLES + total * (1 + tuning.REMAINDER_PENALTY * remainders)
 
 
 def _candidates(kernel: Kernel, model: _CostModel, target: Target) -> Iterator[tuple[int, ...]]:
@@ -209,10 +212,12 @@ def _candidates(kernel: Kernel, model: _CostModel, target: Target) -> Iterator[t
     if kernel.lane is not None and kernel.lane not in kernel.reduced:
         steps[kernel.lane] = min(steps[kernel.lane], _widest_strip(kernel, model.width, target))
     if not kernel.reduced or kernel.guard:
-        most = 8 if kernel.guard and size <= 8 else 4 if size <= 6 else 2 if size <= 16 else 1
+        unrolling = tuning.CHECKED_UNROLLING if kernel.guard else tuning.UNROLLING
+        most = next((vectors for operations, vectors in unrolling if size <= operations), 1)
         yield tuple(min(n, most) if loop == kernel.lane else 1 for loop, n in enumerate(steps))
         return
-    most = max(1, min(target.registers if model.fused else 8, MOST_UNROLLED_OPERATIONS // size))
+    accumulators = target.registers if model.fused else tuning.MOST_PLAIN_ACCUMULATORS
+    most = max(1, min(accumulators, tuning.MOST_UNROLLED_OPERATIONS // size))
 
     def extend(counts: tuple[int, ...], room: int, unrolled: int) -> Iterator[tuple[int, ...]]:
         loop = len(counts)
@@ -220,23 +225,28 @@ def _candidates(kernel: Kernel, model: _CostModel, target: Target) -> Iterator[t
             yield counts
             return
         yield from extend((*counts, 1), room, unrolled)
-        if loop in model.kept and (unrolled < 2 or loop == kernel.lane):
-            for count in range(2, min(room, steps[loop], 12) + 1):
-                if steps[loop] % count == 0 or count in (2, 3, 4, 6, 8, 12):
+        if loop in model.kept and (unrolled < tuning.MOST_UNROLLED_LOOPS or loop == kernel.lane):
+            for count in range(2, min(room, steps[loop], tuning.LONGEST_BLOCK) + 1):
+                if steps[loop] % count == 0 or count in tuning.RAGGED_BLOCKS:
                     more = unrolled + (loop != kernel.lane)
                     yield from extend((*counts, count), room // count, more)
 
     # Short reductions, such as a pooling window, are written out.
-    short = math.prod(steps[loop] for loop in kernel.reduced if loop != kernel.lane) <= 4
+    terms = math.prod(steps[loop] for loop in kernel.reduced if loop != kernel.lane)
+    short = terms <= tuning.LONGEST_WRITTEN_OUT_SUM
     for counts in extend((), most, 0):
         if math.prod(counts) == 1 or model.registers(counts) <= target.registers:
             if short and not model.fused and kernel.lane not in kernel.reduced:
-                if math.prod(counts) <= 2:
+                if math.prod(counts) <= tuning.MOST_WRITTEN_OUT_SUMS:
                     yield tuple(
                         steps[i] if i in kernel.reduced else n for i, n in enumerate(counts)
                     )
             else:
                 yield counts
+
+
+def _usable_l1_bytes(target: Target) -> int:
+    return round(target.l1_bytes * tuning.USABLE_SHARE_OF_L1)
 
 
 def _widest_strip(kernel: Kernel, width: int, target: Target) -> int:
@@ -248,8 +258,8 @@ def _widest_strip(kernel: Kernel, width: int, target: Target) -> int:
                 extent for i, (extent, stride) in loops if stride and i != kernel.lane
             )
             lines *= math.prod(indirection.extent for indirection in address.indirections)
-            vectors = target.l1_bytes * 2 // 3 // (lines * width * address.dtype.itemsize)
-            if vectors >= 4:
+            vectors = _usable_l1_bytes(target) // (lines * width * address.dtype.itemsize)
+            if vectors >= tuning.NARROWEST_TABLE_STRIP:
                 return vectors
     return target.registers
 
@@ -260,11 +270,11 @@ def _piece(
     """Splits a long sum of products, to keep its vectors in L1 and its rounding small."""
     if not model.fused or not inner:
         return None
-    most = LONGEST_RUNNING_SUM
+    most = tuning.LONGEST_RUNNING_SUM
     outer = [loop for loop in model.kept if loop != kernel.lane]
     is_reused = any(model.steps[loop] > counts[loop] for loop in outer)
     if kernel.lane is not None and kernel.lane not in inner and is_reused:
-        most = min(most, target.l1_bytes * 2 // 3 // (counts[kernel.lane] * target.lanes * 4))
+        most = min(most, _usable_l1_bytes(target) // (counts[kernel.lane] * target.lanes * 4))
     trips = [math.ceil(model.steps[loop] / counts[loop]) for loop in inner]
     pieces = math.ceil(math.prod(trips) / max(most, 1))
     step = counts[inner[0]] * (model.width if inner[0] == kernel.lane else 1)

@@ -25,9 +25,8 @@ from treadle.compiler.cpu.templates import Clearing, Form, Loops
 from treadle.compiler.cpu.transpose import Transposition, transpose
 from treadle.compiler.loops.kernels import Address, Compute, Count, Indirection, Write
 from treadle.compiler.loops.nests import COMBINERS, Literal
+from treadle.compiler.schedule import tuning
 from treadle.core.primitives import Combine
-
-UPDATE_AHEAD = 1024  # bytes
 
 # Strength reduction would take 40% of LLVM's time, and make these loops no faster.
 _repeat = functools.partial(code.repeat, is_opaque=True)
@@ -188,7 +187,7 @@ class _Emitter:
                     if write.address in self.kernel.operations and self.width > 1:
                         # Other cores have read what is updated in place, and must give it up.
                         here = self.locate(write.address, point, 1)[0]
-                        ahead = code.advance(self.builder, here, UPDATE_AHEAD)
+                        ahead = code.advance(self.builder, here, tuning.UPDATE_AHEAD_BYTES)
                         code.prefetch(self.builder, ahead, to_write=True)
             return []
 

@@ -18,14 +18,10 @@ from treadle.compiler.cpu.layouts import Layouts
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.loops.kernels import specialise
 from treadle.compiler.loops.nests import Access, Axis, Buffer, Nest, Var, structure_of, variables_in
+from treadle.compiler.schedule import tuning
 from treadle.compiler.schedule.axes import shared_axes
 from treadle.compiler.schedule.regions import Region
 from treadle.compiler.schedule.tiling import Tiling
-
-STARTING_AXES = 3
-SWEEPS = 3
-TRANSPOSE_CYCLES = 4  # for each vector
-SCATTER_CYCLES = 3  # for each element that is written against its buffer's layout
 
 
 def wanted_dimension(access: Access, lane: Axis | None) -> int | None:
@@ -53,7 +49,7 @@ def choose_lanes(
     options = {nest: _options(nest, axis, region, prices) for nest, axis in region.nests.items()}
     starts: list[Mapping[Nest, list[Axis]]] = [{}]
     if any(len(nest.variables) > 1 for nest in options):
-        starts += sorted(shared_axes(options), key=len, reverse=True)[:STARTING_AXES]
+        starts += sorted(shared_axes(options), key=len, reverse=True)[: tuning.STARTING_LANE_AXES]
     copies = _Copies(region.tiling, layouts, prices.target.lanes, leaving)
     searches = [_Search(copies, options, start) for start in starts]
     best = min(searches, key=_Search.total)
@@ -158,7 +154,7 @@ class _Copies:
         for want, count in written.items():
             if want.innermost != home:
                 shape, times = self._visited(want)
-                cycles += count * math.prod(shape) * times * SCATTER_CYCLES
+                cycles += count * math.prod(shape) * times * tuning.SCATTER_CYCLES
         if self.leaving.get(buffer) == home:
             cycles += self.copy_cycles(_Want(buffer, other_dimension(buffer, home), home), home)
         if buffer.per_chunk and home != last:  # The optimizer will want it like its parameter.
@@ -169,7 +165,9 @@ class _Copies:
         shape, times = self._visited(want)
         for dimension in (home, want.innermost):
             shape[dimension] = math.ceil(shape[dimension] / self.lanes)
-        return times * (20 + math.prod(shape) * self.lanes * TRANSPOSE_CYCLES)
+        return times * (
+            tuning.CALL_CYCLES + math.prod(shape) * self.lanes * tuning.TRANSPOSE_CYCLES
+        )
 
     def _visited(self, want: _Want) -> tuple[list[int], int]:
         """The part of a buffer that a chunk handles at once, and how many times it does."""
@@ -198,7 +196,7 @@ class _Search:
             axes = [a for a in preferred.get(nest, ()) if a in nest.writes[0].axes]
             self.choose(nest, [option for option in own if option.lane in axes] or own)
         unsettled = set(self.written) | set(self.read)
-        for _ in range(SWEEPS):
+        for _ in range(tuning.LANE_SWEEPS):
             looked_at, unsettled = unsettled, set()
             for nest, own in reversed(options.items()):
                 buffers, before = nest.matrices, self.chosen[nest]

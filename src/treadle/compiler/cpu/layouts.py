@@ -11,12 +11,10 @@ from dataclasses import dataclass, field
 
 from treadle.compiler.loops.kernels import Strides
 from treadle.compiler.loops.nests import Buffer
+from treadle.compiler.schedule import tuning
 from treadle.compiler.schedule.arena import round_up
 from treadle.core.memory import CACHE_LINE
 from treadle.core.primitives import Shape
-
-# Lines this far apart fall into the same few cache sets, and evict each other.
-CONFLICT_BYTES = 2048
 
 
 @dataclass
@@ -52,9 +50,11 @@ class Layouts:
         if buffer.row_major and innermost == home:
             slack = 0.0
         elif buffer in self.scratch and len(shape) > 2 and innermost < len(shape) - 1:
-            slack = 1.4  # Windows revisit channels, and a load waits for any store it overlaps.
+            # Windows revisit channels, and a load waits for any store that it overlaps.
+            slack = tuning.MOST_PADDING
         else:
-            slack = 1.4 if shape and shape[innermost] * itemsize >= 3 * CACHE_LINE else 1
+            lines = shape[innermost] * itemsize / CACHE_LINE if shape else 0
+            slack = tuning.MOST_PADDING if lines >= tuning.SHORTEST_PADDED_LINES else 1
         return _size_and_strides(shape, itemsize, innermost, slack, buffer.per_chunk)
 
 
@@ -70,7 +70,7 @@ def _size_and_strides(
             step = round_up(step, CACHE_LINE)
         if per_chunk and dimension == 0:  # No two threads write to one line, or to a pair.
             step = round_up(step, 2 * CACHE_LINE)
-        elif slack and step % CONFLICT_BYTES == 0:
+        elif slack and step % tuning.CONFLICT_BYTES == 0:
             step += CACHE_LINE
         strides[dimension] = step
         step *= shape[dimension]

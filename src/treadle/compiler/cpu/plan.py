@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from treadle.compiler.cpu.lanes import LanePrices, choose_lanes, other_dimension, wanted_dimension
-from treadle.compiler.cpu.layouts import CONFLICT_BYTES, Layouts
+from treadle.compiler.cpu.layouts import Layouts
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.loops.kernels import Argument, Kernel, specialise
 from treadle.compiler.loops.lower import Lowered
@@ -25,12 +25,9 @@ from treadle.compiler.loops.nests import (
     reading,
     whole,
 )
+from treadle.compiler.schedule import tuning
 from treadle.compiler.schedule.regions import Region, Schedule, row_dimensions, tile_local_buffers
 from treadle.core.memory import CACHE_LINE
-
-# How often a worker must read each element of a badly strided matrix to repay a tidy copy.
-REPACKING_REUSE = 32
-SHORTEST_SHARED_RUN = 128  # Rows of one thread that may lie next to those of another.
 
 
 class Step(NamedTuple):
@@ -112,7 +109,7 @@ class _RoutineBuilder:
     def leaving_buffers(self, writers: Counter[Buffer]) -> dict[Buffer, int]:
         """New buffers that outlive the tile, with their row dimension, if chunks are short."""
         tiling, written = self.region.tiling, self.region.written
-        if tiling.chunks == 1 or tiling.extent / tiling.chunks >= SHORTEST_SHARED_RUN:
+        if tiling.chunks == 1 or tiling.extent / tiling.chunks >= tuning.SHORTEST_SHARED_RUN:
             return {}
         return {
             buffer: dimension
@@ -154,9 +151,10 @@ class _RoutineBuilder:
         if not buffer.row_major or len(buffer.shape) < 2:
             return True
         row = buffer.shape[-1] * buffer.dtype.itemsize
-        straddles = bool(read.lookups) and row >= 3 * CACHE_LINE and row % CACHE_LINE != 0
+        is_long = row >= tuning.SHORTEST_PADDED_LINES * CACHE_LINE
+        straddles = bool(read.lookups) and is_long and row % CACHE_LINE != 0
         reuse = nest.points / self.region.tiling.chunks / (buffer.nbytes / buffer.dtype.itemsize)
-        return reuse < REPACKING_REUSE or not (straddles or row % CONFLICT_BYTES == 0)
+        return reuse < tuning.REPACKING_REUSE or not (straddles or row % tuning.CONFLICT_BYTES == 0)
 
     def copy(self, source: Buffer, innermost: int, row_dimension: int | None, line: str) -> Buffer:
         known = self.copies.setdefault(source, {})

@@ -18,9 +18,7 @@ from treadle.compiler.cpu import transpose
 from treadle.compiler.cpu.blocking import Blocking, block
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.loops.kernels import Kernel
-
-# The C library clears long runs without first fetching them, from another core as a rule.
-SHORTEST_MEMSET = 1 << 16
+from treadle.compiler.schedule import tuning
 
 
 class Loop(NamedTuple):
@@ -71,7 +69,7 @@ def instantiate(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Insta
     families: dict[object, list[Kernel]] = defaultdict(list)
     for kernel in kernels:
         blocking = block(kernel, target)
-        if kernel.zeroed_bytes >= SHORTEST_MEMSET:
+        if kernel.zeroed_bytes >= tuning.SHORTEST_MEMSET_BYTES:
             forms[kernel] = Clearing(), [kernel.zeroed_bytes]
         elif kernel.transposed_loop is not None:
             forms[kernel] = transpose.form_of(kernel, blocking.width)

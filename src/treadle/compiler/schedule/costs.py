@@ -1,4 +1,4 @@
-"""Rough costs in cycles. They only have to rank choices, and are rarely off by more than twice."""
+"""Rough costs in cycles, from the numbers in `tuning`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from treadle.compiler.loops.nests import Apply, Axis, Lookup, Nest, Var, variables_in
+from treadle.compiler.schedule import tuning
 from treadle.core import primitives as p
 
 
@@ -20,56 +21,45 @@ class Machine:
     l2_bytes: int
 
     @property
+    def vector_bytes(self) -> int:
+        return 4 * self.lanes
+
+    @property
+    def usable_l1_bytes(self) -> int:
+        return round(self.l1_bytes * tuning.USABLE_SHARE_OF_L1)
+
+    @property
     def shared_cache_bytes(self) -> int:
         """What a program can count on. Processors with more cores have more."""
-        return max(16, 3 * self.threads) << 20
+        return max(
+            tuning.LEAST_SHARED_CACHE_BYTES, tuning.SHARED_CACHE_BYTES_PER_THREAD * self.threads
+        )
 
     def cycles_per_byte(self, footprint: int) -> float:
         """To stream data that does not fit in L2, from the shared cache or else from memory."""
         cached = min(1, self.shared_cache_bytes / footprint)
-        return cached / 32 + (1 - cached) / 4
+        return cached / tuning.STREAM_RATE + (1 - cached) / tuning.MEMORY_RATE
 
     def transfer_cycles(self, nbytes: int, is_traded: bool = False) -> float:
         """To fetch or write back a buffer, which another core has just used if `is_traded`."""
-        near = min(nbytes, self.l2_bytes // 8)
-        return near / 4 * is_traded + (nbytes - near) * max(1 / 16, self.cycles_per_byte(nbytes))
-
-
-BARRIER_CYCLES = 2_000
-CONTENDED_LINE_CYCLES = 200
-NEW_RUN_CYCLES = 20  # To start on a run of memory that no prefetcher saw coming.
-SMALLEST_CHUNK_CYCLES = 12_000  # Less work than this is not worth moving to another core.
-
-_SLOW: dict[type[p.Primitive], float] = {
-    p.Divide: 4,
-    p.Sqrt: 6,
-    p.Exp: 8,
-    p.Expm1: 10,
-    p.Log: 10,
-    p.Log1p: 12,
-    p.Tanh: 10,
-    p.Erf: 14,
-    p.Sin: 14,
-    p.Cos: 14,
-    p.Atan2: 20,
-    p.Power: 40,
-    p.Fmod: 40,
-    p.FloorDivide: 60,
-}
+        near = min(nbytes, self.l2_bytes * tuning.RESIDENT_SHARE_OF_L2)
+        per_far_byte = max(1 / tuning.FETCH_RATE, self.cycles_per_byte(nbytes))
+        return near / tuning.TRADED_RATE * is_traded + (nbytes - near) * per_far_byte
 
 
 _WORK: WeakKeyDictionary[Nest, float] = WeakKeyDictionary()
 
 
 def cycles_per_vector(primitive: p.Primitive) -> float:
-    return _SLOW.get(type(primitive), 0.5)
+    return tuning.SLOW_CYCLES.get(type(primitive), tuning.INSTRUCTION_CYCLES)
 
 
 def rescan_cycles(nest: Nest, row_axis: Axis | None) -> float:
     """A tile that owns some rows of a table reads every index, to find those that are its own."""
     if not isinstance(row_axis, Lookup):
         return 0
-    return 12 * math.prod(v.extent for v in variables_in(row_axis.value) if isinstance(v, Var))
+    indices = math.prod(v.extent for v in variables_in(row_axis.value) if isinstance(v, Var))
+    return tuning.RESCAN_CYCLES * indices
 
 
 def contention_cycles(nest: Nest, row_axis: Axis, machine: Machine) -> float:
@@ -84,14 +74,15 @@ def contention_cycles(nest: Nest, row_axis: Axis, machine: Machine) -> float:
         for axis, coefficient in index.terms
     }
     runs = math.prod(a.extent for a, step in steps.items() if step > steps.get(row_axis, math.inf))
-    return (runs - 1) * CONTENDED_LINE_CYCLES
+    return (runs - 1) * tuning.CONTENDED_LINE_CYCLES
 
 
 def work(nest: Nest, machine: Machine) -> float:
     """Cycles on one core, with full vectors and the data in cache."""
     if nest not in _WORK:
         applied = [expr.primitive for expr in nest.expressions if isinstance(expr, Apply)]
-        lookups = sum(2 * len(access.lookups) for access in nest.accesses)
-        each = max(sum(map(cycles_per_vector, applied)) + lookups, 0.5)
-        _WORK[nest] = nest.points * each + sum(access.nbytes for access in nest.accesses) / 4
+        lookups = sum(tuning.LOOKUP_CYCLES * len(access.lookups) for access in nest.accesses)
+        each = max(sum(map(cycles_per_vector, applied)) + lookups, tuning.INSTRUCTION_CYCLES)
+        moved = sum(access.nbytes for access in nest.accesses)
+        _WORK[nest] = nest.points * each + moved / tuning.CACHED_RATE_PER_LANE
     return _WORK[nest] / machine.lanes

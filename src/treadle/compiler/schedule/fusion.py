@@ -10,10 +10,8 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from treadle.compiler.loops.nests import Access, Axis, Buffer, Nest, rewrite
+from treadle.compiler.schedule import tuning
 from treadle.compiler.schedule.regions import Region, Schedule
-
-MOST_EXPRESSIONS = 96
-MOST_PARTNERS = 4  # How many earlier users of a buffer are tried.
 
 
 def fuse(schedule: Schedule) -> Schedule:
@@ -46,8 +44,8 @@ def _fused(region: Region, readers: Counter[Buffer]) -> dict[Nest, Axis | None]:
             group
             for access in nest.accesses
             # Scalars that many nests share would chain all their kernels into one of a kind.
-            if nest.variables or readers[access.buffer] <= MOST_PARTNERS
-            for group in used_in[access.buffer][-MOST_PARTNERS:]
+            if nest.variables or readers[access.buffer] <= tuning.MOST_FUSION_PARTNERS
+            for group in used_in[access.buffer][-tuning.MOST_FUSION_PARTNERS :]
             if group >= earliest
         }
         for group in sorted(partners):
@@ -66,7 +64,7 @@ def _fused(region: Region, readers: Counter[Buffer]) -> dict[Nest, Axis | None]:
 def _merged(first: Nest, rows: Axis | None, second: Nest, second_rows: Axis | None) -> Nest | None:
     if not (first.is_elementwise and second.is_elementwise):
         return None
-    if len(first.expressions) + len(second.expressions) > MOST_EXPRESSIONS:
+    if len(first.expressions) + len(second.expressions) > tuning.MOST_FUSED_EXPRESSIONS:
         return None
     renamed = _matching_variables(first, second)
     if renamed is None or (second_rows is not None and renamed[second_rows] is not rows):

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from treadle.compiler.loops.lower import Lowered
 from treadle.compiler.loops.nests import Axis, Buffer, Nest, on_twins
+from treadle.compiler.schedule import tuning
 from treadle.compiler.schedule.costs import Machine, work
 from treadle.compiler.schedule.regions import Phase, Region
 
@@ -18,17 +19,19 @@ from treadle.compiler.schedule.regions import Phase, Region
 def cheap_producers(lowered: Lowered, machine: Machine) -> dict[Buffer, Nest]:
     """The nests that make a buffer from the inputs, in less time than it takes to fetch."""
     writers = Counter(nest.writes[0].buffer for nest in lowered.nests)
+    small = machine.l1_bytes * tuning.SMALL_SHARE_OF_L1
+    largest = machine.l2_bytes * tuning.LARGEST_RECOMPUTED_SHARE_OF_L2
 
     def is_at_hand(source: Buffer) -> bool:
         if source.slot is None:  # Indices, say.
-            return writers[source] == 1 and source.nbytes <= machine.l1_bytes // 8
+            return writers[source] == 1 and source.nbytes <= small
         return source not in lowered.stores
 
     return {
         buffer: nest
         for nest in lowered.nests
         if nest.is_elementwise and writers[buffer := nest.writes[0].buffer] == 1
-        if not buffer.row_major and machine.l1_bytes < buffer.nbytes <= machine.l2_bytes // 2
+        if not buffer.row_major and machine.l1_bytes < buffer.nbytes <= largest
         if all(is_at_hand(read.buffer) for read in nest.reads)
         if work(nest, machine) < machine.transfer_cycles(buffer.nbytes, is_traded=True)
     }

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from treadle.compiler.loops.lower import Lowered
 from treadle.compiler.loops.nests import Access, Axis, Buffer, Nest
-from treadle.compiler.schedule import costs
+from treadle.compiler.schedule import tuning
 from treadle.compiler.schedule.arena import round_up
 from treadle.compiler.schedule.axes import is_fixed_column
 from treadle.compiler.schedule.costs import Machine, contention_cycles, rescan_cycles, work
@@ -14,14 +14,11 @@ from treadle.compiler.schedule.recompute import cheap_producers, recompute
 from treadle.compiler.schedule.regions import Phase, Region, Schedule, phases_of, tile_local_buffers
 from treadle.compiler.schedule.tiling import Tiling, ranked_axes, tile
 
-CANDIDATE_AXES = 3
-SMALL_STEP_CYCLES = 400_000  # Below this, one thread may beat several that trade cache lines.
-
 
 def cheapest_schedule(lowered: Lowered, machine: Machine) -> Schedule:
     total = sum(work(nest, machine) for nest in lowered.nests)
-    machines = [replace(machine, threads=1)] if total < SMALL_STEP_CYCLES else []
-    if not machines or (machine.threads > 1 and total > 2 * costs.SMALLEST_CHUNK_CYCLES):
+    machines = [replace(machine, threads=1)] if total < tuning.SMALL_STEP_CYCLES else []
+    if not machines or (machine.threads > 1 and total > 2 * tuning.SMALLEST_CHUNK_CYCLES):
         machines.append(machine)
     plans = [plan for each in machines for plan in _plans(lowered, each)]
     return min(plans, key=lambda plan: plan.cycles)
@@ -29,9 +26,11 @@ def cheapest_schedule(lowered: Lowered, machine: Machine) -> Schedule:
 
 def _plans(lowered: Lowered, machine: Machine) -> list[Schedule]:
     ranked = ranked_axes(lowered.nests, machine)
-    axes = [axis for score, axis in ranked[:CANDIDATE_AXES] if score >= ranked[0][0] * 0.8]
+    best = ranked[: tuning.CANDIDATE_AXES]
+    axes = [axis for score, axis in best if score >= best[0][0] * tuning.CANDIDATE_COVERAGE]
     # The optimizer can outweigh the model, so the axes that most nests share are always tried.
-    widest = sorted((axis for _, axis in ranked), key=len, reverse=True)[:2] or [{}]
+    widest = sorted((axis for _, axis in ranked), key=len, reverse=True)[: tuning.WIDEST_AXES]
+    widest = widest or [{}]
     axes += [x for x in widest if len(x) == len(widest[0]) and not any(x is y for y in axes)]
     plans, producers = [], cheap_producers(lowered, machine)
     for axis in axes:
@@ -47,7 +46,7 @@ def _share_out(phase: Phase, local: dict[Buffer, int | None], machine: Machine) 
     cycles = {region: _chunk_cycles(region, local, machine) for region in phase}
     total = sum(each * region.tiling.chunks for region, each in cycles.items())
     widest = max(region.tiling.chunks for region in phase)
-    loads = [0.0] * max(widest, min(int(total / costs.SMALLEST_CHUNK_CYCLES), machine.threads))
+    loads = [0.0] * max(widest, min(int(total / tuning.SMALLEST_CHUNK_CYCLES), machine.threads))
     for region in sorted(phase, key=lambda region: (-region.tiling.chunks, -cycles[region])):
         chunks = region.tiling.chunks
         starts = range(0, len(loads) - chunks + 1, chunks)
@@ -56,7 +55,7 @@ def _share_out(phase: Phase, local: dict[Buffer, int | None], machine: Machine) 
         region.first_worker = min(starts, key=lambda start: max(loads[start : start + chunks]))
         for worker in range(region.first_worker, region.first_worker + chunks):
             loads[worker] += cycles[region]
-    return max(loads) + costs.BARRIER_CYCLES * (len(loads) > 1)
+    return max(loads) + tuning.BARRIER_CYCLES * (len(loads) > 1)
 
 
 def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Machine) -> float:
@@ -69,7 +68,10 @@ def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Mach
         for access in nest.accesses:
             buffer, size = access.buffer, access.nbytes
             is_sliced = axis is None or axis in access.axes
-            if is_sliced and size / tiling.tiles > 1.5 * machine.l2_bytes:
+            if (
+                is_sliced
+                and size / tiling.tiles > tuning.SPILLING_MULTIPLE_OF_L2 * machine.l2_bytes
+            ):
                 spilled[buffer] = machine.transfer_cycles(size) * tiling.largest_share
             if buffer in local:
                 continue
@@ -81,8 +83,8 @@ def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Mach
             else:
                 shared[buffer] = size
                 touched = nest.points * access.dtype.itemsize / tiling.tiles
-                # Many look-ups are empty slots, or popular rows that are still in cache.
-                each_tile[buffer] = min(size, touched / 3 if access.lookups else touched)
+                missed = touched / tuning.LOOKUPS_PER_MISS if access.lookups else touched
+                each_tile[buffer] = min(size, missed)
     computed = sum(_nest_cycles(nest, axis, tiling, machine) for nest, axis in region.nests.items())
     if sum(shared.values()) > machine.l2_bytes:
         # What does not fit in L2 streams past every tile, while the tile computes.
@@ -110,5 +112,5 @@ def _strip_cycles(access: Access, tiling: Tiling, machine: Machine) -> float:
         cycles += machine.transfer_cycles(access.nbytes) * tiling.largest_share
     rows = access.nbytes / (tiling.extent * access.dtype.itemsize)
     if access.nbytes > machine.l1_bytes and not access.lookups:
-        cycles += rows * tiling.tiles_per_chunk * costs.NEW_RUN_CYCLES
+        cycles += rows * tiling.tiles_per_chunk * tuning.NEW_RUN_CYCLES
     return cycles

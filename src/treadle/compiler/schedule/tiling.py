@@ -31,14 +31,10 @@ from treadle.compiler.loops.nests import (
     variables_in,
     whole,
 )
-from treadle.compiler.schedule import costs
+from treadle.compiler.schedule import tuning
 from treadle.compiler.schedule.axes import SharedAxis, is_fixed_column, is_sink, shared_axes
 from treadle.compiler.schedule.costs import Machine, contention_cycles, rescan_cycles, work
 from treadle.core.primitives import Combine
-
-USUAL_TILE = 64  # Enough rows to repay loading a weight, or adding into its gradient.
-MOST_TILE_SIZES = 32  # That are compared. Past these, one more granule makes no difference.
-SHORTEST_RUN_BYTES = 256  # Narrower strips of a matrix waste cache lines and prefetches.
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,12 +114,13 @@ def _coverage(shared: SharedAxis, machine: Machine) -> float:
         axis = axes[0]
         per_thread = math.ceil(axis.extent / machine.threads)
         usefulness = axis.extent / (per_thread * machine.threads) if len(axes) == 1 else 0.0
-        if isinstance(axis, Lookup):  # Some owners' rows will be far more popular than others'.
-            usefulness *= 0.7
+        if isinstance(axis, Lookup):
+            usefulness *= tuning.OWNER_EFFICIENCY
         for access in nest.accesses:
             if is_fixed_column(access, axis):
                 run = per_thread * access.dtype.itemsize
-                usefulness = min(usefulness, 0.99 * run / max(run, SHORTEST_RUN_BYTES))
+                in_strips = tuning.STRIP_EFFICIENCY * run / max(run, tuning.SHORTEST_RUN_BYTES)
+                usefulness = min(usefulness, in_strips)
         total += work(nest, machine) * usefulness - contention_cycles(nest, axis, machine)
     return total
 
@@ -149,13 +146,14 @@ def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
         if axis in access.axes and (access.buffer.slot is not None or access.buffer.per_chunk)
     }
     total = sum(work(nest, machine) for nest in axes) + sum(far.values())
-    chunks = max(1, min(int(total / costs.SMALLEST_CHUNK_CYCLES), machine.threads, extent))
+    chunks = max(1, min(int(total / tuning.SMALLEST_CHUNK_CYCLES), machine.threads, extent))
 
-    row_bytes = max(peak_live_bytes(axes) / extent, 4)
+    row_bytes = max(peak_live_bytes(axes) / extent, tuning.LEAST_ROW_BYTES)
     shared_bytes = _bytes_for_each_tile(axes)
     # Whole vectors of rows, unless rows are so few or so large that they have lanes of their own.
-    fills_lanes = extent > machine.lanes and machine.lanes * row_bytes <= 2 * machine.l2_bytes
-    if row_bytes >= 4 * machine.lanes and all(nest.is_elementwise for nest in axes):
+    room = tuning.VECTOR_OF_ROWS_MULTIPLE_OF_L2 * machine.l2_bytes
+    fills_lanes = extent > machine.lanes and machine.lanes * row_bytes <= room
+    if row_bytes >= machine.vector_bytes and all(nest.is_elementwise for nest in axes):
         fills_lanes = False
     is_column = any(
         is_fixed_column(access, axis) and access.nbytes > machine.l1_bytes
@@ -163,12 +161,13 @@ def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
         for access in nest.accesses
     )
     granule = machine.lanes if fills_lanes or is_column else 1
-    fewest = USUAL_TILE if is_column else granule
-    rows = USUAL_TILE * max(1, int(machine.l1_bytes * 2 / 3 / row_bytes / USUAL_TILE))
-    while rows > fewest and rows * row_bytes > max(machine.l2_bytes * 3 / 4, shared_bytes):
+    fewest = tuning.USUAL_TILE if is_column else granule
+    rows = tuning.USUAL_TILE * max(1, int(machine.usable_l1_bytes / row_bytes / tuning.USUAL_TILE))
+    most_bytes = max(machine.l2_bytes * tuning.USABLE_SHARE_OF_L2, shared_bytes)
+    while rows > fewest and rows * row_bytes > most_bytes:
         rows //= 2
     rescan = sum(itertools.starmap(rescan_cycles, axes.items()))
-    rows = max(rows, math.ceil(extent * min(8 * rescan / total, 1)))
+    rows = max(rows, math.ceil(extent * min(tuning.WORK_PER_RESCAN * rescan / total, 1)))
     return _even_tiles(extent, rows, chunks, granule)
 
 
@@ -186,15 +185,16 @@ def _even_tiles(extent: int, most_rows: int, chunks: int, granule: int) -> Tilin
     tiles = chunks * math.ceil(extent / chunks / most_rows)
     rows = granule * math.ceil(extent / tiles / granule)
     # Without a short last tile, there are half as many kernels to compile.
-    is_even = extent % tiles == 0 and extent // tiles > 3 * USUAL_TILE // 4
+    is_even = extent % tiles == 0 and extent // tiles >= tuning.SHORTEST_EVEN_TILE
     usual = of(extent // tiles if is_even else rows)
     sizes = [math.ceil(rows / 2)] if granule == 1 else range(rows, 2 * rows, granule)
-    sizes = sizes[:MOST_TILE_SIZES]
+    sizes = sizes[: tuning.MOST_TILE_SIZES]
     other = min(map(of, sizes), key=longest_chunk)
-    best = other if longest_chunk(other) < 0.93 * longest_chunk(usual) else usual
+    best = other if longest_chunk(other) < tuning.BETTER_TILING * longest_chunk(usual) else usual
     # Tiles that fill no more vectors but are more even help the nests with other lanes.
     level = of(math.ceil(extent / chunks / best.tiles_per_chunk))
-    is_better = level.tile > 2 * granule and level.largest_share < 0.93 * best.largest_share
+    is_more_even = level.largest_share < tuning.BETTER_TILING * best.largest_share
+    is_better = level.tile > 2 * granule and is_more_even
     return level if is_better and longest_chunk(level) <= longest_chunk(best) else best
 
 
@@ -208,7 +208,7 @@ def _bytes_for_each_tile(axes: dict[Nest, Axis]) -> int:
         for access in nest.accesses:
             if axis not in access.axes:
                 reuse = nest.points / axis.extent * access.dtype.itemsize / access.nbytes
-                is_dense = 1 <= reuse < USUAL_TILE / 4 and not access.lookups
+                is_dense = 1 <= reuse < tuning.WELL_REUSED and not access.lookups
                 sizes[(nest, access.buffer) if is_dense else access.buffer] = access.nbytes
     return sum(sizes.values())
 
@@ -233,21 +233,21 @@ def _is_worth_copying(sink: Nest, axis: Axis, tiling: Tiling, machine: Machine) 
     """Whether copies of a sink move fewer bytes than keeping its operands for a later region."""
     (target,) = sink.writes
     size = target.buffer.nbytes
-    if size <= machine.l1_bytes // 8:
+    if size <= machine.l1_bytes * tuning.SMALL_SHARE_OF_L1:
         return True
-    if size * tiling.chunks > 2 * machine.shared_cache_bytes:
+    if size * tiling.chunks > tuning.COPIES_MULTIPLE_OF_SHARED_CACHE * machine.shared_cache_bytes:
         return False
     if (
         target.lookups
-        and size <= 4 * machine.l2_bytes
-        and size / 4 * tiling.chunks <= work(sink, machine)
+        and size <= tuning.LARGE_TABLE_MULTIPLE_OF_L2 * machine.l2_bytes
+        and size / tuning.TRADED_RATE * tiling.chunks <= work(sink, machine)
     ):
         return True  # Any other split of a small table leaves threads idle, or scanning indices.
-    passes = 2.0
-    if not target.lookups and size > machine.l2_bytes // 8:
+    passes = tuning.COPY_PASSES
+    if not target.lookups and size > machine.l2_bytes * tuning.RESIDENT_SHARE_OF_L2:
         passes += tiling.tiles_per_chunk - 1
     operands = sum(read.nbytes for read in sink.reads if axis in variables_in(read))
-    return size * passes * tiling.chunks <= 3 * operands
+    return size * passes * tiling.chunks <= tuning.OPERAND_PASSES * operands
 
 
 def _give_sinks_copies(tiled: Tiled) -> None:
@@ -288,7 +288,7 @@ def _sum_of_copies(sink: Nest, copies: Buffer) -> Nest:
     variables = tuple(map(Var, statement.target.buffer.shape))
     target = whole(statement.target.buffer, variables)
     chunks = copies.shape[0]
-    if chunks > 4 or not statement.fresh:
+    if chunks > tuning.MOST_COPIES_WRITTEN_OUT or not statement.fresh:
         variables = (Var(chunks, serial=True), *variables)
         total = Statement(target, whole(copies, variables), statement.combine, statement.fresh)
         return Nest(variables, (total,), sink.source)
