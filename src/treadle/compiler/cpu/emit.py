@@ -1,4 +1,4 @@
-"""Writes a kernel as an LLVM function. One emitter serves every kind of nest.
+"""Writes a kernel's loops in LLVM IR. One emitter serves every kind of nest.
 
 Each loop advances by a block: several iterations, or several vectors of them, written out. Within
 a block each value is computed once for the iterations that share it, which is what makes a
@@ -21,8 +21,7 @@ from treadle.compiler.codegen import instructions as code
 from treadle.compiler.codegen.instructions import INT64
 from treadle.compiler.codegen.values import BOOL, Value, constant, fma, select
 from treadle.compiler.cpu import table
-from treadle.compiler.cpu.templates import Clearing, Form, Loops
-from treadle.compiler.cpu.transpose import Transposition, transpose
+from treadle.compiler.cpu.templates import Loops
 from treadle.compiler.loops.kernels import Address, Compute, Count, Indirection, Write
 from treadle.compiler.loops.nests import COMBINERS, Literal
 from treadle.compiler.schedule import tuning
@@ -43,23 +42,7 @@ class Span(NamedTuple):
     tail: int | Value = 0  # How many lanes of the last vector are in use if not all, or a mask.
 
 
-def emit(module: ir.Module, name: str, form: Form) -> None:
-    match form:
-        case Clearing():
-            with table.kernel_function(module, name, 1) as frame:
-                code.clear(frame.first_row.builder, frame.pointers[0], next(frame.sizes))
-        case Transposition():
-            with table.kernel_function(module, name, 2) as frame:
-                transpose(form, frame.sizes, *frame.pointers)
-        case Loops(kernel):
-            addresses = [op for op in kernel.operations if isinstance(op, Address)]
-            addresses += [write.address for write in kernel.writes]
-            count = 1 + max(address.pointer for address in addresses)
-            with table.kernel_function(module, name, count) as frame:
-                _Emitter(form, frame).run()
-
-
-class _Emitter:
+class Emitter:
     def __init__(self, form: Loops, frame: table.Frame) -> None:
         kernel, blocking = self.kernel, self.blocking = form.kernel, form.blocking
         self.first_row, self.is_first_tile, self.pointers, sizes = frame
@@ -338,13 +321,17 @@ class _Emitter:
             row = row - self.first_row
         return row, row.view("u8") < indirection.extent
 
+    def counter(self, loop: int, copy: int) -> tuple[Value | int, int]:
+        """Where a copy of the block is in its loop, as the block's start and a constant."""
+        return self.spans[loop].start, copy * self.unit(loop)
+
     def distance(self, strides: Sequence[int], point: Point) -> tuple[Value | None, int]:
         """The sum of counters times strides: the part known only at run time, and the rest."""
         fixed, terms = 0, []
         for loop, stride in enumerate(strides):
             if stride:
-                start = self.spans[loop].start
-                fixed += point[loop] * self.unit(loop) * stride
+                start, offset = self.counter(loop, point[loop])
+                fixed += offset * stride
                 if isinstance(start, int):
                     fixed += start * stride
                 else:

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from treadle.compiler.cpu.blocking import block
+from treadle.compiler.cpu.grouping import cycles_of
 from treadle.compiler.cpu.layouts import Layouts
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.loops.kernels import specialise
@@ -102,7 +102,7 @@ class LanePrices:
         kernel, _ = specialise(
             nest, axis, rows, lane, lambda x: self.layouts.strides(x.buffer, innermost[x])
         )
-        return _Price(number, block(kernel, self.target).cycles, wanted)
+        return _Price(number, cycles_of(kernel, self.target), wanted)
 
 
 def _options(nest: Nest, axis: Axis | None, region: Region, prices: LanePrices) -> list[_Option]:

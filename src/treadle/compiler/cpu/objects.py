@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from llvmlite import ir
 
 from treadle.compiler.cpu import jit
-from treadle.compiler.cpu.emit import emit
+from treadle.compiler.cpu.functions import define
 from treadle.compiler.cpu.image import Function
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.cpu.templates import Template
@@ -22,7 +22,7 @@ MODULE_OVERHEAD = 8_000
 def source_of(names: Mapping[Template, str]) -> str:
     module = ir.Module()
     for template, name in names.items():
-        emit(module, name, template.form)
+        define(module, name, template.form)
     return str(module)
 
 
@@ -45,7 +45,7 @@ def compile_templates(names: Mapping[Template, str], target: Target) -> list[Fun
 def _definitions(template: Template, name: str) -> list[str]:
     """The IR of its function, and of each thing that the function refers to."""
     module = ir.Module()
-    emit(module, name, template.form)
+    define(module, name, template.form)
     return list(map(str, (*module.global_values, *module.metadata)))
 
 

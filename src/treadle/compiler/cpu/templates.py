@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from treadle.compiler.cpu import transpose
 from treadle.compiler.cpu.blocking import Blocking, block
+from treadle.compiler.cpu.grouping import Grouping, grouped
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.loops.kernels import Kernel
 from treadle.compiler.schedule import tuning
@@ -44,7 +45,16 @@ class Clearing:
     """Zeroes a run of memory. Its one size is the number of bytes."""
 
 
-Form = Loops | Clearing | transpose.Transposition
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """Runs `single` for each matrix, with the number of its rows as that one's only size."""
+
+    grouping: Grouping
+    single: Loops
+    plain: Loops  # The kernel as it was.
+
+
+Form = Loops | Groups | Clearing | transpose.Transposition
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +83,8 @@ def instantiate(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Insta
             forms[kernel] = Clearing(), [kernel.zeroed_bytes]
         elif kernel.transposed_loop is not None:
             forms[kernel] = transpose.form_of(kernel, blocking.width)
+        elif grouping := grouped(kernel, target):
+            forms[kernel] = _groups(grouping, kernel, blocking), []
         else:
             families[_family(kernel, blocking, target)].append(kernel)
     for family in families.values():
@@ -84,6 +96,22 @@ def instantiate(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Insta
             template = Template(form)
             templates[id(form)] = distinct.setdefault(template.digest, template)
     return {k: Instance(templates[id(form)], sizes) for k, (form, sizes) in forms.items()}
+
+
+def _groups(grouping: Grouping, kernel: Kernel, blocking: Blocking) -> Groups:
+    single = _fixed_form(grouping.kernel, grouping.blocking)
+    listed = Loop(end=None, may_be_empty=False, last=0, tail=0)
+    loops = tuple(listed if i == grouping.loop else x for i, x in enumerate(single.loops))
+    return Groups(grouping, replace(single, loops=loops), _fixed_form(kernel, blocking))
+
+
+def _fixed_form(kernel: Kernel, blocking: Blocking) -> Loops:
+    loops = []
+    for number, (extent, count) in enumerate(zip(kernel.extents, blocking.counts)):
+        unit = _unit(kernel, blocking, number)
+        left = extent % (count * unit)
+        loops.append(Loop(extent - left, extent == left, -(-left // unit), left % unit))
+    return Loops(kernel, blocking, tuple(loops))
 
 
 def _unit(kernel: Kernel, blocking: Blocking, loop: int) -> int:

@@ -125,6 +125,13 @@ MOST_WRITTEN_OUT_SUMS = 2
 NARROWEST_TABLE_STRIP = 4  # In vectors.
 LONGEST_RUNNING_SUM = 512  # A longer sum of products goes in blocks, to keep its rounding small.
 
+# Rows that each pick one of a few matrices.
+
+FEWEST_ROWS_IN_GROUP = 3  # On average, for it to be worth grouping them by their matrix.
+MOST_GROUPED = 512  # Their list is on the stack.
+LONGEST_GROUP_BLOCK = 4  # On average, nearly half of a group's last block is wasted.
+LISTING_CYCLES = 1.5  # To look at one row for one matrix.
+
 # How much is searched.
 
 CANDIDATE_AXES = 3
