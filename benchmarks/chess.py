@@ -26,17 +26,21 @@ STEPS = 64  # In a round, which uses up about one shuffled pool.
 FEWEST_POSITIONS = 3_000_000  # The games are repeated until they fill several shuffled pools.
 FORMATS = {"bulletformat": ".bf", "viriformat": ".vf", "binpack": ".binpack"}
 TEN_BUCKETS = (0, 1, 2, 3, 4, 4, 5, 5, *[6] * 4, *[7] * 4, *[8] * 8, *[9] * 8)
+LAYERED = {
+    "hidden": 1024,
+    "king_buckets": TEN_BUCKETS,
+    "factoriser": True,
+    "output_buckets": 8,
+    "layers": (16, 32),
+}
 NETWORKS: dict[str, dict[str, Any] | None] = {
     "none: decoding alone": None,
     "width 128": {"hidden": 128},
     "width 1,024": {"hidden": 1024},
-    "width 1,024, buckets, layers": {
-        "hidden": 1024,
-        "king_buckets": TEN_BUCKETS,
-        "factoriser": True,
-        "output_buckets": 8,
-        "layers": (16, 32),
-    },
+    "width 1,024, buckets, layers": LAYERED,
+    "width 1,024, buckets, layers, pairwise": LAYERED | {"pairwise": True},
+    "width 128, threats": {"hidden": 128, "threats": True},
+    "width 512, threats": {"hidden": 512, "threats": True},
 }
 
 
@@ -86,16 +90,17 @@ def _bare_step(path: Path, sizes: dict[str, Any], device: str) -> Callable[[], f
     network = chess.Network(chess.Architecture(**sizes)).to(device)
     optimizer, prepared = chess.bullet_adamw(network), []
     for records in itertools.islice(chess.Batches(path, BATCH), 4):
-        boards = chess.Boards(as_words(records).to(device))
-        prepared.append(
-            (network.l0.features(boards), boards.pieces, chess.blended_target(boards, 0.2))
-        )
+        threats = network.l0.threats
+        words = threats.listed_after(records) if threats else as_words(records)
+        boards = chess.Boards(words.to(device))
+        features, target = network.l0.features(boards), chess.blended_target(boards, 0.2)
+        prepared.append((features, boards.listed, boards.pieces, target))
     network.l0.features = lambda boards: boards.features
 
     @treadle.compile
-    def step(features: Any, pieces: Any, target: Any) -> Any:
+    def step(features: Any, listed: Any, pieces: Any, target: Any) -> Any:
         optimizer.zero_grad()
-        output = network(SimpleNamespace(features=features, pieces=pieces))
+        output = network(SimpleNamespace(features=features, listed=listed, pieces=pieces))
         loss = (output.squeeze(1).sigmoid() - target).square().mean()
         loss.backward()
         optimizer.step()
@@ -139,7 +144,7 @@ def _work(
             for format, path in paths.items():
                 if sizes is None:
                     rows.append([name, format, *_decoding(path, seconds)])
-                elif "layers" not in sizes or format == "bulletformat":  # That one is slow.
+                elif len(sizes) == 1 or format == "bulletformat":  # The others are slow.
                     rows.append([name, format, *_training(path, sizes, seconds, device)])
     print(json.dumps(rows))
 

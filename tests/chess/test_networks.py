@@ -12,6 +12,7 @@ from tests.chess.games import expected_bytes, turns
 from treadle import chess
 from treadle.chess import Architecture, Entry, schedules
 from treadle.chess.boards import as_words
+from treadle.chess.data.files import BULLETFORMAT
 
 TABLE = [square * 7 % 5 for square in range(64)]
 HALF_TABLE = tuple(TABLE[:32])
@@ -131,6 +132,16 @@ def test_threats_are_numbered_as_in_nnue_pytorch(records):
                 for key in keys
                 if key in numbers and (key[0].lower() != key[1].lower() or key[2] > key[3])
             )
+
+
+def test_listed_threats_are_the_same_however_many(records):
+    crowded = chess.from_fens("k7/1NBNBN2/1QnQnQ2/1nQnQn2/1QnQnQ2/1NbNbN2/1QrQrQ2/7K w")
+    threats = chess.Threats()
+    for some, slots in (records, 64), (BULLETFORMAT.pack(crowded), 128):
+        listed = threats(chess.Boards(threats.listed_after(some))).numpy()
+        expected = np.sort(threats(chess.Boards(some)).numpy())
+        assert listed.shape[2] == slots and (expected[..., :-slots] == -1).all()
+        assert np.array_equal(np.sort(listed), expected[..., -slots:])
 
 
 def test_losses(records):

@@ -19,6 +19,7 @@ from treadle.chess.formats.positions import BLACK, KING, Array
 from treadle.chess.rays import RAYS, RISING_RAYS, ray_squares
 
 SLOTS = 32
+WORDS = 8  # The int32 in a record.
 
 # The squares of each ray as a set, by 64 times the piece's code plus its square.
 _RAY_SETS = treadle.tensor(np.packbits(ray_squares(), -1, "little").view("<i8").reshape(-1, RAYS))
@@ -29,7 +30,7 @@ def as_words(records: Array) -> Tensor:
     """bulletformat records as a tensor on the same memory, with eight int32 in each row."""
     if records.dtype != BULLETFORMAT.record or records.ndim != 1:
         raise TypeError("expected a vector of bulletformat records, as DataFile.records() gives")
-    return treadle.from_numpy(np.ascontiguousarray(records).view("<i4").reshape(-1, 8))
+    return treadle.from_numpy(np.ascontiguousarray(records).view("<i4").reshape(-1, WORDS))
 
 
 class Attacks(NamedTuple):
@@ -58,6 +59,9 @@ class Boards:
 
     These are `(N,)`: `pieces`, their number; `score` in centipawns; and `result`, which is
     0, 1 or 2 if the mover lost, drew or won. `attacks` has which piece attacks which.
+
+    A row of words may go on after its record, with features that were worked out beforehand for
+    each view in turn. Those are `listed`, as `(N, 2, slots)`.
     """
 
     def __init__(self, records: Array | Tensor) -> None:
@@ -65,7 +69,10 @@ class Boards:
         slot = treadle.arange(SLOTS, dtype=treadle.int32, device=words.device)
         view = treadle.arange(2, dtype=treadle.int32, device=words.device).unsqueeze(1)
         square, pieces = _occupied_squares(words[:, 0:1], words[:, 1:2], slot)
-        codes = (words[:, 2:6, None] >> 4 * slot[:8]).flatten(1).unsqueeze(1)
+        nibbles = words[:, 2:3]
+        for word in 1, 2, 3:  # Not a reshape from (4, 8), which would split every loop over slots.
+            nibbles = treadle.where(slot >= 8 * word, words[:, 2 + word : 3 + word], nibbles)
+        codes = (nibbles >> 4 * (slot & 7)).unsqueeze(1)
         tail, other_king = words[:, 6], words[:, 7]
 
         self.square = square.unsqueeze(1) ^ 56 * view
@@ -78,6 +85,7 @@ class Boards:
         self.pieces = pieces.squeeze(1)
         self.score = tail << 16 >> 16
         self.result = tail >> 16 & 255
+        self.listed = words[:, WORDS:].unflatten(1, (2, -1)) if words.shape[1] > WORDS else None
 
     @classmethod
     def from_fens(cls, *fens: str) -> Boards:

@@ -8,12 +8,16 @@ import numpy as np
 
 import treadle
 from treadle import Tensor
-from treadle.chess.boards import Boards
+from treadle.chess.boards import WORDS, Boards, as_words
+from treadle.chess.data.files import BULLETFORMAT
+from treadle.chess.formats.bits import lowest, native, without_lowest
+from treadle.chess.formats.rules import attacks
 from treadle.chess.features import FeatureSet
-from treadle.chess.formats.positions import BISHOP, BLACK, KNIGHT, PAWN, QUEEN, ROOK, Array
+from treadle.chess.formats.positions import BISHOP, BLACK, KNIGHT, PAWN, QUEEN, ROOK, Array, occupied
 from treadle.chess.rays import ray_squares
 
 _KINDS = 6
+_SLOTS = 64  # Lists are a multiple of this long. Positions from games seldom need more than one.
 # For each attacker, the targets that count. Any other follows from one of these, or is left out.
 _TARGETS = {
     PAWN: (KNIGHT, ROOK),
@@ -37,11 +41,61 @@ class Threats(FeatureSet):
         self.table = treadle.tensor(_numbered().ravel())
 
     def index(self, boards: Boards) -> Tensor:
-        attacks, mirror = boards.attacks, 7 * (boards.king >> 2 & 1)
+        met, mirror = boards.attacks, 7 * (boards.king >> 2 & 1)
         attacker = 64 * (_KINDS * boards.side + boards.kind) + (boards.square ^ mirror)
-        route = 64 * attacker.unsqueeze(-1) + (attacks.square ^ mirror.unsqueeze(-1))
-        entry = 2 * _KINDS * route + _KINDS * attacks.side + attacks.kind
-        return self.table.to(entry.device)[entry.where(attacks.present, 0)]
+        route = 64 * attacker.unsqueeze(-1) + (met.square ^ mirror.unsqueeze(-1))
+        entry = 2 * _KINDS * route + _KINDS * met.side + met.kind
+        return self.table.to(entry.device)[entry.where(met.present, 0)]
+
+    def __call__(self, boards: Boards) -> Tensor:
+        if boards.listed is not None and type(self).index is Threats.index:
+            return boards.listed
+        return super().__call__(boards)
+
+    def listed_after(self, records: Array) -> Tensor:
+        """Words for `Boards`: each record, and then its threats.
+
+        `index` has 256 slots for about 20 features, and the first layer pays for every slot. So
+        training lists the features here, which makes a step about three times as fast.
+        """
+        positions, table, slots = BULLETFORMAT.unpack(records), self.table.numpy(), _SLOTS
+        while True:
+            words = np.full((len(records), WORDS + 2 * slots), -1, np.int32)
+            if _list(positions, table, words[:, WORDS:], slots):
+                words[:, :WORDS] = as_words(records).numpy()
+                return treadle.from_numpy(words)
+            slots += _SLOTS
+
+
+@native
+def _list(positions: Array, table: Array, lists: Array, slots: int) -> bool:
+    """Fills in both views' features, and returns whether they fitted."""
+    for i in range(len(positions)):
+        position, own_count, other_count = positions[i], 0, 0
+        own_turn, other_turn = 7 * (position.kings[0] >> 2 & 1), 56 ^ 7 * (position.kings[1] >> 2 & 1)
+        origins = occupied(position)
+        while origins:
+            origin, origins = lowest(origins), without_lowest(origins)
+            targets = attacks(position, origin) & occupied(position)
+            while targets:
+                target, targets = lowest(targets), without_lowest(targets)
+                if max(own_count, other_count) == slots:
+                    return False
+                first, second = position.board[origin], position.board[target]
+                own = table[_entry(first, origin ^ own_turn, target ^ own_turn, second)]
+                other = table[
+                    _entry(first ^ BLACK, origin ^ other_turn, target ^ other_turn, second ^ BLACK)
+                ]
+                lists[i, own_count], lists[i, slots + other_count] = own, other
+                own_count, other_count = own_count + (own >= 0), other_count + (other >= 0)
+    return True
+
+
+@native
+def _entry(attacker: int, origin: int, target: int, attacked: int) -> int:
+    """The place in the table, from the pieces' codes."""
+    route = 64 * (64 * (_KINDS * (attacker >> 3) + (attacker & 7)) + origin) + target
+    return 2 * _KINDS * route + _KINDS * (attacked >> 3) + (attacked & 7)
 
 
 def _numbered() -> Array:

@@ -25,7 +25,9 @@ from treadle.chess.export import Entry, Layout, layout_of, unpadded_size
 from treadle.chess.formats.faults import PathLike
 from treadle.chess.loading import load_network
 from treadle.chess.losses import Loss, sigmoid_loss, usual_loss
-from treadle.chess.networks import Network
+from treadle.chess.networks import FeatureLayer, Network
+from treadle.chess.formats.positions import Array
+from treadle.chess.threats import Threats
 from treadle.chess.optimizers import bullet_adamw
 from treadle.chess.progress import Display
 from treadle.chess.runs import LOG, read_log, write_log
@@ -105,10 +107,10 @@ def train(
     optimizer = optimizer or bullet_adamw(network)
     run = _Run(batches, Path(out), plan, layout, loss or sigmoid_loss(), notes)
     run.start(network, optimizer, init, resume)
-    held_out = None
+    encode, held_out = _encoder(network), None
     if validation is not None:
-        words = as_words(first_records(validation, MOST_VALIDATION))
-        held_out = list(words.split(batches.batch_size))
+        records, size = first_records(validation, MOST_VALIDATION), batches.batch_size
+        held_out = [encode(records[start : start + size]) for start in range(0, len(records), size)]
 
     trainer = Trainer(network, optimizer, run.loss, callbacks=[run, *callbacks], progress=False)
     steps, epochs = plan.batches_per_superbatch, max(plan.superbatches - run.done, 0)
@@ -117,7 +119,7 @@ def train(
         trainer.callbacks.append(display)
         batches.decode_among(trainer.rank, trainer.world_size)
         try:
-            return trainer.fit(_Words(batches), epochs, steps, held_out)
+            return trainer.fit(_Words(batches, encode), epochs, steps, held_out)
         except FloatingPointError as error:
             message = f"the loss or a weight stopped being finite in superbatch {run.done + 1}"
             raise FloatingPointError(f"{message}; try a lower learning rate") from error
@@ -209,11 +211,19 @@ class _Run(Callback):
             save_checkpoint(folder, trainer.model, trainer.optimizer, self.layout, log, notes)
 
 
+def _encoder(network: nn.Module) -> Callable[[Array], Tensor]:
+    """From records to the words that the step takes."""
+    layers = [layer for layer in network.modules() if isinstance(layer, FeatureLayer)]
+    sets = [features for layer in layers for features in (layer.features, layer.threats)]
+    return next((x.listed_after for x in sets if type(x) is Threats), as_words)
+
+
 @dataclass
 class _Words:
     """One rank's rows of each batch. All ranks have the same stream, so any number can resume."""
 
     batches: Batches
+    encode: Callable[[Array], Tensor]
     rank: int = 0
     ranks: int = 1
 
@@ -221,9 +231,9 @@ class _Words:
         start, stop = (
             self.batches.batch_size * i // self.ranks for i in (self.rank, self.rank + 1)
         )
-        return (as_words(records[start:stop]) for records in self.batches)
+        return (self.encode(records[start:stop]) for records in self.batches)
 
     def sharded(self, rank: int, ranks: int) -> _Words:
         if self.batches.batch_size < ranks:
             raise ValueError(f"a batch of {self.batches.batch_size} cannot go round {ranks} ranks")
-        return _Words(self.batches, rank, ranks)
+        return _Words(self.batches, self.encode, rank, ranks)

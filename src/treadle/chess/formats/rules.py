@@ -113,14 +113,17 @@ def in_check(position: Position) -> bool:
 
 
 @native
-def targets(position: Position, origin: int) -> int:
-    """Where the mover's piece can go but for pins and checks, castling aside.
+def attacks(position: Position, origin: int) -> int:
+    """What a piece attacks. It works out every kind's and masks, as the kind is hard to predict."""
+    piece = position.board[origin] & 15
+    straight, diagonal = _slides(origin, occupied(position))
+    return _STEPS[piece, origin] | straight & _STRAIGHT[piece] | diagonal & _DIAGONAL[piece]
 
-    It works out every kind of move and masks the others, as the kind is hard to predict.
-    """
-    piece, blockers = position.board[origin] & 15, occupied(position)
-    straight, diagonal = _slides(origin, blockers)
-    squares = _STEPS[piece, origin] | straight & _STRAIGHT[piece] | diagonal & _DIAGONAL[piece]
+
+@native
+def targets(position: Position, origin: int) -> int:
+    """Where the mover's piece can go but for pins and checks, castling aside."""
+    piece, blockers, squares = position.board[origin], occupied(position), attacks(position, origin)
     passed = (position.en_passant != NO_SQUARE) << (position.en_passant & 63)
     ahead = _AHEAD[position.mover & 1, origin] & ~blockers
     leap = pick(ahead != 0, _LEAP[position.mover & 1, origin] & ~blockers, 0)
