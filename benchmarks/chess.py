@@ -85,14 +85,12 @@ def _decoding(path: Path, seconds: float) -> tuple[float, None]:
 def _bare_step(path: Path, sizes: dict[str, Any], device: str) -> Callable[[], float]:
     import treadle
     from treadle import chess
-    from treadle.chess.boards import as_words
+    from treadle.chess.encoding import encoder
 
     network = chess.Network(chess.Architecture(**sizes)).to(device)
     optimizer, prepared = chess.bullet_adamw(network), []
     for records in itertools.islice(chess.Batches(path, BATCH), 4):
-        threats = network.l0.threats
-        words = threats.listed_after(records) if threats else as_words(records)
-        boards = chess.Boards(words.to(device))
+        boards = chess.Boards(encoder(network, chess.sigmoid_loss())(records).to(device))
         features, target = network.l0.features(boards), chess.blended_target(boards, 0.2)
         prepared.append((features, boards.listed, boards.pieces, target))
     network.l0.features = lambda boards: boards.features

@@ -16,6 +16,7 @@ from benchmarks.measure import find_mpiexec
 from tests.chess.games import expected_bytes, turns, write
 from treadle import chess, nn, optim
 from treadle.chess import Entry, schedules
+from treadle.chess.encoding import encoder
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = ["--hidden", "8", "--batch-size", "100", "--batches-per-superbatch", "7"]
@@ -177,6 +178,15 @@ def test_any_module_features_and_optimizer_resume(tmp_path, data):
     assert whole == contents(tmp_path / "broken/net-2")
     assert b"table.weight,16\n" in whole["optimiser_state/step.txt"]
     assert "optimiser_state/slow.bin" in whole
+
+
+def test_a_wide_networks_rows_are_sorted_only_for_a_known_loss(data):
+    network = chess.Network(chess.Architecture(256, king_buckets=(0, 1, 2, 3) * 8))
+    records = next(chess.Batches(data, 500))
+    plain = encoder(network, lambda *_: 0)(records).tolist()
+    ordered = encoder(network, chess.sigmoid_loss())(records).tolist()
+    assert plain == records.view("<i4").reshape(-1, 8).tolist()
+    assert ordered != plain and sorted(ordered) == sorted(plain)
 
 
 def test_overflow_costs_only_the_quantised_file(tmp_path, data):

@@ -10,10 +10,19 @@ import treadle
 from treadle import Tensor
 from treadle.chess.boards import WORDS, Boards, as_words
 from treadle.chess.data.files import BULLETFORMAT
-from treadle.chess.formats.bits import lowest, native, without_lowest
-from treadle.chess.formats.rules import attacks
 from treadle.chess.features import FeatureSet
-from treadle.chess.formats.positions import BISHOP, BLACK, KNIGHT, PAWN, QUEEN, ROOK, Array, occupied
+from treadle.chess.formats.bits import lowest, native, without_lowest
+from treadle.chess.formats.positions import (
+    BISHOP,
+    BLACK,
+    KNIGHT,
+    PAWN,
+    QUEEN,
+    ROOK,
+    Array,
+    occupied,
+)
+from treadle.chess.formats.rules import attacks
 from treadle.chess.rays import ray_squares
 
 _KINDS = 6
@@ -72,7 +81,10 @@ def _list(positions: Array, table: Array, lists: Array, slots: int) -> bool:
     """Fills in both views' features, and returns whether they fitted."""
     for i in range(len(positions)):
         position, own_count, other_count = positions[i], 0, 0
-        own_turn, other_turn = 7 * (position.kings[0] >> 2 & 1), 56 ^ 7 * (position.kings[1] >> 2 & 1)
+        own_turn, other_turn = (
+            7 * (position.kings[0] >> 2 & 1),
+            56 ^ 7 * (position.kings[1] >> 2 & 1),
+        )
         origins = occupied(position)
         while origins:
             origin, origins = lowest(origins), without_lowest(origins)

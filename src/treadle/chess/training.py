@@ -12,7 +12,7 @@ from typing import Any
 
 import treadle
 from treadle import Tensor, nn, optim
-from treadle.chess.boards import Boards, as_words
+from treadle.chess.boards import Boards
 from treadle.chess.checkpoints import (
     find_checkpoints,
     load_checkpoint,
@@ -21,13 +21,12 @@ from treadle.chess.checkpoints import (
 )
 from treadle.chess.data.files import Source
 from treadle.chess.data.stream import Batches, first_records
+from treadle.chess.encoding import Encoder, encoder
 from treadle.chess.export import Entry, Layout, layout_of, unpadded_size
 from treadle.chess.formats.faults import PathLike
 from treadle.chess.loading import load_network
 from treadle.chess.losses import Loss, sigmoid_loss, usual_loss
-from treadle.chess.networks import FeatureLayer, Network
-from treadle.chess.formats.positions import Array
-from treadle.chess.threats import Threats
+from treadle.chess.networks import Network
 from treadle.chess.optimizers import bullet_adamw
 from treadle.chess.progress import Display
 from treadle.chess.runs import LOG, read_log, write_log
@@ -105,9 +104,10 @@ def train(
     layout = layout or [Entry(name) for name in weights]
     unpadded_size(layout, weights)  # A mistake in the layout should not wait for the first save.
     optimizer = optimizer or bullet_adamw(network)
-    run = _Run(batches, Path(out), plan, layout, loss or sigmoid_loss(), notes)
+    loss = loss or sigmoid_loss()
+    run = _Run(batches, Path(out), plan, layout, loss, notes)
     run.start(network, optimizer, init, resume)
-    encode, held_out = _encoder(network), None
+    encode, held_out = encoder(network, loss), None
     if validation is not None:
         records, size = first_records(validation, MOST_VALIDATION), batches.batch_size
         held_out = [encode(records[start : start + size]) for start in range(0, len(records), size)]
@@ -211,19 +211,12 @@ class _Run(Callback):
             save_checkpoint(folder, trainer.model, trainer.optimizer, self.layout, log, notes)
 
 
-def _encoder(network: nn.Module) -> Callable[[Array], Tensor]:
-    """From records to the words that the step takes."""
-    layers = [layer for layer in network.modules() if isinstance(layer, FeatureLayer)]
-    sets = [features for layer in layers for features in (layer.features, layer.threats)]
-    return next((x.listed_after for x in sets if type(x) is Threats), as_words)
-
-
 @dataclass
 class _Words:
     """One rank's rows of each batch. All ranks have the same stream, so any number can resume."""
 
     batches: Batches
-    encode: Callable[[Array], Tensor]
+    encode: Encoder
     rank: int = 0
     ranks: int = 1
 
