@@ -6,13 +6,16 @@ A layout is row-major with one dimension moved innermost: the one that goes acro
 from __future__ import annotations
 
 import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from treadle.compiler.loops.kernels import Strides
-from treadle.compiler.loops.nests import Buffer
+from treadle.compiler.loops.nests import CHUNK, Buffer
 from treadle.compiler.schedule import tuning
 from treadle.compiler.schedule.arena import round_up
+from treadle.compiler.schedule.regions import Schedule
 from treadle.core.memory import CACHE_LINE
 from treadle.core.primitives import Shape
 
@@ -22,6 +25,7 @@ class Layouts:
     innermost: dict[Buffer, int] = field(default_factory=dict)
     # The buffers that live in a worker's scratch memory, and the shapes that they have there.
     scratch: dict[Buffer, Shape] = field(default_factory=dict)
+    unpadded: set[Buffer] = field(default_factory=set)  # If their last dimension is innermost.
 
     def home(self, buffer: Buffer) -> int | None:
         """The innermost dimension, or None if that is still open."""
@@ -35,7 +39,7 @@ class Layouts:
 
     def traits(self, buffer: Buffer) -> Hashable:
         """All that the strides of the buffer, and of its copies, depend on."""
-        kinds = buffer.dtype, buffer.row_major, buffer.per_chunk
+        kinds = buffer.dtype, buffer.row_major, buffer.per_chunk, buffer in self.unpadded
         return buffer.shape, self.scratch.get(buffer), self.innermost.get(buffer), kinds
 
     def nbytes(self, buffer: Buffer) -> int:
@@ -47,7 +51,8 @@ class Layouts:
             innermost = len(buffer.shape) - 1 if home is None else home
         shape = self.scratch.get(buffer, buffer.shape)
         itemsize = buffer.dtype.itemsize
-        if buffer.row_major and innermost == home:
+        is_unpadded = buffer in self.unpadded and innermost == len(shape) - 1
+        if is_unpadded or (buffer.row_major and innermost == home):
             slack = 0.0
         elif buffer in self.scratch and len(shape) > 2 and innermost < len(shape) - 1:
             # Windows revisit channels, and a load waits for any store that it overlaps.
@@ -56,6 +61,37 @@ class Layouts:
             lines = shape[innermost] * itemsize / CACHE_LINE if shape else 0
             slack = tuning.MOST_PADDING if lines >= tuning.SHORTEST_PADDED_LINES else 1
         return _size_and_strides(shape, itemsize, innermost, slack, buffer.per_chunk)
+
+
+def gradients_of_ragged_rows(schedule: Schedule) -> set[Buffer]:
+    """What is read to update a matrix in place, if the matrix's rows are not whole cache lines.
+
+    Laid out like the matrix, these let the update be one flat loop. Row by row it takes three times
+    as long, since each row's first load waits for the masked store that ends the row before.
+    """
+    passes: dict[Buffer, float] = defaultdict(float)
+    found: set[Buffer] = set()
+    for region in itertools.chain(*schedule.phases):
+        for nest in region.nests:
+            for access in nest.accesses:
+                size = max(access.buffer.nbytes // access.dtype.itemsize, 1)
+                if access.lookups:
+                    passes[access.buffer] += nest.points / size
+                elif CHUNK in access.axes:
+                    passes[access.buffer] += region.tiling.tiles_per_chunk
+                elif access in nest.reads:
+                    passes[access.buffer] += nest.points / size
+            for write in nest.writes if nest.is_elementwise else ():
+                matrix = write.buffer
+                if matrix in schedule.lowered.stores and _has_ragged_rows(matrix):
+                    rank = len(matrix.shape)
+                    read = (x.buffer for x in nest.reads)
+                    found.update(x for x in read if x.shape[-rank:] == matrix.shape)
+    return {x for x in found if x.slot is None and passes[x] <= tuning.MOST_UNPADDED_PASSES}
+
+
+def _has_ragged_rows(buffer: Buffer) -> bool:
+    return len(buffer.shape) > 1 and buffer.shape[-1] * buffer.dtype.itemsize % CACHE_LINE != 0
 
 
 @functools.lru_cache(maxsize=4096)

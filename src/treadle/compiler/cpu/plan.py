@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from treadle.compiler.cpu.lanes import LanePrices, choose_lanes, other_dimension, wanted_dimension
-from treadle.compiler.cpu.layouts import Layouts
+from treadle.compiler.cpu.layouts import Layouts, gradients_of_ragged_rows
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.loops.kernels import Argument, Kernel, specialise
 from treadle.compiler.loops.lower import Lowered
@@ -66,7 +66,10 @@ class Plan:
 
 def make_plan(schedule: Schedule, target: Target) -> Plan:
     phases = schedule.phases
-    local, layouts = tile_local_buffers(phases), Layouts()
+    local, layouts = (
+        tile_local_buffers(phases),
+        Layouts(unpadded=gradients_of_ragged_rows(schedule)),
+    )
     prices = LanePrices(layouts, target)
     writers = Counter(buffer for phase in phases for region in phase for buffer in region.written)
     routines = [
@@ -161,6 +164,8 @@ class _RoutineBuilder:
         if (innermost, row_dimension) not in known:
             copy = known[innermost, row_dimension] = Buffer(source.shape, source.dtype)
             self.layouts.innermost[copy] = innermost
+            if source in self.layouts.unpadded:
+                self.layouts.unpadded.add(copy)
             self.keep_in_scratch(copy, row_dimension)
             self.add_copy(source, copy, row_dimension, line)
         return known[innermost, row_dimension]
