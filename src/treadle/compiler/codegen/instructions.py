@@ -110,6 +110,24 @@ def when(
     return merged
 
 
+def either(
+    condition: Value,
+    if_true: Callable[[], Sequence[Value] | None],
+    if_false: Callable[[], Sequence[Value] | None],
+) -> list[Value]:
+    """What one body or the other gives."""
+    builder, arms = condition.builder, []
+    with builder.if_else(condition.llvm) as branches:
+        for branch, body in zip(branches, (if_true, if_false)):
+            with branch:
+                arms.append((body() or (), builder.block))
+    merged = [value.holding(builder.phi(value.llvm.type)) for value in arms[0][0]]
+    for values, block in arms:
+        for phi, value in zip(merged, values):
+            phi.llvm.add_incoming(value.llvm, block)
+    return merged
+
+
 def advance(builder: ir.IRBuilder, pointer: ir.Value, by: Value | int) -> ir.Value:
     """The pointer `by` bytes on. A vector of distances gives a vector of pointers."""
     if isinstance(by, int):

@@ -58,8 +58,7 @@ class _GroupEmitter:
             return
         # One that reads no matrix still has a result, which the plain kernel knows how to make.
         (absent,) = code.repeat(self.zero, self.rows, 1, [self.zero], count_absent)
-        code.when(absent.equals(0), [], all_groups)
-        code.when(absent > 0, [], Emitter(self.form.plain, self.frame).run)
+        code.either(absent.equals(0), all_groups, Emitter(self.form.plain, self.frame).run)
 
     def choice_of(self, row: Value) -> tuple[Value, Value]:
         """The matrix that a row picks, and whether there is such a one."""

@@ -100,27 +100,27 @@ class _Lines(NamedTuple):
 
 def _square(form: Transposition, source: _Lines, target: _Lines) -> None:
     itemsize, width, _ = form
-    builder, zero = source.step.builder, source.step.like(0)
+    builder = source.step.builder
     dtype: np.dtype[Any] = np.dtype(f"{'f' if itemsize >= 4 else 'i'}{itemsize}")
-    half = width // 2
-    orders = [[first + j // 2 + width * (j % 2) for j in range(width)] for first in (0, half)]
 
-    def interleave(_: Value, lines: list[Value]) -> list[Value]:
-        """Doing this once for each bit of a lane's number makes a transposition."""
-        pairs = zip(lines[:half], lines[half:])
-        return [code.shuffle(*pair, order) for pair in pairs for order in orders]
+    def load(mask: Value | None) -> list[Value]:
+        pointers = source.pointers(width, is_partial=mask is not None)
+        return [code.load(builder, pointer, dtype, width, mask) for pointer in pointers]
 
-    def copy(is_partial: bool) -> None:
-        masks = [side.mask(width) if is_partial else None for side in (target, source)]
-        pointers = source.pointers(width, is_partial)
-        lines = [code.load(builder, pointer, dtype, width, masks[0]) for pointer in pointers]
-        lines = code.repeat(zero, width.bit_length() - 1, 1, lines, interleave, is_opaque=True)
+    def store(mask: Value | None) -> None:
+        pointers = target.pointers(width, is_partial=mask is not None)
         # Backwards, so that the first line is written after those that stand in its place.
-        for line, pointer in reversed(list(zip(lines, target.pointers(width, is_partial)))):
-            code.store(line, pointer, masks[1])
+        for line, pointer in reversed(list(zip(lines, pointers))):
+            code.store(line, pointer, mask)
 
-    with builder.if_else(((source.left < width) | (target.left < width)).llvm) as (edge, inside):
-        with edge:
-            copy(is_partial=True)
-        with inside:
-            copy(is_partial=False)
+    is_partial = (source.left < width) | (target.left < width)
+    lines = code.either(is_partial, lambda: load(target.mask(width)), lambda: load(None))
+    # Each round swaps the off-diagonal blocks of one size, and all the sizes make a transposition.
+    for size in (1 << bit for bit in range(width.bit_length() - 1)):
+        upper = [width + j - size if j & size else j for j in range(width)]
+        lower = [width + j if j & size else j + size for j in range(width)]
+        for i in range(width):
+            if not i & size:
+                pair = lines[i], lines[i + size]
+                lines[i], lines[i + size] = code.shuffle(*pair, upper), code.shuffle(*pair, lower)
+    code.either(is_partial, lambda: store(source.mask(width)), lambda: store(None))
