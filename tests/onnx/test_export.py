@@ -8,6 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnxruntime.quantization import quantize_dynamic
 from torch.utils._pytree import tree_map
 
 import treadle
@@ -222,6 +223,30 @@ def test_layers_become_the_operators_that_runtimes_are_fast_at():
     assert {name for name, _ in model.named_parameters()} <= {
         x.name for x in proto.graph.initializer
     }
+
+
+@pytest.mark.parametrize("name", ["mlp", "transformer"])
+def test_the_runtimes_quantiser_finds_every_matrix(name, tmp_path):
+    build, make_args = MODELS[name]
+    model, args = build().eval(), make_args(5)
+    quantize_dynamic(
+        exported(model, args), tmp_path / "small.onnx", op_types_to_quantize=["MatMul"]
+    )
+    proto = onnx.load(tmp_path / "small.onnx")
+    kinds = [node.op_type for node in proto.graph.node]
+    assert kinds.count("MatMul") == {"mlp": 0, "transformer": 4}[name]  # Attention has no weights.
+    np.testing.assert_allclose(run(proto, args)[0], model(*args).detach().numpy(), atol=0.1)
+
+
+@pytest.mark.parametrize("name", [*MODELS, *LAYERS])
+def test_fixed_shapes_can_all_be_inferred(name):
+    build, make_args = (MODELS | LAYERS)[name]
+    proto = exported(build(), make_args(2), dynamic_axes={})
+    graph = onnx.shape_inference.infer_shapes(proto).graph
+    assert len(graph.value_info) == sum(len(x.output) for x in graph.node) - len(graph.output)
+    for value in graph.value_info:
+        assert value.type.tensor_type.HasField("shape"), value.name
+        assert all(x.HasField("dim_value") for x in value.type.tensor_type.shape.dim), value.name
 
 
 def test_a_bad_index_is_an_error_in_the_runtime():

@@ -23,13 +23,16 @@ class NotFree(Exception):
     """The model depends on the batch size in a way that the export cannot follow."""
 
 
-def sizes_to_try(example: int, graphs: Sequence[Graph]) -> list[int]:
-    """The example's size and the next ones, and last a far one.
+def ambiguous_sizes(graphs: Sequence[Graph]) -> set[float]:
+    """Those that will not do for drafts, since tracing merges nodes that happen to be equal.
 
-    `graphs` are the model at two sizes. What they share, and 1, will not do for a batch size:
-    tracing merges nodes that happen to be equal.
+    They are 0, 1 and the numbers that `graphs`, the model at two sizes, have in common.
     """
-    ambiguous = {0, 1} | set.intersection(*(set(_numbers(graph)) for graph in graphs))
+    return {0, 1} | set.intersection(*(set(_numbers(graph)) for graph in graphs))
+
+
+def sizes_to_try(example: int, ambiguous: set[float]) -> list[int]:
+    """The example's size and the next ones, and last a far one."""
 
     def first(count: int, start: int) -> Iterator[int]:
         return itertools.islice((n for n in itertools.count(start) if n not in ambiguous), count)
@@ -45,9 +48,10 @@ def _numbers(graph: Graph) -> Iterator[float]:
             yield node.primitive.array.item()
 
 
-def generalise(drafts: Iterable[tuple[int, Draft]], input: Value, axis: int) -> Draft:
-    """One draft for every size of `axis` in `input`, from drafts by batch size."""
+def generalise(drafts: Iterable[tuple[int, Draft]], input: Value, axis: int) -> tuple[Draft, Value]:
+    """One draft for every size of `axis` in `input`, from drafts by batch size; and that size."""
     (size, draft), *others = _alike(drafts)
+    draft = draft.copy()
     body, draft.operators = draft.operators, []
     batch = draft("Gather", draft("Shape", input), draft.constant(axis))
     shapes = {operator.inputs[1] for operator in body if operator.kind == "Reshape"}
@@ -65,7 +69,7 @@ def generalise(drafts: Iterable[tuple[int, Draft]], input: Value, axis: int) -> 
         cast = draft.cast(total, base.dtype)
         draft.operators.append(Operator("Identity", (cast,), (name,), {}))
     draft.operators += body
-    return draft
+    return draft, batch
 
 
 def _alike(drafts: Iterable[tuple[int, Draft]]) -> list[tuple[int, Draft]]:

@@ -6,6 +6,7 @@ of a model at two batch sizes differ only in their constants.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -58,6 +59,29 @@ class Draft:
 
     def range(self, stop: int, step: int = 1) -> Value:
         return self("Range", *map(self.constant, (0, stop, step)))
+
+    def require(self, holds: Value, message: str) -> Value:
+        """Zero. ONNX has no assertions, so this reads past a table's end unless all `holds`."""
+        failed = self.cast(self("Not", holds), np.int32)
+        zero = self("Gather", self.constant([0]), self("ReduceMax", failed, keepdims=0))
+        self.notes[zero] = message  # A runtime's error gives the operator's name.
+        return zero
+
+    def depend(self, output: Value, dtype: np.dtype[Any], zero: Value) -> None:
+        """Subtracts a check's zero from an output, so that a runtime cannot drop the check."""
+        (last,) = (operator for operator in self.operators if operator.outputs == (output,))
+        self.operators.remove(last)
+        (value,), working = last.inputs, working_dtype(dtype)
+        value = value if working == dtype else self.cast(value, working)
+        value = self("Sub", value, self.cast(zero, working))
+        value = value if working == dtype else self.cast(value, dtype)
+        self.operators.append(last._replace(inputs=(value,)))
+
+    def copy(self) -> Draft:
+        """One that shares only the arrays."""
+        other = copy.copy(self)
+        vars(other).update({name: copy.copy(part) for name, part in vars(self).items()})
+        return other
 
     def prune(self, outputs: Sequence[Value]) -> None:
         """Drops what `outputs` do not need, such as the windows that a Conv has replaced."""

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
@@ -13,20 +16,23 @@ import treadle
 from treadle.core.primitives import TensorType
 from treadle.nn import Module
 from treadle.nn.utils.inspection import evaluating
-from treadle.onnx.batching import NotFree, generalise, sizes_to_try
+from treadle.onnx.batching import NotFree, ambiguous_sizes, generalise, sizes_to_try
+from treadle.onnx.bounds import Bounds, Search
 from treadle.onnx.capture import Capture, capture, tensors_in
-from treadle.onnx.draft import Draft
+from treadle.onnx.draft import Draft, Value
 from treadle.onnx.lowering import lower
+from treadle.onnx.weights import fold_weights
 from treadle.serialization.files import File, write
 
 OPSETS = range(18, 24)  # The operators that we use mean the same in all of these.
 MAX_WEIGHT_BYTES = 2_000_000_000  # A protocol buffer holds 2 GiB.
+MOST_INPUT_ELEMENTS = 1 << 31  # A free axis is tested up to the size that gives an input so many.
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 Dimensions = Sequence[int | str | None]
 
 # What a model raises for inputs of a shape that it does not take.
-_REFUSALS = (AssertionError, IndexError, RuntimeError, ValueError)
+_REFUSALS = (AssertionError, IndexError, MemoryError, RuntimeError, ValueError, ZeroDivisionError)
 
 
 def export(
@@ -49,6 +55,9 @@ def export(
     `args` is an example: a tuple of arguments, or the only one. Each tensor in it becomes an
     input. The first axis is free in the first input and in all that have as many rows, unless
     `dynamic_axes` names others; `{}` fixes every shape. The last three options change no result.
+
+    If the export is right only for some sizes of the free axis, as with `x[:, :128]`, it warns,
+    and the exported model raises at the others.
     """
     opset = OPSETS[0] if opset_version is None else opset_version
     if opset not in OPSETS:
@@ -81,9 +90,11 @@ class _Export:
         dynamic_axes: DynamicAxes | None,
     ) -> None:
         self.name = getattr(model, "__name__", type(model).__name__)
-        self.types = [TensorType(x.shape, x.dtype.numpy) for x in tensors_in((args, kwargs))]
+        self.arguments = tensors_in((args, kwargs))
+        self.types = [TensorType(x.shape, x.dtype.numpy) for x in self.arguments]
         self.capture = functools.partial(capture, model, args, kwargs)
         self.example = self.capture(self.types)
+        self._captures: dict[int, Capture] = {}
         self.inputs = _names("input", input_names, len(self.types))
         self.outputs = _names("output", output_names, len(self.example.graph.outputs))
         names = self.inputs + self.outputs
@@ -95,7 +106,7 @@ class _Export:
 
     def graph(self) -> onnx.GraphProto:
         draft, output_shapes = self._free_draft() if self.free else self._fixed_draft()
-        draft.prune(self.outputs)
+        fold_weights(draft, self.outputs)
         if sum(array.nbytes for array in draft.constants.values()) > MAX_WEIGHT_BYTES:
             raise ValueError(f"onnx.export: the weights are over {MAX_WEIGHT_BYTES:,} bytes")
         nodes = [
@@ -148,40 +159,80 @@ class _Export:
 
     def _free_draft(self) -> tuple[Draft, Sequence[Dimensions]]:
         number, axis = self.free[0]
-        example = self.types[number].shape[axis]
-        captures = {example: self.example}
-        drafts: dict[int, Draft] = {}
-
-        def capture_at(size: int) -> Capture:
-            if size not in captures:
-                try:
-                    captures[size] = self.capture(self._types(size))
-                except _REFUSALS as error:
-                    raise NotFree(f"it fails on {size} rows ({error})") from error
-            return captures[size]
-
-        def drafting() -> Iterator[tuple[int, Draft]]:
-            sizes = sizes_to_try(example, [self.example.graph, capture_at(example + 1).graph])
-            for size in sizes:
-                try:
-                    drafts[size] = self._lower(capture_at(size))
-                except NotFree:
-                    if size == sizes[-1]:
-                        return  # The model has a limit, such as a table of positions.
-                    raise
-                yield size, drafts[size]
-
         try:
-            draft = generalise(drafting(), self.inputs[number], axis)
+            drafts, bounds = self._drafts_and_bounds(self.types[number].shape[axis])
+            draft, size = generalise(drafts.items(), self.inputs[number], axis)
         except NotFree as error:
             raise RuntimeError(
                 f"onnx.export: cannot leave axis {axis} of {self.inputs[number]!r} free, because "
                 f"{error}; pass dynamic_axes={{}} to fix the example's shapes"
             ) from error
+        if bounds != (0, None):
+            self._refuse_outside(bounds, draft, size)
         by_output = zip(*(each.output_shapes for each in drafts.values()))
         return draft, [
             [self._dimension(seen, tuple(drafts)) for seen in zip(*shapes)] for shapes in by_output
         ]
+
+    def _drafts_and_bounds(self, example: int) -> tuple[dict[int, Draft], Bounds]:
+        self._captures[example] = self.example
+        ambiguous = ambiguous_sizes([self.example.graph, self._capture_at(example + 1).graph])
+        *near, far = sizes_to_try(example, ambiguous)
+        drafts = {size: self._lower(self._capture_at(size)) for size in near}
+        generalise(drafts.items(), "", 0)  # A loop over the rows must raise before the far size.
+        if self._takes(far):  # It may have a limit, such as a table of positions.
+            drafts[far] = self._lower(self._capture_at(far))
+            generalise(drafts.items(), "", 0)
+        row = max(math.prod(self._types(1)[number].shape) for number, _ in self.free)
+        search = Search(self._capture_at, self._arguments_at, self._input_bytes, near, ambiguous)
+        bounds = search.bounds(example, max(MOST_INPUT_ELEMENTS // max(row, 1), far))
+        if bounds.least > example:
+            raise NotFree(f"it does other operations for {example} rows than for {near[0]}")
+        if far not in drafts and (last := max(search.usual)) not in drafts:
+            drafts[last] = self._lower(self._capture_at(last))
+        return drafts, bounds
+
+    def _refuse_outside(self, bounds: Bounds, draft: Draft, size: Value) -> None:
+        least, most = bounds
+        holds = draft("GreaterOrEqual", size, draft.constant(least))
+        if most is not None:
+            holds = draft("And", holds, draft("LessOrEqual", size, draft.constant(most)))
+        allowed = f"at least {least}" if most is None else f"from {least} to {most}"
+        message = f"the size of the axis {self.label!r} must be {allowed}"
+        dtype = self.example.graph.outputs[0].dtype
+        draft.depend(self.outputs[0], dtype, draft.require(holds, message))
+        if (least > 1 and self._takes(least - 1)) or (most and self._takes(most + 1)):
+            cause = "the export is not known to be right at other sizes, as when a slice is clipped"
+            warnings.warn(f"onnx.export: {message}; {cause}", stacklevel=5)
+
+    def _capture_at(self, size: int) -> Capture:
+        if size not in self._captures:
+            try:
+                with warnings.catch_warnings(action="ignore"):  # Nobody asked for this size.
+                    self._captures[size] = self.capture(self._types(size))
+            except _REFUSALS as error:
+                raise NotFree(f"it fails on {size} rows ({error})") from error
+        return self._captures[size]
+
+    def _takes(self, size: int) -> bool:
+        try:
+            return bool(self._capture_at(size))
+        except NotFree:
+            return False
+
+    def _input_bytes(self, size: int) -> int:
+        return sum(type_.size * type_.dtype.itemsize for type_ in self._types(size))
+
+    def _arguments_at(self, size: int) -> list[np.ndarray]:
+        """Made-up ones, since an example is often all zeros. Integers are its own, 0 or 1."""
+        rng, made = np.random.default_rng(0), []
+        for (shape, dtype), example in zip(self._types(size), self.arguments):
+            if dtype.kind == "f":
+                made.append(np.asarray(rng.uniform(0.1, 1, shape), dtype))
+            else:
+                choices = np.union1d(example.numpy(), np.array([0, 1], dtype))
+                made.append(np.asarray(rng.choice(choices, shape), dtype))
+        return made
 
     def _dimension(self, seen: tuple[int, ...], batches: tuple[int, ...]) -> int | str | None:
         if len(set(seen)) == 1:

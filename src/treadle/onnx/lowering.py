@@ -38,12 +38,10 @@ def lower(
             lowered[node] = inputs[source]
         else:
             lowered[node] = draft.constant(source, node.dtype, weight_names.get(address(source)))
-    first, *others = (lowered[node] for node in graph.outputs)
-    for check in graph.checks:  # Its value is zero. Using that keeps a runtime from dropping it.
-        shape = draft("Add", draft("Shape", first), lowered[check])
-        first = draft("Reshape", first, shape, allowzero=1)
-    for value, name in zip([first, *others], outputs):
-        draft.operators.append(Operator("Identity", (value,), (name,), {}))
+    for node, name in zip(graph.outputs, outputs):
+        draft.operators.append(Operator("Identity", (lowered[node],), (name,), {}))
+    for check in graph.checks:
+        draft.depend(outputs[0], graph.outputs[0].dtype, lowered[check])
     draft.output_shapes = [node.shape for node in graph.outputs]
     draft.prune(outputs)
     return draft
@@ -64,7 +62,7 @@ def _primitive(draft: Draft, node: Node, operands: list[Value]) -> Value:
         case p.Concatenate(axis):
             return draft("Concat", *operands, axis=axis)
         case p.Require(_, message):
-            return _check(draft, operands[0], message)
+            return draft.require(operands[0], message.replace("{}", "_"))
 
     dtypes = [x.dtype for x in node.operands]
     wanted = [working_dtype(dtype) for dtype in dtypes]
@@ -137,14 +135,6 @@ def _slice(draft: Draft, x: Value, ranges: Mapping[int, range]) -> Value:
         for axis, kept in ranges.items()
     ]
     return draft("Slice", x, *map(draft.constant, zip(*bounds)))
-
-
-def _check(draft: Draft, holds: Value, message: str) -> Value:
-    """ONNX has no assertions, so this reads past the end of a table unless all `holds`."""
-    failed = draft.cast(draft("Not", holds), np.int32)
-    zero = draft("Gather", draft.constant([0]), draft("ReduceMax", failed, keepdims=0))
-    draft.notes[zero] = message.replace("{}", "_")  # A runtime's error gives the operator's name.
-    return zero
 
 
 def _scan(draft: Draft, x: Value, size: int, combine: Combine, axis: int) -> Value:
