@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 from sklearn import datasets, neighbors
+from sklearn.exceptions import NotFittedError
 
 import treadle
 from treadle.neighbors import KNeighborsClassifier, knn, search
@@ -146,10 +147,22 @@ def test_classifier(weights):
     assert ours.score(rows, labels) == theirs.score(rows, labels)
 
 
+def test_the_classifier_gives_tensors_for_tensors():
+    rows, labels = (
+        treadle.tensor([[0.0], [1.0], [5.0]], requires_grad=True),
+        treadle.tensor([3, 3, 7]),
+    )
+    classifier = KNeighborsClassifier(1).fit(rows, labels)
+    assert treadle.equal(classifier.predict(rows), labels) and classifier.score(rows, labels) == 1
+
+
 def test_classifier_refusals():
-    with pytest.raises(RuntimeError, match="call fit first"):
+    with pytest.raises(NotFittedError):
         KNeighborsClassifier().predict([[1.0]])
-    with pytest.raises(ValueError, match="each of 2 rows"):
+    with pytest.raises(ValueError, match="inconsistent numbers of samples"):
         KNeighborsClassifier().fit([[1.0], [2.0]], [0])
     with pytest.raises(ValueError, match="weights must be"):
-        KNeighborsClassifier(weights="rank")
+        KNeighborsClassifier(weights="rank").fit([[1.0]], [0])
+    frame, labels = datasets.load_iris(return_X_y=True, as_frame=True)
+    with pytest.raises(ValueError, match="same order"):
+        KNeighborsClassifier().fit(frame, labels).predict(frame[frame.columns[::-1]])
