@@ -12,13 +12,18 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.loops.kernels import Address, Compute, Kernel
 from treadle.compiler.schedule import tuning
 from treadle.compiler.schedule.costs import cycles_per_vector
 from treadle.core.primitives import Combine, Multiply
+
+# The iterations of each loop in one block: numbers, or arrays with an entry for each candidate.
+Counts: TypeAlias = Any
 
 
 class LookAhead(NamedTuple):
@@ -48,10 +53,10 @@ def block(kernel: Kernel, target: Target) -> Blocking:
         return _transposition(kernel, target)
     width = _width(kernel, target)
     model = _CostModel(kernel, width)
-    counts = min(_candidates(kernel, model, target), key=model.cycles)
+    counts, cycles = _best_counts(kernel, model, target)
     outer = _outer_loops(kernel, width)
     inner = sorted(kernel.reduced, key=lambda loop: loop == kernel.lane)
-    cycles = model.cycles(counts) if _can_vectorise(kernel) else math.inf
+    cycles = cycles if _can_vectorise(kernel) else math.inf
     piece = _piece(kernel, model, counts, inner, target)
     operands = sorted(model.loads, key=lambda loops: math.prod(counts[loop] for loop in loops))
     held = frozenset(itertools.chain(*operands[:-1]))
@@ -174,30 +179,30 @@ class _CostModel:
             return tuning.GATHER_CYCLES * self.width
         return tuning.VECTOR_LOAD_CYCLES if address.strides[lane] else tuning.SCALAR_LOAD_CYCLES
 
-    def registers(self, counts: tuple[int, ...]) -> int:
+    def registers(self, counts: Counts) -> Any:
         """The accumulators, and all but the most numerous operand, which passes through one."""
-        operands = sorted(math.prod(counts[loop] for loop in loops) for loops in self.loads)
-        accumulators = math.prod([counts[loop] for loop in self.kept])
-        return accumulators + sum(operands[:-1]) + tuning.SPARE_REGISTERS
+        operands = [math.prod([counts[loop] for loop in loops]) for loops in self.loads]
+        held = sum(operands) - functools.reduce(np.maximum, operands, 0)
+        return math.prod([counts[loop] for loop in self.kept]) + held + tuning.SPARE_REGISTERS
 
-    def cycles(self, counts: tuple[int, ...]) -> float:
+    def cycles(self, counts: Counts) -> Any:
         kernel = self.kernel
-        trips = [math.ceil(steps / count) for steps, count in zip(self.steps, counts)]
+        trips = [-(-steps // count) for steps, count in zip(self.steps, counts)]
         mean = [steps / trip for steps, trip in zip(self.steps, trips)]
 
-        def per_block(costs: dict[tuple[int, ...], float]) -> float:
-            return sum(c * math.prod([mean[i] for i in loops]) for loops, c in costs.items())
+        def per_block(costs: dict[tuple[int, ...], float]) -> Any:
+            return sum([c * math.prod([mean[i] for i in loops]) for loops, c in costs.items()])
 
         points, blocks = math.prod(mean), math.prod(trips)
         arithmetic, loads = per_block(self.arithmetic), per_block(self.loads)
         checks = tuning.BOUNDS_CHECK_CYCLES * len(kernel.guard)
         if not kernel.reduced:
             memory = loads + points * self.write
-            step = max(arithmetic, memory) + tuning.MAP_TRIP_CYCLES + checks
+            step = np.maximum(arithmetic, memory) + tuning.MAP_TRIP_CYCLES + checks
             return tuning.CALL_CYCLES + blocks * step
         accumulators = math.prod([mean[loop] for loop in self.kept])
         chain = tuning.ADD_LATENCY * points / accumulators
-        step = max(arithmetic + points * tuning.INSTRUCTION_CYCLES, loads, chain)
+        step = np.maximum(np.maximum(arithmetic + points * tuning.INSTRUCTION_CYCLES, loads), chain)
         step = step + loads * tuning.LOAD_INTERFERENCE + tuning.SUM_TRIP_CYCLES + checks
         results = blocks / math.prod([trips[loop] for loop in kernel.reduced])
         halvings = math.log2(self.width) if kernel.lane in kernel.reduced else 0
@@ -207,42 +212,51 @@ class _CostModel:
         return tuning.CALL_CYCLES + total * (1 + tuning.REMAINDER_PENALTY * remainders)
 
 
-def _candidates(kernel: Kernel, model: _CostModel, target: Target) -> Iterator[tuple[int, ...]]:
+def _best_counts(
+    kernel: Kernel, model: _CostModel, target: Target
+) -> tuple[tuple[int, ...], float]:
+    """The quickest block that fits in the registers, and its cycles."""
     steps, size = list(model.steps), len(kernel.operations)
     if kernel.lane is not None and kernel.lane not in kernel.reduced:
         steps[kernel.lane] = min(steps[kernel.lane], _widest_strip(kernel, model.width, target))
     if not kernel.reduced or kernel.guard:
         unrolling = tuning.CHECKED_UNROLLING if kernel.guard else tuning.UNROLLING
         most = next((vectors for operations, vectors in unrolling if size <= operations), 1)
-        yield tuple(min(n, most) if loop == kernel.lane else 1 for loop, n in enumerate(steps))
-        return
+        only = tuple(min(n, most) if loop == kernel.lane else 1 for loop, n in enumerate(steps))
+        return only, float(model.cycles(only))
     accumulators = target.registers if model.fused else tuning.MOST_PLAIN_ACCUMULATORS
     most = max(1, min(accumulators, tuning.MOST_UNROLLED_OPERATIONS // size))
-
-    def extend(counts: tuple[int, ...], room: int, unrolled: int) -> Iterator[tuple[int, ...]]:
-        loop = len(counts)
-        if loop == len(steps):
-            yield counts
-            return
-        yield from extend((*counts, 1), room, unrolled)
-        if loop in model.kept and (unrolled < tuning.MOST_UNROLLED_LOOPS or loop == kernel.lane):
-            for count in range(2, min(room, steps[loop], tuning.LONGEST_BLOCK) + 1):
-                if steps[loop] % count == 0 or count in tuning.RAGGED_BLOCKS:
-                    more = unrolled + (loop != kernel.lane)
-                    yield from extend((*counts, count), room // count, more)
+    counts = _candidates(
+        [n if i in model.kept else 1 for i, n in enumerate(steps)], kernel.lane, most
+    )
+    points = counts.prod(axis=0)
+    allowed = (points == 1) | (model.registers(counts) <= target.registers)
 
     # Short reductions, such as a pooling window, are written out.
-    terms = math.prod(steps[loop] for loop in kernel.reduced if loop != kernel.lane)
-    short = terms <= tuning.LONGEST_WRITTEN_OUT_SUM
-    for counts in extend((), most, 0):
-        if math.prod(counts) == 1 or model.registers(counts) <= target.registers:
-            if short and not model.fused and kernel.lane not in kernel.reduced:
-                if math.prod(counts) <= tuning.MOST_WRITTEN_OUT_SUMS:
-                    yield tuple(
-                        steps[i] if i in kernel.reduced else n for i, n in enumerate(counts)
-                    )
-            else:
-                yield counts
+    terms = math.prod(steps[loop] for loop in kernel.reduced)
+    is_short = terms <= tuning.LONGEST_WRITTEN_OUT_SUM and kernel.lane not in kernel.reduced
+    if is_short and not model.fused:
+        allowed &= points <= tuning.MOST_WRITTEN_OUT_SUMS
+        for loop in kernel.reduced:
+            counts[loop] = steps[loop]
+    cycles = np.where(allowed, model.cycles(counts), math.inf)
+    best = cycles.argmin()
+    return tuple(map(int, counts[:, best])), float(cycles[best])
+
+
+def _candidates(steps: list[int], lane: int | None, most: int) -> np.ndarray:
+    """A column of counts for each block of at most `most` iterations. The first is all ones."""
+    blocks: list[tuple[tuple[int, ...], int, int]] = [((), most, tuning.MOST_UNROLLED_LOOPS)]
+    for loop, length in enumerate(steps):
+        lengths = range(1, min(length, tuning.LONGEST_BLOCK) + 1)
+        choices = [n for n in lengths if length % n == 0 or n in tuning.RAGGED_BLOCKS]
+        blocks = [
+            ((*counts, n), room // n, loops_left - (n > 1 and loop != lane))
+            for counts, room, loops_left in blocks
+            for n in (choices if loops_left or loop == lane else (1,))
+            if n <= room
+        ]
+    return np.array([counts for counts, _, _ in blocks], float).T
 
 
 def _usable_l1_bytes(target: Target) -> int:

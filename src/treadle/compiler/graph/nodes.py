@@ -128,8 +128,16 @@ class Graph:
     def fingerprint(self) -> bytes:
         """All that compiled code depends on."""
         arrays = [x.primitive.array for x in self.nodes if isinstance(x.primitive, Constant)]
-        checks = [self.nodes.index(check) for check in self.checks]
-        return f"{self.inputs} {checks}\n{self}\n".encode() + b"".join(x.tobytes() for x in arrays)
+        numbers = {node: number for number, node in enumerate(self.nodes)}
+        # NumPy is slow to print a dtype by name.
+        inputs = [(x.shape, x.dtype.str) for x in self.inputs]
+        steps = [
+            (x.primitive, x.shape, x.dtype.str, [numbers[operand] for operand in x.operands])
+            for x in self.nodes
+        ]
+        ends = self.outputs, self.stores.values(), self.checks
+        text = f"{inputs} {steps} {[[numbers[x] for x in end] for end in ends]} {[*self.stores]}"
+        return text.encode() + b"".join(array.tobytes() for array in arrays)
 
     def failure(self, witnesses: Sequence[int]) -> Exception:
         """The error of the first check that did not pass."""

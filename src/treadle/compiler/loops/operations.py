@@ -57,7 +57,8 @@ class Operations(NestBuilder):
         return operands, factors
 
     def elementwise(self, primitive: p.Primitive, dtype: np.dtype[Any], *given: Formula) -> Formula:
-        shape = np.broadcast_shapes(*(x.shape for x in given))
+        shapes = {x.shape for x in given} - {()}
+        shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
         size = math.prod(shape)
         distinct = {id(x): x if math.prod(x.shape) == size else self.reusable(x) for x in given}
         operands, factors = self.align(
