@@ -222,9 +222,11 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
     def _fit_lbfgs(self, X: Any, targets: np.ndarray, weights: Any) -> None:
         batches = self._batches(X, targets, weights, len(targets))
         options = {"maxiter": self.max_iter, "maxfun": self.max_fun, "gtol": self.tol}
+        parameters = self._parameters()
         self.loss_, self.n_iter_ = minimise(
-            self._plan(), self._network.module, self._parameters(), batches, self.alpha, **options
+            self._plan(), self._network.module, parameters, batches, self.alpha, **options
         )
+        self._network.store(parameters)
 
     def _fit_epochs(
         self, X: Any, targets: np.ndarray, weights: Any, rng: Any, is_partial: bool
@@ -253,6 +255,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
                 print(f"Iteration {self.n_iter_}, loss = {self.loss_:.8f}")
             if not math.isfinite(self.loss_):
                 raise ValueError("the loss is non-finite; scale the data, or lower the rate")
+            self._network.store(parameters)
             if held_out is None:
                 self._note_loss()
             elif self._note_score(*held_out):

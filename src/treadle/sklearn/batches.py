@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ import treadle
 from treadle.sklearn.step import Batch, Data, Entries
 
 LEAST_CAPACITY = 1 << 12  # Rows that are stored. Blank ones take no real memory.
+LEAST_BATCHES = 32
 SIZES_IN_OCTAVE = 16  # A size that costs time is rounded up to one of these.
 SPARE_ENTRIES = 1.25  # Room for a later batch's stored elements, as a multiple of the most so far.
 
@@ -34,39 +36,55 @@ class Batches:
         features = stored(X, X.shape[1]) if self._sparse is None else None
         weights = stored(1 if weights is None else weights)
         self.data = Data(features, stored(targets, targets.shape[1]), weights)
-        starts = range(0, self.rows, size)
+        self._starts = range(0, self.rows, size)
         width = _rounded(size) if are_padded else size
-        self._order = np.full((len(starts), width), capacity - 1)
+        height = max(1 << len(self).bit_length(), LEAST_BATCHES)
+        self._order = np.full((height, width), capacity - 1)
         self._places = np.arange(self.rows) // size * width + np.arange(self.rows) % size
-        counts = [width if are_padded else min(size, self.rows - start) for start in starts]
-        self._batches = [Batch(treadle.from_numpy(x[:n])) for x, n in zip(self._order, counts)]
+        self._rows, self._cursor = (
+            treadle.tensor(self._order),
+            treadle.zeros(1, dtype=treadle.int64),
+        )
         self._entries = 1
-        self.shapes = capacity, width, features is None  # What tells a step for these from others.
+        self.shapes = capacity, height, width, features is None  # All that a step's depend on.
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return len(self._starts)
 
     def epoch(self, order: np.ndarray) -> Iterable[Batch]:
-        """The batches, with the rows in this order. They last until the next call."""
+        """The batches, with the rows in this order. Each must be given to a step, in turn."""
         self._order.ravel()[self._places] = order
-        return self._batches if self._sparse is None else self._with_features(self._sparse[order])
-
-    def _with_features(self, matrix: Any) -> Iterator[Batch]:
-        starts = range(0, self.rows, self._size)
+        self._rows.copy_(treadle.from_numpy(self._order))
+        self._cursor.zero_()
+        matrix = None if self._sparse is None else self._sparse[order]
         if not self._are_padded:
-            for start, (rows, _) in zip(starts, self._batches):
-                yield Batch(rows, treadle.from_numpy(matrix[start : start + self._size].toarray()))
-            return
-        edges = matrix.indptr[[*starts, self.rows]]
+            return self._exact(matrix)
+        if matrix is None:
+            return [Batch(self._rows, None, self._cursor)] * len(self)
+        return (Batch(self._rows, x, self._cursor) for x in self._padded_entries(matrix))
+
+    def whole(self) -> Batch:
+        """All the rows, if they make one batch."""
+        ((rows, features, cursor),) = self.epoch(np.arange(self.rows))
+        return Batch(rows if cursor is None else rows[0].clone(), features)
+
+    def _exact(self, matrix: Any) -> Iterator[Batch]:
+        for start, rows in zip(self._starts, self._order):
+            stop = min(start + self._size, self.rows)
+            features = None if matrix is None else treadle.tensor(matrix[start:stop].toarray())
+            yield Batch(treadle.tensor(rows[: stop - start]), features)
+
+    def _padded_entries(self, matrix: Any) -> Iterator[Entries]:
+        edges = matrix.indptr[[*self._starts, self.rows]]
         if (most := int(np.diff(edges).max())) > self._entries:
             self._entries = 1 << int(most * SPARE_ENTRIES).bit_length()
         places = np.repeat(np.arange(self.rows) % self._size, np.diff(matrix.indptr))
         parts = places, matrix.indices.astype(np.int64), matrix.data
-        for first, last, (rows, _) in zip(edges, edges[1:], self._batches):
+        for first, last in itertools.pairwise(edges):
             filled = [np.zeros(self._entries, part.dtype) for part in parts]
             for array, part in zip(filled, parts):
                 array[: last - first] = part[first:last]
-            yield Batch(rows, Entries(*map(treadle.from_numpy, filled)))
+            yield Entries(*map(treadle.tensor, filled))
 
 
 def _rounded(size: int) -> int:

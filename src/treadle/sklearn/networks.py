@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
 import numpy as np
 from scipy import sparse, special
+from threadpoolctl import ThreadpoolController
 
 import treadle
 from treadle import Tensor, nn
 from treadle.nn.utils.inspection import evaluating
 
 ELEMENTS_AT_ONCE = 1 << 20  # Of the features that a module gets in one call, when predicting.
+# BLAS's threads spin for long after a product, on the cores that the next epoch or fit needs.
+LEAST_THREADED_PRODUCTS = 1 << 30
 
+_thread_pools = functools.cache(ThreadpoolController)
 _MODULES = {"identity": nn.Identity, "logistic": nn.Sigmoid, "relu": nn.ReLU, "tanh": nn.Tanh}
 ACTIVATIONS = {
     "identity": lambda x: x,
@@ -41,23 +46,28 @@ class Layers:
             self.intercepts.append(rng.uniform(-bound, bound, outputs))
 
     def parameters(self, dtype: Any) -> list[Tensor]:
-        """Tensors on the weights, which move to new memory: arrays given out stay as they are."""
-        self.coefs = [np.array(x, dtype, order="C") for x in self.coefs]
-        self.intercepts = [np.array(x, dtype) for x in self.intercepts]
+        """Copies of the weights, to train."""
         arrays = itertools.chain(*zip(self.coefs, self.intercepts))
-        return [treadle.from_numpy(array).requires_grad_() for array in arrays]
+        return [treadle.tensor(np.ascontiguousarray(x, dtype), requires_grad=True) for x in arrays]
+
+    def store(self, parameters: list[Tensor]) -> None:
+        """Takes the trained copies' values. Arrays that were given out earlier stay as they are."""
+        arrays = [parameter.numpy(force=True).copy() for parameter in parameters]
+        self.coefs, self.intercepts = arrays[::2], arrays[1::2]
 
     def snapshot(self) -> list[np.ndarray]:
-        return [array.copy() for array in self.coefs + self.intercepts]
+        return self.coefs + self.intercepts
 
     def restore(self, snapshot: list[np.ndarray]) -> None:
         self.coefs, self.intercepts = snapshot[: len(self.coefs)], snapshot[len(self.coefs) :]
 
     def outputs(self, X: Any) -> np.ndarray:
         """In NumPy, which takes sparse rows as they are, and compiles nothing for a new count."""
-        x = X @ self.coefs[0] + self.intercepts[0]
-        for coef, intercept in zip(self.coefs[1:], self.intercepts[1:]):
-            x = ACTIVATIONS[self.activation](x) @ coef + intercept
+        is_small = X.shape[0] * sum(coef.size for coef in self.coefs) < LEAST_THREADED_PRODUCTS
+        with _thread_pools().limit(limits=1 if is_small else None, user_api="blas"):
+            x = X @ self.coefs[0] + self.intercepts[0]
+            for coef, intercept in zip(self.coefs[1:], self.intercepts[1:]):
+                x = ACTIVATIONS[self.activation](x) @ coef + intercept
         return x
 
     def as_module(self) -> nn.Module:
@@ -87,6 +97,9 @@ class Own:
 
     def parameters(self, dtype: Any = None) -> list[Tensor]:
         return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+
+    def store(self, parameters: list[Tensor]) -> None:
+        """They are the module's own."""
 
     def snapshot(self) -> Any:
         return {name: tensor.clone() for name, tensor in self.module.state_dict().items()}

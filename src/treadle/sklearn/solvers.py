@@ -38,9 +38,10 @@ class Descent:
         self, parameters: list[Tensor], batches: Batches, settings: list[float], count: float
     ) -> Callable[[np.ndarray], float]:
         """A function from an order of the rows to that epoch's loss, for about `count` calls."""
-        values, total = np.array([self.rate, *settings], np.float64), np.zeros(())
+        values = treadle.tensor([self.rate, *settings], dtype=treadle.float64)
+        total = values.new_zeros(())
         moments = self._averages, self._squares, self._steps
-        state = State(parameters, *moments, treadle.from_numpy(total), treadle.from_numpy(values))
+        state = State(parameters, *moments, total, values)
         run: Callable[..., Any] = step
         if _repays_compiling(parameters, batches, count):
             if self._module is None:
@@ -50,10 +51,11 @@ class Descent:
         run = functools.partial(run, self.plan, self._module, batches.data, state)
 
         def epoch(order: np.ndarray) -> float:
-            values[0], total[...] = self.rate, 0
+            values[0] = self.rate
+            total.zero_()
             for batch in batches.epoch(order):
                 run(batch)
-            return float(total) / batches.rows
+            return total.item() / batches.rows
 
         return epoch
 
@@ -67,7 +69,7 @@ def minimise(
     **options: Any,
 ) -> tuple[float, int]:
     """L-BFGS on one batch of all the rows, with SciPy's `options`. Gives loss and iterations."""
-    (batch,) = batches.epoch(np.arange(batches.rows))
+    batch = batches.whole()
     run: Callable[..., Any] = gradients
     if _repays_compiling(parameters, batches, options["maxiter"]):
         signature = _signature(plan, parameters, batches)
@@ -80,7 +82,7 @@ def minimise(
 
     def assign(point: np.ndarray) -> None:
         for parameter, part in zip(parameters, np.split(point, ends)):
-            parameter.detach().numpy()[...] = part.reshape(parameter.shape)
+            parameter.detach().copy_(treadle.from_numpy(part.reshape(parameter.shape)))
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         assign(point)

@@ -36,10 +36,15 @@ class Entries(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The numbers of some rows, and their features unless they are rows of `Data.features`."""
+    """The numbers of some rows, and their features unless they are rows of `Data.features`.
+
+    With a `cursor`, `rows` has those of every batch, and a step takes the next. A call whose
+    arguments are the same as the last one's is the quickest.
+    """
 
     rows: Tensor
     features: Tensor | Entries | None = None
+    cursor: Tensor | None = None
 
 
 class Data(NamedTuple):
@@ -93,6 +98,9 @@ def gradients(
 
 def step(plan: Plan, module: Any, data: Data, state: State, batch: Batch) -> None:
     rate, alpha, beta_1, beta_2, epsilon = state.settings.unbind()
+    if (cursor := batch.cursor) is not None:
+        batch = Batch(batch.rows.index_select(0, cursor)[0], batch.features)
+        cursor.add_(1)
     loss, grads = gradients(plan, module, data, state.parameters, alpha, batch)
     with treadle.no_grad():
         state.total_loss.add_(loss.double() * (batch.rows != len(data.weights) - 1).sum())
