@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -68,16 +70,20 @@ class Threats(FeatureSet):
         training lists the features here, which makes a step about three times as fast.
         """
         positions, table, slots = BULLETFORMAT.unpack(records), self.table.numpy(), _SLOTS
+        threads = treadle.get_num_threads()
         while True:
             words = np.full((len(records), WORDS + 2 * slots), -1, np.int32)
-            if _list(positions, table, words[:, WORDS:], slots):
+            parts = (np.array_split(rows, threads) for rows in (positions, words[:, WORDS:]))
+            with ThreadPoolExecutor(threads, "treadle-chess") as helpers:
+                fitted = all(helpers.map(functools.partial(_list, table, slots), *parts))
+            if fitted:
                 words[:, :WORDS] = as_words(records).numpy()
                 return treadle.from_numpy(words)
             slots += _SLOTS
 
 
 @native
-def _list(positions: Array, table: Array, lists: Array, slots: int) -> bool:
+def _list(table: Array, slots: int, positions: Array, lists: Array) -> bool:
     """Fills in both views' features, and returns whether they fitted."""
     for i in range(len(positions)):
         position, own_count, other_count = positions[i], 0, 0
@@ -85,10 +91,10 @@ def _list(positions: Array, table: Array, lists: Array, slots: int) -> bool:
             7 * (position.kings[0] >> 2 & 1),
             56 ^ 7 * (position.kings[1] >> 2 & 1),
         )
-        origins = occupied(position)
+        pieces = origins = occupied(position) & ~(1 << position.kings[0] | 1 << position.kings[1])
         while origins:
             origin, origins = lowest(origins), without_lowest(origins)
-            targets = attacks(position, origin) & occupied(position)
+            targets = attacks(position, origin) & pieces
             while targets:
                 target, targets = lowest(targets), without_lowest(targets)
                 if max(own_count, other_count) == slots:

@@ -42,7 +42,6 @@ leading_zeros = _instruction(lambda builder, x: builder.ctlz(x, numba.core.cguti
 flip_ranks = _instruction(lambda builder, x: builder.bswap(x))
 # Written as `x & (x - 1)`, this would overflow on h8, which numba leaves undefined.
 without_lowest = _instruction(lambda builder, x: builder.and_(x, builder.sub(x, x.type(1))))
-up_to_lowest = _instruction(lambda builder, x: builder.xor(x, builder.sub(x, x.type(1))))
 
 
 def _prefetch(typing_context: Any, record: Any) -> Any:

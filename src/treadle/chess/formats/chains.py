@@ -75,9 +75,9 @@ def _width(choices: int) -> int:
 
 
 @native
-def _take(data: Array, bit: int, width: int) -> tuple[int, int]:
-    """Up to 32 bits, and the place after them. Past the end of the data they are zeros."""
-    return word_at(data, bit >> 3) >> 63 - (bit & 7) - width >> 1 & below(width), bit + width
+def _take(window: int, used: int, width: int) -> tuple[int, int]:
+    """Some bits of a word, after the highest `used`; and how many are used then."""
+    return window >> 63 - used - width >> 1 & below(width), used + width
 
 
 @native
@@ -136,15 +136,17 @@ def _word(head: Array, byte: int) -> int:
 @native
 def _read_link(data: Array, bit: int, previous: Position, position: Position) -> tuple[int, Fault]:
     """Fills in the position that follows `previous`."""
+    window, used = word_at(data, bit >> 3), bit & 7  # It holds the longest link.
     play(previous, position)
     own = position.sides[position.mover]
-    index, bit = _take(data, bit, _width(count(own)))
+    index, used = _take(window, used, _width(count(own)))
     if index >= count(own):
-        return bit, Fault.MOVE
+        return (bit & ~7) + used, Fault.MOVE
     origin = nth(own, index)
     squares, rooks, ways = _choices(position, origin)
     steps = ways * count(squares)
-    index, bit = _take(data, bit, _width(steps + count(rooks)))
+    index, used = _take(window, used, _width(steps + count(rooks)))
+    bit = (bit & ~7) + used
     if index >= steps + count(rooks):
         return bit, Fault.MOVE
     target = nth(squares, index >> ways // 2) if index < steps else nth(rooks, index - steps)
@@ -152,7 +154,7 @@ def _read_link(data: Array, bit: int, previous: Position, position: Position) ->
     if not is_safe(position, move):
         return bit, Fault.MOVE
     position.move = move
-    groups, _ = _take(data, bit, int64(20))  # The most that a score can need.
+    groups, _ = _take(window, used, int64(20))  # The most that a score can need.
     last = ~groups & _MORE_FOLLOWS
     if not last:
         return bit + 20, Fault.SCORE

@@ -87,11 +87,11 @@ def unpack_codes(occupancy: int, nibbles: Array, position: Position) -> Fault:
         return Fault.CROWDED
     for square in range(64):
         position.board[square] = EMPTY
-    for index in range(32):
-        if index < pieces:
-            position.board[lowest(occupancy)] = nibble(nibbles, index)
-            occupancy = without_lowest(occupancy)
-        elif nibble(nibbles, index):
+    for index in range(pieces):
+        position.board[lowest(occupancy)] = nibble(nibbles, index)
+        occupancy = without_lowest(occupancy)
+    for byte in range(16):
+        if nibbles[byte] >> 4 * min(max(pieces - 2 * byte, 0), 2):
             return Fault.SURPLUS
     position.castling = position.mover = position.clock = position.ply = 0
     position.move, position.en_passant = NO_MOVE, NO_SQUARE

@@ -11,11 +11,9 @@ from treadle.chess.formats.bits import (
     count,
     has,
     int64,
-    leading_zeros,
     lowest,
     native,
     pick,
-    up_to_lowest,
     without_lowest,
 )
 from treadle.chess.formats.faults import Fault
@@ -39,7 +37,7 @@ from treadle.chess.formats.positions import (
     occupied,
     split_move,
 )
-from treadle.chess.formats.vectors import copy_board, set_square, squares_of
+from treadle.chess.formats.vectors import copy_board, set_square, slides, squares_where
 
 
 def _reach(steps: Iterable[tuple[int, int]]) -> Array:
@@ -52,6 +50,8 @@ def _reach(steps: Iterable[tuple[int, int]]) -> Array:
     return table
 
 
+_KIND = BLACK - 1  # The bits of a code that give its kind.
+_NO_KINDS = 6  # The bits that the two kinds beyond a king share.
 _NEAR = [(files, ranks) for files in range(-2, 3) for ranks in range(-2, 3)]
 _KNIGHT = _reach(step for step in _NEAR if abs(step[0] * step[1]) == 2)
 _KING = _reach(step for step in _NEAR if max(map(abs, step)) == 1)
@@ -60,15 +60,19 @@ _AHEAD = np.stack([_reach([(0, ahead)]) for ahead in (1, -1)])
 _LEAP = np.stack([_reach([(0, 2 * ahead)]) for ahead in (1, -1)]) * (
     np.arange(64) // 8 == [[1], [6]]
 )
-_LINES = np.stack(
+_LINES = np.stack(  # By square, in the order that `slides` takes.
     [
-        _reach((n * files, n * ranks) for n in range(-7, 8) if n)
-        for files, ranks in [(1, 0), (0, 1), (1, 1), (1, -1)]
-    ]
+        _reach((way * n * files, way * n * ranks) for n in range(1, 8))
+        for way in (-1, 1)
+        for files, ranks in [(1, 0), (0, 1), (1, 1), (-1, 1)]
+    ],
+    axis=1,
 )
 # By piece code: where it captures with one step, and whether it slides straight and diagonally.
 _STEPS = np.zeros((2 * BLACK, 64), np.int64)
 _STEPS[PAWN::BLACK], _STEPS[KNIGHT::BLACK], _STEPS[KING::BLACK] = _PAWN, _KNIGHT, _KING
+_IS_LEAP = np.zeros((BLACK, 64), np.int64)  # A mask, by kind and by the origin XOR the target.
+_IS_LEAP[PAWN, 16] = -1
 _STRAIGHT, _DIAGONAL = (
     -np.isin(np.arange(2 * BLACK) % BLACK, [kind, QUEEN]).astype(np.int64)
     for kind in (ROOK, BISHOP)
@@ -76,32 +80,16 @@ _STRAIGHT, _DIAGONAL = (
 
 
 @native
-def _slide(line: int, square: int, blockers: int) -> int:
-    """The squares of a line, as far as the first blocker each way."""
-    squares = _LINES[line, square & 63]
-    first = 63 - leading_zeros(squares & blockers & below(square) | 1)
-    above = squares & blockers & ~below(square)
-    return squares & ~below(first) & up_to_lowest(above)
-
-
-@native
-def _slides(square: int, blockers: int) -> tuple[int, int]:
-    """What a rook would attack from the square, and what a bishop would."""
-    straight = _slide(0, square, blockers) | _slide(1, square, blockers)
-    return straight, _slide(2, square, blockers) | _slide(3, square, blockers)
-
-
-@native
 def _is_attacked(position: Position, square: int, blockers: int, enemies: int) -> bool:
     """A piece attacks the square if one of its kind would attack it from there."""
-    straight, diagonal = _slides(square, blockers)
+    straight, diagonal = slides(_LINES, square, blockers)
     attackers = (
-        _PAWN[position.mover & 1, square & 63] & squares_of(position, PAWN)
-        | _KNIGHT[square & 63] & squares_of(position, KNIGHT)
-        | diagonal & squares_of(position, BISHOP)
-        | straight & squares_of(position, ROOK)
-        | (straight | diagonal) & squares_of(position, QUEEN)
-        | _KING[square & 63] & squares_of(position, KING)
+        _PAWN[position.mover & 1, square & 63] & squares_where(position, _KIND, PAWN)
+        | _KNIGHT[square & 63] & squares_where(position, _KIND, KNIGHT)
+        | diagonal & squares_where(position, _KIND, BISHOP)
+        | straight & squares_where(position, _KIND, ROOK)
+        | (straight | diagonal) & squares_where(position, _KIND, QUEEN)
+        | _KING[square & 63] & squares_where(position, _KIND, KING)
     )
     return attackers & enemies != 0
 
@@ -116,7 +104,7 @@ def in_check(position: Position) -> bool:
 def attacks(position: Position, origin: int) -> int:
     """What a piece attacks. It works out every kind's and masks, as the kind is hard to predict."""
     piece = position.board[origin] & 15
-    straight, diagonal = _slides(origin, occupied(position))
+    straight, diagonal = slides(_LINES, origin, occupied(position))
     return _STEPS[piece, origin] | straight & _STRAIGHT[piece] | diagonal & _DIAGONAL[piece]
 
 
@@ -231,7 +219,7 @@ def play(before: Position, after: Position) -> None:
     after.clock = pick(is_pawn | (taken != EMPTY) & (kind != CASTLING), 0, before.clock + 1)
     after.ply, after.mover, after.result = before.ply + 1, 1 - mover, -before.result
     after.en_passant = NO_SQUARE
-    if pick(is_pawn & (origin ^ target == 16), _PAWN[mover, target ^ 8] & other, 0):
+    if _PAWN[mover, target ^ 8] & other & _IS_LEAP[piece & 7, origin ^ target]:
         after.en_passant = target ^ 8
         _drop_idle_en_passant(after)
 
@@ -248,17 +236,12 @@ def _may_hold_rights(position: Position, side: int) -> bool:
 @native
 def settle(position: Position) -> Fault:
     """Checks a position that a reader has filled in, and derives its `sides` and `kings`."""
-    position.sides[0] = position.sides[1] = 0
-    kings = 0
-    for square in range(64):
-        piece = position.board[square]
-        if piece != EMPTY:
-            if piece & 7 > KING:
-                return Fault.PIECE
-            position.sides[piece >> 3] |= 1 << square
-            if piece & 7 == KING:
-                position.kings[piece >> 3] = square
-                kings |= 1 << square
+    pieces = ~squares_where(position, 255, EMPTY)
+    kings, black = squares_where(position, _KIND, KING), squares_where(position, BLACK, BLACK)
+    if pieces & squares_where(position, _NO_KINDS, _NO_KINDS):
+        return Fault.PIECE
+    position.sides[0], position.sides[1] = pieces & ~black, black
+    position.kings[0], position.kings[1] = lowest(kings & ~black), lowest(kings & black)
     if count(occupied(position)) > 32:
         return Fault.CROWDED
     if count(kings & position.sides[0]) != 1 or count(kings & position.sides[1]) != 1:
