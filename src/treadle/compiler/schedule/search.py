@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from treadle.compiler.loops.lower import Lowered
@@ -16,15 +17,26 @@ from treadle.compiler.schedule.tiling import Tiling, ranked_axes, tile
 
 
 def cheapest_schedule(lowered: Lowered, machine: Machine) -> Schedule:
+    """No plan takes less than the work divided by the threads, so the search can stop early."""
     total = sum(work(nest, machine) for nest in lowered.nests)
-    machines = [replace(machine, threads=1)] if total < tuning.SMALL_STEP_CYCLES else []
-    if not machines or (machine.threads > 1 and total > 2 * tuning.SMALLEST_CHUNK_CYCLES):
-        machines.append(machine)
-    plans = [plan for each in machines for plan in _plans(lowered, each)]
-    return min(plans, key=lambda plan: plan.cycles)
+    is_small = total < tuning.SMALL_STEP_CYCLES
+    schedules: list[Schedule] = []
+    if machine.threads > 1 and (not is_small or total > 2 * tuning.SMALLEST_CHUNK_CYCLES):
+        good_enough = total / machine.threads * tuning.GOOD_ENOUGH
+        schedules.append(_cheapest(_plans(lowered, machine), good_enough))
+    if not schedules or (is_small and schedules[0].cycles >= total):
+        schedules.insert(0, _cheapest(_plans(lowered, replace(machine, threads=1)), total))
+    return min(schedules, key=lambda schedule: schedule.cycles)
 
 
-def _plans(lowered: Lowered, machine: Machine) -> list[Schedule]:
+def _cheapest(schedules: Iterator[Schedule], good_enough: float) -> Schedule:
+    best = next(schedules)
+    while int(best.cycles) > good_enough and (other := next(schedules, None)):
+        best = other if other.cycles < best.cycles else best
+    return best
+
+
+def _plans(lowered: Lowered, machine: Machine) -> Iterator[Schedule]:
     ranked = ranked_axes(lowered.nests, machine)
     best = ranked[: tuning.CANDIDATE_AXES]
     axes = [axis for score, axis in best if score >= best[0][0] * tuning.CANDIDATE_COVERAGE]
@@ -32,13 +44,12 @@ def _plans(lowered: Lowered, machine: Machine) -> list[Schedule]:
     widest = sorted((axis for _, axis in ranked), key=len, reverse=True)[: tuning.WIDEST_AXES]
     widest = widest or [{}]
     axes += [x for x in widest if len(x) == len(widest[0]) and not any(x is y for y in axes)]
-    plans, producers = [], cheap_producers(lowered, machine)
+    producers = cheap_producers(lowered, machine)
     for axis in axes:
         phases = recompute(phases_of(tile(lowered.nests, axis, machine), lowered), producers)
         local = tile_local_buffers(phases)
         cycles = sum(_share_out(phase, local, machine) for phase in phases)
-        plans.append(Schedule(lowered, phases, cycles))
-    return plans
+        yield Schedule(lowered, phases, cycles)
 
 
 def _share_out(phase: Phase, local: dict[Buffer, int | None], machine: Machine) -> float:

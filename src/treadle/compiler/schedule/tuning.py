@@ -137,6 +137,7 @@ LISTING_CYCLES = 1.5  # To look at one row for one matrix.
 
 CANDIDATE_AXES = 3
 CANDIDATE_COVERAGE = 0.8  # Of the best axis's work, that another must cover to be tried.
+GOOD_ENOUGH = 1.05  # A plan that takes this multiple of the least possible time ends the search.
 WIDEST_AXES = 2  # Of those that the most nests share.
 MOST_TILE_SIZES = 32  # Past these, one more vector of rows makes no difference.
 STARTING_LANE_AXES = 3
