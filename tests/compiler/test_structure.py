@@ -3,6 +3,7 @@
 import gc
 import tracemalloc
 
+import numpy as np
 import pytest
 
 import treadle
@@ -11,7 +12,12 @@ from tests.compiler.steps import traced_step
 from treadle import nn
 from treadle.compiler import report
 from treadle.compiler.cpu.target import Target
+from treadle.compiler.graph import Graph, Input, Node
 from treadle.compiler.loops.nests import Lookup
+from treadle.compiler.schedule import tiling
+from treadle.compiler.schedule.tiling import Tiling
+from treadle.core import primitives as p
+from treadle.core.primitives import Combine, TensorType
 
 MEGABYTE = 1 << 20
 
@@ -167,7 +173,7 @@ def test_sixty_four_threads_share_nearly_all_the_work(explain, workload):
         for routine in explain(workload, threads=64).routines
         for step in routine.body
     ]
-    serial = sum(points * share for points, share in shares) / sum(p for p, _ in shares)
+    serial = sum(points * share for points, share in shares) / sum(n for n, _ in shares)
     assert serial < 2.2 / 64
 
 
@@ -206,3 +212,24 @@ def test_every_stage_prints():
     profile = str(forward.profile(x))
     assert "GFLOP/s" in profile
     assert "test_structure.py:" in profile
+
+
+def test_a_matrix_with_ragged_rows_is_updated_in_one_flat_loop(explain):
+    calls = [
+        call
+        for own in explain("word_vectors").linker.calls.values()
+        for call in own[1]
+        if len(call.kernel.writes) >= 3 and len(call.step.nest.variables) == 2
+    ]
+    assert [len(call.kernel.extents) for call in calls] == [1, 1]
+
+
+def test_the_search_for_tiles_does_not_grow_with_a_tensor(monkeypatch, use_threads):
+    use_threads(2)
+    tried = []
+    monkeypatch.setattr(tiling, "Tiling", lambda *sizes: tried.append(sizes) or Tiling(*sizes))
+    types = TensorType((3 * 10**9,), np.dtype("u1")), TensorType((2,), np.dtype("i8"))
+    table, index = (Node(Input(*each)) for each in enumerate(types))
+    written = Node(p.Scatter(Combine.SET), (table, index, Node(p.Cast(table.dtype), (index,))))
+    report.explain(Graph(types, (), {0: written}, ()))
+    assert 0 < len(tried) < 500

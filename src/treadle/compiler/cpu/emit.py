@@ -56,6 +56,7 @@ class Emitter:
         self.lane, self.width = kernel.lane, blocking.width
         self.outer = [loop for loop in blocking.order if loop not in kernel.reduced]
         self.inner = [loop for loop in blocking.order if loop in kernel.reduced]
+        self.origin: Point = (0,) * len(kernel.extents)
         self.spans: dict[int, Span] = {}
         self.known: dict[Any, Any] = {}  # What is already computed at this place in the code.
         self.piece_start: Value | None = None
@@ -133,10 +134,9 @@ class Emitter:
     def guarded(self, carried: list[Value], body: Callable[[], list[Value]]) -> list[Value]:
         """Skips the block when the row that it gathers or scatters is an empty slot."""
         self.look_ahead()
-        if not self.kernel.guard:
+        if not self.kernel.guard or "checked" in self.known:
             return body()
-        origin = (0,) * len(self.kernel.extents)
-        present = [self.position(each, origin)[1] for each in self.kernel.guard]
+        present = [self.position(each, self.origin)[1] for each in self.kernel.guard]
         self.known["checked"] = self.kernel.guard
         return code.when(functools.reduce(operator.and_, present), carried, body)
 

@@ -9,7 +9,8 @@ from treadle.compiler.codegen.instructions import I32, INT64, POINTER
 from treadle.compiler.codegen.values import INT32, Value
 from treadle.compiler.cpu import table
 from treadle.compiler.cpu.emit import Emitter, Span
-from treadle.compiler.cpu.templates import Clearing, Form, Groups, Loops
+from treadle.compiler.cpu.owners import SiftingEmitter
+from treadle.compiler.cpu.templates import Clearing, Form, Groups, Loops, Sifted
 from treadle.compiler.cpu.transpose import Transposition, transpose
 from treadle.compiler.loops.kernels import Address, Kernel
 
@@ -28,6 +29,9 @@ def define(module: ir.Module, name: str, form: Form) -> None:
         case Groups():
             with table.kernel_function(module, name, _pointers_of(form.plain.kernel)) as frame:
                 _GroupEmitter(form, frame).run()
+        case Sifted():
+            with table.kernel_function(module, name, _pointers_of(form.plain.kernel)) as frame:
+                SiftingEmitter(form, frame).run()
 
 
 def _pointers_of(kernel: Kernel) -> int:
@@ -64,7 +68,7 @@ class _GroupEmitter:
         """The matrix that a row picks, and whether there is such a one."""
         plain = Emitter(self.form.plain, self.frame)
         plain.spans[self.grouping.loop] = Span(row, 1)
-        return plain.position(self.grouping.choice, (0,) * len(plain.loops))
+        return plain.position(self.grouping.choice, plain.origin)
 
     def entry(self, position: Value) -> ir.Value:
         return code.advance(self.builder, self.listed, position * INT32.itemsize)

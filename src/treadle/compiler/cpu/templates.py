@@ -8,6 +8,7 @@ Strides stay constants, since instructions have them as offsets.
 from __future__ import annotations
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -18,8 +19,9 @@ from treadle.compiler.cpu import transpose
 from treadle.compiler.cpu.blocking import Blocking, block
 from treadle.compiler.cpu.grouping import Grouping, grouped
 from treadle.compiler.cpu.target import Target
-from treadle.compiler.loops.kernels import Kernel
+from treadle.compiler.loops.kernels import Address, Indirection, Kernel, Write
 from treadle.compiler.schedule import tuning
+from treadle.core.primitives import Combine
 
 
 class Loop(NamedTuple):
@@ -54,7 +56,15 @@ class Groups:
     plain: Loops  # The kernel as it was.
 
 
-Form = Loops | Groups | Clearing | transpose.Transposition
+@dataclass(frozen=True, eq=False)
+class Sifted:
+    """A scatter that first lists the indices which name its own rows."""
+
+    loops: tuple[int, ...]  # Over the indices, fastest first.
+    plain: Loops
+
+
+Form = Loops | Groups | Sifted | Clearing | transpose.Transposition
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +95,11 @@ def instantiate(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Insta
             forms[kernel] = transpose.form_of(kernel, blocking.width)
         elif grouping := grouped(kernel, target):
             forms[kernel] = _groups(grouping, kernel, blocking), []
+        elif loops := _loops_to_sift(kernel, blocking):
+            forms[kernel] = (
+                Sifted(loops, _fixed_form(kernel, replace(blocking, look_aheads=()))),
+                [],
+            )
         else:
             families[_family(kernel, blocking, target)].append(kernel)
     for family in families.values():
@@ -103,6 +118,26 @@ def _groups(grouping: Grouping, kernel: Kernel, blocking: Blocking) -> Groups:
     listed = Loop(end=None, may_be_empty=False, last=0, tail=0)
     loops = tuple(listed if i == grouping.loop else x for i, x in enumerate(single.loops))
     return Groups(grouping, replace(single, loops=loops), _fixed_form(kernel, blocking))
+
+
+def _loops_to_sift(kernel: Kernel, blocking: Blocking) -> tuple[int, ...]:
+    """If a tile adds short rows into its part of a table, the loops over contiguous indices."""
+    is_one_of_many = kernel.owners >= tuning.FEWEST_SIFTING_OWNERS
+    match kernel.writes[0]:
+        case Write(Address(_, _, [Indirection(value)]), _, Combine.ADD) if is_one_of_many:
+            index = kernel.operations[value]
+        case _:
+            return ()
+    if not isinstance(index, Address) or index.indirections or kernel.serial is not None:
+        return ()
+    loops = sorted(kernel.loops_of[value], key=lambda loop: index.strides[loop])
+    reach = index.dtype.itemsize
+    for loop in loops:
+        if index.strides[loop] != reach or loop == kernel.lane:
+            return ()
+        reach *= kernel.extents[loop]
+    row = math.prod(extent for loop, extent in enumerate(kernel.extents) if loop not in loops)
+    return tuple(loops) if row <= tuning.LONGEST_SIFTED_ROW * blocking.width else ()
 
 
 def _fixed_form(kernel: Kernel, blocking: Blocking) -> Loops:

@@ -21,6 +21,7 @@ from treadle.compiler.loops.nests import (
     Buffer,
     Expr,
     Literal,
+    Lookup,
     Nest,
     Position,
     Var,
@@ -86,6 +87,7 @@ class Kernel:
     writes: tuple[Write, ...]
     serial: int | None = None  # The loop whose iterations must run in order.
     factors: tuple[int, ...] = ()  # Of a contraction of floats: each step is one multiply-add.
+    owners: int = 1  # How many such tiles make up the table, if a tile owns some of its rows.
 
     @cached_property
     def loops_of(self) -> list[tuple[int, ...]]:
@@ -215,7 +217,9 @@ def specialise(
     first = nest.statements[0]
     is_fused = first.is_contraction and first.value.dtype.kind == "f"
     factors = tuple(numbers[x] for x in operands_of(first.value)) if is_fused else ()
-    kernel = Kernel(tuple(loops.values()), lane_loop, tuple(operations), writes, serial, factors)
+    owners = -(-row_axis.extent // rows) if isinstance(row_axis, Lookup) else 1
+    extents = tuple(loops.values())
+    kernel = Kernel(extents, lane_loop, tuple(operations), writes, serial, factors, owners)
     return kernel, list(arguments)
 
 

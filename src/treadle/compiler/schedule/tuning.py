@@ -133,6 +133,13 @@ MOST_GROUPED = 512  # Their list is on the stack.
 LONGEST_GROUP_BLOCK = 4  # On average, nearly half of a group's last block is wasted.
 LISTING_CYCLES = 1.5  # To look at one row for one matrix.
 
+# Tiles that own some rows of a table.
+
+FEWEST_SIFTING_OWNERS = 6  # Then an owner lists its own indices, before it does anything with them.
+LISTED_INDICES = 256  # Of a tile's own, at a time.
+INDICES_AHEAD = 12  # How far ahead in that list rows are prefetched.
+LONGEST_SIFTED_ROW = 8  # In vectors. Beside longer rows, a branch for each costs little.
+
 # How much is searched.
 
 CANDIDATE_AXES = 3
