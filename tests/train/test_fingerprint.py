@@ -93,3 +93,18 @@ def test_data_that_a_callback_makes_is_no_difference(tmp_path):
         samples = list(zip(treadle.zeros(99, 3), treadle.zeros(99, 1)))
         trainer = build(tmp_path, callbacks=[Refill()])
         assert len(trainer.fit(DataLoader(samples, 33), epochs, resume=True).epochs) == epochs
+
+
+@pytest.mark.parametrize("takes_from_iterator", [False, True])
+def test_taking_the_fingerprint_changes_nothing(takes_from_iterator, tmp_path):
+    def fit(directory):
+        treadle.manual_seed(0)
+        seen, scales = [], iter(range(1, 99)) if takes_from_iterator else None
+
+        def criterion(output, target):
+            seen.append(np.random.default_rng(len(seen)).random())
+            return F.mse_loss(output, target) * (next(scales) if scales else treadle.rand(()))
+
+        return build(directory, criterion=criterion).fit(SOURCES["arrays"](X, Y), 3).losses, seen
+
+    assert fit(tmp_path) == fit(None)

@@ -173,7 +173,7 @@ class Saver:
     def _fingerprint_loss(self) -> float | None:
         """The loss on a fixed batch with fixed draws, if there is one. It changes nothing."""
         sample = self._feeds["loader"].fixed_batch()
-        if not all(self._team.from_all(sample is not None)):
+        if not all(self._team.from_all(sample is not None and self._variables.can_undo)):
             return None
         with self._variables.preserved(), seeded(*self._holders):
             try:

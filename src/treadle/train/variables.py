@@ -18,6 +18,8 @@ import numpy as np
 
 import treadle
 from treadle import Tensor, nn
+from treadle.optim import Optimizer
+from treadle.optim.lr_scheduler import LRScheduler
 from treadle.utils.data import Dataset, Sampler
 from treadle.utils.data.collate import is_numeric
 from treadle.utils.digest import checksum
@@ -43,7 +45,9 @@ class Variables:
     """
 
     def __init__(self, roots: Iterable[object], skipped: type) -> None:
-        found = walk(roots, lambda value: _is_searched(value) and not isinstance(value, skipped))
+        found = list(walk(roots, lambda x: _is_searched(x) and not isinstance(x, skipped)))
+        # Whether `preserved` can undo all that their code may do.
+        self.can_undo = not any(isinstance(x, Iterator | Optimizer | LRScheduler) for _, x in found)
         self._scopes = {path: x for path, x in found if isinstance(x, Scope)}
         self._start = {path: scope.read() for path, scope in self._scopes.items()}
         self._checksums = {id(x): checksum(x) for x in self._arrays(self._start.values())}

@@ -7,9 +7,9 @@ each batch, and the replay moves it as far.
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import json
-import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -23,6 +23,7 @@ Item = TypeVar("Item")
 # The state of `random` and of `numpy.random` is a Mersenne Twister's 624 words, too many to log for
 # each batch. They are renewed, or twisted, once in 624 draws, so the log counts twists instead.
 TWISTER_WORDS = 624
+TWISTER_BYTES = 4 * (TWISTER_WORDS + 1)  # With the position among them.
 MOST_TWISTS = 256  # After more than these, or a new seed, the words are logged.
 
 _END: Any = object()
@@ -34,29 +35,53 @@ def logged(items: Iterator[Item], generators: Sequence[Any], log: bytearray) -> 
     for line in log.splitlines():
         index, number, *jump = json.loads(line)
         jumps[index].append((number, jump))
-    left = list(map(_snapshot, generators))  # Each generator as the items' source last left it.
+    watched = list(map(_Watched, generators))
     for index in itertools.count():
         # If the program now has other generators than it had, some are gone.
         replayed = [entry for entry in jumps.pop(index, []) if entry[0] < len(generators)]
         for number, jump in replayed:
-            set_state(generators[number], _after_jump(pickle.loads(left[number]), *jump))
-        before = list(map(_snapshot, generators))
+            set_state(generators[number], _after_jump(watched[number].left, *jump))
+        states = [generator.read() for generator in watched]
         item = next(items, _END)
-        for number, after in enumerate(map(_snapshot, generators)):
-            if after == before[number]:
+        for number, (generator, before) in enumerate(zip(watched, states)):
+            if _is_same(after := generator.read(), before):
                 continue
-            if before[number] != left[number] and not replayed:
-                jump = _jump(pickle.loads(left[number]), pickle.loads(before[number]))
-                log += as_json([index, number, *jump]).encode() + b"\n"
-            left[number] = after
+            if not (replayed or _is_same(before, generator.left)):
+                log += as_json([index, number, *_jump(generator.left, before)]).encode() + b"\n"
+            generator.left, generator.is_used = after, True
         if item is _END:
             return
         yield item
 
 
-def _snapshot(generator: Any) -> bytes:
-    """A state in a form that is quick to compare. It never leaves this process."""
-    return pickle.dumps(get_state(generator))
+class _Watched:
+    """A generator, and its state as the items' source `left` it."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator, self.is_used = generator, False
+        # NumPy takes longer to give its global state than a small batch takes to make. So until
+        # the source uses it, it is read only when the twister's memory has changed.
+        twister = np.random.get_bit_generator() if generator is np.random else None
+        self._twister = twister if isinstance(twister, np.random.MT19937) else None
+        self._memory = b""
+        self.left = self.read()
+
+    def read(self) -> Any:
+        if self._twister and not self.is_used:
+            memory = ctypes.string_at(self._twister.ctypes.state_address, TWISTER_BYTES)
+            if memory == self._memory:
+                return self._state
+            self._memory = memory
+        self._state: Any = get_state(self._generator)
+        return self._state
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(_is_same(first[x], second[x]) for x in first)
+    return np.array_equal(first, second) if isinstance(first, np.ndarray) else first == second
 
 
 def _jump(old: Any, new: Any) -> list[Any]:
