@@ -107,7 +107,7 @@ class Boards:
         # The nearest is the lowest square of a rising ray, and the highest of another.
         nearest = treadle.where(is_rising, met & -met, met).float().abs().clamp(min=1)
         target = (nearest.log2() + _LOG_SLACK).int()
-        *kind, side = ((plane >> target).int() & 1 for plane in planes)
+        *kind, side = [(plane >> target).int() & 1 for plane in planes]
         view = treadle.arange(2, dtype=treadle.int32, device=device)[:, None, None]
         return Attacks(
             target.unsqueeze(1) ^ 56 * view,

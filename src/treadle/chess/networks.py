@@ -65,7 +65,7 @@ class Affine(BulletLayer):
             return x @ self.w + self.b
         if bucket is None:
             raise TypeError(f"Affine: a layer with {self.buckets} buckets needs each row's bucket")
-        weight, bias = (each.unflatten(0, (self.buckets, -1)) for each in (self.w.t(), self.b))
+        weight, bias = [each.unflatten(0, (self.buckets, -1)) for each in (self.w.t(), self.b)]
         return F.bucket_linear(x, weight, bucket, bias)
 
 
@@ -89,8 +89,8 @@ class Network(nn.Module):
     def forward(self, boards: Boards) -> Tensor:
         activation = getattr(F, self.architecture.activation)
         bucket = material_bucket(boards, self.architecture.output_buckets)
-        first, second, *rest = self.children()
-        x = first(boards)
+        second, *rest = [getattr(self, name) for name in self.architecture.dense_layers]
+        x = self.l0(boards)
         x = F.pairwise_mul(F.crelu(x)) if self.architecture.pairwise else activation(x)
         x = second(x.flatten(1), bucket)
         for layer in rest:
