@@ -348,3 +348,11 @@ def test_the_example_that_counts_material(command, example):
     example("chess_material.py", "net.bin", "--hidden", 32)
     for fen, centipawns in ("r3k3/8/8/8/8/8/4P3/3QK3 w", 500), ("4k3/8/8/8/8/8/4P3/4K3 b", -100):
         assert int(command("eval", "net.bin", fen).out) == pytest.approx(centipawns, abs=2)
+
+
+def test_the_example_that_makes_games(command, example):
+    if not (engine := shutil.which("stockfish") or shutil.which("/usr/games/stockfish")):
+        pytest.skip("needs Stockfish")
+    example("chess_selfplay.py", engine, "games.pgn", "--positions", 100, "--nodes", 50)
+    summary = chess.summarise(chess.DataFile("games.pgn"))
+    assert not summary.faults and summary.positions - summary.unscored >= 100
