@@ -74,23 +74,15 @@ def _slides(typing_context: Any, lines: Any, square: Any, blockers: Any) -> Any:
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        word = ir.IntType(64)
-        words, table = (
-            ir.VectorType(word, 4),
-            context.make_array(lines)(context, builder, arguments[0]),
-        )
+        word, words = ir.IntType(64), ir.VectorType(ir.IntType(64), 4)
+        table = context.make_array(lines)(context, builder, arguments[0])
         parts = builder.bitcast(table.data, words.as_pointer())
-        first = builder.shl(builder.and_(arguments[1], word(63)), word(1))
-        below, above = (
-            builder.load(builder.gep(parts, [builder.add(first, word(i))]), align=8) for i in (0, 1)
-        )
-        occupied = _picked(
-            builder, builder.insert_element(words(0), arguments[2], word(0)), [0] * 4
-        )
-        lower, upper = (
-            builder.or_(builder.and_(below, occupied), words(1)),
-            builder.and_(above, occupied),
-        )
+        row = builder.gep(parts, [builder.shl(builder.and_(arguments[1], word(63)), word(1))])
+        below, above = (builder.load(builder.gep(row, [word(i)]), align=8) for i in (0, 1))
+        first = builder.insert_element(words(0), arguments[2], word(0))
+        occupied = _picked(builder, first, [0] * 4)
+        lower = builder.or_(builder.and_(below, occupied), words(1))
+        upper = builder.and_(above, occupied)
         zeros = _call(builder, "llvm.ctlz.v4i64", lower, ir.IntType(1)(1))
         flipped = builder.xor(upper, builder.sub(upper, builder.lshr(words(1 << 63), zeros)))
         reached = builder.and_(builder.or_(below, above), flipped)
@@ -99,7 +91,7 @@ def _slides(typing_context: Any, lines: Any, square: Any, blockers: Any) -> Any:
         return context.make_tuple(builder, signature.return_type, sets)
 
     pair = cast(Any, numba.types.UniTuple)(numba.int64, 2)
-    return pair(lines, numba.int64, numba.int64), emit
+    return (pair(lines, numba.int64, numba.int64), emit) if lines.layout == "C" else None
 
 
 def _call(builder: Any, name: str, *operands: Any) -> Any:
