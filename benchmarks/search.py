@@ -1,6 +1,7 @@
 """`GridSearchCV` over `MLPClassifier`, against scikit-learn's own: `python -m benchmarks.search`.
 
 Each search has a new process and an empty disk cache, so compiling counts. Imports do not.
+`--one-thread` compares processor time on one thread, which holds on a busy machine too.
 """
 
 import importlib
@@ -10,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
 from benchmarks.tables import Row, _table, duration
@@ -34,10 +35,12 @@ SEARCHES: dict[str, tuple[Any, dict[str, Any], dict[str, Any]]] = {
 }
 
 
-def measure(names: list[str]) -> list[Row]:
+def measure(names: list[str], is_one_thread: bool) -> list[Row]:
     rows = []
     for name in names:
-        (ours, our_score), (theirs, their_score) = (in_new_process(name, x) for x in ESTIMATORS)
+        (ours, our_score), (theirs, their_score) = (
+            in_new_process(name, library, is_one_thread) for library in ESTIMATORS
+        )
         rows.append(
             {
                 "Search": name,
@@ -50,16 +53,18 @@ def measure(names: list[str]) -> list[Row]:
     return rows
 
 
-def in_new_process(name: str, library: str) -> list[float]:
+def in_new_process(name: str, library: str, is_one_thread: bool) -> list[float]:
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-m", "benchmarks.search", "--run", name, library]
         environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+        environment |= {"OMP_NUM_THREADS": "1"} if is_one_thread else {}
         output = subprocess.check_output(command, env=environment | {"TREADLE_CACHE_DIR": cache})
-    return json.loads(output)
+    seconds, processor_seconds, score = json.loads(output)
+    return [processor_seconds if is_one_thread else seconds, score]
 
 
 def search(name: str, library: str) -> list[float]:
-    """Its seconds, and the best mean accuracy."""
+    """Its seconds, its processor seconds, and the best mean accuracy."""
     from sklearn import datasets, exceptions, model_selection, preprocessing
 
     warnings.simplefilter("ignore", exceptions.ConvergenceWarning)
@@ -70,14 +75,16 @@ def search(name: str, library: str) -> list[float]:
         X, y = datasets.make_classification(*shape, n_informative=15, n_classes=4, random_state=0)
     X = preprocessing.scale(X)
     estimator = importlib.import_module(ESTIMATORS[library]).MLPClassifier
-    started = perf_counter()
+    started, used = perf_counter(), process_time()
     found = model_selection.GridSearchCV(estimator(random_state=0, **settings), grid, cv=FOLDS)
     found.fit(X, y)
-    return [perf_counter() - started, found.best_score_]
+    return [perf_counter() - started, process_time() - used, found.best_score_]
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--run"]:
         print(json.dumps(search(*sys.argv[2:])))
     else:
-        print(f"{TITLE}\n\n{_table(measure(sys.argv[1:] or list(SEARCHES)))}")
+        names = [word for word in sys.argv[1:] if word != "--one-thread"]
+        rows = measure(names or list(SEARCHES), "--one-thread" in sys.argv)
+        print(f"{TITLE}\n\n{_table(rows)}")

@@ -277,6 +277,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         parts = train_test_split(np.arange(len(targets)), random_state=rng, **options)
         if len(parts[1]) < 2:
             raise ValueError("The validation set is too small; raise validation_fraction")
+        X = X.astype(self._dtype, copy=False)
         return [(X[x], targets[x], None if weights is None else weights[x]) for x in parts]
 
     def _note_loss(self) -> None:
