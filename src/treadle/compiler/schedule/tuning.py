@@ -107,7 +107,7 @@ MOST_COPIES_WRITTEN_OUT = 4  # The sum of more copies is a loop, and fuses with 
 
 CONFLICT_BYTES = 2048  # Lines this far apart fall into the same few cache sets.
 MOST_PADDING = 1.4  # Rows are padded to whole cache lines, if they grow no more than this.
-SHORTEST_PADDED_LINES = 3  # Shorter rows are padded only where windows revisit them.
+SHORTEST_PADDED_LINES = 1  # Shorter rows are padded only where windows revisit them.
 MOST_UNPADDED_PASSES = 8  # Over a gradient whose rows are as long as its parameter's.
 REPACKING_REUSE = 32  # How often a badly strided matrix must be read, to repay a tidy copy.
 
