@@ -8,6 +8,7 @@ import pytest
 
 import treadle
 from benchmarks import build
+from tests.compiler.graphs import evaluate, execute
 from tests.compiler.steps import traced_step
 from treadle import nn
 from treadle.compiler import report
@@ -233,3 +234,19 @@ def test_the_search_for_tiles_does_not_grow_with_a_tensor(monkeypatch, use_threa
     written = Node(p.Scatter(Combine.SET), (table, index, Node(p.Cast(table.dtype), (index,))))
     report.explain(Graph(types, (), {0: written}, ()))
     assert 0 < len(tried) < 500
+
+
+@pytest.mark.parametrize("batch", [24, 36, 50])
+def test_a_convolution_fills_its_vectors_at_any_batch_size(explain, batch):
+    explanation = explain(f"lenet:batch={batch}")
+    (routine,) = heavy_regions(explanation, batch)
+    assert routine.region.tiling.largest_share == 0.5
+    heaviest = max(explanation.linker.calls[routine][1], key=lambda call: call.step.nest.points)
+    assert heaviest.kernel.extents[heaviest.kernel.lane] >= 96
+
+
+def test_tiles_whose_rows_are_not_padded_agree_with_numpy(use_threads):
+    use_threads(2)
+    graph, inputs = traced_step("lenet:batch=36", warm_up=2)
+    for ours, theirs in zip(execute(graph, inputs), evaluate(graph, inputs), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4 * np.abs(theirs).max())

@@ -26,6 +26,7 @@ class Layouts:
     # The buffers that live in a worker's scratch memory, and the shapes that they have there.
     scratch: dict[Buffer, Shape] = field(default_factory=dict)
     unpadded: set[Buffer] = field(default_factory=set)  # If their last dimension is innermost.
+    packed: set[Buffer] = field(default_factory=set)  # Those of tiles whose rows are not padded.
 
     def home(self, buffer: Buffer) -> int | None:
         """The innermost dimension, or None if that is still open."""
@@ -40,7 +41,13 @@ class Layouts:
     def traits(self, buffer: Buffer) -> Hashable:
         """All that the strides of the buffer, and of its copies, depend on."""
         kinds = buffer.dtype, buffer.row_major, buffer.per_chunk, buffer in self.unpadded
-        return buffer.shape, self.scratch.get(buffer), self.innermost.get(buffer), kinds
+        return (
+            buffer.shape,
+            self.scratch.get(buffer),
+            self.innermost.get(buffer),
+            kinds,
+            buffer in self.packed,
+        )
 
     def nbytes(self, buffer: Buffer) -> int:
         return self._measure(buffer, None)[0]
@@ -56,7 +63,7 @@ class Layouts:
             slack = 0.0
         elif buffer in self.scratch and len(shape) > 2 and innermost < len(shape) - 1:
             # Windows revisit channels, and a load waits for any store that it overlaps.
-            slack = tuning.MOST_PADDING
+            slack = 1 if buffer in self.packed else tuning.MOST_PADDING
         else:
             lines = shape[innermost] * itemsize / CACHE_LINE if shape else 0
             slack = tuning.MOST_PADDING if lines >= tuning.SHORTEST_PADDED_LINES else 1

@@ -132,6 +132,8 @@ class _RoutineBuilder:
         tile = self.region.tiling.tile
         shape = tuple(tile if d == row_dimension else n for d, n in enumerate(buffer.shape))
         self.layouts.scratch[buffer] = shape
+        if self.region.tiling.is_packed:
+            self.layouts.packed.add(buffer)
 
     def with_copies(self, step: Step) -> Step:
         nest, axis, lane = step

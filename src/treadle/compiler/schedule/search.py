@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from treadle.compiler.loops.lower import Lowered
@@ -96,7 +96,11 @@ def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Mach
                 touched = nest.points * access.dtype.itemsize / tiling.tiles
                 missed = touched / tuning.LOOKUPS_PER_MISS if access.lookups else touched
                 each_tile[buffer] = min(size, missed)
-    computed = sum(_nest_cycles(nest, axis, tiling, machine) for nest, axis in region.nests.items())
+    computed = sum(
+        _nest_cycles(nest, axis, tiling, machine)
+        * _packing_cost(nest, axis, tiling, local, machine)
+        for nest, axis in region.nests.items()
+    )
     if sum(shared.values()) > machine.l2_bytes:
         # What does not fit in L2 streams past every tile, while the tile computes.
         streamed = sum(each_tile.values()) * (tiling.tiles_per_chunk - 1)
@@ -114,6 +118,18 @@ def _nest_cycles(nest: Nest, axis: Axis | None, tiling: Tiling, machine: Machine
     if axis and tiling.chunks > 1:
         cycles += contention_cycles(nest, axis, machine)
     return cycles + rescan_cycles(nest, axis) * tiling.tiles_per_chunk
+
+
+def _packing_cost(
+    nest: Nest, axis: Axis | None, tiling: Tiling, local: Container[Buffer], machine: Machine
+) -> float:
+    """Only a tile's own buffers are packed. Rows of any other leave a vector partly empty."""
+    if not tiling.is_packed or axis is None:
+        return 1
+    sliced = (x.buffer for x in nest.accesses if axis in x.axes and x.buffer.slot is None)
+    if all(buffer in local for buffer in sliced):
+        return tuning.PACKED_ROW_COST
+    return round_up(tiling.tile, machine.lanes) / tiling.tile
 
 
 def _strip_cycles(access: Access, tiling: Tiling, machine: Machine) -> float:

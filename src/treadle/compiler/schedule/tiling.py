@@ -42,6 +42,7 @@ class Tiling:
     extent: int
     tile: int
     chunks: int
+    is_packed: bool = False  # Its rows are not padded to whole vectors.
 
     @property
     def tiles(self) -> int:
@@ -168,20 +169,53 @@ def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
         rows //= 2
     rescan = sum(itertools.starmap(rescan_cycles, axes.items()))
     rows = max(rows, math.ceil(extent * min(tuning.WORK_PER_RESCAN * rescan / total, 1)))
-    return _even_tiles(extent, rows, chunks, granule)
+    tiling = _even_tiles(extent, rows, chunks, granule)
+    if fills_lanes and not is_column and _is_mostly_windows(axes, machine):
+        return _packed_tiles(tiling, chunks, machine.lanes)
+    return tiling
+
+
+def _is_mostly_windows(axes: dict[Nest, Axis], machine: Machine) -> bool:
+    def slides(access: Access) -> bool:
+        return any([step for _, step in terms].count(1) > 1 for terms, _ in access.indices[-1:])
+
+    works = {nest: work(nest, machine) for nest in axes}
+    windowed = sum(cycles for nest, cycles in works.items() if any(map(slides, nest.accesses)))
+    return windowed >= tuning.WINDOWED_SHARE * sum(works.values())
+
+
+def _packed_tiles(usual: Tiling, chunks: int, lanes: int) -> Tiling:
+    """Equal tiles of any size, if whole vectors of rows would share a convolution out badly.
+
+    Without padding, the rows at one position run on into those at the next. The two loops merge,
+    and so fill every vector: 40 images go as 20 and 20, and not as 16 and 16 + 8.
+    """
+
+    def vectors(tiling: Tiling) -> float:
+        each = tiling.tile / lanes * tuning.PACKED_ROW_COST + tuning.PACKED_TILE_VECTORS
+        return tiling.tiles_per_chunk * each
+
+    extent = usual.extent
+    sizes = [n for n in range(lanes // 2, tuning.LONGEST_PACKED_TILE * lanes) if extent % n == 0]
+    packed = [Tiling(extent, n, min(chunks, extent // n), is_packed=True) for n in sizes]
+    best = min(packed, key=vectors, default=usual)
+    most = tuning.BETTER_TILING * _longest_chunk(usual, lanes)
+    return best if best.tiles > 1 and vectors(best) < most else usual
+
+
+def _longest_chunk(tiling: Tiling, granule: int) -> int:
+    """In granules, since a partly filled vector costs as much as a full one."""
+    sizes = (len(tiling.rows_of(chunk)) for chunk in range(tiling.chunks))
+    parts = (divmod(size, tiling.tile) for size in sizes)
+    per_tile = math.ceil(tiling.tile / granule)
+    return max(tiles * per_tile + math.ceil(left / granule) for tiles, left in parts)
 
 
 def _even_tiles(extent: int, most_rows: int, chunks: int, granule: int) -> Tiling:
     def of(rows: int) -> Tiling:
         return Tiling(extent, min(rows, extent), min(chunks, math.ceil(extent / rows)))
 
-    def longest_chunk(tiling: Tiling) -> int:
-        """In granules, since a partly filled vector costs as much as a full one."""
-        sizes = (len(tiling.rows_of(chunk)) for chunk in range(tiling.chunks))
-        parts = (divmod(size, tiling.tile) for size in sizes)
-        per_tile = math.ceil(tiling.tile / granule)
-        return max(tiles * per_tile + math.ceil(left / granule) for tiles, left in parts)
-
+    longest_chunk = functools.partial(_longest_chunk, granule=granule)
     tiles = chunks * math.ceil(extent / chunks / most_rows)
     rows = granule * math.ceil(extent / tiles / granule)
     # Without a short last tile, there are half as many kernels to compile.
