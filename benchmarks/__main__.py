@@ -6,12 +6,13 @@ changes agree with PyTorch's. The ratio is the fastest peer's median time over t
 """
 
 import argparse
+import math
 import os
 import sys
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import chess, epochs, machine, neighbors, ranks, tables, whole_run
+from benchmarks import chess, epochs, machine, neighbors, ranks, tables, unchanged, whole_run
 from benchmarks.catalogue import GROUPS, describe_sizes, parse
 from benchmarks.engines import ENGINES, OURS
 from benchmarks.measure import BenchmarkError, Settings, import_time, measure
@@ -20,7 +21,9 @@ from benchmarks.results import Report
 IMPORTS = "imports"
 KNN = "knn"
 CHESS = "chess"
+SCRIPTS = "scripts"
 STUDIES = {"epochs": epochs, "whole-run": whole_run, "ranks": ranks}
+EVERYTHING = (*GROUPS, SCRIPTS, KNN, CHESS, *STUDIES, IMPORTS)
 LIBRARIES = ("treadle", "numpy", "torch", "jax")
 
 
@@ -29,6 +32,7 @@ def argument_parser() -> argparse.ArgumentParser:
         f"{group}:\n" + "\n".join(f"  {name}:{describe_sizes(name)}" for name in members)
         for group, members in GROUPS.items()
     ]
+    listing.append(f"{SCRIPTS}:\n" + "\n".join(f"  {name}" for name in unchanged.SCRIPTS))
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
@@ -39,9 +43,10 @@ def argument_parser() -> argparse.ArgumentParser:
     add(
         "names",
         nargs="*",
-        default=[*GROUPS, KNN, CHESS, *STUDIES, IMPORTS],
+        default=list(EVERYTHING),
         metavar="workload",
         help=f"a name with any sizes to change, such as tabular:batch=1000,hidden=100; a group; "
+        f"'{SCRIPTS}' for whole PyTorch scripts, or only those whose names or paths follow it; "
         f"'{KNN}' for nearest neighbours against scikit-learn; "
         "'epochs' for the cost of DataLoader and Trainer; 'whole-run' for the time to an accuracy; "
         "'ranks' for two MPI ranks against one; "
@@ -50,6 +55,7 @@ def argument_parser() -> argparse.ArgumentParser:
     )
     add("--engines", type=lambda text: text.split(","), help=f"some of {','.join(ENGINES)}")
     add("--seconds", type=float, default=2, help="how long to time each engine (default: 2)")
+    add("--scale", type=float, default=1, help="the share of their steps that scripts take")
     add("--threads", type=int, default=machine.usable_cores(), help="cores to use (default: all)")
     add("--avx2", action="store_true", help="restrict every engine to AVX2")
     add("--games", type=Path, default=chess.GAMES, metavar="FILE", help=f"a .binpack for '{CHESS}'")
@@ -60,11 +66,22 @@ def argument_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def split_scripts(words: list[str]) -> tuple[list[str], list[str]]:
+    """The benchmarks, and the scripts: the words after `scripts` that name nothing else."""
+    start = words.index(SCRIPTS) if SCRIPTS in words else len(words)
+    names = words[:start] + [word for word in words[start:] if word in EVERYTHING]
+    return names, [word for word in words[start:] if word not in EVERYTHING]
+
+
 def check(options: argparse.Namespace) -> None:
     """Finds mistakes before the minutes of timing, not after them."""
     for name in options.names:
-        if name not in (*GROUPS, KNN, CHESS, *STUDIES, IMPORTS):
+        if name not in EVERYTHING:
             parse(name)
+    for name in options.scripts:
+        unchanged.find(name)
+    if not 0 < options.scale < math.inf:
+        raise ValueError("--scale must be a positive number")
     for engine in options.engines or ():
         if engine not in ENGINES:
             raise ValueError(f"no engine is named {engine!r}; choose from {', '.join(ENGINES)}")
@@ -81,7 +98,7 @@ def check(options: argparse.Namespace) -> None:
             raise ValueError(f"cannot write {path}: there is no such folder")
 
 
-def run(names: list[str], settings: Settings, games: Path) -> Report:
+def run(names: list[str], scripts: list[str], settings: Settings, games: Path) -> Report:
     if (load := os.getloadavg()[0]) > machine.usable_cores() / 2:
         print(f"warning: the load average is {load:.1f}, so times may be wrong", file=sys.stderr)
     if settings.threads < machine.usable_cores():
@@ -103,6 +120,11 @@ def run(names: list[str], settings: Settings, games: Path) -> Report:
                 "" if report.chess else f"skipped: there is no {games}; see --games",
                 file=sys.stderr,
             )
+        elif name == SCRIPTS:
+            rows, report.failed_scripts = unchanged.measure(scripts, settings)
+            if rows:
+                report.studies[unchanged.TITLE] = rows
+            print(file=sys.stderr)
         elif name in STUDIES:
             try:
                 report.studies[STUDIES[name].TITLE] = STUDIES[name].measure(settings)
@@ -119,16 +141,20 @@ def run(names: list[str], settings: Settings, games: Path) -> Report:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """The exit status is 1 if treadle failed on a workload. A missed target is only reported."""
+    """The exit status is 1 if a workload or script failed. A missed target is only reported."""
     parser = argument_parser()
     options = parser.parse_args(arguments)
+    options.names, options.scripts = split_scripts(options.names)
     try:
         check(options)
         saved = options.load and Report.from_json(options.load.read_text())
     except (ValueError, OSError) as error:
         parser.error(str(error))
-    settings = Settings(options.threads, options.seconds, options.avx2, options.engines)
-    report = saved or run(options.names, settings, options.games)
+    settings = Settings(
+        options.threads, options.seconds, options.avx2, options.engines, scale=options.scale
+    )
+    scripts = options.scripts or list(unchanged.SCRIPTS)
+    report = saved or run(options.names, scripts, settings, options.games)
 
     text = tables.markdown(report)
     print(text, end="")
@@ -143,7 +169,8 @@ def main(arguments: list[str] | None = None) -> int:
             chart.draw(report, options.chart)
         except ValueError as error:
             parser.error(str(error))
-    return int(any(engine in result.failures for result in report.results for engine in OURS))
+    failed = any(engine in result.failures for result in report.results for engine in OURS)
+    return int(failed or bool(report.failed_scripts))
 
 
 if __name__ == "__main__":

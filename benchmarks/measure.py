@@ -58,6 +58,7 @@ class Settings:
     avx2: bool = False
     engines: Sequence[str] | None = None  # By default, treadle's two and each workload's peers.
     device: str = "cpu"
+    scale: float = 1  # The share of its steps that a whole script takes.
 
 
 def measure(specification: str, settings: Settings) -> Result:

@@ -74,6 +74,7 @@ class Report:
     searches: list[Search] = field(default_factory=list)
     chess: list[Throughput] = field(default_factory=list)
     studies: dict[str, list[dict[str, str]]] = field(default_factory=dict)  # Tables, by title.
+    failed_scripts: dict[str, str] = field(default_factory=dict)  # The reasons, by name.
 
     def group(self, name: str) -> list[Result]:
         return [result for result in self.results if result.group == name]

@@ -52,6 +52,7 @@ def markdown(report: Report) -> str:
         for result in report.results
         for engine, reason in result.failures.items()
     ]
+    failures += [f"- {_code(name)}: {_code(why)}" for name, why in report.failed_scripts.items()]
     if failures:
         blocks += ["### Failures", "\n".join(failures)]
     return "\n\n".join(blocks) + "\n"
