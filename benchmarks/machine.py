@@ -12,6 +12,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
+from treadle.compiler.codegen.builder import TextBuilder
 from treadle.compiler.codegen.values import Value, fma, llvm_type
 
 ROUNDS = 5_000_000
@@ -71,7 +72,7 @@ def _multiply_add_loop(lanes: int, chains: int) -> ir.Module:
         module, ir.FunctionType(llvm_type(float32), [llvm_type(float32)]), "spin"
     )
     entry, loop, done = (function.append_basic_block() for _ in range(3))
-    builder = ir.IRBuilder(entry)
+    builder = TextBuilder(entry)
     x = Value(builder, function.args[0], float32, 1).splat(lanes)
     builder.branch(loop)
 

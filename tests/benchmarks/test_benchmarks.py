@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import chess, neighbors, tables
+from benchmarks import chess, machine, neighbors, tables
 from benchmarks.__main__ import main
 from benchmarks.catalogue import CATALOGUE, parse
 from benchmarks.engines import OURS, start
@@ -65,6 +65,11 @@ def test_chess_is_timed_and_saved():
     report = Report.from_json(Report("a machine", {}, 1, chess=rows).to_json())
     assert report.chess == rows and [row.format for row in rows] == [*chess.FORMATS]
     assert tables.markdown(report).count("% |") == 3
+
+
+def test_the_peak_is_measured(monkeypatch):
+    monkeypatch.setattr(machine, "ROUNDS", 1000)
+    assert 0 < machine.peak_flops(threads=1, avx2=False) < np.inf
 
 
 def test_sizes_can_be_changed():
