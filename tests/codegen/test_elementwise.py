@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from llvmlite import ir
 
+from treadle.compiler.codegen.builder import TextBuilder
 from treadle.compiler.codegen.elementwise import emit
 from treadle.compiler.codegen.values import BOOL, Value, constant, llvm_type
 from treadle.core.dtypes import BY_NUMPY
@@ -61,7 +62,7 @@ def add_kernel(module, formula, dtypes, lanes):
     function = ir.Function(module, signature, f"lanes{lanes}")
     count, result, *operands = function.args
     entry, loop, done = (function.append_basic_block() for _ in range(3))
-    builder = ir.IRBuilder(entry)
+    builder = TextBuilder(entry)
     builder.branch(loop)
     builder.position_at_end(loop)
     index = builder.phi(index_type)

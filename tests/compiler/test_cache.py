@@ -38,7 +38,7 @@ def finish(process):
 def test_processes_fill_it_at_once_and_a_later_one_loads_from_it(folder):
     assert all(finish(process).startswith("200.0") for process in [start() for _ in range(3)])
     assert finish(start()) == "200.0 loaded"
-    assert folder.stat().st_mode & 0o777 == 0o700
+    assert sys.platform == "win32" or folder.stat().st_mode & 0o777 == 0o700
 
     for entry in folder.iterdir():
         entry.write_bytes(entry.read_bytes()[:-100])
@@ -69,6 +69,7 @@ def test_a_folder_that_cannot_be_made_is_done_without(folder):
     assert cache.cached(b"key", lambda: b"built") == b"built"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
 def test_a_folder_that_others_can_write_to_is_not_trusted(folder):
     cache.cached(b"key", lambda: b"planted")
     folder.chmod(0o777)

@@ -75,7 +75,7 @@ def test_idle_helpers_go_to_sleep_and_wake_again():
 )
 def test_the_default_respects_affinity_and_quota(files, expected, tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
+    monkeypatch.setattr("treadle.core.threads.fast_cores", lambda: 16)
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)

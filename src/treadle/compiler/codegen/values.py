@@ -18,6 +18,8 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
 
+from treadle.compiler.codegen.builder import TextBuilder
+
 Operand: TypeAlias = "Value | float"
 
 BOOL, INT32 = np.dtype(np.bool_), np.dtype(np.int32)
@@ -27,7 +29,7 @@ BOOL, INT32 = np.dtype(np.bool_), np.dtype(np.int32)
 class Value:
     """`lanes` elements of `dtype`. One lane is a plain scalar, and a boolean is one bit."""
 
-    builder: ir.IRBuilder
+    builder: TextBuilder
     llvm: ir.Value
     dtype: np.dtype[Any]
     lanes: int
