@@ -12,7 +12,19 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import chess, epochs, machine, neighbors, ranks, tables, unchanged, whole_run
+from benchmarks import (
+    chess,
+    epochs,
+    machine,
+    neighbors,
+    ranks,
+    search,
+    small_calls,
+    tables,
+    unchanged,
+    undecorated,
+    whole_run,
+)
 from benchmarks.catalogue import GROUPS, describe_sizes, parse
 from benchmarks.engines import ENGINES, OURS
 from benchmarks.measure import BenchmarkError, Settings, import_time, measure
@@ -22,7 +34,14 @@ IMPORTS = "imports"
 KNN = "knn"
 CHESS = "chess"
 SCRIPTS = "scripts"
-STUDIES = {"epochs": epochs, "whole-run": whole_run, "ranks": ranks}
+STUDIES = {
+    "undecorated": undecorated,
+    "small-calls": small_calls,
+    "epochs": epochs,
+    "whole-run": whole_run,
+    "ranks": ranks,
+    "search": search,
+}
 EVERYTHING = (*GROUPS, SCRIPTS, KNN, CHESS, *STUDIES, IMPORTS)
 LIBRARIES = ("treadle", "numpy", "torch", "jax")
 
@@ -47,6 +66,8 @@ def argument_parser() -> argparse.ArgumentParser:
         metavar="workload",
         help=f"a name with any sizes to change, such as tabular:batch=1000,hidden=100; a group; "
         f"'{SCRIPTS}' for whole PyTorch scripts, or only those whose names or paths follow it; "
+        "'undecorated' for the steps without treadle.compile; 'small-calls' for indexing and such; "
+        "'search' for a grid search against scikit-learn; "
         f"'{KNN}' for nearest neighbours against scikit-learn; "
         "'epochs' for the cost of DataLoader and Trainer; 'whole-run' for the time to an accuracy; "
         "'ranks' for two MPI ranks against one; "

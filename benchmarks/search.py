@@ -1,20 +1,19 @@
-"""`GridSearchCV` over `MLPClassifier`, against scikit-learn's own: `python -m benchmarks.search`.
+"""`GridSearchCV` over `MLPClassifier`, against scikit-learn's own.
 
 Each search has a new process and an empty disk cache, so compiling counts. Imports do not.
-`--one-thread` compares processor time on one thread, which holds on a busy machine too.
+`--threads 1` compares processor time on one thread, which holds on a busy machine too.
 """
 
 import importlib
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import warnings
 from time import perf_counter, process_time
 from typing import Any
 
-from benchmarks.tables import Row, _table, duration
+from benchmarks.measure import Settings, run_python
+from benchmarks.tables import Row, duration
 
 TITLE = "GridSearchCV over MLPClassifier, with an empty cache"
 ESTIMATORS = {"treadle": "treadle.sklearn", "scikit-learn": "sklearn.neural_network"}
@@ -35,11 +34,11 @@ SEARCHES: dict[str, tuple[Any, dict[str, Any], dict[str, Any]]] = {
 }
 
 
-def measure(names: list[str], is_one_thread: bool) -> list[Row]:
+def measure(settings: Settings) -> list[Row]:
     rows = []
-    for name in names:
+    for name in SEARCHES:
         (ours, our_score), (theirs, their_score) = (
-            in_new_process(name, library, is_one_thread) for library in ESTIMATORS
+            in_new_process(name, library, settings) for library in ESTIMATORS
         )
         rows.append(
             {
@@ -53,14 +52,12 @@ def measure(names: list[str], is_one_thread: bool) -> list[Row]:
     return rows
 
 
-def in_new_process(name: str, library: str, is_one_thread: bool) -> list[float]:
-    with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-m", "benchmarks.search", "--run", name, library]
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
-        environment |= {"OMP_NUM_THREADS": "1"} if is_one_thread else {}
-        output = subprocess.check_output(command, env=environment | {"TREADLE_CACHE_DIR": cache})
+def in_new_process(name: str, library: str, settings: Settings) -> list[float]:
+    """The time and the best accuracy. On one thread it is processor time, which is steadier."""
+    with tempfile.TemporaryDirectory(prefix="treadle-benchmark-") as cache:
+        output = run_python(["-m", __name__, name, library], settings, TREADLE_CACHE_DIR=cache)
     seconds, processor_seconds, score = json.loads(output)
-    return [processor_seconds if is_one_thread else seconds, score]
+    return [processor_seconds if settings.threads == 1 else seconds, score]
 
 
 def search(name: str, library: str) -> list[float]:
@@ -82,9 +79,4 @@ def search(name: str, library: str) -> list[float]:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--run"]:
-        print(json.dumps(search(*sys.argv[2:])))
-    else:
-        names = [word for word in sys.argv[1:] if word != "--one-thread"]
-        rows = measure(names or list(SEARCHES), "--one-thread" in sys.argv)
-        print(f"{TITLE}\n\n{_table(rows)}")
+    print(json.dumps(search(*sys.argv[1:])))

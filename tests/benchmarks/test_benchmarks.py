@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import chess, machine, neighbors, tables
+from benchmarks import chess, machine, neighbors, small_calls, tables, undecorated
 from benchmarks.__main__ import main
 from benchmarks.catalogue import CATALOGUE, parse
 from benchmarks.engines import OURS, start
@@ -65,6 +65,18 @@ def test_chess_is_timed_and_saved():
     report = Report.from_json(Report("a machine", {}, 1, chess=rows).to_json())
     assert report.chess == rows and [row.format for row in rows] == [*chess.FORMATS]
     assert tables.markdown(report).count("% |") == 3
+
+
+def test_a_step_is_timed_with_and_without_the_decorator():
+    (row,) = undecorated.measure(Settings(threads=1, seconds=0), ("tabular:batch=5,hidden=8",))
+    assert row["Calls"] == "10"  # Three layers, two activations, the loss, and four around it.
+    assert row["Undecorated"].endswith("s") and row["Decorated"].endswith("s")
+
+
+@pytest.mark.parametrize("name", small_calls.CALLS)
+def test_a_small_call_gives_what_pytorch_does(name, monkeypatch):
+    monkeypatch.setattr(small_calls, "CALLS_PER_TIMING", 2)
+    check_outputs(*(small_calls.time_call(name, each, 0)[1] for each in small_calls.LIBRARIES))
 
 
 def test_the_peak_is_measured(monkeypatch):
