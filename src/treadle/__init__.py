@@ -6,9 +6,11 @@ import typing as _typing
 from math import e, inf, nan, pi
 
 from treadle.backends.switches import set_float32_matmul_precision, use_deterministic_algorithms
+from treadle.compiler.capture.flushes import Flushes
+from treadle.compiler.capture.recorder import Recorder as _Recorder
 from treadle.core import devices as _devices
 from treadle.core import dtypes as _dtypes
-from treadle.core import hot as _hot
+from treadle.core import execution as _execution
 from treadle.core import random as _random
 from treadle.core.devices import Device, get_default_device, set_default_device
 from treadle.core.dtypes import (
@@ -263,7 +265,6 @@ from treadle.core.grad_mode import (
     no_grad,
     set_grad_enabled,
 )
-from treadle.core.hot import get_hot_threshold, set_hot_threshold
 from treadle.core.identity import detach
 from treadle.core.printing import set_printoptions
 from treadle.core.random import (
@@ -274,6 +275,7 @@ from treadle.core.random import (
     seed,
     set_rng_state,
 )
+from treadle.core.settings import get_hot_threshold, set_hot_threshold
 from treadle.core.state import is_tensor
 from treadle.core.tensor import Tensor
 from treadle.core.threads import get_num_threads, set_num_threads
@@ -317,7 +319,7 @@ relu_, sigmoid_, tanh_, clamp_ = Tensor.relu_, Tensor.sigmoid_, Tensor.tanh_, Te
 
 # fmt: off
 __all__ = [
-    "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "Generator",
+    "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "Flushes", "Generator",
     "IntTensor", "LongTensor", "ShortTensor", "Size", "Tensor", "abs", "absolute", "acos", "add",
     "addcdiv", "addcmul", "addmm", "all", "allclose", "amax", "amin", "any", "arange", "arccos",
     "arcsin", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "argwhere",
@@ -392,4 +394,5 @@ def _start_gpu(index: _builtins.int | None) -> _devices.Backend:
 
 
 _devices.start_backend = _start_gpu
-_hot.compiler = lambda composite: __getattr__("compile")(composite)
+_execution.Context.new_recorder = _Recorder
+_execution.context.recorder = _Recorder()

@@ -116,9 +116,12 @@ def test_numpy_works_eagerly_but_only_once_differentiable():
         slope.sum().backward()
 
 
-def test_numpy_raises_when_compiled():
-    with pytest.raises(RuntimeError, match="numpy"):
-        treadle.compile(NumpySine.apply)(leaf(3))
+def test_numpy_runs_when_compiled():
+    sine = treadle.compile(NumpySine.apply)
+    for _ in range(3):
+        x = leaf(3)
+        sine(x).sum().backward()
+        assert treadle.allclose(x.grad, x.cos())
 
 
 @pytest.mark.parametrize(

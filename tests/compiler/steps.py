@@ -1,6 +1,7 @@
 """The benchmarks' training steps, as graphs."""
 
 from benchmarks import build
+from treadle.compiler.explaining import rehearse
 
 
 def traced_step(workload, warm_up=0):
@@ -8,5 +9,5 @@ def traced_step(workload, warm_up=0):
     run = build(workload)
     for _ in range(warm_up):
         run.step(*run.batches[0])
-    call = run.step._trace(run.batches[-1], {}).call
-    return call.graph, [array.copy() for array in call.arrays()]
+    (program,) = rehearse(run.step.__wrapped__, run.batches[-1], {}).programs
+    return program.graph, [array.copy() for array in program.arrays]

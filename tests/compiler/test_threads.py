@@ -105,13 +105,13 @@ def test_trainers_on_several_threads_repeat_bit_for_bit(use_threads):
 def test_a_child_can_trace_although_another_thread_was_tracing():
     run_script("""
         import signal
-        from treadle.compiler.tracing.history import TRACING
-        holder = threading.Thread(target=TRACING.acquire)
+        total = treadle.compile(treadle.sum)
+        holder = threading.Thread(target=total._lock.acquire)
         holder.start()
         holder.join()
         if not (child := os.fork()):
             signal.alarm(60)
-            os._exit(treadle.compile(treadle.sum)(x).item() != x.sum().item())
+            os._exit(total(x).item() != x.sum().item())
         assert os.waitpid(child, 0)[1] == 0
     """)
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import treadle
+from tests.capture.replay import training_step
 from tests.modes import assert_never_retraced, eager_and_compiled
-from tests.tracing.replay import training_step
 from treadle import nn, optim
 from treadle.nn import functional as F
 
@@ -208,9 +208,11 @@ def test_mixed_devices_are_refused(gpu, prepare):
         prepare(nn.Linear(3, 1, bias=False).cuda())(treadle.ones(2, 3))
 
 
-def test_compiled_code_cannot_copy_to_the_cpu(gpu):
-    with pytest.raises(RuntimeError, match=r"a copy from cuda:0 to the CPU at .*test_tensors"):
-        treadle.compile(lambda x: x.cpu())(treadle.ones(2).cuda())
+def test_compiled_code_can_copy_to_the_cpu(gpu):
+    function = treadle.compile(lambda x: (x * 2).cpu() + 1)
+    for i in range(3):
+        result = function(treadle.full((2,), i).cuda())
+        assert result.is_cpu and result.tolist() == [2 * i + 1] * 2
 
 
 @eager_and_compiled

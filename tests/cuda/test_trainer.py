@@ -4,9 +4,10 @@ import re
 
 import pytest
 
+import treadle
 from tests.train import job
 from treadle.distributed import collectives
-from treadle.train.step import Turn
+from treadle.train.step import RankShare
 
 
 @pytest.mark.parametrize("data_is_there", [False, True])
@@ -31,13 +32,13 @@ def test_gradients_go_through_the_host(gpu, monkeypatch):
 
     monkeypatch.setattr(collectives.AllReduce, "fill", doubled)
     found = {}
-    for device, turn in ("cpu", None), ("cuda", Turn(16.0, 0.0, 1.0)):
+    for device, turn in ("cpu", None), ("cuda", RankShare(*map(treadle.tensor, (16.0, 0.0, 1)))):
         trainer, _, validation = job.build(noisy=False)
         trainer.model.to(device)
         batch = [entry.to(device) for entry in next(iter(validation))]
         step = trainer._engine._train
-        found[device] = [step(batch, 1.0, None, True, turn).flatten()[0].item() for _ in range(4)]
-    collectives._turn.cache_clear()
+        found[device] = [step(batch, rank=turn).flatten()[0].item() for _ in range(4)]
+    collectives._tokens.clear()
     assert found["cuda"] == pytest.approx(found["cpu"], rel=1e-4)
 
 

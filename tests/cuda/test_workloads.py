@@ -12,6 +12,7 @@ from benchmarks.engines import start
 from benchmarks.measure import check_changes, check_outputs
 from tests.cuda.test_random_graphs import on_gpu
 from treadle.compiler.cuda.report import Explanation
+from treadle.compiler.explaining import rehearse
 
 H100_PROCESSORS = 132
 MOST_LAUNCHES = {"tiny": 1, "tabular": 4, "pinn": 4, "fm": 4, "nnue128": 4, "nnue1024": 4}
@@ -32,7 +33,8 @@ SMALL = [
 def explained(name):
     """The step as it would be on an H100. Tracing it on the CPU gives the same graph."""
     run = build(name)
-    return Explanation(on_gpu(run.step._trace(run.batches[0], {}).call.graph), H100_PROCESSORS)
+    (program,) = rehearse(run.step.__wrapped__, run.batches[0], {}).programs
+    return Explanation(on_gpu(program.graph), H100_PROCESSORS)
 
 
 @pytest.mark.parametrize("name", GROUPS["workloads"])

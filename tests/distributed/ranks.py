@@ -197,8 +197,9 @@ def checks():
     pytorchs_arguments()
     trainer_with_own_sharding()
     own_dropout()
-    with pytest.raises(RuntimeError, match="cannot replay barrier"):
-        treadle.compile(distributed.barrier)()
+    treadle.compile(distributed.barrier)()
+    with pytest.raises(RuntimeError, match="barrier"):
+        treadle.compile(distributed.barrier, fullgraph=True)()
     distributed.destroy_process_group()
     distributed.init_process_group()
     distributed.barrier()

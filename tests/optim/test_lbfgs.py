@@ -59,7 +59,10 @@ def test_the_line_search_backs_away_from_nan():
     assert x.item() == pytest.approx(1, abs=1e-2)
 
 
-def test_compiling_the_whole_step_explains_the_way_out():
-    optimizer, closure = valley(treadle)
-    with pytest.raises(RuntimeError, match="compile only its closure"):
-        treadle.compile(lambda: optimizer.step(closure))()
+def test_the_whole_step_can_be_compiled():
+    losses = []
+    for prepare in (lambda step: step, treadle.compile):
+        optimizer, closure = valley(treadle)
+        prepare(optimizer.step)(closure)
+        losses.append(closure().item())
+    assert losses[1] == pytest.approx(losses[0])

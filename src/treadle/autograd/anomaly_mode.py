@@ -13,6 +13,8 @@ class set_detect_anomaly:
 
     def __init__(self, mode: bool, check_nan: bool = True) -> None:
         self.previous = context.detects_anomalies
+        if mode and check_nan and (recorder := context.recorder) is not None:
+            recorder.stretch.end("detect_anomaly()")
         context.detects_anomalies = bool(mode and check_nan)
 
     def __enter__(self) -> None:

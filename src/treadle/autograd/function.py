@@ -1,7 +1,7 @@
 """Operations with a gradient rule of the user's own.
 
-`forward` and `backward` are called like any other Python, so tracing sees only the primitives
-inside them, and fuses those as it would a built-in's.
+`forward` and `backward` run like any other Python, so the calls inside them are recorded, and fused
+as a built-in's would be.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from treadle.core.backward import presentable
 from treadle.core.dispatch import adopt_history, needs_grad
 from treadle.core.execution import context
 from treadle.core.grad_mode import no_grad
+from treadle.core.identity import before_altering
 from treadle.core.joint import Joint
 from treadle.core.tensor import Tensor
 
@@ -108,6 +109,7 @@ def _record(
         if _among(output, ctx._dirty):
             if output._base is not None or (output._requires_grad and output._grad_fn is None):
                 raise RuntimeError("mark_dirty: cannot change a view, or a leaf that requires grad")
+            before_altering(output, "mark_dirty()")
             adopt_history(output, joint.attach(position, output))
             results[position] = output
         elif any(output._storage is operand._storage for operand in operands):

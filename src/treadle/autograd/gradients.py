@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from treadle.core.backward import backward_from, edge_of, presentable, propagate
+from treadle.core.backward import backward_from, gradients_by
 from treadle.core.grad_mode import recording
 from treadle.core.tensor import Tensor
 
@@ -50,10 +50,7 @@ def grad(
     if not inputs:
         raise RuntimeError("grad: `inputs` cannot be empty")
     seeds = _one_each("grad", outputs, grad_outputs)
-    targets = [edge_of(tensor) for tensor in inputs]
-    keep = create_graph if retain_graph is None else retain_graph
-    with recording(create_graph):
-        found = propagate(outputs, seeds, targets, keep)
+    keep = bool(create_graph if retain_graph is None else retain_graph)
 
     def unused(position: int) -> Tensor | None:
         if materialize_grads:
@@ -66,10 +63,8 @@ def grad(
         return None
 
     with recording(create_graph):
-        return tuple(
-            presentable(found[id(target)].grad) if id(target) in found else unused(position)
-            for position, target in enumerate(targets)
-        )
+        found = gradients_by(inputs, outputs, seeds, keep)
+        return tuple(unused(i) if grad is None else grad for i, grad in enumerate(found))
 
 
 def Variable(data: Tensor, requires_grad: bool = False) -> Tensor:

@@ -3,156 +3,263 @@
 from __future__ import annotations
 
 import functools
-import gc
+import threading
 import types
-import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable
-from typing import (
-    Any,
-    Generic,
-    NamedTuple,
-    ParamSpec,
-    Protocol,
-    TypedDict,
-    TypeVar,
-    Unpack,
-    overload,
-)
+from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
-from treadle.compiler.collector import collector_paused
-from treadle.compiler.tracing.history import TRACING
-from treadle.compiler.tracing.native import Programs
-from treadle.compiler.tracing.script import Miss
-from treadle.compiler.tracing.trace import Trace, trace
-from treadle.compiler.tracing.watch import Sightings
-from treadle.core.devices import CPU
+from treadle.compiler.arguments import Arguments
+from treadle.compiler.capture.plan import Plan
+from treadle.compiler.capture.recorder import Recorder
+from treadle.compiler.capture.session import Obstacle, Session
+from treadle.compiler.capture.stretch import LOCK
+from treadle.compiler.capture.trie import Trie
+from treadle.compiler.guards.proof import Proof
+from treadle.compiler.guards.replay import FAILED, Miss, Replay, Writer
+from treadle.core import settings
 from treadle.core.execution import context
+from treadle.core.source import warn_user
+from treadle.core.threads import after_fork
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-MAX_TRACES = 64
+COMPILED_AT_ONCE = 16  # A function's later recordings are compiled only when they have become hot.
+MAX_RECORDINGS = 128  # After so many, it is run like undecorated code.
+MAX_REPLAYS = 64
 RETRACES_BEFORE_WARNING = 8
 
-CallFunction = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+# After this many proofs in a row that led to no skipped call, proofs become ever rarer.
+FRUITLESS_PROOFS = 3
+MOST_CALLS_BETWEEN_PROOFS = 1024
+
+_NEVER_CALLED = Miss("it took a new path")
 
 
 class RetraceWarning(UserWarning):
-    """A compiled function keeps being traced anew, which is slower than not compiling it."""
+    """A compiled function keeps making new recordings, each of which has to be compiled."""
 
 
-class _Kept(NamedTuple):
-    call: CallFunction
-    sightings: Sightings
-    buffers: object  # For gradients. Those of a trace that is used only once go to the next.
-
-
-def _first_call(args: object, kwargs: object) -> Miss:
-    return Miss("it had not been called")
+def _no_replay(args: object, kwargs: object) -> Miss:
+    return _NEVER_CALLED
 
 
 class Compiled(Generic[Parameters, Result]):
-    """A function that runs as native code. `trace_count` says how often it has been traced."""
+    """A function whose tensor calls run as native code.
+
+    `trace_count` is how many distinct recordings it has made.
+    """
 
     __wrapped__: Callable[Parameters, Result]
 
-    def __init__(self, function: Callable[Parameters, Result]) -> None:
+    def __init__(
+        self,
+        function: Callable[Parameters, Result],
+        fullgraph: bool = False,
+        dynamic: bool | None = None,
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.trace_count = 0
-        self._latest: CallFunction = _first_call
-        self._kept: list[_Kept] = []  # The most recently used comes first.
-        self._programs = Programs(MAX_TRACES)
+        self._fullgraph, self._dynamic = fullgraph, dynamic
+        self._lock = threading.RLock()
+        self._latest: Callable[[Any, Any], Any] = _no_replay
+        self._replays: list[Replay] = []  # The most recently used comes first.
+        self._trie = Trie(None)
+        self._new_plans: list[Plan] = []
         self._causes: Counter[str] = Counter()
+        self._is_loop = False
+        self._fruitless = self._calls_until_proof = 0
+        _ALL.add(self)
 
     def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        recorder: Any = context.recorder
+        if recorder is None or recorder.records_all:  # It becomes part of the caller's record.
+            return self._call_plainly(args, kwargs)
+        if recorder.stretch.is_open:
+            recorder.stretch.end("a compiled function")
         result = self._latest(args, kwargs)
-        return self._find_or_trace(result, args, kwargs) if type(result) is Miss else result
+        return self._after_miss(result, recorder, args, kwargs) if type(result) is Miss else result
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Any:
-        """How a call with these arguments is compiled, to print. It changes no state."""
-        from treadle.compiler import report
+        """How a call with these arguments is compiled, and whether it skips the Python. Print it.
 
-        if (graph := self._trace(args, kwargs).call.graph).device is CPU:
-            return report.explain(graph)
-        from treadle.compiler.cuda.report import explain
+        The Python runs, but tensors and generators are left as they were.
+        """
+        from treadle.compiler.explaining import explain
 
-        return explain(graph)
+        return explain(self.__wrapped__, args, kwargs)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Where a call with these arguments spends its time, to print. It changes no state."""
-        from treadle.compiler import report
+        """Where a call with these arguments spends its time. Print it.
 
-        call = self._trace(args, kwargs).call
-        if call.graph.device is not CPU:
-            raise NotImplementedError("profile: this runs on the GPU; time it with Nsight Systems")
-        return report.profile(call.graph, call.arrays())
+        The Python runs, but tensors and generators are left as they were.
+        """
+        from treadle.compiler.explaining import profile
+
+        return profile(self.__wrapped__, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
     def __reduce__(self) -> Any:
-        """A copy starts without traces, and a decorated function is pickled by name."""
+        """A copy starts without recordings, and a decorated function is pickled by name."""
         if isinstance(self.__wrapped__, types.FunctionType):
             name = self.__wrapped__.__qualname__
             if self.__wrapped__.__globals__.get(name) is self:
                 return name
-        return Compiled, (self.__wrapped__,)
+        return Compiled, (self.__wrapped__, self._fullgraph, self._dynamic)
 
     def __repr__(self) -> str:
         return f"<compiled {self.__wrapped__!r}>"
 
-    def _find_or_trace(self, miss: Miss, args: Any, kwargs: Any) -> Any:
-        if context.executor is not context.numpy:  # It becomes part of the caller's trace.
-            return self.__wrapped__(*args, **kwargs)
-        for kept in self._kept:
-            if kept.call is not self._latest:
-                if type(result := kept.call(args, kwargs)) is not Miss:
-                    self._promote(kept)
-                    return result
-                miss = result if result.progress > miss.progress else miss  # The nearest says why.
-        with TRACING, collector_paused():
-            # Guards also fail while another thread is tracing, and that has now ended.
-            if type(result := self._latest(args, kwargs)) is not Miss:
+    def _call_plainly(self, args: Any, kwargs: Any) -> Any:
+        arguments = Arguments(args, kwargs)
+        try:
+            return self.__wrapped__(*arguments.args, **arguments.kwargs)
+        finally:
+            arguments.pass_changes_back()
+
+    def _after_miss(self, miss: Miss, recorder: Recorder, args: Any, kwargs: Any) -> Any:
+        with self._lock:
+            for replay in () if miss is FAILED else list(self._replays):
+                if replay.call is not self._latest or miss is _NEVER_CALLED:
+                    if type(result := replay.call(args, kwargs)) is not Miss:
+                        self._promote(replay)
+                        return result
+                    if result is FAILED or result.progress > miss.progress:
+                        miss = result  # The nearest says why.
+            if self._is_loop:
+                return self._call_plainly(args, kwargs)
+            return self._run_python(miss, recorder, args, kwargs)
+
+    def _run_python(self, miss: Miss, recorder: Recorder, args: Any, kwargs: Any) -> Any:
+        if not self._trie.serves(settings.version[0]):
+            self._trie = Trie(settings.version[0])
+        self._calls_until_proof -= 1
+        proves = miss is not FAILED and (self._calls_until_proof <= 0 or self._fullgraph)
+        session = (Proof if proves else Session)(recorder, self._trie, self._note_plan)
+        arguments = Arguments(args, kwargs)
+        recorder.enter_session(session)
+        try:
+            result = session.run(self.__wrapped__, arguments, args, kwargs)
+            if recorder.session is None:  # It holds a loop, which has gone on as eager code.
+                self._is_loop = not self._fullgraph
+                self._refuse(session.obstacle)
                 return result
-            call = self._build(miss, args, kwargs)
-            gc.collect(1)  # What is left of the trace holds the last call's gradients.
-            if type(result := call(args, kwargs)) is Miss:
-                raise RuntimeError(f"compile: {result.cause} while the function was being traced")
-        return result
+            with LOCK:
+                self._conclude(session, result, miss)
+            return result
+        except BaseException:
+            if recorder.session is session:
+                recorder.abandon()
+            raise
+        finally:
+            recorder.leave_session()
+            self._new_plans.clear()
 
-    def _build(self, miss: Miss, args: Any, kwargs: Any) -> CallFunction:
-        traced = self._trace(args, kwargs)
-        call = traced.call.function(self._programs.native(traced.call.graph))
-        self._count(traced.not_reusable or miss.cause)
-        reused = _first_call if traced.not_reusable else call
-        self._promote(_Kept(reused, traced.sightings, traced.buffers))
-        return call
-
-    def _trace(self, args: Any, kwargs: Any) -> Trace:
-        earlier = {
-            place: seen for kept in self._kept[::-1] for place, seen in kept.sightings.items()
-        }
-        return trace(self.__wrapped__, args, kwargs, earlier, self._programs)
-
-    def _promote(self, first: _Kept) -> None:
-        others = [kept for kept in self._kept if kept.call not in (first.call, _first_call)]
-        self._kept, self._latest = [first, *others[: MAX_TRACES - 1]], first.call
-
-    def _count(self, cause: str) -> None:
-        self.trace_count += 1
-        self._causes[cause] += 1
-        if self._causes[cause] == RETRACES_BEFORE_WARNING:
-            name = getattr(self, "__name__", type(self.__wrapped__).__name__)
-            message = (
-                f"{name} has been traced {RETRACES_BEFORE_WARNING} times because {cause}; "
-                "tensors of one shape and floats can vary from call to call for free"
+    def _conclude(self, session: Session, result: Any, miss: Miss) -> None:
+        """Runs what the call recorded, and keeps a replay of it if that has been proved."""
+        stretch, plan = session.last_stretch()
+        writer = None
+        if isinstance(session, Proof):
+            writer = Writer(session, stretch, plan)
+            session.attempt(writer.describe, result)
+            self._refuse(session.obstacle)
+        self._count_recordings(miss)
+        if isinstance(session, Proof):
+            self._note_proof(session, plan, miss)
+        if stretch is not None and plan is not None:
+            stretch.finish(plan, is_all_or_nothing=True)
+        if writer is not None and session.obstacle is None and not _is_cold(plan):
+            replay = writer.finish(self._lock)
+            replay.table.on_death.append(
+                functools.partial(_drop, weakref.ref(self), id(replay.table))
             )
-            warnings.warn(message, RetraceWarning, stacklevel=5)
+            self._promote(replay)
+
+    def _refuse(self, obstacle: Obstacle | None) -> None:
+        if self._fullgraph and obstacle is not None:
+            raise RuntimeError(
+                f"compile(fullgraph=True): {self._name} must run its Python on every call, because "
+                f"of {obstacle}"
+            )
+
+    def _note_plan(self, plan: Plan) -> None:
+        """Otherwise it is compiled once the call has shown that it is not a long loop."""
+        plan.runner.is_native = self._dynamic is False
+        self._new_plans.append(plan)
+
+    def _count_recordings(self, miss: Miss) -> None:
+        if not self._new_plans and self.trace_count:
+            return
+        self.trace_count += 1
+        always = self._fullgraph or self._dynamic is False
+        for plan in self._new_plans:
+            plan.runner.is_native |= always or self.trace_count <= COMPILED_AT_ONCE
+        self._is_loop = self.trace_count >= MAX_RECORDINGS and not always
+        self._causes[miss.cause] += 1
+        if self._causes[miss.cause] == RETRACES_BEFORE_WARNING:
+            warn_user(
+                f"{self._name} has made {RETRACES_BEFORE_WARNING} recordings because {miss.cause}; "
+                "the values in tensors, and floats, can change without a new one",
+                RetraceWarning,
+            )
+
+    def _note_proof(self, proof: Proof, plan: Plan | None, miss: Miss) -> None:
+        """A proof takes as long as many calls, so one that keeps being of no use is put off."""
+        unused = [x for x in self._replays if x.plan is plan and not x.table.was_used]
+        if proof.obstacle is None and not unused and not _is_cold(plan):
+            self._fruitless = 0
+            return
+        for replay in unused:
+            _drop(weakref.ref(self), id(replay.table))
+        self._fruitless += 1
+        if (excess := self._fruitless - FRUITLESS_PROOFS) >= 0:
+            line = proof.line_of(miss.cause.removesuffix(" changed"))
+            self._refuse(
+                Obstacle(f"{miss.cause.removesuffix(' changed')}, which keeps changing", line)
+            )
+            self._calls_until_proof = min(4 ** (min(excess, 8) + 2), MOST_CALLS_BETWEEN_PROOFS)
+
+    def _promote(self, first: Replay) -> None:
+        others = [replay for replay in self._replays if replay is not first]
+        self._replays, self._latest = [first, *others[: MAX_REPLAYS - 1]], first.call
+
+    @property
+    def _name(self) -> str:
+        return getattr(self, "__name__", type(self.__wrapped__).__name__)
+
+
+def _is_cold(plan: Plan | None) -> bool:
+    return plan is not None and not plan.is_empty and not plan.runner.is_native
+
+
+def _drop(owner: weakref.ref[Compiled[..., Any]], table: int) -> None:
+    """Forgets the replay with this table, and so lets go of its arrays."""
+    if (compiled := owner()) is not None:
+        compiled._replays = replays = [x for x in compiled._replays if id(x.table) != table]
+        compiled._latest = replays[0].call if replays else _no_replay
+
+
+_ALL: weakref.WeakSet[Compiled[..., Any]] = weakref.WeakSet()
+
+
+def _release_locks() -> None:
+    """A forked child has none of the threads that were in the middle of a call."""
+    for compiled in _ALL:
+        if compiled._lock.acquire(blocking=False):
+            compiled._lock.release()
+        else:
+            compiled._lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+after_fork(_release_locks)
 
 
 class _Method(functools.partial[Any]):
-    """A compiled function of a class, bound to an instance. Each instance gets its own traces."""
+    """A compiled function of a class, bound to an instance."""
 
     func: Compiled[..., Any]
 
@@ -163,14 +270,14 @@ class _Method(functools.partial[Any]):
         return self.func.profile(*self.args, *args, **kwargs)
 
 
-def _twin(module: Any) -> Any:
+def _twin(module: Any, fullgraph: bool = False, dynamic: bool | None = None) -> Any:
     """A module of the same class and with the very same attributes, whose call is compiled."""
-    compiled, kind = Compiled(module), type(module)
+    compiled, kind = Compiled(module, fullgraph, dynamic), type(module)
     members = {
         "__module__": kind.__module__,
         "__wrapped__": staticmethod(compiled),
         "__call__": staticmethod(compiled),
-        "__reduce_ex__": lambda self, protocol: (_twin, (module,)),
+        "__reduce_ex__": lambda self, protocol: (_twin, (module, fullgraph, dynamic)),
         "explain": staticmethod(compiled.explain),
         "profile": staticmethod(compiled.profile),
         "trace_count": property(lambda self: compiled.trace_count),
@@ -182,7 +289,7 @@ def _twin(module: Any) -> Any:
 
 
 class Options(TypedDict, total=False):
-    """Those of `torch.compile`. Only `disable` has an effect: the others never change a result."""
+    """Those of `torch.compile`. `backend`, `mode` and `options` have no effect."""
 
     fullgraph: bool
     dynamic: bool | None
@@ -205,11 +312,14 @@ def compile(
 @overload
 def compile(model: None = None, **options: Unpack[Options]) -> Decorator: ...
 def compile(model: Callable[..., Any] | None = None, **options: Unpack[Options]) -> Any:
-    """Makes a function or a module run as one native call, with the results that it has eagerly.
+    """Makes a function or a module run its tensor calls as native code, with the eager results.
 
-    The function is traced on its first call, and again when an argument's shape or a Python value
-    that it read has changed. It may run a backward pass and an optimizer. What cannot be replayed,
-    such as `.item()` or a counter, raises.
+    It takes any Python. Calls are recorded and run together, when a value is read or the function
+    returns. Later calls skip the Python too, if it is proved to do nothing else.
+
+    `fullgraph=True` raises, naming the line, where the Python cannot be skipped. `dynamic=False`
+    compiles every new recording at once, however many there have been. `disable=True` returns the
+    function as it is.
     """
     for name in options.keys() - Options.__optional_keys__:
         raise TypeError(f"compile: unexpected keyword argument {name!r}")
@@ -220,4 +330,5 @@ def compile(model: Callable[..., Any] | None = None, **options: Unpack[Options])
     if options.get("disable"):
         return model
     is_module = hasattr(type(model), "forward") and hasattr(model, "__dict__")
-    return _twin(model) if is_module else Compiled(model)
+    make = _twin if is_module else Compiled
+    return make(model, bool(options.get("fullgraph")), options.get("dynamic"))

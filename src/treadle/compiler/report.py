@@ -80,6 +80,12 @@ class Explanation:
             loops += f", blocks of {' x '.join(map(str, counts))}"
         return f"{loops}  {Path(step.nest.source).name}".rstrip()
 
+    def summary(self) -> str:
+        return (
+            f"{len(self.graph.nodes)} nodes, {len(self.routines)} regions in "
+            f"{len(self.plan.phases)} phases, {len(self.linker.kernels)} kernels"
+        )
+
     def __str__(self) -> str:
         return (
             f"Graph: {len(self.traced.nodes)} nodes traced, {len(self.graph.nodes)} simplified\n"
@@ -100,10 +106,14 @@ class Profile:
     """Prints as the time of each region and of each heavy step in it, on its slowest worker."""
 
     def __init__(
-        self, graph: Graph, inputs: Sequence[np.ndarray], rewrites: Sequence[Rule] = ()
+        self,
+        graph: Graph,
+        inputs: Sequence[np.ndarray],
+        rewrites: Sequence[Rule] = (),
+        names: Sequence[str] = (),
     ) -> None:
         self._explanation = explanation = Explanation(graph, stamped=True, rewrites=rewrites)
-        linker = explanation.linker
+        explanation.printer.names, linker = names, explanation.linker
 
         class Stamped(Program):
             def _image(self, pipeline: CpuPipeline) -> Image:

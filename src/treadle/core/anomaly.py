@@ -1,6 +1,6 @@
 """Anomaly detection: finds the user's line behind a NaN gradient.
 
-The checks are tensor code, so they run in a compiled step too.
+While it is on, no call is deferred.
 """
 
 from __future__ import annotations

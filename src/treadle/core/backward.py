@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import ContextVar
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from treadle.core import anomaly, devices
-from treadle.core.dispatch import apply, needs_grad
+from treadle.core.dispatch import apply, needs_grad, set_grad_fn
 from treadle.core.execution import context
-from treadle.core.grad_mode import recording
+from treadle.core.identity import assign_grad, get_grad
 from treadle.core.joint import Joint, Outlet
 from treadle.core.primitives import Cast, Pullback
+from treadle.core.recording import Entry
 from treadle.core.sparse import Gradient, SparseRows, add_gradients
-from treadle.core.state import Backward, is_tensor, saved_by
+from treadle.core.state import UNSEALED, Backward, is_tensor, saved_by
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -51,29 +52,137 @@ def backward_from(
     create_graph: bool,
     inputs: Tensor | Iterable[Tensor] | None,
 ) -> None:
-    owners = targets = None
-    if inputs is not None:
-        chosen = [inputs] if is_tensor(inputs) else list(inputs)
-        if not chosen:
-            raise RuntimeError("backward: `inputs` cannot be empty")
-        targets = [edge_of(tensor) for tensor in chosen]
-        owners = {id(edge): tensor for edge, tensor in zip(targets, chosen)}
-    with recording(create_graph):
-        keep = create_graph if retain_graph is None else retain_graph
-        callbacks: list[Callable[[], None]] = []
-        token = _callbacks.set(callbacks)
-        try:
-            arrivals = propagate(outputs, gradients, targets, keep)
-        finally:
-            _callbacks.reset(token)
-        for key, (edge, grad, private) in arrivals.items():
-            if not isinstance(edge, Backward):
-                if edge._requires_grad:  # It may have been frozen since the forward pass.
-                    accumulate(edge, grad, private)
-            elif owners is not None and not owners[key].retains_grad:
-                accumulate(owners[key], grad)
+    previous, context.grad_enabled = context.grad_enabled, bool(create_graph)
+    callbacks: list[Callable[[], None]] = []
+    token = _callbacks.set(callbacks)
+    try:
+        keep = bool(create_graph if retain_graph is None else retain_graph)
+        if inputs is None:
+            _fill_leaves(outputs, gradients, keep)
+        else:
+            _fill_chosen(outputs, gradients, [inputs] if is_tensor(inputs) else list(inputs), keep)
+    finally:
+        _callbacks.reset(token)
+        context.grad_enabled = previous
     for callback in callbacks:
         callback()
+
+
+def _fill_leaves(outputs: Sequence[Tensor], gradients: Sequence[Tensor | None], keep: bool) -> None:
+    """The part of the graph that the open stretch made is one recorded call; the rest follows."""
+    recorder = context.recorder
+    if recorder is None or (edges := recorder.graph_edges(outputs)) is None:
+        starts = _seeded(outputs, gradients)
+    else:
+        grads = recorder.call(PULL_TO_EDGES, (outputs, gradients, keep, edges), None)
+        reached = [pair for pair in zip(edges, grads) if pair[1] is not None]
+        if recorder.journal is None and _assign_directly(reached):
+            return
+        starts = [Arrival(edge, grad, True) for edge, grad in reached if edge is not None]
+    for edge, grad, private in propagate(starts, None, keep).values():
+        if not isinstance(edge, Backward) and edge._requires_grad:  # It may be frozen by now.
+            accumulate(edge, grad, private)
+
+
+def _assign_directly(reached: list[tuple[Any, Any]]) -> bool:
+    """The usual end of a pass: every edge is a leaf with no hook and no gradient yet."""
+    for edge, _ in reached:
+        if not is_tensor(edge) or edge._grad is not None or edge._hooks or not edge._requires_grad:
+            return False
+    for edge, grad in reached:
+        if edge._grad is None:
+            edge._grad = grad
+        else:  # It is among the edges twice.
+            accumulate(edge, grad)
+    return True
+
+
+def _fill_chosen(
+    outputs: Sequence[Tensor], gradients: Sequence[Tensor | None], inputs: list[Tensor], keep: bool
+) -> None:
+    if not inputs:
+        raise RuntimeError("backward: `inputs` cannot be empty")
+    inputs = list({id(tensor): tensor for tensor in inputs}.values())
+    for tensor, grad in zip(inputs, gradients_by(inputs, outputs, gradients, keep)):
+        if grad is not None and not tensor.retains_grad:
+            accumulate(tensor, grad)
+
+
+def gradients_by(
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    gradients: Sequence[Tensor | None],
+    keep: bool,
+) -> list[Any]:
+    """The gradient of `outputs` by each of `inputs`, or None where they do not depend on one."""
+    recorder = context.recorder
+    edges = None if recorder is None else recorder.graph_edges(outputs)
+    if recorder is not None and edges is not None and _lie_within(inputs, edges):
+        return recorder.call(_GRADIENTS_BY, (inputs, outputs, gradients, keep, edges), None)
+    starts = _seeded(outputs, gradients)
+    targets = [edge_of(tensor) for tensor in inputs]
+    found = propagate(starts, targets, keep)
+    return [presentable(found[id(x)].grad) if id(x) in found else None for x in targets]
+
+
+def _gradients_within(
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    gradients: Sequence[Tensor | None],
+    keep: bool,
+    edges: Edges,
+) -> list[Any]:
+    """`edges` only ties the call to the stretch that they are of."""
+    return gradients_by(inputs, outputs, gradients, keep)
+
+
+_GRADIENTS_BY = Entry(_gradients_within)
+
+
+def _lie_within(inputs: Sequence[Tensor], edges: Sequence[Any]) -> bool:
+    """Whether a pass to `inputs` runs no hook, and needs nothing behind a stretch's `edges`."""
+    targets = set()
+    for tensor in inputs:
+        if not is_tensor(tensor) or not needs_grad(tensor):
+            return False
+        node = tensor._grad_fn
+        if tensor._hooks if node is None else node is not UNSEALED and node.hooks:
+            return False
+        targets.add(id(tensor if node is None else node))
+    nodes = [edge for edge in edges if isinstance(edge, Backward)]
+    if len(set(nodes)) < len(nodes):
+        return False
+    return not any(
+        id(edge) in targets or (isinstance(node, Joint) and node.hides_nodes)
+        for node in in_recorded_order(nodes)
+        for edge in node.edges
+    )
+
+
+class Edges(list[Any]):
+    """The leaves and older nodes at which the graph of a stretch ends. None is a dropped leaf."""
+
+    __slots__ = ("stretch",)
+
+    stretch: object
+
+
+def pull_to_edges(
+    outputs: Sequence[Tensor], gradients: Sequence[Tensor | None], keep: bool, edges: Edges
+) -> list[Any]:
+    """The gradient at each of `edges`, on memory of its own. Their hooks are not run."""
+    return pull_to(edges, _seeded(outputs, gradients), keep)
+
+
+PULL_TO_EDGES = Entry(pull_to_edges)
+
+
+def pull_to(edges: Sequence[Any], starts: Iterable[Arrival], keep: bool) -> list[Any]:
+    """Takes gradients as far as `edges`, and gives what arrives at each."""
+    sweep = _Sweep(starts)
+    sweep.run(None, keep, ends=set(map(id, edges)))
+    arrivals = [sweep.pending.pop(id(edge), None) for edge in edges]
+    return [arrival and _owned(arrival.grad, arrival.private) for arrival in arrivals]
 
 
 def when_done(callback: Callable[[], None]) -> None:
@@ -85,18 +194,19 @@ def when_done(callback: Callable[[], None]) -> None:
 
 def accumulate(tensor: Tensor, grad: Gradient, private: bool = False) -> None:
     """Adds to `tensor.grad`, which gets memory of its own, since users edit it in place."""
-    executor = context.executor
-    previous = executor.get_grad(tensor)
-    total: Any = grad  # `.grad` is declared a tensor, as it is for all but sparse tables.
+    previous = get_grad(tensor)
     if previous is None:
-        if is_tensor(grad) and not (private and executor.layout(grad).flags.c_contiguous):
-            total = apply(Cast(grad._data.dtype), grad)
+        assign_grad(tensor, _owned(grad, private))
     elif is_tensor(previous) and is_tensor(grad) and not context.grad_enabled:
         previous.add_(grad)
-        return
     else:
-        total = add_gradients(previous, grad)
-    executor.set_grad(tensor, total)
+        assign_grad(tensor, add_gradients(previous, grad))
+
+
+def _owned(grad: Gradient, private: bool) -> Gradient:
+    if is_tensor(grad) and not (private and context.executor.layout(grad).flags.c_contiguous):
+        return apply(Cast(grad._data.dtype), grad)
+    return grad
 
 
 def presentable(grad: Any) -> Any:
@@ -109,44 +219,40 @@ def edge_of(tensor: Tensor) -> Edge:
         raise TypeError(f"can only differentiate tensors, not {type(tensor).__name__}")
     if not needs_grad(tensor):
         raise RuntimeError("the tensor does not require grad and does not have a grad_fn")
-    return tensor._grad_fn or tensor
+    return grad_fn_of(tensor) or tensor
+
+
+def grad_fn_of(tensor: Tensor) -> Backward | None:
+    """The autograd node that made a tensor. For a deferred result, that has to be built."""
+    if not needs_grad(tensor):
+        return None
+    if tensor._stretch.is_open and tensor._grad_fn is not None:
+        recorder = context.recorder
+        if recorder is not None and recorder.stretch is tensor._stretch:
+            recorder.seal()
+        elif tensor._grad_fn is UNSEALED:
+            tensor._stretch.end("grad_fn")
+    return tensor._grad_fn
+
+
+def _seeded(outputs: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Arrival]:
+    if (recorder := context.recorder) is not None:
+        recorder.seal()
+    return [
+        Arrival(edge_of(output), _checked_seed(output, gradient), private=False)
+        for output, gradient in zip(outputs, gradients)
+    ]
 
 
 def propagate(
-    outputs: Sequence[Tensor],
-    gradients: Sequence[Tensor | None],
-    targets: Sequence[Edge] | None,
-    retain_graph: bool,
+    starts: Iterable[Arrival], targets: Sequence[Edge] | None, keep: bool
 ) -> dict[int, Arrival]:
     """The gradient at each of `targets` (by default, each leaf) that it reaches, by `id`."""
-    sweep = _Sweep()
-    for output, gradient in zip(outputs, gradients):
-        sweep.send(edge_of(output), _checked_seed(output, gradient), private=False)
-    nodes = _in_recorded_order(arrival.edge for arrival in sweep.pending.values())
-    wanted = {id(target) for target in targets or ()}
-    useful = None if targets is None else _leading_to(wanted, nodes)
-
-    found = {}
-    for node in reversed(nodes):
-        key = id(node)
-        if key in sweep.pending:
-            arrival = _run_hooks(sweep.pending.pop(key))
-            if key in wanted:
-                found[key] = arrival
-            grad: Any = arrival.grad
-        elif node in sweep.gathered:
-            grad = sweep.gathered.pop(node)
-        else:
-            continue
-        followed = [i for i, edge in enumerate(node.edges) if useful is None or id(edge) in useful]
-        if followed:
-            sweep.pull(node, grad, followed)
-            if not retain_graph:
-                node.release()
-
-    anomaly.report(sweep.returned_nan)
+    sweep = _Sweep(starts)
+    wanted = None if targets is None else {id(target) for target in targets}
+    found = sweep.run(wanted, keep)
     for key, arrival in sweep.pending.items():
-        if targets is None or key in wanted:
+        if wanted is None or key in wanted:
             found[key] = _run_hooks(arrival)
     return found
 
@@ -154,10 +260,41 @@ def propagate(
 class _Sweep:
     """The gradients that are on their way, during one backward pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, starts: Iterable[Arrival]) -> None:
         self.pending: dict[int, Arrival] = {}
         self.gathered: dict[Backward, dict[int, Tensor]] = {}  # A `Joint`'s, by result.
         self.returned_nan: list[tuple[Backward, Tensor]] = []
+        for start in starts:
+            self.send(*start)
+
+    def run(
+        self, wanted: set[int] | None, keep: bool, ends: Collection[int] = ()
+    ) -> dict[int, Arrival]:
+        """Visits the nodes, as far as those in `ends`. Returns what passes the `wanted` ones."""
+        roots = [arrival.edge for arrival in self.pending.values()]
+        nodes = in_recorded_order(roots, ends, wanted is not None or context.grad_enabled)
+        useful = None if wanted is None else _leading_to(wanted, nodes)
+        recorder, found = context.recorder, {}
+        for node in reversed(nodes):
+            key = id(node)
+            if key in self.pending:
+                arrival = _run_hooks(self.pending.pop(key))
+                if wanted is not None and key in wanted:
+                    found[key] = arrival
+                grad: Any = arrival.grad
+            elif node in self.gathered:
+                grad = self.gathered.pop(node)
+            else:
+                continue
+            followed = [i for i, x in enumerate(node.edges) if useful is None or id(x) in useful]
+            if recorder is not None:
+                recorder.note_backward_through(node)
+            if followed:
+                self.pull(node, grad, followed, keep)
+                if not keep:
+                    node.release()
+        anomaly.report(self.returned_nan)
+        return found
 
     def send(self, edge: Edge, grad: Gradient, private: bool) -> None:
         conformed = _conform(grad, edge)
@@ -165,19 +302,19 @@ class _Sweep:
         total = conformed if earlier is None else add_gradients(earlier.grad, conformed)
         self.pending[id(edge)] = Arrival(edge, total, private or _is_apart(total, grad))
 
-    def pull(self, node: Backward, grad: Any, followed: list[int]) -> None:
+    def pull(self, node: Backward, grad: Any, followed: list[int], keep: bool) -> None:
         """Takes the gradient at `node` through it, to the edges that are `followed`."""
         if node.pullbacks is None:
             raise RuntimeError(
                 "trying to backward through the graph a second time, after its saved tensors "
                 "were freed; pass retain_graph=True to the first call"
             )
-        if isinstance(node, Outlet):
+        if isinstance(node, Outlet) and node.joint is not None:
             results = self.gathered.setdefault(node.joint, {})
             earlier = results.get(node.position)
             results[node.position] = grad if earlier is None else earlier + grad
         elif isinstance(node, Joint):
-            grads = node.pull(grad)
+            grads = node.pull(grad, keep)
             for i in followed:
                 if (pulled := grads[i]) is not None:
                     self.pass_on(node, i, pulled, node.gives_private_gradients)
@@ -219,12 +356,18 @@ def _checked_seed(output: Tensor, gradient: Tensor | None) -> Tensor:
     return gradient
 
 
-def _in_recorded_order(roots: Iterable[Edge]) -> list[Backward]:
-    stack = [root for root in roots if isinstance(root, Backward)]
+def in_recorded_order(
+    roots: Iterable[Edge], ends: Collection[int] = (), is_detailed: bool | None = None
+) -> list[Backward]:
+    """The nodes behind `roots`, as far as `ends`. A backward pass says whether it `is_detailed`."""
+    stack = [root for root in roots if isinstance(root, Backward) and id(root) not in ends]
     seen = set(stack)
     while stack:
-        for edge in stack.pop().edges:
-            if isinstance(edge, Backward) and edge not in seen:
+        node = stack.pop()
+        if is_detailed is not None and isinstance(node, Outlet) and node.joint is not None:
+            node.joint.prepare(is_detailed)
+        for edge in node.edges:
+            if isinstance(edge, Backward) and edge not in seen and id(edge) not in ends:
                 seen.add(edge)
                 stack.append(edge)
     return sorted(seen, key=attrgetter("recorded_at"))
@@ -275,4 +418,4 @@ def _check_saved(node: Backward, pullback: Pullback) -> None:
     for saved in saved_by(pullback):
         node.check_unchanged(saved)
         if saved._is_saved_result and context.grad_enabled and saved._grad_fn is None:
-            saved._grad_fn, saved._requires_grad = node, True
+            set_grad_fn(saved, node)

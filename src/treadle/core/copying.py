@@ -10,6 +10,8 @@ import numpy as np
 from treadle.core.devices import Device
 from treadle.core.execution import context
 from treadle.core.functions.creation import tensor as copy_of
+from treadle.core.identity import assign_grad
+from treadle.core.recording import note_effect
 from treadle.core.state import TensorState
 
 if TYPE_CHECKING:
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 def shallow_copy(tensor: Tensor) -> Tensor:
     """A new leaf on the same memory."""
     result = tensor.detach().requires_grad_(tensor.requires_grad)
-    result.__class__ = type(tensor)
+    set_class(result, type(tensor))
     vars(result).update(_attributes(tensor))
     return result
 
@@ -28,7 +30,7 @@ def deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     if not tensor.is_leaf:
         raise RuntimeError("only leaf tensors can be deep-copied; detach() this one first")
     memo[id(tensor)] = result = rebuild(type(tensor), tensor, tensor.requires_grad, tensor.device)
-    context.executor.set_grad(result, copy.deepcopy(tensor.grad, memo))
+    assign_grad(result, copy.deepcopy(tensor.grad, memo))
     vars(result).update(copy.deepcopy(_attributes(tensor), memo))
     return result
 
@@ -42,8 +44,15 @@ def rebuild(
     kind: type[Tensor], values: Tensor | np.ndarray, requires_grad: bool, device: Device
 ) -> Tensor:
     result = copy_of(values, requires_grad=requires_grad, device=device)
-    result.__class__ = kind
+    set_class(result, kind)
     return result
+
+
+def set_class(tensor: Tensor, kind: type[Tensor]) -> None:
+    """Makes a new tensor an instance of a subclass, such as `Parameter`."""
+    if type(tensor) is not kind:
+        note_effect(f"making a {kind.__name__}")
+        tensor.__class__ = kind
 
 
 def _attributes(tensor: Tensor) -> dict[str, Any]:

@@ -116,7 +116,9 @@ def gpu(index: int | None = None) -> Backend:
 
 def resolve(name: str, device: DeviceLike | None) -> Device:
     """`CPU` or `CUDA`, or an error that names the user's call and says why it is neither."""
-    if device is None or device is CPU or (named := Device(device)).type == "cpu":
+    if device is None or device == "cpu" if type(device) is not Device else device.type == "cpu":
+        return CPU
+    if (named := Device(device)).type == "cpu":  # type: ignore[arg-type]
         return CPU
     unavailable = f"{name}: device '{named}' is not available"
     if named.type != "cuda":

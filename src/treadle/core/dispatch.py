@@ -11,10 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from treadle.core import anomaly
-from treadle.core.execution import context
-from treadle.core.grad_mode import enable_grad
-from treadle.core.primitives import Primitive, Pullbacks, View
-from treadle.core.state import RETAINING_HOOK, Backward, note_alteration, tick, wrap
+from treadle.core.execution import at_once, context
+from treadle.core.grad_mode import recording
+from treadle.core.primitives import Constant, Primitive, Pullbacks, Reshape, Slice, View
+from treadle.core.recording import Entry, note_effect, recorded
+from treadle.core.state import RETAINING_HOOK, Backward, tick, wrap
+from treadle.core.stretch import finish_changes
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -23,6 +25,9 @@ Parameters = ParamSpec("Parameters")
 
 
 def apply(primitive: Primitive, *operands: Tensor) -> Tensor:
+    if (recorder := context.recorder) is not None and type(primitive) is not Constant:
+        entry = _APPLY_VIEW if isinstance(primitive, View) else _APPLY
+        return recorder.call(entry, (primitive, *operands), None)
     data = context.executor.run(primitive, operands)
     if isinstance(primitive, View):
         (source,) = operands
@@ -37,10 +42,13 @@ def apply(primitive: Primitive, *operands: Tensor) -> Tensor:
     return result
 
 
+_APPLY, _APPLY_VIEW = Entry(apply), Entry(apply, only_moves=True)
+
+
 def record(
     operation: object, vjp: Callable[..., Pullbacks], result: Tensor, operands: Sequence[Tensor]
 ) -> None:
-    """Gives `result` a history, if any operand has one."""
+    """Gives `result` a `grad_fn`, if any operand requires grad."""
     for operand in operands:
         if needs_grad(operand):
             break
@@ -58,6 +66,7 @@ def record(
     if edges:
         result._grad_fn = Backward(operation, result._data, edges, pullbacks)
         result._requires_grad = True
+        context.executor.note_gradient_rule(vjp, result, saved, *operands)
         if context.detects_anomalies:
             result._grad_fn.origin = anomaly.origin_of([result], operands)
 
@@ -65,14 +74,42 @@ def record(
 def needs_grad(tensor: Tensor) -> bool:
     """Whether gradients flow to `tensor`. This also brings a view's `_grad_fn` up to date."""
     if tensor._base is not None and tensor._storage.written_at > tensor._viewed_at:
-        fresh = base = base_of(tensor)
-        if base is not tensor:
-            with enable_grad():
-                for view in tensor._path[len(base._path) :]:
-                    fresh = apply(view, fresh)
-            adopt_history(tensor, fresh)
-        tensor._viewed_at = tick()
+        _follow_base(tensor)
     return tensor._requires_grad
+
+
+def _follow_base(view: Tensor) -> None:
+    """Derives a view's `_grad_fn` anew, after a write to its base."""
+    if view._stretch.is_deferred:
+        return  # The trace of its stretch does that.
+    base = base_of(view)
+    if base._requires_grad or view._requires_grad:
+        note_effect("a view of a tensor that requires grad, made outside the function")
+        if view._storage.stretch.is_deferred:
+            finish_changes(view, "a view of a tensor that was changed in place")
+        if base is not view:
+            with recording(True):
+                fresh = base
+                for each in views_between(base, view):
+                    fresh = at_once(apply, each, fresh)
+            adopt_history(view, fresh)
+    view._viewed_at = tick()
+
+
+def views_between(base: Tensor, view: Tensor) -> list[View]:
+    """The views that lead from `base` to `view`."""
+    views: list[View] = []
+    type_ = base._data
+    for step in view._path[len(base._path) :]:
+        if isinstance(step, int):
+            rest = type_.shape[1:]
+            added = [Slice((range(step, step + 1), *map(range, rest))), Reshape(rest)]
+        else:
+            added = [step]
+        for each in added:
+            type_ = each.infer(type_)
+        views += added
+    return views
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -89,7 +126,14 @@ def adopt_history(tensor: Tensor, source: Tensor) -> None:
     if old and old.hooks and RETAINING_HOOK in old.hooks and new:
         new.hooks = {RETAINING_HOOK: old.hooks.pop(RETAINING_HOOK)}
     tensor._grad_fn, tensor._requires_grad = new, source._requires_grad
-    note_alteration()
+    tensor._signature = None
+
+
+def set_grad_fn(tensor: Tensor, node: Backward) -> None:
+    """Makes a tensor the result of `node`, outside any recorded call."""
+    if tensor._stretch.is_open and (recorder := context.recorder) is not None:
+        recorder.attach(tensor, node)
+    tensor._grad_fn, tensor._requires_grad, tensor._signature = node, True, None
 
 
 def custom_gradient(
@@ -102,6 +146,7 @@ def custom_gradient(
     """
 
     def decorate(forward: Callable[Parameters, Tensor]) -> Callable[Parameters, Tensor]:
+        @recorded()
         @functools.wraps(forward)
         def composite(*operands: Any, **options: Any) -> Tensor:
             if not context.grad_enabled:

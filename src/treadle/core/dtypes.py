@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from treadle.core.state import note_alteration
+from treadle.core import settings
+from treadle.core.recording import Opaque
 
 
-class DType:
+class DType(Opaque):
     """An element type. There is one instance of each, so compare them with `is` or `==`."""
 
     __slots__ = ("category", "is_floating_point", "is_signed", "itemsize", "name", "numpy")
@@ -82,8 +83,9 @@ def set_default_dtype(d: DType) -> None:
     dtype = as_dtype("set_default_dtype", d)
     if not dtype.is_floating_point:
         raise TypeError(f"set_default_dtype: expected a floating-point type, got {d}")
-    _default = dtype
-    note_alteration()
+    if dtype is not _default:
+        settings.before_change("set_default_dtype()")
+        _default = dtype
 
 
 def promote_types(type1: DType, type2: DType) -> DType:

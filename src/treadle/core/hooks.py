@@ -6,9 +6,10 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from treadle.core.backward import accumulate
+from treadle.core.backward import accumulate, grad_fn_of
 from treadle.core.dispatch import needs_grad
-from treadle.core.state import RETAINING_HOOK, note_alteration, tick
+from treadle.core.execution import context
+from treadle.core.state import RETAINING_HOOK, UNSEALED, tick
 
 if TYPE_CHECKING:
     from treadle.core.state import Hooks
@@ -54,18 +55,21 @@ def retain_grad(tensor: Tensor) -> None:
 
 def retains_grad(tensor: Tensor) -> bool:
     node = tensor._grad_fn if needs_grad(tensor) else None
+    if node is UNSEALED:
+        return False
     return node is not None and RETAINING_HOOK in (node.hooks or ())
 
 
 def _hooks_of(tensor: Tensor, call: str) -> Hooks:
     if not needs_grad(tensor):
         raise RuntimeError(f"{call}: the tensor does not require grad")
-    node = tensor._grad_fn
+    node = grad_fn_of(tensor)
+    if (recorder := context.recorder) is not None and recorder.journal is not None:
+        recorder.journal.note_hook(tensor)
     if node is not None:
         if node.hooks is None:
             node.hooks = {}
         return node.hooks
     if tensor._hooks is None:
         tensor._hooks = {}
-        note_alteration()
     return tensor._hooks

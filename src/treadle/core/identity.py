@@ -6,28 +6,50 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from treadle.core.dispatch import needs_grad
-from treadle.core.execution import context
+from treadle.core.execution import at_once, context
 from treadle.core.functions.arguments import check_tensors, describe
 from treadle.core.grad_mode import recording
+from treadle.core.recording import Entry, note_effect, recorded
 from treadle.core.sparse import SparseRows
-from treadle.core.state import note_alteration, wrap
+from treadle.core.state import tick, wrap
+from treadle.core.stretch import finish_changes, finish_uses
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
 
 def detach(input: Tensor) -> Tensor:
-    """The same memory, without history."""
+    """A tensor on the same memory that needs no gradient."""
+    recorder = context.recorder
+    if input._stretch.is_open or (recorder is not None and recorder.records_all):
+        return _detach_in_stretch(input)
+    return wrap(input._data, input._storage, input._path)
+
+
+@recorded(only_moves=True)
+def _detach_in_stretch(input: Tensor) -> Tensor:
+    if input._stretch.is_deferred:  # It is another thread's, or this call is not being recorded.
+        finish_changes(input, "detach()")
     return wrap(input._data, input._storage, input._path)
 
 
 def detach_(input: Tensor) -> Tensor:
+    before_altering(input, "detach_()")
     input._grad_fn, input._requires_grad, input._base = None, False, None
-    note_alteration()
     return input
 
 
 def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
+    """Sets whether gradients flow to a leaf, and returns it."""
+    recorder = context.recorder
+    if recorder is not None and (input._stretch is recorder.stretch or recorder.records_all):
+        return recorder.call(_SET_REQUIRES_GRAD, (input, bool(requires_grad)), None)
+    return _set_requires_grad(input, requires_grad)
+
+
+def _set_requires_grad(input: Tensor, requires_grad: bool) -> Tensor:
+    if input._stretch.is_deferred:
+        input._stretch.end("requires_grad_()")
     if needs_grad(input) and input._grad_fn is not None:
         if not requires_grad:
             raise RuntimeError("requires_grad can only be switched off on a leaf; use detach()")
@@ -36,9 +58,19 @@ def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
         raise RuntimeError(f"only floating-point tensors can require grad, not {describe(input)}")
     if requires_grad and input._base is not None:
         input._base = None  # A leaf's history no longer follows from its base's.
-    input._requires_grad = bool(requires_grad)
-    note_alteration()
+    if input._requires_grad != bool(requires_grad):
+        input._requires_grad, input._signature = bool(requires_grad), None
     return input
+
+
+_SET_REQUIRES_GRAD = Entry(_set_requires_grad, makes_leaf=True, writes=True)
+
+
+def get_grad(tensor: Tensor) -> Tensor | None:
+    recorder = context.recorder
+    if recorder is not None and recorder.journal is not None:
+        recorder.journal.note_read(tensor)
+    return tensor._grad
 
 
 def set_grad(tensor: Tensor, grad: Tensor | None) -> None:
@@ -48,7 +80,15 @@ def set_grad(tensor: Tensor, grad: Tensor | None) -> None:
             raise RuntimeError(f"grad: {describe(grad)} does not match {describe(tensor)}")
         if grad.device is not tensor.device:
             raise RuntimeError(f"grad: it is on {grad.device}, and its tensor on {tensor.device}")
-    context.executor.set_grad(tensor, grad)
+    assign_grad(tensor, grad)
+
+
+def assign_grad(tensor: Tensor, grad: Any) -> None:
+    """Sets `.grad` to a gradient that is known to fit."""
+    recorder = context.recorder
+    if recorder is not None and recorder.journal is not None:
+        recorder.journal.note_assignment(tensor)
+    tensor._grad = grad
 
 
 def set_data(tensor: Tensor, data: Tensor) -> None:
@@ -58,6 +98,9 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
         return  # `x.data += y` ends by assigning `x.data` to itself.
     if needs_grad(tensor) and data._data.dtype.kind != "f":
         raise RuntimeError(f"data: a tensor that requires grad cannot hold {describe(data)}")
+    cause = "assigning to .data"
+    finish_changes(data, cause)
+    before_altering(tensor, cause)
     _move(tensor, data)
     tensor._base = None
 
@@ -66,11 +109,16 @@ def in_place_view(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`unsqueeze_` from `unsqueeze`: the tensor becomes a view of its old self."""
 
     def become(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        before_altering(input, f"{view.__name__}_()")
+        return at_once(turn_into_view, input, *args, **kwargs)
+
+    def turn_into_view(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         has_history = needs_grad(input)
         if has_history and input._grad_fn is None and context.grad_enabled:
             raise RuntimeError(f"{view.__name__}_: cannot change a leaf that requires grad")
         old = detach(input)
         old._grad_fn, old._requires_grad, old._base = input._grad_fn, has_history, input._base
+        old._viewed_at = tick()
         with recording(context.grad_enabled or input._grad_fn is not None):
             new = view(old, *args, **kwargs)
         _move(input, new)
@@ -83,4 +131,10 @@ def in_place_view(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _move(tensor: Tensor, source: Tensor) -> None:
     tensor._data, tensor._storage, tensor._path = source._data, source._storage, source._path
-    note_alteration()
+
+
+def before_altering(tensor: Tensor, cause: str) -> None:
+    """Call this before changing what a tensor is, in a way that is not recorded."""
+    note_effect(cause)
+    finish_uses(tensor, cause)
+    tensor._signature = None

@@ -1,4 +1,4 @@
-"""History for an operation that has several results and finds all its gradients at once.
+"""The autograd node of an operation that has several results and finds all its gradients at once.
 
 Each result's `grad_fn` is an `Outlet`. The outlets lead to one `Joint`, which the backward loop
 visits after them, with whatever gradients they received.
@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from treadle.core import anomaly
-from treadle.core.dispatch import needs_grad
+from treadle.core.dispatch import needs_grad, set_grad_fn
 from treadle.core.execution import context
-from treadle.core.state import Backward, wrap
+from treadle.core.state import Backward
 
 if TYPE_CHECKING:
+    from treadle.core.state import Data
     from treadle.core.tensor import Tensor
 
 # From the gradients that arrived, by the position of their result, to one gradient per operand.
@@ -25,6 +26,7 @@ class Joint(Backward):
     __slots__ = ("differentiated", "pullback")
 
     gives_private_gradients = False  # Whether nothing else holds those that `pullback` returns.
+    hides_nodes = False  # Whether it stands for a graph, in which its results depend on each other.
 
     def __init__(
         self,
@@ -34,6 +36,8 @@ class Joint(Backward):
         pullback: JointPullback,
     ) -> None:
         """There must be at least one result. `attach` then gives each its history."""
+        if (recorder := context.recorder) is not None:
+            recorder.seal()
         self.differentiated = [i for i, operand in enumerate(operands) if needs_grad(operand)]
         edges = [operands[i]._grad_fn or operands[i] for i in self.differentiated]
         super().__init__(operation, results[0]._data, edges, ())
@@ -43,12 +47,15 @@ class Joint(Backward):
 
     def attach(self, position: int, result: Tensor) -> Tensor:
         """An alias of `result` whose gradient arrives here as number `position`."""
-        alias = wrap(result._data, result._storage, result._path)
-        alias._grad_fn, alias._requires_grad = Outlet(self, position, result), True
+        alias = result.detach()
+        set_grad_fn(alias, Outlet(self, position, result._data))
         return alias
 
-    def pull(self, grads: dict[int, Tensor]) -> list[Tensor | None]:
-        """The gradient, if any, along each edge."""
+    def prepare(self, is_detailed: bool) -> None:
+        """Called before a backward pass, which `is_detailed` if it has targets or makes a graph."""
+
+    def pull(self, grads: dict[int, Tensor], keep: bool) -> list[Tensor | None]:
+        """The gradient, if any, along each edge. `keep` is `retain_graph`."""
         assert self.pullback is not None
         pulled = self.pullback(self, grads)
         return [pulled[i] for i in self.differentiated]
@@ -60,7 +67,7 @@ class Joint(Backward):
 class Outlet(Backward):
     __slots__ = ("joint", "position")
 
-    def __init__(self, joint: Joint, position: int, result: Tensor) -> None:
-        super().__init__(joint.operation, result._data, [joint], ())
-        self.joint = joint
+    def __init__(self, joint: Joint, position: int, result: Data) -> None:
+        super().__init__(joint.operation, result, [joint], ())
+        self.joint: Joint | None = joint  # None once it has become an ordinary node.
         self.position = position

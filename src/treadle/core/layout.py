@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from treadle.core.execution import context
+from treadle.core.recording import note_effect
 from treadle.core.state import wrap
+from treadle.core.stretch import finish_changes
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -25,10 +27,12 @@ def strides(tensor: Tensor) -> tuple[int, ...]:
 
 
 def storage_offset(tensor: Tensor) -> int:
-    root = layout = context.executor.layout(wrap(tensor._storage.root, tensor._storage))
-    for view in tensor._path:
-        layout = view.evaluate(layout)
-    return (layout.ctypes.data - root.ctypes.data) // root.itemsize
+    """How many elements into its storage the tensor starts."""
+    note_effect("storage_offset()")
+    if tensor._storage.stretch.is_deferred:
+        finish_changes(tensor, "storage_offset()")
+    root = context.executor.layout(wrap(tensor._storage.root, tensor._storage))
+    return (context.executor.layout(tensor).ctypes.data - root.ctypes.data) // root.itemsize
 
 
 def repeats_elements(tensor: Tensor) -> bool:

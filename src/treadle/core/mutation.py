@@ -6,13 +6,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-import numpy as np
-
-from treadle.core.devices import gpu
-from treadle.core.dispatch import adopt_history, apply, base_of, needs_grad
-from treadle.core.execution import context
+from treadle.core.dispatch import adopt_history, apply, base_of, needs_grad, views_between
+from treadle.core.execution import NotDeferrable, context
 from treadle.core.layout import overlap_in_part, repeats_elements
 from treadle.core.primitives import Cast, Combine, Expand, Iota, Scatter, View, Window
+from treadle.core.recording import recorded, unrecorded
 from treadle.core.state import is_tensor, tick
 
 if TYPE_CHECKING:
@@ -41,6 +39,7 @@ def _put_by_position(base: Tensor, path: Sequence[View], value: Tensor) -> Tenso
     return apply(Scatter(Combine.SET), base.reshape(-1), positions, value).view(base.shape)
 
 
+@recorded(writes=True, only_moves=True)
 def write(target: Tensor, value: Tensor) -> Tensor:
     """Overwrites `target` with `value`, which must broadcast to its shape."""
     if target._path:
@@ -50,6 +49,8 @@ def write(target: Tensor, value: Tensor) -> Tensor:
     if value._data.shape != target._data.shape:
         value = apply(Expand(target._data.shape), value)
     if context.grad_enabled and (needs_grad(target) or needs_grad(value)):
+        if target._storage.stretch.is_deferred:
+            target._storage.stretch.end("a write that runs at once")
         _rewrite_history(target, value)
     context.executor.write(target, value)
     target._storage.written_at = tick()
@@ -57,17 +58,17 @@ def write(target: Tensor, value: Tensor) -> Tensor:
 
 
 def scatter_into(scatter: Scatter, table: Tensor, index: Tensor, values: Tensor) -> None:
-    """Scatters in place. Eagerly and without gradients, it costs only the rows that it touches."""
-    has_history = context.grad_enabled and (needs_grad(table) or needs_grad(values))
-    if has_history or context.executor is not context.numpy:
+    """Scatters in place. Without gradients, it costs only the rows that it touches."""
+    _scatter_into(table, scatter, index, values)
+
+
+@recorded(writes=True, only_moves=True)
+def _scatter_into(table: Tensor, scatter: Scatter, index: Tensor, values: Tensor) -> None:
+    if context.grad_enabled and (needs_grad(table) or needs_grad(values)):
         write(table, apply(scatter, table, index, values))
         return
     _refuse_self_overlap(table)
-    if table.is_cuda:
-        gpu().scatter(scatter, table._data, index._data, values._data)
-    else:
-        with np.errstate(all="ignore"):
-            scatter.update(*[np.asarray(x._data) for x in (table, index, values)])
+    context.executor.scatter(scatter, table, index, values)
     table._storage.written_at = tick()
 
 
@@ -75,9 +76,9 @@ def in_place(
     function: Callable[Concatenate[Tensor, Parameters], Tensor],
 ) -> Callable[Concatenate[Tensor, Parameters], Tensor]:
     """The in-place form of a function: `add_` from `add`."""
-    name = f"{function.__name__}_"
+    name, function = f"{function.__name__}_", unrecorded(function)
 
-    @functools.wraps(function)
+    @functools.wraps(function, updated=())
     def update(target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         operands = [x for x in (target, *args, *kwargs.values()) if is_tensor(x)]
         for x in operands:
@@ -102,17 +103,19 @@ def in_place(
         return write(target, value)
 
     update.__name__ = name
-    return update
+    return recorded(writes=True)(update)
 
 
 def _rewrite_history(target: Tensor, value: Tensor) -> None:
+    if target._storage.is_partial:
+        raise NotDeferrable("a write that needs gradients, through a view that was made earlier")
     base = base_of(target)
     if base._requires_grad and base._grad_fn is None:
         raise RuntimeError(
             "a leaf tensor that requires grad, or a view of one, cannot be changed in place; "
             "do it under treadle.no_grad()"
         )
-    updated = put(base, target._path[len(base._path) :], value)
+    updated = put(base, views_between(base, target), value)
     if not needs_grad(updated):  # What was overwritten whole still gets a gradient, of zero.
         updated = updated.where(base.new_ones(()).bool(), base)
     adopt_history(base, apply(Cast(base._data.dtype), updated))

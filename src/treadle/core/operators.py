@@ -7,35 +7,67 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from treadle.core import short
+from treadle.core.execution import context
 from treadle.core.functions.creation import as_tensor
 from treadle.core.functions.promotion import NUMBER_TYPES
 from treadle.core.mutation import in_place
+from treadle.core.recording import Entry, unrecorded
 from treadle.core.state import TensorState
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
+Binary: TypeAlias = "Callable[[Any, Any], Tensor]"
 Operator: TypeAlias = "Callable[[Tensor, Any], Tensor]"
 
 _OPERAND_TYPES = (TensorState, *NUMBER_TYPES)
 
 
-def forward(function: Callable[[Any, Any], Tensor]) -> Operator:
-    """`x + other`. It takes NumPy arrays too, and leaves types that it does not know to Python."""
+def _operator(function: Binary, ufunc: np.ufunc | None, is_reflected: bool) -> Operator:
+    """It takes NumPy arrays too, and leaves types that it does not know to Python.
+
+    `ufunc` is given for the four arithmetic operators, as their short path.
+    """
+    entry = getattr(function, "entry", None) or Entry(function)
+    function = unrecorded(function)
+    has_short_path = ufunc is not None and not entry.writes
 
     def operator(x: Tensor, other: Any) -> Tensor:
-        if isinstance(other, _OPERAND_TYPES):
-            return function(x, other)
-        return function(x, as_tensor(other)) if isinstance(other, np.ndarray) else NotImplemented
+        if not isinstance(other, _OPERAND_TYPES):
+            if not isinstance(other, np.ndarray):
+                return NotImplemented
+            other = as_tensor(other)
+        elif type(other) is int and ufunc is not None and x._data.dtype.kind == "f":
+            # As a float, a count that changes from step to step can be an input of one program.
+            other = float(other) if abs(other) < short.EXACT_IN_FLOAT else other
+        recorder = context.recorder
+        may_cut_short = has_short_path and not (
+            x._requires_grad or (recorder and recorder.records_all)
+        )
+        if (
+            may_cut_short
+            and (result := short.arithmetic(ufunc, x, other, is_reflected)) is not None
+        ):
+            return result
+        operands = (other, x) if is_reflected else (x, other)
+        return function(*operands) if recorder is None else recorder.call(entry, operands, None)
 
     return operator
 
 
-def reflected(function: Callable[[Any, Any], Tensor]) -> Operator:
+def forward(function: Binary, ufunc: np.ufunc | None = None) -> Operator:
+    """`x + other`."""
+    return _operator(function, ufunc, is_reflected=False)
+
+
+def reflected(function: Binary, ufunc: np.ufunc | None = None) -> Operator:
     """`other + x`."""
-    return forward(lambda x, other: function(other, x))
+    return _operator(function, ufunc, is_reflected=True)
 
 
-def all_forms(function: Callable[[Any, Any], Tensor]) -> tuple[Operator, Operator, Operator]:
+def all_forms(
+    function: Binary, ufunc: np.ufunc | None = None
+) -> tuple[Operator, Operator, Operator]:
     """`x + other`, `other + x` and `x += other`."""
-    return forward(function), reflected(function), forward(in_place(function))
+    return forward(function, ufunc), reflected(function, ufunc), forward(in_place(function), ufunc)

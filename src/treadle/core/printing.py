@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.core import dtypes
-from treadle.core.devices import Array
 from treadle.core.execution import context
-from treadle.core.functions.arguments import describe
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -54,8 +52,6 @@ def set_printoptions(
 
 
 def represent(tensor: Tensor) -> str:
-    if context.executor is not context.numpy or not isinstance(tensor._data, Array):
-        return f"tensor(<traced {describe(tensor)}>)"
     values = context.executor.read(tensor, "printing")
     parts = [_body(values) if values.size else "[]"]
     if tensor.is_cuda:

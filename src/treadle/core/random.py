@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from treadle.core import dtypes
+from treadle.core import dtypes, settings
 from treadle.core.devices import CPU, Device, DeviceLike, resolve
 from treadle.core.dtypes import DType
+from treadle.core.execution import context
 from treadle.core.functions.creation import iota, tensor
 from treadle.core.functions.promotion import convert
-from treadle.core.hot import cool_down
 from treadle.core.primitives import Shape
+from treadle.core.recording import note_effect
 from treadle.core.state import wrap
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Generator:
 
     def seed(self) -> int:
         """Starts again from an unpredictable seed, and returns that."""
+        note_effect("seed()")
         seed = int.from_bytes(os.urandom(8))
         self.manual_seed(seed)
         return seed
@@ -96,8 +98,14 @@ def get_default_generator() -> Generator:
     return generator
 
 
+def chosen(generator: Generator | None) -> Generator:
+    """The generator that a call draws from."""
+    return generator or context.generator or get_default_generator()
+
+
 def manual_seed(seed: int) -> Generator:
-    cool_down()  # Compiled code rounds differently, so a seeded run must reach it at the same call.
+    # Compiled code rounds differently, so a seeded run must reach it at the same call.
+    settings.reset_counts("manual_seed()")
     return get_default_generator().manual_seed(seed)
 
 

@@ -9,32 +9,26 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeGuard
 
 import numpy as np
 
+from treadle.core.stretch import NO_STRETCH, StretchState
+
 if TYPE_CHECKING:
     from treadle.core.anomaly import Origin
     from treadle.core.primitives import Pullback, Pullbacks, Shape, View
     from treadle.core.tensor import Tensor
 
+    Path = tuple[View | int, ...]  # An integer picks that row: `x[i]` has no time for more.
     Hooks = dict[int, Callable[[Tensor], Tensor | None]]
 
 # One clock orders recorded operations and in-place writes. It gives the backward loop its order,
 # and shows whether a saved tensor was edited after it was saved.
 tick = itertools.count(1).__next__
 
-# When any tensor last got other memory, history or hooks, or had `requires_grad` switched, or a
-# setting of the whole process changed. Until that time moves, compiled calls need not look again.
-last_alteration = [0]
-
-
-def note_alteration() -> None:
-    last_alteration[0] = tick()
-
-
 # Hooks run in the order of their keys, and `retain_grad` must see what the others leave.
 RETAINING_HOOK = sys.maxsize
 
 
 class Data(Protocol):
-    """A tensor's values: a NumPy array, or under tracing the graph node that will compute them."""
+    """A tensor's values: an array, or what stands for one until it is computed."""
 
     @property
     def shape(self) -> Shape: ...
@@ -45,16 +39,23 @@ class Data(Protocol):
 class Storage:
     """The memory that a tensor shares with its views and detached aliases."""
 
-    __slots__ = ("root", "written_at")
+    __slots__ = ("first_array", "first_slot", "is_exposed", "root", "stretch", "written_at")
 
-    root: Data
+    root: Any  # A `Data`.
     written_at: int
+    is_exposed: Any  # Whether NumPy or DLPack may reach it; see `exposure`.
+    stretch: StretchState  # The last one that used it,
+    first_slot: int  # and by which of its operands,
+    first_array: Any  # which held this part of it.
+
+    is_partial = False  # In a trace: whether the tensor that it stands for is a view of another.
 
 
 class Backward:
     """A tensor's `grad_fn`: the operation that made it, and where its gradient goes next."""
 
     __slots__ = (
+        "__weakref__",
         "dtype",
         "edges",
         "hooks",
@@ -79,7 +80,7 @@ class Backward:
         self.pullbacks: Pullbacks | None = pullbacks  # None once released
         self.hooks: Hooks | None = None
         self.origin: Origin | None = None  # Kept only while anomalies are being detected.
-        self.recorded_at = tick()
+        self.recorded_at: float = tick()
 
     def release(self) -> None:
         """Frees the tensors that were saved for the backward pass.
@@ -108,45 +109,61 @@ class Backward:
         return f"<{self.name()}>"
 
 
+# The `_grad_fn` of a deferred result. Its real autograd graph is built only if someone needs it.
+UNSEALED: Backward = object.__new__(Backward)
+
+
 class TensorState:
     __slots__ = (
         "__dict__",
         "__weakref__",
+        "_base",
         "_data",
         "_grad",
         "_grad_fn",
         "_path",
         "_requires_grad",
+        "_signature",
+        "_slot",
         "_storage",
+        "_stretch",
+        "_viewed_at",
     )
 
     _data: Any  # A `Data`; which kind is the executor's business.
     _storage: Storage
-    _path: tuple[View, ...]  # The views that lead from the storage's root to this tensor.
+    _path: Path  # The views that lead from the storage's root to this tensor.
     _requires_grad: bool
     _grad: Tensor | None
     _grad_fn: Backward | None
+    _base: Tensor | None  # The tensor whose autograd graph a write through this view changes.
+    _viewed_at: int  # With a base: when this view's `_grad_fn` was last derived from the base's.
+    _stretch: StretchState  # The last one that used it,
+    _slot: int  # and its number there.
+    _signature: Any  # All that a recorded call depends on but values; None until that is needed.
 
     # Few tensors set these, so they cost nothing until then.
-    _base: Tensor | None = None  # The tensor whose history a write through this view changes.
-    _viewed_at = 0  # When this view's history was last derived from its base's.
     _hooks: Hooks | None = None  # A leaf's; those of other tensors are on their `grad_fn`.
     _is_saved_result = False
 
     _concrete: ClassVar[type[Tensor]]
 
 
-def wrap(data: Data, storage: Storage | None = None, path: tuple[View, ...] = ()) -> Tensor:
-    """A tensor without history, on `storage` or on storage of its own."""
+def wrap(data: Data, storage: Storage | None = None, path: Path = ()) -> Tensor:
+    """A tensor that needs no gradient, on `storage` or on storage of its own."""
     if storage is None:
         storage = Storage()  # An `__init__` would add a fifth to the time of making a tensor.
-        storage.root, storage.written_at = data, 0
+        storage.root = data
+        storage.written_at = 0
+        storage.is_exposed = False
+        storage.stretch = NO_STRETCH
     tensor = _allocate(TensorState._concrete)
     tensor._data = data
     tensor._storage = storage
     tensor._path = path
     tensor._requires_grad = False
-    tensor._grad = tensor._grad_fn = None
+    tensor._grad = tensor._grad_fn = tensor._base = tensor._signature = None
+    tensor._stretch = NO_STRETCH
     return tensor
 
 

@@ -1,21 +1,26 @@
-"""Python floats whose values a compiled function receives on each call."""
+"""Python floats that a compiled program takes as inputs."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
 
-class SymbolicFloat(ABC):
-    """Stands in for a learning rate or a float argument while a function is traced.
+class SymbolicFloat:
+    """Stands in for a float that varies, such as a learning rate, while a recorded call is traced.
 
-    It supports a float's arithmetic and comparisons. Tensor functions accept it wherever they
-    accept a float, and must not call `float()` on it, which ties the trace to one value.
+    Only the library's own functions ever see one. It supports a float's arithmetic and
+    comparisons. Tensor functions accept it wherever they accept a float.
     """
 
-    @abstractmethod
+    __slots__ = ()
+
     def as_tensor(self) -> Tensor:
         """The value, as a float64 tensor without axes."""
+        raise NotImplementedError
+
+    def __float__(self) -> float:
+        """The value. Asking for it ties the trace to that one value."""
+        raise NotImplementedError

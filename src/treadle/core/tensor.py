@@ -12,7 +12,6 @@ import numpy as np
 from treadle.core import backward, copying, dtypes, hooks, identity, layout, printing
 from treadle.core.devices import CPU, CUDA, Device, DeviceLike, device_of
 from treadle.core.dispatch import apply, needs_grad
-from treadle.core.execution import context
 from treadle.core.functions import (
     arithmetic,
     comparison,
@@ -51,7 +50,7 @@ class Tensor(TensorState):
         """`Tensor(data)` or `Tensor(*sizes)`, in the default dtype."""
         made = creation.from_data_or_sizes(dtypes.get_default_dtype(), *arguments, device=device)
         alias = made.view(made.shape) if arguments and made is arguments[0] else made
-        alias.__class__ = cls
+        copying.set_class(alias, cls)
         return alias  # type: ignore[return-value]
 
     # Type and layout.
@@ -141,15 +140,15 @@ class Tensor(TensorState):
 
     @property
     def grad_fn(self) -> Backward | None:
-        return self._grad_fn if needs_grad(self) else None
+        return backward.grad_fn_of(self)
 
     @property
     def is_leaf(self) -> builtins.bool:
-        return self.grad_fn is None
+        return not needs_grad(self) or self._grad_fn is None
 
     @property
     def grad(self) -> Tensor | None:
-        return context.executor.get_grad(self)
+        return identity.get_grad(self)
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
@@ -191,7 +190,7 @@ class Tensor(TensorState):
         positions = range(len(self))
         if needs_grad(self):
             return iter(self.unbind())  # Its gradient is cheaper than that of row after row.
-        return (views.select(self, 0, index) for index in positions)
+        return map(self.__getitem__, positions)
 
     def __contains__(self, element: Any) -> builtins.bool:
         return bool(comparison.eq(self, element).any())
@@ -234,10 +233,10 @@ class Tensor(TensorState):
     __neg__ = arithmetic.neg
     __pos__ = arithmetic.positive
     __invert__ = comparison.bitwise_not
-    __add__, __radd__, __iadd__ = all_forms(arithmetic.add)
-    __sub__, __rsub__, __isub__ = all_forms(arithmetic.sub)
-    __mul__, __rmul__, __imul__ = all_forms(arithmetic.mul)
-    __truediv__, __rtruediv__, __itruediv__ = all_forms(arithmetic.div)
+    __add__, __radd__, __iadd__ = all_forms(arithmetic.add, np.add)
+    __sub__, __rsub__, __isub__ = all_forms(arithmetic.sub, np.subtract)
+    __mul__, __rmul__, __imul__ = all_forms(arithmetic.mul, np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = all_forms(arithmetic.div, np.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = all_forms(arithmetic.floor_divide)
     __mod__, __rmod__, __imod__ = all_forms(arithmetic.remainder)
     __pow__, __rpow__, __ipow__ = all_forms(arithmetic.pow)

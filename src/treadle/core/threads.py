@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from treadle.core.state import note_alteration
+from treadle.core import settings
 from treadle.core.topology import fast_cores
 
 MAX_THREADS = 256
@@ -30,8 +30,9 @@ def set_num_threads(count: int) -> None:
     global _chosen
     if not 1 <= operator.index(count) <= MAX_THREADS:
         raise RuntimeError(f"set_num_threads: expected 1 to {MAX_THREADS} threads, got {count}")
-    _chosen = int(count)
-    note_alteration()
+    if count != _chosen:
+        settings.before_change("set_num_threads()")
+        _chosen = int(count)
 
 
 def available_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

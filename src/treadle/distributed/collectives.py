@@ -1,14 +1,13 @@
 """Operations that every rank takes part in. Those on tensors work in compiled functions too.
 
 A graph is pure, so the compiler may fold, merge, drop or reorder its nodes, and ranks whose graphs
-differ would then disagree about their calls. So each collective reads a tensor, the turn, and
+differ would then disagree about their calls. So each collective reads an effect token, and
 overwrites it from its result: that chain ends in a store, and pins every link in its place.
 """
 
 from __future__ import annotations
 
 import enum
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,8 +18,10 @@ import treadle
 from treadle import Tensor, no_grad
 from treadle.core.devices import Device
 from treadle.core.dispatch import apply
-from treadle.core.execution import context, eagerly
+from treadle.core.execution import at_once
 from treadle.core.primitives import Primitive, TensorType
+from treadle.core.recording import is_compiling, note_effect, recorded
+from treadle.core.stretch import finish_all
 from treadle.distributed.world import World, current
 
 
@@ -45,15 +46,17 @@ class Work:
 class Collective(Primitive):
     """On a vector. A back end has no lowering for it, and so calls it in Python."""
 
-    def infer(self, x: TensorType, turn: TensorType) -> TensorType:
+    has_effect = True
+
+    def infer(self, x: TensorType, token: TensorType) -> TensorType:
         return x
 
-    def evaluate(self, x: np.ndarray, turn: np.ndarray) -> np.ndarray:
+    def evaluate(self, x: np.ndarray, token: np.ndarray) -> np.ndarray:
         result = np.empty(x.shape, x.dtype)
-        self.fill(result, np.ascontiguousarray(x), turn)
+        self.fill(result, np.ascontiguousarray(x), token)
         return result
 
-    def rehearse(self, result: np.ndarray, x: np.ndarray, turn: np.ndarray) -> None:
+    def rehearse(self, result: np.ndarray, x: np.ndarray, token: np.ndarray) -> None:
         np.copyto(result, x)
 
 
@@ -61,7 +64,7 @@ class Collective(Primitive):
 class AllReduce(Collective):
     operation: str  # MPI's name for it.
 
-    def fill(self, result: np.ndarray, x: np.ndarray, turn: np.ndarray) -> None:
+    def fill(self, result: np.ndarray, x: np.ndarray, token: np.ndarray) -> None:
         world = current()
         world.call("Allreduce", x, result, getattr(world.mpi, self.operation))
 
@@ -70,35 +73,39 @@ class AllReduce(Collective):
 class Broadcast(Collective):
     source: int
 
-    def fill(self, result: np.ndarray, x: np.ndarray, turn: np.ndarray) -> None:
+    def fill(self, result: np.ndarray, x: np.ndarray, token: np.ndarray) -> None:
         np.copyto(result, x)
         current().call("Bcast", result, self.source)
 
 
-@functools.cache
-def _turn(device: Device) -> Tensor:
-    with eagerly():
-        return treadle.zeros((), dtype=treadle.float64, device=device)
+_tokens: dict[bool, Tensor] = {}  # For the CPU and the GPU, by `is_cuda`.
 
 
-def _in_turn(collective: Collective, vector: Tensor) -> Tensor:
-    if not len(vector):
-        return vector
-    turn = _turn(vector.device)
-    _ = turn.grad  # A tracer does not search libraries for state, and this shows it ours.
-    result = apply(collective, vector, turn)
-    turn.copy_(result[0])
-    return result
-
-
-@no_grad()
 def _together(collective: Collective, tensors: Sequence[Tensor]) -> list[Tensor]:
     """The collective's result for each tensor, from one call for each dtype and device."""
+    tokens = {}
+    for tensor in tensors:
+        if tensor.is_cuda not in _tokens:
+            _tokens[tensor.is_cuda] = _new_token(tensor.device)
+        tokens[tensor.is_cuda] = _tokens[tensor.is_cuda]
+    return _in_order(list(tensors), collective, tokens.get(False), tokens.get(True))
+
+
+def _new_token(device: Device) -> Tensor:
+    return at_once(treadle.zeros, (), dtype=treadle.float64, device=device)
+
+
+@recorded()
+@no_grad()
+def _in_order(tensors: list[Tensor], collective: Collective, *tokens: Any) -> list[Tensor]:
     results = list(tensors)
-    kinds = [(tensor.dtype, tensor.device) for tensor in tensors]
+    kinds = [(tensor.dtype, tensor.is_cuda) for tensor in tensors]
     for kind in dict.fromkeys(kinds):
         chosen = {i: tensor.flatten() for i, tensor in enumerate(tensors) if kinds[i] == kind}
-        whole = _in_turn(collective, treadle.cat(list(chosen.values())))
+        whole, token = treadle.cat(list(chosen.values())), tokens[kind[1]]
+        if len(whole):
+            whole = apply(collective, whole, token)
+            token.copy_(whole[0])
         for i, part in zip(chosen, whole.split(list(map(len, chosen.values())))):
             results[i] = part.view(tensors[i].shape)
     return results
@@ -115,7 +122,7 @@ def broadcast_all(tensors: Iterable[Tensor]) -> None:
     tensors = list(map(_without_repeats, tensors))
     for tensor, received in zip(tensors, _together(Broadcast(0), tensors)):
         # A write that changes nothing would still spoil the graphs that have saved the tensor.
-        if context.executor is not context.numpy or not treadle.equal(tensor, received):
+        if is_compiling() or not treadle.equal(tensor, received):
             tensor.copy_(received)
 
 
@@ -174,7 +181,7 @@ def all_gather(
     return Work() if async_op else None
 
 
-# These involve Python's objects or its timing, which a compiled call does not replay.
+# These involve Python's objects or its timing, so they run at once.
 
 
 def barrier(
@@ -206,8 +213,9 @@ def start_alike(tensors: Sequence[Tensor]) -> None:
 
 
 def _eager_world(call: str) -> World:
-    if context.executor is not context.numpy:
-        raise RuntimeError(f"compile: cannot replay {call}(); call it outside the function")
+    """The world, after the collectives that were recorded earlier have taken place."""
+    note_effect(f"{call}()")
+    finish_all(f"{call}()")
     return current()
 
 

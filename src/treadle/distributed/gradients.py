@@ -7,8 +7,8 @@ from typing import Any
 
 import treadle
 from treadle import Tensor, no_grad
-from treadle.core.execution import context
 from treadle.core.functions.checks import require
+from treadle.core.recording import is_compiling
 from treadle.core.sparse import SparseRows
 from treadle.distributed.collectives import summed
 
@@ -49,7 +49,7 @@ def average_gradients(
 
 
 def _is_held_elsewhere(holders: Tensor) -> bool:
-    if context.executor is context.numpy:
+    if not is_compiling():
         return bool(holders)
     message = "a parameter has a gradient on {} of the ranks only, which compiled code cannot mend"
     require(holders == 0, RuntimeError, f"{message}; run the step eagerly", holders)

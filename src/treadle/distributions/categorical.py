@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 
 import treadle
+from treadle.core.functions.checks import require
+from treadle.core.recording import recorded
 from treadle.core.tensor import Tensor
-from treadle.distributions.distribution import Distribution
+from treadle.distributions.distribution import Distribution, check_value
 from treadle.distributions.utils import broadcast_all, off_the_ends, the_one_given
 
 
@@ -27,20 +29,15 @@ class Categorical(Distribution):
             raise ValueError("Categorical: probs or logits must have at least one axis")
         super().__init__(given.shape[:-1], (), validate_args)
         self._is_logits = probs is None
-        if self._is_logits:
-            self._param = given.log_softmax(-1)
-            self._check(lambda: ~self._param.isnan(), "logits must not be NaN, or all infinite")
-        else:
-            self._param = given / given.sum(-1, keepdim=True)
-            self._check(lambda: self._param >= 0, "probs must not be negative, NaN or all zero")
+        self._param = _normalized(given, self._is_logits, self._validate_args)
 
     @property
     def probs(self) -> Tensor:
-        return self._param.exp() if self._is_logits else self._param
+        return _probs(self._param, self._is_logits)
 
     @property
     def logits(self) -> Tensor:
-        return self._param if self._is_logits else off_the_ends(self._param).log()
+        return _logits(self._param, self._is_logits)
 
     @property
     def mean(self) -> Tensor:
@@ -55,21 +52,56 @@ class Categorical(Distribution):
         return self.mean
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        rows = self.probs.detach().reshape(-1, self._param.size(-1))
-        draws = treadle.multinomial(rows, math.prod(sample_shape), replacement=True)
-        return draws.t().reshape(self._extended_shape(sample_shape))
+        return _sample(self._param, self._is_logits, tuple(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        count = self._param.size(-1)
-        self._check_value(
-            value,
-            lambda: (value >= 0) & (value < count) & (value == value.long()),
-            f"a whole number from 0 to {count - 1}",
-        )
-        index, logits = broadcast_all(value.long().unsqueeze(-1), self.logits)
-        return logits.gather(-1, index[..., :1]).squeeze(-1)
+        return _log_prob(self._param, self._is_logits, value, self._validate_args)
 
     def entropy(self) -> Tensor:
-        # An impossible outcome adds nothing, where zero times minus infinity would be NaN.
-        finite = self.logits.clamp(min=treadle.finfo(self._param.dtype).min)
-        return -(self.probs * finite).sum(-1)
+        return _entropy(self._param, self._is_logits)
+
+
+# A policy makes these calls on every step of a rollout, so each is one entry of the record.
+
+
+def _probs(param: Tensor, is_logits: bool) -> Tensor:
+    return param.exp() if is_logits else param
+
+
+def _logits(param: Tensor, is_logits: bool) -> Tensor:
+    return param if is_logits else off_the_ends(param).log()
+
+
+@recorded(is_long=True)
+def _normalized(given: Tensor, is_logits: bool, validates: bool) -> Tensor:
+    param = given.log_softmax(-1) if is_logits else given / given.sum(-1, keepdim=True)
+    if validates and is_logits:
+        require(~param.isnan(), ValueError, "Categorical: logits must not be NaN, or all infinite")
+    elif validates:
+        require(param >= 0, ValueError, "Categorical: probs must not be negative, NaN or all zero")
+    return param
+
+
+@recorded(is_long=True, draws=True)
+def _sample(param: Tensor, is_logits: bool, sample_shape: tuple[int, ...]) -> Tensor:
+    rows = _probs(param.detach(), is_logits).reshape(-1, param.size(-1))
+    draws = treadle.multinomial(rows, math.prod(sample_shape), replacement=True)
+    return draws.t().reshape((*sample_shape, *param.shape[:-1]))
+
+
+@recorded(is_long=True)
+def _log_prob(param: Tensor, is_logits: bool, value: Tensor, validates: bool) -> Tensor:
+    check_value("Categorical", value, param.shape[:-1])
+    if validates:
+        count = param.size(-1)
+        message = f"Categorical: the value must be a whole number from 0 to {count - 1}"
+        require((value >= 0) & (value < count) & (value == value.long()), ValueError, message)
+    index, logits = broadcast_all(value.long().unsqueeze(-1), _logits(param, is_logits))
+    return logits.gather(-1, index[..., :1]).squeeze(-1)
+
+
+@recorded(is_long=True)
+def _entropy(param: Tensor, is_logits: bool) -> Tensor:
+    # An impossible outcome adds nothing, where zero times minus infinity would be NaN.
+    finite = _logits(param, is_logits).clamp(min=treadle.finfo(param.dtype).min)
+    return -(_probs(param, is_logits) * finite).sum(-1)

@@ -82,11 +82,15 @@ class Distribution:
             require(holds(), ValueError, f"{type(self).__name__}: {rule}")
 
     def _check_value(self, value: Tensor, holds: Callable[[], Tensor], support: str) -> None:
-        name = type(self).__name__
-        if not isinstance(value, Tensor):
-            raise ValueError(f"{name}: the value must be a tensor, not {type(value).__name__}")
-        try:
-            broadcast_shape(name, [value.shape, self._extended_shape()])
-        except RuntimeError as error:
-            raise ValueError(*error.args) from None
+        check_value(type(self).__name__, value, self._extended_shape())
         self._check(holds, f"the value must be {support}")
+
+
+def check_value(name: str, value: Tensor, shape: tuple[int, ...]) -> None:
+    """That it is a tensor which broadcasts against a sample of this shape."""
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{name}: the value must be a tensor, not {type(value).__name__}")
+    try:
+        broadcast_shape(name, [value.shape, shape])
+    except RuntimeError as error:
+        raise ValueError(*error.args) from None

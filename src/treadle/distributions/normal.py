@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 
 import treadle
+from treadle.core.functions.checks import require
+from treadle.core.recording import recorded
 from treadle.core.tensor import Tensor
-from treadle.distributions.distribution import Distribution
+from treadle.distributions.distribution import Distribution, check_value
 from treadle.distributions.utils import broadcast_all
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
@@ -20,10 +22,9 @@ class Normal(Distribution):
     def __init__(
         self, loc: Tensor | float, scale: Tensor | float, validate_args: bool | None = None
     ) -> None:
-        self.loc, self.scale = broadcast_all(loc, scale)
+        validates = self._validate_args if validate_args is None else validate_args
+        self.loc, self.scale = _parameters(loc, scale, validates)
         super().__init__(self.loc.shape, (), validate_args)
-        self._check(lambda: ~self.loc.isnan(), "loc must not be NaN")
-        self._check(lambda: self.scale > 0, "scale must be positive")
 
     @property
     def mean(self) -> Tensor:
@@ -42,18 +43,44 @@ class Normal(Distribution):
         return self.scale.square()
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        noise = treadle.randn_like(self.loc.expand(self._extended_shape(sample_shape)))
-        return self.loc + noise * self.scale
+        return _sample(self.loc, self.scale, self._extended_shape(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return -self._standardized(value).square() / 2 - self.scale.log() - _LOG_ROOT_TWO_PI
+        return _log_prob(self.loc, self.scale, value, self._validate_args)
 
     def cdf(self, value: Tensor) -> Tensor:
-        return (1 + (self._standardized(value) / math.sqrt(2)).erf()) / 2
+        standard = _standardized(self.loc, self.scale, value, self._validate_args)
+        return (1 + (standard / math.sqrt(2)).erf()) / 2
 
     def entropy(self) -> Tensor:
         return self.scale.log() + (0.5 + _LOG_ROOT_TWO_PI)
 
-    def _standardized(self, value: Tensor) -> Tensor:
-        self._check_value(value, lambda: ~value.isnan(), "a number")
-        return (value - self.loc) / self.scale
+
+# A policy makes these calls on every step of a rollout, so each is one entry of the record.
+
+
+@recorded(is_long=True)
+def _parameters(loc: Tensor | float, scale: Tensor | float, validates: bool) -> tuple[Tensor, ...]:
+    loc, scale = broadcast_all(loc, scale)
+    if validates:
+        require(~loc.isnan(), ValueError, "Normal: loc must not be NaN")
+        require(scale > 0, ValueError, "Normal: scale must be positive")
+    return loc, scale
+
+
+@recorded(is_long=True, draws=True)
+def _sample(loc: Tensor, scale: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return loc + treadle.randn_like(loc.expand(shape)) * scale
+
+
+@recorded(is_long=True)
+def _log_prob(loc: Tensor, scale: Tensor, value: Tensor, validates: bool) -> Tensor:
+    standard = _standardized(loc, scale, value, validates)
+    return -standard.square() / 2 - scale.log() - _LOG_ROOT_TWO_PI
+
+
+def _standardized(loc: Tensor, scale: Tensor, value: Tensor, validates: bool) -> Tensor:
+    check_value("Normal", value, loc.shape)
+    if validates:
+        require(~value.isnan(), ValueError, "Normal: the value must be a number")
+    return (value - loc) / scale

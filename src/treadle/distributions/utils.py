@@ -26,7 +26,8 @@ def broadcast_all(*values: Any) -> tuple[Tensor, ...]:
 def the_one_given(name: str, probs: Tensor | float | None, logits: Tensor | float | None) -> Tensor:
     if (probs is None) == (logits is None):
         raise ValueError(f"{name}: give either probs or logits, but not both")
-    return broadcast_all(logits if probs is None else probs)[0]
+    given = logits if probs is None else probs
+    return given if isinstance(given, Tensor) else broadcast_all(given)[0]
 
 
 def off_the_ends(probs: Tensor) -> Tensor:

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 import treadle
+from treadle.compiler.capture.exporting import trace_only
 from treadle.compiler.graph import Graph, Node
 from treadle.compiler.graph.simplify import SHRINKING, simplify
-from treadle.compiler.tracing.native import Programs, address
-from treadle.compiler.tracing.trace import trace
+from treadle.compiler.program import packed
 from treadle.core.primitives import TensorType
 from treadle.core.tensor import Tensor
+from treadle.nn import Module
 
 
 @dataclass(frozen=True)
@@ -48,26 +49,23 @@ def capture(
 ) -> Capture:
     """Traces the call, with tensors of these `types` in place of those in the arguments."""
     _refuse_gpu(tensors_in((args, kwargs)))
-    blanks = [np.empty(*type_) for type_ in types]  # Never read, so they take no real memory.
-    waiting = map(treadle.from_numpy, blanks)
+    blanks = [treadle.from_numpy(np.zeros(*type_)) for type_ in types]  # Never read, so never real.
+    waiting = iter(blanks)
     args, kwargs = _replacing((args, kwargs), lambda _: next(waiting))
     with treadle.no_grad():
-        call = trace(_results, (model, args, kwargs), {}, {}, Programs(0)).call
-    _refuse_gpu(call.graph.nodes)
-    if any(memory.is_written and memory.owner is None for memory in call.memories):
+        traced = trace_only("onnx.export", lambda: _results(model, args, kwargs))
+    _refuse_gpu(traced.graph.nodes)
+    numbers = {id(blank._data): number for number, blank in enumerate(blanks)}
+    if any(id(array) not in numbers for array in traced.written):
         raise RuntimeError(
             "onnx.export: the model draws random numbers or updates a tensor that it keeps, and "
             "an exported one has no state; call eval(), or pass the values as arguments"
         )
-    *outputs, counter = call.graph.outputs
-    if not (count := counter.type.size):
+    if not traced.graph.outputs:
         raise TypeError("onnx.export: the model must return tensors, or tuples or dicts of them")
-    numbers = {address(blank): number for number, blank in enumerate(blanks)}
     return Capture(
-        simplify(
-            Graph(call.graph.inputs, tuple(outputs[-count:]), {}, call.graph.checks), SHRINKING
-        ),
-        [numbers.get(address(array), array) for array in call.arrays()],
+        simplify(traced.graph, SHRINKING),
+        [numbers.get(id(array), packed(array)) for array in traced.inputs],
     )
 
 
@@ -76,10 +74,13 @@ def _refuse_gpu(values: Sequence[Tensor | Node]) -> None:
         raise RuntimeError("onnx.export: move the model and its arguments to the CPU first")
 
 
-def _results(model: Callable[..., Any], args: Any, kwargs: Any) -> list[Tensor]:
-    """Copies of the results, so that each is an output, and a last tensor as long as their list.
-
-    That tells them from earlier outputs, which are what the model assigned to its attributes.
-    """
-    results = [result.clone() for result in tensors_in(model(*args, **kwargs))]
-    return [*results, treadle.zeros(len(results))]
+def _results(model: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """What the model returns. Whatever it assigns to its modules' attributes is taken back."""
+    modules = model.modules() if isinstance(model, Module) else ()
+    attributes = [(vars(module), dict(vars(module))) for module in modules]
+    try:
+        return tensors_in(model(*args, **kwargs))
+    finally:
+        for now, before in attributes:
+            now.clear()
+            now.update(before)

@@ -13,7 +13,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 import treadle
+from treadle.compiler.program import address
 from treadle.core.primitives import TensorType
+from treadle.core.stretch import finish_all
 from treadle.nn import Module
 from treadle.nn.utils.inspection import evaluating
 from treadle.onnx.batching import NotFree, ambiguous_sizes, generalise, sizes_to_try
@@ -102,7 +104,8 @@ class _Export:
             raise ValueError(f"onnx.export: inputs and outputs need distinct names, got {names}")
         self.label, self.free = self._free_axes(dynamic_axes)
         state = model.state_dict() if isinstance(model, Module) else {}
-        self.weight_names = {tensor.data_ptr(): name for name, tensor in state.items()}
+        finish_all("onnx.export()")
+        self.weight_names = {address(tensor._data): name for name, tensor in state.items()}
 
     def graph(self) -> onnx.GraphProto:
         draft, output_shapes = self._free_draft() if self.free else self._fixed_draft()

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from treadle.compiler.graph import Input, Node
-from treadle.compiler.tracing.native import address
+from treadle.compiler.program import address
 from treadle.core import primitives as p
 from treadle.core.primitives import Combine, Shape
 from treadle.onnx import layers

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from treadle.core.hot import hot
+from treadle.core.optimizers import Buffers, Rule
 from treadle.core.tensor import Tensor
 from treadle.optim.elementwise import (
     ElementwiseOptimizer,
     buffer,
     counter,
     penalized,
-    settings,
     store,
 )
 from treadle.optim.optimizer import Group, Params, State
 
 
-@hot()
 def adadelta(
     parameter: Tensor,
     grad: Tensor,
@@ -37,7 +35,14 @@ def adadelta(
     parameter.sub_(lr * change)
 
 
+def _buffers(parameter: Tensor, state: State, group: Group) -> Buffers:
+    squares = buffer(state, "square_avg", parameter), buffer(state, "acc_delta", parameter)
+    return *squares, counter(state, parameter)
+
+
 class Adadelta(ElementwiseOptimizer):
+    _rule = Rule(_buffers, adadelta, ("lr", "rho", "eps", "weight_decay", "maximize"))
+
     def __init__(
         self,
         params: Params,
@@ -64,13 +69,3 @@ class Adadelta(ElementwiseOptimizer):
         super()._check_settings(group)
         if not 0 <= group["rho"] <= 1:
             raise ValueError(f"Adadelta: rho must be between 0 and 1, got {group['rho']}")
-
-    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
-        adadelta(
-            parameter,
-            grad,
-            buffer(state, "square_avg", parameter),
-            buffer(state, "acc_delta", parameter),
-            counter(state, parameter),
-            **settings(group, "lr", "rho", "eps", "weight_decay", "maximize"),
-        )

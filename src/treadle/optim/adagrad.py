@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from treadle.core.hot import hot
+from typing import Any
+
+from treadle.core.optimizers import Buffers, Rule
 from treadle.core.sparse import SparseRows
 from treadle.core.tensor import Tensor
 from treadle.optim.elementwise import (
@@ -10,13 +12,11 @@ from treadle.optim.elementwise import (
     buffer,
     counter,
     penalized,
-    settings,
     update_rows,
 )
 from treadle.optim.optimizer import Group, Params, State
 
 
-@hot()
 def adagrad(
     parameter: Tensor,
     grad: Tensor,
@@ -36,8 +36,27 @@ def adagrad(
     parameter.sub_(size * grad / (squares.sqrt() + eps))
 
 
+def _squares(parameter: Tensor, state: State, group: Group) -> Tensor:
+    return buffer(state, "sum", parameter, group["initial_accumulator_value"])
+
+
+def _buffers(parameter: Tensor, state: State, group: Group) -> Buffers:
+    return _squares(parameter, state, group), counter(state, parameter)
+
+
+def _update(parameter: Tensor, grad: Any, squares: Tensor, step: Tensor, **options: Any) -> None:
+    if not isinstance(grad, SparseRows):
+        adagrad(parameter, grad, squares, step=step, **options)
+    elif options["weight_decay"] == 0:
+        update_rows(adagrad, parameter, grad, squares, step=step, **options)
+    else:  # Rows without a gradient move too.
+        adagrad(parameter, grad.to_dense(), squares, step=step, **options)
+
+
 class Adagrad(ElementwiseOptimizer):
-    _takes_sparse = True
+    _rule = Rule(
+        _buffers, _update, ("lr", "lr_decay", "weight_decay", "eps", "maximize"), takes="both"
+    )
 
     def __init__(
         self,
@@ -67,20 +86,4 @@ class Adagrad(ElementwiseOptimizer):
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         for parameter in param_group["params"]:
-            self._squares(parameter, param_group)
-
-    def _squares(self, parameter: Tensor, group: Group) -> Tensor:
-        return buffer(self.state[parameter], "sum", parameter, group["initial_accumulator_value"])
-
-    def _update(
-        self, parameter: Tensor, grad: Tensor | SparseRows, state: State, group: Group
-    ) -> None:
-        squares = self._squares(parameter, group)
-        options = settings(group, "lr", "lr_decay", "weight_decay", "eps", "maximize")
-        options["step"] = counter(state, parameter)
-        if not isinstance(grad, SparseRows):
-            adagrad(parameter, grad, squares, **options)
-        elif group["weight_decay"] == 0:
-            update_rows(adagrad, parameter, grad, squares, **options)
-        else:  # Rows without a gradient move too.
-            adagrad(parameter, grad.to_dense(), squares, **options)
+            _squares(parameter, self.state[parameter], param_group)

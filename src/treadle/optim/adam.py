@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.core.hot import hot
-from treadle.core.sparse import SparseRows
+from treadle.core.optimizers import Buffers, Rule
 from treadle.core.tensor import Tensor
 from treadle.optim.elementwise import (
     ElementwiseOptimizer,
     buffer,
     counter,
     penalized,
-    settings,
     store,
     update_rows,
 )
@@ -43,7 +41,6 @@ def descend(
     parameter.copy_(moved if clip is None else moved.clamp(*clip))
 
 
-@hot()
 def adam(
     parameter: Tensor,
     grad: Tensor,
@@ -72,7 +69,6 @@ def adam(
     descend(parameter, change, lr * weight_decay if decoupled_weight_decay else None, clip)
 
 
-@hot()
 def sparse_adam(
     rows: Tensor,
     grad: Tensor,
@@ -91,8 +87,29 @@ def sparse_adam(
     rows.sub_((lr * second / first) * mean / (mean_square.sqrt() + eps))
 
 
+def _adam_buffers(parameter: Tensor, state: State, group: Group) -> Buffers:
+    mean, mean_square = moments(state, parameter)
+    peak_square = buffer(state, "max_exp_avg_sq", parameter) if group["amsgrad"] else None
+    return mean, mean_square, peak_square, counter(state, parameter)
+
+
 class Adam(ElementwiseOptimizer):
     """Beyond PyTorch's: `bias_correction` can be off, and `clip=(low, high)` clamps the weights."""
+
+    _rule = Rule(
+        _adam_buffers,
+        adam,
+        (
+            "lr",
+            "betas",
+            "eps",
+            "weight_decay",
+            "decoupled_weight_decay",
+            "maximize",
+            "bias_correction",
+            "clip",
+        ),
+    )
 
     def __init__(
         self,
@@ -124,20 +141,6 @@ class Adam(ElementwiseOptimizer):
             "clip": clip,
         }
         super().__init__(params, defaults)
-
-    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
-        mean, mean_square = moments(state, parameter)
-        peak_square = buffer(state, "max_exp_avg_sq", parameter) if group["amsgrad"] else None
-        adam(
-            parameter,
-            grad,
-            mean,
-            mean_square,
-            peak_square,
-            counter(state, parameter),
-            **settings(group, "lr", "betas", "eps", "weight_decay", "decoupled_weight_decay"),
-            **settings(group, "maximize", "bias_correction", "clip"),
-        )
 
 
 class AdamW(Adam):
@@ -179,11 +182,22 @@ class AdamW(Adam):
             group["decoupled_weight_decay"] = True  # Even if it was Adam that saved the state.
 
 
+def moments_and_counter(parameter: Tensor, state: State, group: Group) -> Buffers:
+    return *moments(state, parameter), counter(state, parameter)
+
+
+def _update_sparse(
+    parameter: Tensor, grad: Any, mean: Tensor, mean_square: Tensor, step: Tensor, **options: Any
+) -> None:
+    update_rows(sparse_adam, parameter, grad, mean, mean_square, step=step, **options)
+
+
 class SparseAdam(ElementwiseOptimizer):
     """Adam for `sparse=True` tables. A row and its moments change only when it is looked up."""
 
-    _takes_dense = False
-    _takes_sparse = True
+    _rule = Rule(
+        moments_and_counter, _update_sparse, ("lr", "betas", "eps", "maximize"), takes="sparse"
+    )
 
     def __init__(
         self,
@@ -194,14 +208,3 @@ class SparseAdam(ElementwiseOptimizer):
         maximize: bool = False,
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "maximize": maximize})
-
-    def _update(self, parameter: Tensor, grad: SparseRows, state: State, group: Group) -> None:
-        options = settings(group, "lr", "betas", "eps", "maximize")
-        update_rows(
-            sparse_adam,
-            parameter,
-            grad,
-            *moments(state, parameter),
-            step=counter(state, parameter),
-            **options,
-        )

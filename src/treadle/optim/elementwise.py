@@ -14,8 +14,8 @@ import numpy as np
 
 import treadle
 from treadle.core.dispatch import apply
-from treadle.core.execution import eagerly
-from treadle.core.grad_mode import enable_grad, no_grad
+from treadle.core.grad_mode import enable_grad
+from treadle.core.optimizers import Rule, take_step
 from treadle.core.primitives import Gather
 from treadle.core.sparse import SparseRows, set_rows
 from treadle.core.tensor import Tensor
@@ -33,36 +33,15 @@ _NON_NEGATIVE = (
 
 
 class ElementwiseOptimizer(Optimizer):
-    _takes_dense: ClassVar[bool] = True
-    _takes_sparse: ClassVar[bool] = False
+    _rule: ClassVar[Rule]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with enable_grad():
                 loss = closure()
-        work = [
-            (parameter, self._checked(grad), group)
-            for group in self.param_groups
-            for parameter in group["params"]
-            if (grad := parameter.grad) is not None
-        ]
-        with no_grad():
-            for parameter, grad, group in work:
-                self._update(parameter, grad, self.state[parameter], group)
+        take_step(self, self._rule)
         return loss
-
-    def _update(self, parameter: Tensor, grad: Any, state: State, group: Group) -> None:
-        raise NotImplementedError
-
-    def _checked(self, grad: Tensor | SparseRows) -> Tensor | SparseRows:
-        name = type(self).__name__
-        if isinstance(grad, SparseRows):
-            if not self._takes_sparse:
-                raise RuntimeError(f"{name} does not support sparse gradients; use SparseAdam")
-        elif not self._takes_dense:
-            raise RuntimeError(f"{name} does not support dense gradients; use Adam")
-        return grad
 
     def _check_settings(self, group: Group) -> None:
         name = type(self).__name__
@@ -93,22 +72,16 @@ class ElementwiseOptimizer(Optimizer):
 
 def buffer(state: State, name: str, parameter: Tensor, initial: float = 0) -> Tensor:
     """The state that has one number per element of the parameter, made on first use."""
-    if state.get(name) is None:
-        with eagerly():
-            state[name] = treadle.full_like(parameter, initial)
-    return state[name]
+    if (found := state.get(name)) is None:
+        found = state[name] = treadle.full_like(parameter, initial)
+    return found
 
 
 def counter(state: State, parameter: Tensor, initial: int = 0) -> Tensor:
     """The number of steps taken. It is a float64, since a float32 stops counting at 2**24."""
     if "step" not in state:
-        with eagerly():
-            state["step"] = parameter.new_full((), initial, dtype=treadle.float64)
+        state["step"] = parameter.new_full((), initial, dtype=treadle.float64)
     return state["step"]
-
-
-def settings(group: Group, *names: str) -> dict[str, Any]:
-    return {name: group[name] for name in names}
 
 
 def store(state: Tensor, value: Tensor) -> Tensor:

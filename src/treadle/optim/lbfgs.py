@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 import treadle
-from treadle.core.execution import context
 from treadle.core.grad_mode import enable_grad
 from treadle.core.sparse import SparseRows
 from treadle.core.tensor import Tensor
@@ -62,8 +61,6 @@ class LBFGS(Optimizer):
         """Takes up to `max_iter` steps, and returns the loss from before the first."""
         if closure is None:
             raise TypeError("LBFGS.step needs a closure that works out the gradients and the loss")
-        if context.executor is not context.numpy:
-            raise RuntimeError("LBFGS.step branches on values, so compile only its closure")
         (group,) = self.param_groups
         state = self.state[group["params"][0]]
         objective = _Objective(group["params"], closure, state)

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import treadle
+from treadle.core.optimizers import Group as Group
+from treadle.core.optimizers import State as State
+from treadle.core.optimizers import drop_gradients
 from treadle.core.sparse import SparseRows
 from treadle.core.tensor import Tensor
 
-Group: TypeAlias = dict[str, Any]
-State: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 
 required: Any = object()  # The default of a setting that every group must give.
@@ -64,11 +65,12 @@ class Optimizer:
         raise NotImplementedError
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the parameters' gradients, or else fills them with zeros."""
+        if set_to_none:
+            return drop_gradients(self)
         for group in self.param_groups:
             for parameter in group["params"]:
-                if set_to_none:
-                    parameter.grad = None
-                elif isinstance(grad := parameter.grad, SparseRows):
+                if isinstance(grad := parameter.grad, SparseRows):
                     parameter.grad = SparseRows(grad.indices[:0], grad.rows[:0], grad.height)
                 elif grad is not None:
                     parameter.grad = (grad.detach() if grad.requires_grad else grad).zero_()

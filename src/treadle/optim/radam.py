@@ -6,10 +6,17 @@ take plain momentum steps, and after that Adam's, scaled down by how uncertain i
 
 from __future__ import annotations
 
-from treadle.core.hot import hot
+from treadle.core.optimizers import Buffers, Rule
 from treadle.core.tensor import Tensor
-from treadle.optim.adam import Pair, corrections, descend, moments, update_moments
-from treadle.optim.elementwise import ElementwiseOptimizer, buffer, counter, penalized, settings
+from treadle.optim.adam import (
+    Pair,
+    corrections,
+    descend,
+    moments,
+    moments_and_counter,
+    update_moments,
+)
+from treadle.optim.elementwise import ElementwiseOptimizer, buffer, counter, penalized
 from treadle.optim.optimizer import Group, Params, State
 
 _TRUSTED_LENGTH = 5
@@ -26,7 +33,6 @@ def rectify(step: Tensor, betas: Pair) -> tuple[Tensor, Tensor]:
     return trusted, (variance.sqrt() * second).where(trusted, 1) / first
 
 
-@hot()
 def radam(
     parameter: Tensor,
     grad: Tensor,
@@ -48,7 +54,6 @@ def radam(
     descend(parameter, change, lr * weight_decay if decoupled_weight_decay else None)
 
 
-@hot()
 def ranger(
     parameter: Tensor,
     grad: Tensor,
@@ -76,6 +81,12 @@ def ranger(
 
 
 class RAdam(ElementwiseOptimizer):
+    _rule = Rule(
+        moments_and_counter,
+        radam,
+        ("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay", "maximize"),
+    )
+
     def __init__(
         self,
         params: Params,
@@ -100,11 +111,10 @@ class RAdam(ElementwiseOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
-        options = settings(
-            group, "lr", "betas", "eps", "weight_decay", "decoupled_weight_decay", "maximize"
-        )
-        radam(parameter, grad, *moments(state, parameter), counter(state, parameter), **options)
+
+def _ranger_buffers(parameter: Tensor, state: State, group: Group) -> Buffers:
+    slow = buffer(state, "slow_buffer", parameter)
+    return *moments(state, parameter), slow, counter(state, parameter)
 
 
 class Ranger(ElementwiseOptimizer):
@@ -114,6 +124,12 @@ class Ranger(ElementwiseOptimizer):
     As in bullet, they start at zero, so step `k` scales the weights by `alpha`; and weight decay
     goes by the rectified step size. `clip=(low, high)` clamps the weights: bullet uses 1.98.
     """
+
+    _rule = Rule(
+        _ranger_buffers,
+        ranger,
+        ("lr", "betas", "eps", "weight_decay", "alpha", "k", "clip"),
+    )
 
     def __init__(
         self,
@@ -144,10 +160,3 @@ class Ranger(ElementwiseOptimizer):
             raise ValueError(f"Ranger: alpha must be at most 1, got {group['alpha']}")
         if group["k"] < 1 or group["k"] % 1:
             raise ValueError(f"Ranger: k must be a positive integer, got {group['k']}")
-
-    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
-        options = settings(group, "lr", "betas", "eps", "weight_decay", "alpha", "k", "clip")
-        slow = buffer(state, "slow_buffer", parameter)
-        ranger(
-            parameter, grad, *moments(state, parameter), slow, counter(state, parameter), **options
-        )

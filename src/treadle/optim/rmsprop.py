@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from treadle.core.hot import hot
+from treadle.core.optimizers import Buffers, Rule
 from treadle.core.tensor import Tensor
 from treadle.optim.elementwise import (
     ElementwiseOptimizer,
     buffer,
     counter,
     penalized,
-    settings,
     store,
 )
 from treadle.optim.optimizer import Group, Params, State
 
 
-@hot()
 def rmsprop(
     parameter: Tensor,
     grad: Tensor,
@@ -42,7 +40,22 @@ def rmsprop(
     parameter.sub_(lr * direction)
 
 
+def _buffers(parameter: Tensor, state: State, group: Group) -> Buffers:
+    return (
+        buffer(state, "square_avg", parameter),
+        buffer(state, "grad_avg", parameter) if group["centered"] else None,
+        buffer(state, "momentum_buffer", parameter) if group["momentum"] != 0 else None,
+        counter(state, parameter),
+    )
+
+
 class RMSprop(ElementwiseOptimizer):
+    _rule = Rule(
+        _buffers,
+        rmsprop,
+        ("lr", "alpha", "eps", "weight_decay", "momentum", "maximize"),
+    )
+
     def __init__(
         self,
         params: Params,
@@ -68,14 +81,3 @@ class RMSprop(ElementwiseOptimizer):
             "differentiable": differentiable,
         }
         super().__init__(params, defaults)
-
-    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
-        rmsprop(
-            parameter,
-            grad,
-            buffer(state, "square_avg", parameter),
-            buffer(state, "grad_avg", parameter) if group["centered"] else None,
-            buffer(state, "momentum_buffer", parameter) if group["momentum"] > 0 else None,
-            counter(state, parameter),
-            **settings(group, "lr", "alpha", "eps", "weight_decay", "momentum", "maximize"),
-        )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from treadle.core.hot import hot
+from typing import Any
+
+from treadle.core.optimizers import Buffers, Rule
 from treadle.core.sparse import SparseRows
 from treadle.core.tensor import Tensor
 from treadle.optim.elementwise import (
@@ -10,14 +12,12 @@ from treadle.optim.elementwise import (
     buffer,
     counter,
     penalized,
-    settings,
     store,
     update_rows,
 )
 from treadle.optim.optimizer import Group, Params, State
 
 
-@hot()
 def sgd(
     parameter: Tensor,
     grad: Tensor,
@@ -41,8 +41,34 @@ def sgd(
     parameter.sub_(lr * direction)
 
 
+def _buffers(parameter: Tensor, state: State, group: Group) -> Buffers:
+    if group["momentum"] == 0:
+        return None, None
+    step = None
+    if group["dampening"] != 0:
+        # State from PyTorch has no count, but its buffer shows that a step was taken.
+        step = counter(state, parameter, initial=state.get("momentum_buffer") is not None)
+    return buffer(state, "momentum_buffer", parameter), step
+
+
+def _update(
+    parameter: Tensor, grad: Any, velocity: Tensor | None, step: Tensor | None, **options: Any
+) -> None:
+    if not isinstance(grad, SparseRows):
+        sgd(parameter, grad, velocity, step, **options)
+    elif velocity is None and options["weight_decay"] == 0:
+        update_rows(sgd, parameter, grad, **options)
+    else:  # Rows without a gradient move too.
+        sgd(parameter, grad.to_dense(), velocity, step, **options)
+
+
 class SGD(ElementwiseOptimizer):
-    _takes_sparse = True
+    _rule = Rule(
+        _buffers,
+        _update,
+        ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize"),
+        takes="both",
+    )
 
     def __init__(
         self,
@@ -73,22 +99,3 @@ class SGD(ElementwiseOptimizer):
         super()._check_settings(group)
         if group["nesterov"] and (group["momentum"] <= 0 or group["dampening"] != 0):
             raise ValueError("SGD: Nesterov momentum requires a momentum and zero dampening")
-
-    def _update(
-        self, parameter: Tensor, grad: Tensor | SparseRows, state: State, group: Group
-    ) -> None:
-        options = settings(
-            group, "lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize"
-        )
-        velocity = step = None
-        if group["momentum"] != 0:
-            if group["dampening"] != 0:
-                # State from PyTorch has no count, but its buffer shows that a step was taken.
-                step = counter(state, parameter, initial=state.get("momentum_buffer") is not None)
-            velocity = buffer(state, "momentum_buffer", parameter)
-        if not isinstance(grad, SparseRows):
-            sgd(parameter, grad, velocity, step, **options)
-        elif velocity is None and group["weight_decay"] == 0:
-            update_rows(sgd, parameter, grad, **options)
-        else:  # Rows without a gradient move too.
-            sgd(parameter, grad.to_dense(), velocity, step, **options)

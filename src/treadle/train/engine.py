@@ -26,9 +26,10 @@ class Engine:
     def __init__(self, step: Step, team: Team, is_compiled: bool) -> None:
         self.step, self.team = step, team
         self._staging = Staging(self.parameters()[0], is_compiled)
-        self._train = treadle.compile(step.train) if is_compiled else step.train
-        self._validate = treadle.compile(step.validate) if is_compiled else step.validate
-        self._predict = treadle.compile(step.predict) if is_compiled else step.predict
+        # Which steps run natively must not depend on the history, or a resumed run would differ.
+        prepare = treadle.compile(dynamic=False, disable=not is_compiled)
+        self._train, self._validate = prepare(step.train), prepare(step.validate)
+        self._predict = prepare(step.predict)
 
     def feed(self, name: str, source: Iterable[Any], is_saved: bool = False) -> Feed:
         return Feed(name, source, self.team, self._staging, is_saved)
@@ -50,7 +51,7 @@ class Engine:
                 # The step does the averaging itself, since it knows how many rows each rank has.
                 stack.enter_context(model.no_sync())
             if not (is_compiled and self._staging.is_compiled):
-                # A resumed run would compile its hot operations later, and so round differently.
+                # A resumed run would become hot later, and so round differently.
                 stack.callback(treadle.set_hot_threshold, treadle.get_hot_threshold())
                 treadle.set_hot_threshold(math.inf)
             yield

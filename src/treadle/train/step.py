@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import treadle
 from treadle import Tensor, nn
 from treadle.core.functions.checks import require
+from treadle.core.optimizers import parameters_of
 from treadle.distributed.gradients import average_gradients
 from treadle.optim import Optimizer
 from treadle.train.metrics import WholeSetMetric
@@ -106,8 +107,7 @@ class Step:
 
     def optimised(self) -> list[Tensor]:
         """The optimizers' parameters."""
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        return [parameter for group in groups for parameter in group["params"]]
+        return [x for optimizer in self.optimizers for x in parameters_of(optimizer)]
 
     def _backward(self, batch: Any, share: Tensor | None) -> Tensor:
         loss = self.loss(batch)

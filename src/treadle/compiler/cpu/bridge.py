@@ -15,12 +15,15 @@ from treadle.compiler.codegen import instructions as code
 from treadle.compiler.codegen.instructions import I64, POINTER
 from treadle.compiler.codegen.values import Value, intrinsic
 from treadle.compiler.cpu import driver, table
-from treadle.compiler.cpu.protocol import WORD, Call, Pool
+from treadle.compiler.cpu.protocol import WORD, Call, GuardEntry, Pool, Test
 from treadle.compiler.cpu.table import address_in, word
 from treadle.compiler.cpu.target import Target
 
 _BUILT_IN = ir.FunctionType(I64, [I64, POINTER, I64])
 _READER = ir.FunctionType(I64, [I64, I64])
+
+_PY_EQ = 2
+_SIZE = object.__basicsize__ // WORD  # The word of a dict that counts its entries.
 
 
 class _Array(IntEnum):
@@ -35,12 +38,16 @@ class _Array(IntEnum):
 
 
 def source(target: Target) -> str:
-    """IR for the driver, and for the built-ins `call`, `point` and `is_unchanged`."""
+    """IR for the driver, and for the built-ins `call`, `point` and `check`."""
     module = driver.shared_module(target)
     _define_call(module)
     _define_point(module)
-    _define_is_unchanged(module)
+    _define_is_equal(module)
+    _define_check(module)
     _define_has_layout(module)
+    _define_has_keys(module)
+    _define_is_apart(module)
+    _define_field_unless_none(module)
     return str(module)
 
 
@@ -90,10 +97,9 @@ def _define_point(module: ir.Module) -> None:
 
 
 def _define_has_layout(module: ir.Module) -> None:
-    """Takes any object, and an array that lists a class, dtype, axis count, shape and strides."""
+    """Takes any object, and the words that list a class, dtype, axis count, shape and strides."""
     builder, (subject, key) = code.define(module, "has_layout", _READER)
-    array, listed = (builder.inttoptr(each.llvm, POINTER) for each in (subject, key))
-    layout = address_in(builder, listed, _Array.DATA)
+    array, layout = _pointer(subject), _pointer(key)
 
     def compare(found: Value, position: Value | int) -> None:
         _return_if(~found.equals(word(builder, layout, position)), lambda: subject.like(0))
@@ -110,29 +116,132 @@ def _define_has_layout(module: ir.Module) -> None:
     builder.ret(I64(1))
 
 
-def _define_is_unchanged(module: ir.Module) -> None:
-    """Says whether each of a list of calls still gives the result that is listed with it.
+def _define_is_equal(module: ir.Module) -> None:
+    """Takes an object or null, and an object. They are equal if they are of one type and say so."""
+    builder, (found, expected) = code.define(module, "is_equal", _READER)
+    _return_if(found.equals(0), lambda: found)
+    kinds = [word(builder, _pointer(each), _Array.CLASS) for each in (found, expected)]
+    _return_if(~kinds[0].equals(kinds[1]), lambda: found.like(0))
+    answer = _api("PyObject_RichCompareBool", found, expected, found.like(_PY_EQ))
+    builder.ret(answer.astype("i4").equals(1).astype("i8").llvm)
 
-    A negative subject stands for one of the arguments.
+
+def _define_has_keys(module: ir.Module) -> None:
+    """Takes a dict, and words: a count, whether equal keys will do, and pairs.
+
+    Each pair is the key that must come next, and room for its value.
     """
-    builder, bound, readings, arguments = _built_in(module, "is_unchanged")
+    builder, (entries, key) = code.define(module, "has_keys", _READER)
+    listed = _pointer(key)
+    position, found = (entries.holding(builder.ptrtoint(builder.alloca(I64), I64)) for _ in "ab")
+    count = word(builder, listed)
+    _return_if(~word(builder, _pointer(entries), _SIZE).equals(count), lambda: count.like(0))
+    code.store(count.like(0), _pointer(position))
 
-    def answer(truth: bool) -> Value:
-        _api("PyErr_Clear", bound.like(0))
-        return _api("PyBool_FromLong", bound.like(truth))
+    def compare(number: Value, _: object) -> None:
+        pair = key + (number + 1) * (2 * WORD)
+        _api("PyDict_Next", entries, position, found, pair + WORD)
+        given, expected = word(builder, _pointer(found)), word(builder, _pointer(pair))
 
-    def read(entry: ir.Value) -> ir.Value:
-        function, subject, key, expected, is_owned = (word(builder, entry, i) for i in range(5))
-        (subject,) = code.when(subject < 0, [subject], lambda: [word(builder, arguments, ~subject)])
-        reader = builder.inttoptr(function.llvm, _READER.as_pointer())
-        found = bound.holding(builder.call(reader, [subject.llvm, key.llvm]))
-        with builder.if_then((is_owned > 0).llvm):
-            _api("Py_DecRef", found)
-        _return_if(~found.equals(expected), lambda: answer(False))
-        return code.advance(builder, entry, 5 * WORD)
+        def compare_values() -> None:
+            _return_if(word(builder, listed, 1).equals(0), lambda: count.like(0))
+            _return_if(_is_equal(module, given, expected).equals(0), lambda: count.like(0))
 
-    table.each_entry(bound.holding(builder.ptrtoint(readings, I64)), read)
-    builder.ret(answer(True).llvm)
+        code.when(~given.equals(expected), [], compare_values)
+
+    code.when(count > 0, [], lambda: code.repeat(count.like(0), count, 1, [], compare))
+    builder.ret(I64(1))
+
+
+def _define_is_apart(module: ir.Module) -> None:
+    """Takes a word, and triples: a register, and bounds that the difference must not be within."""
+    builder, (subject, key) = code.define(module, "is_apart", _READER)
+
+    def compare(entry: ir.Value) -> ir.Value:
+        difference = subject - word(builder, address_in(builder, entry, 0))
+        is_within = (difference > word(builder, entry, 1)) & (difference < word(builder, entry, 2))
+        _return_if(is_within, lambda: subject.like(0))
+        return code.advance(builder, entry, 3 * WORD)
+
+    table.each_entry(key, compare)
+    builder.ret(I64(1))
+
+
+def _define_field_unless_none(module: ir.Module) -> None:
+    """Takes an object, and words: None and an offset. It gives that field, or None of None."""
+    builder, (subject, key) = code.define(module, "field_unless_none", _READER)
+    _return_if(subject.equals(word(builder, _pointer(key))), lambda: subject)
+    builder.ret(word(builder, _pointer(subject + word(builder, _pointer(key), 1))).llvm)
+
+
+def _define_check(module: ir.Module) -> None:
+    """Goes through a table of guards. It gives None, or the number of the first that fails.
+
+    Its first word says where to put its two arguments, and its second is None.
+    """
+    builder, bound, words, arguments = _built_in(module, "check")
+    for number in range(2):
+        place = code.advance(builder, address_in(builder, words, 0), number * WORD)
+        code.store(word(builder, arguments, number), place)
+    first = bound.holding(builder.ptrtoint(words, I64)) + 2 * WORD
+    size = len(GuardEntry) * WORD
+
+    def check(entry: ir.Value) -> ir.Value:
+        def field(name: GuardEntry) -> Value:
+            return word(builder, entry, name)
+
+        def release(found: Value) -> None:
+            code.when(field(GuardEntry.IS_OWNED) > 0, [], lambda: _release(found))
+
+        def call() -> list[Value]:
+            reader = builder.inttoptr(function.llvm, _READER.as_pointer())
+            return [bound.holding(builder.call(reader, [subject.llvm, key.llvm]))]
+
+        def look_closer() -> None:
+            by_value = test.equals(Test.EQUAL)
+            (is_equal,) = code.when(
+                by_value, [bound.like(0)], lambda: [_is_equal(module, found, expected)]
+            )
+            with builder.if_then(is_equal.equals(0).llvm):
+                release(found)
+                _api("PyErr_Clear", bound.like(0))
+                offset = bound.holding(builder.ptrtoint(entry, I64)) - first
+                number = bound.holding(builder.sdiv(offset.llvm, I64(size)))
+                builder.ret(_api("PyLong_FromLongLong", number).llvm)
+
+        subject = word(builder, address_in(builder, entry, GuardEntry.SUBJECT))
+        function, key = field(GuardEntry.FUNCTION), field(GuardEntry.KEY)
+        (found,) = code.when(
+            function.equals(0), [key], lambda: [word(builder, _pointer(subject + key))]
+        )
+        (found,) = code.when(~function.equals(0), [found], call)
+        expected, test = field(GuardEntry.EXPECTED), field(GuardEntry.TEST)
+        is_suspect = (found.equals(expected) ^ ~test.equals(Test.DIFFERENT)) & ~test.equals(
+            Test.ANY
+        )
+        code.when(is_suspect, [], look_closer)
+        code.store(found, address_in(builder, entry, GuardEntry.RESULT))
+        release(found)
+        return code.advance(builder, entry, size)
+
+    table.each_entry(first, check)
+    none = word(builder, words, 1)
+    _api("Py_IncRef", none)
+    builder.ret(none.llvm)
+
+
+def _release(value: Value) -> None:
+    _api("Py_DecRef", value)
+
+
+def _is_equal(module: ir.Module, found: Value, expected: Value) -> Value:
+    return found.holding(
+        found.builder.call(module.globals["is_equal"], [found.llvm, expected.llvm])
+    )
+
+
+def _pointer(address: Value) -> ir.Value:
+    return address.builder.inttoptr(address.llvm, POINTER)
 
 
 def _built_in(module: ir.Module, name: str) -> tuple[ir.IRBuilder, Value, ir.Value, ir.Value]:

@@ -11,12 +11,16 @@ LINE = 16  # Words that one thread writes are this far from those of another.
 PYTHON_API = (
     "PyBool_FromLong",
     "PyBytes_AsString",
+    "PyDict_Next",
     "PyErr_Clear",
     "PyEval_RestoreThread",
     "PyEval_SaveThread",
+    "PyLong_FromLongLong",
     "PyObject_CallNoArgs",
+    "PyObject_RichCompareBool",
     "PyTuple_GetItem",
     "Py_DecRef",
+    "Py_IncRef",
 )
 
 
@@ -47,3 +51,24 @@ class Call(IntEnum):
     POOL = 3
     FAILED = 4  # The address of a word that stops the program at the next barrier.
     WORKERS = 5
+
+
+class Test(IntEnum):
+    """What a guard asks of the word that it reads."""
+
+    SAME = 0
+    ANY = 1
+    DIFFERENT = 2
+    EQUAL = 3  # It is an object of the same type that compares equal.
+
+
+class GuardEntry(IntEnum):
+    """The words of one guard in a table."""
+
+    SUBJECT = 0  # The address of a register.
+    FUNCTION = 1  # If it is zero, the guard reads the subject's word at the offset `KEY`.
+    KEY = 2
+    EXPECTED = 3
+    TEST = 4
+    RESULT = 5  # Likewise.
+    IS_OWNED = 6  # Whether the function returns a new reference.

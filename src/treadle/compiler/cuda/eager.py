@@ -15,7 +15,7 @@ from treadle.compiler.cuda import dlpack
 from treadle.compiler.cuda.driver import Allocation
 from treadle.compiler.cuda.program import Program, Runtime
 from treadle.compiler.graph import Graph, Input, Node, Strided
-from treadle.compiler.tracing.native import address
+from treadle.compiler.program import address
 from treadle.core.devices import CPU, CUDA, Array, Device, DeviceArray, device_of, layout_of
 from treadle.core.primitives import (
     Cast,

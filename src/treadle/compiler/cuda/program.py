@@ -24,7 +24,7 @@ from treadle.compiler.cuda.image import WORD, Image
 from treadle.compiler.graph import PASSED, Graph, HostCall
 from treadle.compiler.graph.simplify import Rule
 from treadle.compiler.pipeline import CudaPipeline
-from treadle.compiler.tracing.native import address
+from treadle.compiler.program import address
 from treadle.core import devices
 from treadle.core.devices import CPU, CUDA
 

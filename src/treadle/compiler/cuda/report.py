@@ -55,6 +55,9 @@ class Explanation:
             yield f"  {_summary(task)}  {Path(nest.source).name}".rstrip()
             yield from (f"      {line}" for line in self.printer.statements(nest))
 
+    def summary(self) -> str:
+        return f"{len(self.graph.nodes)} nodes in {len(self.plan.phases)} phases on {CUDA}"
+
     def __str__(self) -> str:
         return (
             f"Graph: {len(self.graph.nodes)} nodes simplified\n{self.graph}\n\n"

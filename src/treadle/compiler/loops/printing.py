@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from treadle.compiler.loops.nests import (
     CHUNK,
     Access,
@@ -36,6 +38,7 @@ class NestPrinter:
     def __init__(self, inputs: int, outputs: int) -> None:
         self._inputs, self._outputs = inputs, outputs
         self._numbers: dict[Buffer, int] = {}
+        self.names: Sequence[str] = ()  # The user's, for the inputs and then the outputs.
 
     def nest(self, nest: Nest, row_axis: Axis | None = None) -> list[str]:
         """Its loops, with the one that tiles cut marked as rows, and then its statements."""
@@ -97,6 +100,8 @@ class NestPrinter:
     def _name(self, buffer: Buffer) -> str:
         if buffer.slot is None:
             return f"t{self._numbers.setdefault(buffer, len(self._numbers))}"
+        if buffer.slot < len(self.names):
+            return self.names[buffer.slot]
         if buffer.slot < self._inputs:
             return f"in{buffer.slot}"
         number = buffer.slot - self._inputs

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from treadle.core import dtypes
+from treadle.core import dtypes, short
 from treadle.core import primitives as p
 from treadle.core.dispatch import apply, custom_gradient
 from treadle.core.functions.arguments import check_floating
@@ -24,7 +24,7 @@ from treadle.core.functions.promotion import (
     promote,
     result_type,
 )
-from treadle.core.hot import LARGE, hot
+from treadle.core.recording import recorded
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -33,11 +33,13 @@ if TYPE_CHECKING:
 _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE = p.Add(), p.Subtract(), p.Multiply(), p.Divide()
 
 
+@recorded(short=short.method(np.add))
 def add(input: Operand, other: Operand, *, alpha: Number | None = None) -> Tensor:
     x, y = promote(input, other)
     return broadcasting("add", _ADD, x, y if alpha is None else _scaled("add", y, alpha))
 
 
+@recorded(short=short.method(np.subtract))
 def sub(input: Operand, other: Operand, *, alpha: Number | None = None) -> Tensor:
     _refuse_booleans("sub", input, other)
     x, y = promote(input, other)
@@ -56,10 +58,12 @@ def _refuse_booleans(name: str, *operands: Operand) -> None:
             raise RuntimeError(f"{name}: not defined for booleans; use ~, ^ or a cast")
 
 
+@recorded(short=short.method(np.multiply))
 def mul(input: Operand, other: Operand) -> Tensor:
     return map_pair("mul", _MULTIPLY, input, other)
 
 
+@recorded(short=short.method(np.divide))
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return map_pair("div", _DIVIDE, input, other, floating=True)
@@ -82,6 +86,7 @@ def _dividend_and_divisor(name: str, input: Operand, other: Operand) -> tuple[Te
     return x, y
 
 
+@recorded()
 def floor_divide(input: Operand, other: Operand) -> Tensor:
     x, y = _dividend_and_divisor("floor_divide", input, other)
     return _floor_quotient(x, y) if x.dtype.is_floating_point else apply(p.FloorDivide(), x, y)
@@ -99,11 +104,13 @@ def _signs_differ(rest: Tensor, divisor: Tensor) -> Tensor:
     return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 
+@recorded()
 def fmod(input: Operand, other: Operand) -> Tensor:
     """The remainder with the dividend's sign."""
     return apply(p.Fmod(), *_dividend_and_divisor("fmod", input, other))
 
 
+@recorded()
 def remainder(input: Operand, other: Operand) -> Tensor:
     """The remainder with the divisor's sign, like Python's `%`."""
     x, y = _dividend_and_divisor("remainder", input, other)
@@ -111,16 +118,19 @@ def remainder(input: Operand, other: Operand) -> Tensor:
     return (rest + y).where(_signs_differ(rest, y), rest)
 
 
+@recorded()
 def neg(input: Tensor) -> Tensor:
     _refuse_booleans("neg", input)
     return apply(p.Negate(), input)
 
 
+@recorded()
 def positive(input: Tensor) -> Tensor:
     _refuse_booleans("positive", input)
     return input
 
 
+@recorded()
 def abs(input: Tensor) -> Tensor:
     _refuse_booleans("abs", input)
     return apply(p.Abs(), input)
@@ -131,6 +141,7 @@ def _sign(x: Tensor) -> Tensor:
     return convert(x > 0, x.dtype) - convert(x < 0, x.dtype)
 
 
+@recorded()
 def sign(input: Tensor) -> Tensor:
     return input.clone() if input.dtype is dtypes.bool_ else _sign(input)
 
@@ -140,22 +151,27 @@ def _reciprocal(x: Tensor) -> Tensor:
     return div(1, x)
 
 
+@recorded()
 def reciprocal(input: Tensor) -> Tensor:
     return _reciprocal(as_floating(input))
 
 
+@recorded()
 def square(input: Tensor) -> Tensor:
     return pow(input, 2)
 
 
+@recorded()
 def sqrt(input: Tensor) -> Tensor:
     return apply(p.Sqrt(), as_floating(input))
 
 
+@recorded()
 def rsqrt(input: Tensor) -> Tensor:
     return _constant_power(as_floating(input), exponent=-0.5)
 
 
+@recorded()
 def pow(input: Operand, exponent: Operand) -> Tensor:
     if isinstance(exponent, np.generic):
         exponent = exponent.item()
@@ -179,7 +195,6 @@ def _constant_power_vjp(result: Tensor, x: Tensor, *, exponent: float) -> p.Pull
     return [lambda grad: grad * (_constant_power(x, exponent=exponent - 1) * exponent)]
 
 
-@hot(at_least=LARGE)
 @custom_gradient(_constant_power_vjp)
 def _constant_power(x: Tensor, *, exponent: float) -> Tensor:
     if exponent == 0:
@@ -205,22 +220,27 @@ def _integer_power(x: Tensor, y: Tensor) -> Tensor:
     return result.where((y >= 0) | (abs(x) == 1), 0)
 
 
+@recorded()
 def floor(input: Tensor) -> Tensor:
     return apply(p.Floor(), input) if input.dtype.is_floating_point else input.clone()
 
 
+@recorded()
 def ceil(input: Tensor) -> Tensor:
     return -floor(-input)
 
 
+@recorded()
 def trunc(input: Tensor) -> Tensor:
     return ceil(input).where(input < 0, floor(input))
 
 
+@recorded()
 def frac(input: Tensor) -> Tensor:
     return input - trunc(input)
 
 
+@recorded()
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """Ties go to the even neighbour."""
     if decimals:
@@ -231,17 +251,20 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     return apply(p.Round(), input) if input.dtype.is_floating_point else input.clone()
 
 
+@recorded()
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Operand, *, value: Number = 1) -> Tensor:
     scaled = _scaled("addcmul", promote(tensor1, input)[0], value)
     return map_pair("addcmul", _ADD, input, map_pair("addcmul", _MULTIPLY, scaled, tensor2))
 
 
+@recorded()
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
     dividend, divisor = promote(tensor1, tensor2)
     check_floating("addcdiv", divisor)
     return map_pair("addcdiv", _ADD, input, map_pair("addcdiv", _DIVIDE, dividend * value, divisor))
 
 
+@recorded()
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """Interpolates from the nearer end, so that weights 0 and 1 give the ends exactly."""
     span = map_pair("lerp", _SUBTRACT, end, input)

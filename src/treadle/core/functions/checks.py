@@ -8,11 +8,13 @@ from treadle.core import dtypes
 from treadle.core.dispatch import apply
 from treadle.core.functions.promotion import convert
 from treadle.core.primitives import Require
+from treadle.core.recording import recorded
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
 
+@recorded()
 def require(
     holds: Tensor, error: type[Exception], message: str, witness: Tensor | None = None
 ) -> None:

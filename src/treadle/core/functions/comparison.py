@@ -18,7 +18,7 @@ from treadle.core.functions.promotion import (
     map_pair,
     promote,
 )
-from treadle.core.hot import LARGE, hot
+from treadle.core.recording import recorded
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -27,42 +27,52 @@ if TYPE_CHECKING:
 _EQUAL, _LESS, _LESS_EQUAL, _NOT, _WHERE = p.Equal(), p.Less(), p.LessEqual(), p.Not(), p.Where()
 
 
+@recorded()
 def eq(input: Operand, other: Operand) -> Tensor:
     return map_pair("eq", _EQUAL, input, other)
 
 
+@recorded()
 def ne(input: Operand, other: Operand) -> Tensor:
     return apply(_NOT, map_pair("ne", _EQUAL, input, other))
 
 
+@recorded()
 def lt(input: Operand, other: Operand) -> Tensor:
     return map_pair("lt", _LESS, input, other)
 
 
+@recorded()
 def le(input: Operand, other: Operand) -> Tensor:
     return map_pair("le", _LESS_EQUAL, input, other)
 
 
+@recorded()
 def gt(input: Operand, other: Operand) -> Tensor:
     return map_pair("gt", _LESS, other, input)
 
 
+@recorded()
 def ge(input: Operand, other: Operand) -> Tensor:
     return map_pair("ge", _LESS_EQUAL, other, input)
 
 
+@recorded()
 def isnan(input: Tensor) -> Tensor:
     return ne(input, input)
 
 
+@recorded()
 def isinf(input: Tensor) -> Tensor:
     return eq(input, math.inf) | eq(input, -math.inf)
 
 
+@recorded()
 def isfinite(input: Tensor) -> Tensor:
     return lt(input, math.inf) & gt(input, -math.inf)
 
 
+@recorded()
 def isclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
@@ -90,18 +100,22 @@ def _logical(name: str, primitive: p.Primitive, x: Tensor, y: Tensor) -> Tensor:
     return broadcasting(name, primitive, convert(x, dtypes.bool_), convert(y, dtypes.bool_))
 
 
+@recorded()
 def logical_not(input: Tensor) -> Tensor:
     return apply(_NOT, convert(input, dtypes.bool_))
 
 
+@recorded()
 def logical_and(input: Tensor, other: Tensor) -> Tensor:
     return _logical("logical_and", p.And(), input, other)
 
 
+@recorded()
 def logical_or(input: Tensor, other: Tensor) -> Tensor:
     return _logical("logical_or", p.Or(), input, other)
 
 
+@recorded()
 def logical_xor(input: Tensor, other: Tensor) -> Tensor:
     return _logical("logical_xor", p.Xor(), input, other)
 
@@ -119,27 +133,33 @@ def _check_kind(name: str, x: Tensor, kinds: str) -> None:
         raise NotImplementedError(f"{name}: not defined for {x.dtype}")
 
 
+@recorded()
 def bitwise_not(input: Tensor) -> Tensor:
     _check_kind("bitwise_not", input, "biu")
     return apply(_NOT, input)
 
 
+@recorded()
 def bitwise_and(input: Operand, other: Operand) -> Tensor:
     return _bitwise("bitwise_and", p.And(), input, other)
 
 
+@recorded()
 def bitwise_or(input: Operand, other: Operand) -> Tensor:
     return _bitwise("bitwise_or", p.Or(), input, other)
 
 
+@recorded()
 def bitwise_xor(input: Operand, other: Operand) -> Tensor:
     return _bitwise("bitwise_xor", p.Xor(), input, other)
 
 
+@recorded()
 def bitwise_left_shift(input: Operand, other: Operand) -> Tensor:
     return _bitwise("bitwise_left_shift", p.ShiftLeft(), input, other, kinds="iu")
 
 
+@recorded()
 def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
     return _bitwise("bitwise_right_shift", p.ShiftRight(), input, other, kinds="iu")
 
@@ -148,6 +168,7 @@ def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
 def where(condition: Tensor) -> tuple[Tensor, ...]: ...
 @overload
 def where(condition: Tensor, input: Operand, other: Operand) -> Tensor: ...
+@recorded()
 def where(
     condition: Tensor, input: Operand | None = None, other: Operand | None = None
 ) -> Tensor | tuple[Tensor, ...]:
@@ -159,6 +180,7 @@ def where(
     return choose(input, condition, other)
 
 
+@recorded()
 def choose(input: Operand, condition: Tensor, other: Operand) -> Tensor:
     """`where` with its arguments in the method's order."""
     if not is_tensor(condition) or condition._data.dtype.kind != "b":
@@ -167,6 +189,7 @@ def choose(input: Operand, condition: Tensor, other: Operand) -> Tensor:
     return broadcasting("where", _WHERE, condition, *promote(input, other))
 
 
+@recorded()
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     if mask.dtype is not dtypes.bool_:
         raise RuntimeError(f"masked_fill: expected a boolean mask, got {describe(mask)}")
@@ -175,10 +198,12 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return broadcasting("masked_fill", _WHERE, mask, convert(value, input.dtype), input)
 
 
+@recorded()
 def maximum(input: Operand, other: Operand) -> Tensor:
     return map_pair("maximum", p.Maximum(), input, other)
 
 
+@recorded()
 def minimum(input: Operand, other: Operand) -> Tensor:
     return map_pair("minimum", p.Minimum(), input, other)
 
@@ -206,15 +231,17 @@ def _at_most(x: Tensor, high: Tensor) -> Tensor:
     return broadcasting("clamp", p.Minimum(), x, high)
 
 
+@recorded()
 def clamp_min(input: Tensor, min: Operand) -> Tensor:
     return _at_least(*promote(input, min))
 
 
+@recorded()
 def clamp_max(input: Tensor, max: Operand) -> Tensor:
     return _at_most(*promote(input, max))
 
 
-@hot(at_least=LARGE)
+@recorded()
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     if min is None and max is None:
         raise RuntimeError("clamp: at least one of 'min' or 'max' must not be None")
@@ -222,18 +249,19 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     return raised if max is None else clamp_max(raised, max)
 
 
-@hot(at_least=LARGE)
 @custom_gradient(lambda result, x: [lambda grad: choose(0, result <= 0, grad)])
 def _relu(x: Tensor) -> Tensor:
     return maximum(x, 0)
 
 
+@recorded()
 def relu(input: Tensor) -> Tensor:
     if input._data.dtype.kind == "b":
         raise RuntimeError("relu: not defined for booleans")
     return _relu(input)
 
 
+@recorded()
 def nan_to_num(
     input: Tensor,
     nan: Number | None = 0.0,

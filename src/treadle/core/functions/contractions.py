@@ -24,6 +24,7 @@ from treadle.core.functions.arguments import (
 from treadle.core.functions.promotion import Number, convert
 from treadle.core.functions.reductions import accumulated
 from treadle.core.primitives import Contract
+from treadle.core.recording import recorded
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -94,26 +95,32 @@ def _product(name: str, x: Tensor, y: Tensor, ranks: tuple[int, int] | None = No
     return apply(labels, x, y)
 
 
+@recorded()
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     return _product("matmul", input, other)
 
 
+@recorded()
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     return _product("mm", input, mat2, (2, 2))
 
 
+@recorded()
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     return _product("bmm", input, mat2, (3, 3))
 
 
+@recorded()
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     return _product("mv", input, vec, (2, 1))
 
 
+@recorded()
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     return _product("dot", input, tensor, (1, 1))
 
 
+@recorded()
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     if input.ndim != 1 or vec2.ndim != 1:
         raise _mismatch("outer", input, vec2)
@@ -131,18 +138,21 @@ def _blend(name: str, input: Tensor, product: Tensor, beta: Number, alpha: Numbe
     return (input * scale).where(scale != 0, scale) + product * convert(alpha, input.dtype)
 
 
+@recorded()
 def addmm(
     input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
     return _blend("addmm", input, _product("addmm", mat1, mat2, (2, 2)), beta, alpha)
 
 
+@recorded()
 def baddbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
     return _blend("baddbmm", input, _product("baddbmm", batch1, batch2, (3, 3)), beta, alpha)
 
 
+@recorded()
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> Tensor:
     if isinstance(dims, Sequence):
         a_dims, b_dims = (integers("tensordot", side) for side in dims)
@@ -161,6 +171,7 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> 
     return convert(_contract("tensordot", a, left, b, right, result), a.dtype)
 
 
+@recorded()
 def einsum(equation: str, *operands: Any) -> Tensor:
     """Contracts the operands from left to right."""
     if not isinstance(equation, str):
@@ -225,6 +236,7 @@ def _take_diagonals(x: Tensor, term: Labels) -> tuple[Tensor, Labels]:
     return x, labels
 
 
+@recorded()
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     """The cross product along `dim`: by default, the first axis of three elements."""
     check_same_dtype("cross", input, other)

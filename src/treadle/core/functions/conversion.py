@@ -13,24 +13,34 @@ from treadle.core.devices import (
     DLPACK_CPU,
     DLPACK_CUDA,
     Device,
-    DeviceArray,
     DeviceLike,
     gpu,
+    layout_of,
     resolve,
 )
 from treadle.core.dispatch import apply, needs_grad
 from treadle.core.dtypes import DType
-from treadle.core.execution import NumpyExecutor, context
+from treadle.core.execution import context
+from treadle.core.exposure import (
+    BY_REFERENCE_COUNT,
+    expose_for_good,
+    is_at_hand,
+    outside_view,
+    wrap_exposed,
+)
 from treadle.core.functions.arguments import MemoryFormat, describe
 from treadle.core.functions.creation import from_data_or_sizes, from_numpy
 from treadle.core.functions.promotion import convert, moved
 from treadle.core.primitives import Cast
-from treadle.core.state import is_tensor, wrap
+from treadle.core.recording import recorded
+from treadle.core.state import is_tensor
+from treadle.core.stretch import NO_STRETCH
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
 
+@recorded(only_moves=True)
 def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
     return apply(Cast(input._data.dtype), input)
 
@@ -122,11 +132,6 @@ def set_default_tensor_type(t: TensorKind | str) -> None:
     dtypes.set_default_dtype(dtype_of_kind("set_default_tensor_type", t))
 
 
-def _is_at_hand(x: Tensor) -> bool:
-    """Whether its values can simply be read. The usual way shows in a small model's time."""
-    return type(x._data) is np.ndarray and type(context.executor) is NumpyExecutor
-
-
 def only_element(x: Tensor, purpose: str) -> Any:
     if x._data.shape and x.numel() != 1:
         raise RuntimeError(f"{purpose} needs a tensor of one element, got {describe(x)}")
@@ -134,8 +139,10 @@ def only_element(x: Tensor, purpose: str) -> Any:
 
 
 def item(input: Tensor) -> Any:
-    if _is_at_hand(input) and input._data.size == 1:
-        return input._data.item()
+    """The value of a tensor of one element, as a Python number."""
+    data = input._data
+    if type(data) is np.ndarray and data.size == 1 and is_at_hand(input):
+        return data.item()
     return only_element(input, "item()")
 
 
@@ -145,28 +152,34 @@ def tolist(input: Tensor) -> Any:
 
 def numpy(input: Tensor, *, force: bool = False) -> np.ndarray:
     """An array on the tensor's own memory."""
-    if input._base is None and not input._requires_grad and _is_at_hand(input):
-        return input._data.view()
+    storage, recorder = input._storage, context.recorder
+    if storage.stretch is NO_STRETCH and not (input._requires_grad or storage.is_exposed):
+        # A new result is unlikely to have aliases, and the usual way shows in a small model's time.
+        is_plain = type(data := input._data) is np.ndarray and input._base is None
+        if is_plain and recorder is not None and not recorder.records_all:
+            storage.is_exposed = BY_REFERENCE_COUNT
+            return data.view()
     if needs_grad(input) and context.grad_enabled and not force:
         raise RuntimeError(
             "numpy() cannot be called on a tensor that requires grad; use tensor.detach().numpy()"
         )
     if input.is_cuda and not force:
         raise TypeError(f"numpy() cannot share memory on {CUDA}; copy it with tensor.cpu() first")
-    return context.executor.read(input, "numpy()").view()
+    return outside_view(input, "numpy()")
 
 
 def address(input: Tensor) -> int:
-    if context.executor is context.numpy and isinstance(input._data, DeviceArray):
-        return input._data.layout.ctypes.data
-    return context.executor.read(input, "data_ptr()").ctypes.data
+    """Where the first element is. Its memory is taken to be exposed for as long as it lives."""
+    expose_for_good(input, "data_ptr()")
+    return layout_of(input._data).ctypes.data
 
 
 def to_dlpack(input: Tensor, **options: Any) -> Any:
-    if context.executor is not context.numpy or not isinstance(input._data, DeviceArray):
+    if not input.is_cuda:
         return numpy(input).__dlpack__(**options)
     if needs_grad(input):
         raise BufferError("a tensor that requires grad cannot be shared; use tensor.detach()")
+    expose_for_good(input, "DLPack")
     return gpu().to_dlpack(input._data, **options)
 
 
@@ -182,4 +195,4 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
     resolve("from_dlpack", index)
     array = gpu().from_dlpack(ext_tensor)
     dtypes.dtype_of(array.dtype)
-    return wrap(array)
+    return wrap_exposed(array)

@@ -284,7 +284,7 @@ def _sparse_product(left: SparseTensor, right: SparseTensor) -> SparseTensor:
 def accepting_sparse(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A matrix product that also takes sparse operands."""
 
-    @functools.wraps(product)
+    @functools.wraps(product, updated=())
     def either(*args: Any, **kwargs: Any) -> Tensor:
         return mm(*args, **kwargs) if SparseTensor in map(type, args) else product(*args, **kwargs)
 

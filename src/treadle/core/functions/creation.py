@@ -1,4 +1,4 @@
-"""New tensors. Unless on a caller's array, they come from primitives, so tracers see them born."""
+"""New tensors. Unless on a caller's array, they come from primitives, and can be traced."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from treadle.core import dtypes
 from treadle.core.devices import Device, DeviceLike, resolve
 from treadle.core.dispatch import apply
 from treadle.core.dtypes import DType
-from treadle.core.execution import context
+from treadle.core.exposure import wrap_exposed
 from treadle.core.functions.arguments import Integers, MemoryFormat, Size, sizes
 from treadle.core.functions.joining import stack
 from treadle.core.functions.promotion import (
@@ -24,7 +24,8 @@ from treadle.core.functions.promotion import (
     result_type,
 )
 from treadle.core.primitives import Cast, Constant, Expand, Iota
-from treadle.core.state import TensorState, is_tensor, wrap
+from treadle.core.recording import is_compiling, recorded
+from treadle.core.state import TensorState, is_tensor
 from treadle.core.symbolic import SymbolicFloat
 
 if TYPE_CHECKING:
@@ -70,14 +71,14 @@ def like(tensor: Tensor, options: Options) -> Options:
 
 def from_numpy(ndarray: np.ndarray) -> Tensor:
     """A tensor on the array's own memory."""
-    if is_tensor(ndarray) and context.executor is not context.numpy:
+    if is_tensor(ndarray) and is_compiling():
         return ndarray  # An array that was passed to a compiled function has become a tensor.
     if not isinstance(ndarray, np.ndarray):
         raise TypeError(f"from_numpy: expected a NumPy array, got {type(ndarray).__name__}")
     dtypes.dtype_of(ndarray.dtype)
     if not ndarray.flags.aligned:
         raise ValueError("from_numpy: the array's elements are not aligned; copy it first")
-    return wrap(np.asarray(ndarray))
+    return wrap_exposed(ndarray.view(np.ndarray))
 
 
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
@@ -164,6 +165,7 @@ def size_argument(name: str, given: Sequence[Integers], size: Integers | None) -
     return given or (size,)
 
 
+@recorded(only_moves=True)
 def full(size: Sequence[int], fill_value: Operand, **options: Unpack[Options]) -> Tensor:
     options["dtype"] = dtype = chosen_dtype("full", options, result_type(fill_value))
     if is_literal(fill_value):
@@ -171,31 +173,38 @@ def full(size: Sequence[int], fill_value: Operand, **options: Unpack[Options]) -
     return _filled("full", [size], fill_value, options)
 
 
+@recorded(only_moves=True)
 def zeros(*sizes: Integers, size: Integers | None = None, **options: Unpack[Options]) -> Tensor:
     return _filled("zeros", size_argument("zeros", sizes, size), 0, options)
 
 
+@recorded(only_moves=True)
 def ones(*sizes: Integers, size: Integers | None = None, **options: Unpack[Options]) -> Tensor:
     return _filled("ones", size_argument("ones", sizes, size), 1, options)
 
 
+@recorded(only_moves=True)
 def empty(*sizes: Integers, size: Integers | None = None, **options: Unpack[Options]) -> Tensor:
     """Zeros, so that eager and compiled code agree even on values that nobody set."""
     return _filled("empty", size_argument("empty", sizes, size), 0, options)
 
 
+@recorded(only_moves=True)
 def full_like(input: Tensor, fill_value: Operand, **options: Unpack[Options]) -> Tensor:
     return full(input.shape, fill_value, **like(input, options))
 
 
+@recorded(only_moves=True)
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     return zeros(input.shape, **like(input, options))
 
 
+@recorded(only_moves=True)
 def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     return ones(input.shape, **like(input, options))
 
 
+@recorded(only_moves=True)
 def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     return empty(input.shape, **like(input, options))
 
@@ -204,18 +213,21 @@ def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
     return tensor(data, **like(input, options))
 
 
+@recorded(only_moves=True)
 def new_full(
     input: Tensor, size: Sequence[int], fill_value: Operand, **options: Unpack[Options]
 ) -> Tensor:
     return full(size, fill_value, **like(input, options))
 
 
+@recorded(only_moves=True)
 def new_zeros(
     input: Tensor, *sizes: Integers, size: Integers | None = None, **options: Unpack[Options]
 ) -> Tensor:
     return zeros(*sizes, size=size, **like(input, options))
 
 
+@recorded(only_moves=True)
 def new_ones(
     input: Tensor, *sizes: Integers, size: Integers | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -242,6 +254,7 @@ def iota(size: int, device: Device, trailing_axes: int = 0) -> Tensor:
     return positions.view(size, *[1] * trailing_axes) if trailing_axes else positions
 
 
+@recorded(only_moves=True)
 def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Options]) -> Tensor:
     if end is None:
         start, end = 0, start
@@ -261,6 +274,7 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Opt
     return as_leaf(convert(values, dtype), options)
 
 
+@recorded(only_moves=True)
 def linspace(start: Operand, end: Operand, steps: int, **options: Unpack[Options]) -> Tensor:
     dtype = chosen_dtype("linspace", options)
     return as_leaf(convert(_evenly_spaced("linspace", start, end, steps, dtype), dtype), options)
@@ -279,6 +293,7 @@ def _evenly_spaced(name: str, start: Operand, end: Operand, steps: int, dtype: D
     return from_first.where(position < max(count // 2, 1), from_last)
 
 
+@recorded(only_moves=True)
 def logspace(
     start: Operand, end: Operand, steps: int, base: Number = 10.0, **options: Unpack[Options]
 ) -> Tensor:
@@ -287,6 +302,7 @@ def logspace(
     return as_leaf(convert(convert(base, dtypes.float64) ** exponents, dtype), options)
 
 
+@recorded(only_moves=True)
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     rows, columns = sizes("eye", n, n if m is None else m)
     dtype, device = chosen_dtype("eye", options), chosen_device(options)

@@ -23,6 +23,7 @@ from treadle.core.functions.promotion import Number, Operand, broadcast_shape, c
 from treadle.core.functions.views import broadcast_tensors, movedim, with_axes
 from treadle.core.mutation import scatter_into
 from treadle.core.primitives import Combine, Constant, Gather, Scatter, Slice
+from treadle.core.recording import recorded
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ def _corner(name: str, x: Tensor, index: Tensor, whole_axis: int | None = None) 
     return x if tuple(shape) == x.shape else apply(Slice(tuple(map(range, shape))), x)
 
 
+@recorded(only_moves=True)
 @numpy_keywords
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     check_tensors("gather", input, index)
@@ -57,6 +59,7 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return picked if index.ndim else picked.view(())
 
 
+@recorded(only_moves=True)
 @numpy_keywords
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:
@@ -74,6 +77,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     return pick_along(input.expand(shape), axis, positions.expand(shape))
 
 
+@recorded(only_moves=True)
 def take(input: Tensor, index: Tensor) -> Tensor:
     positions = checked_index("take", index, input.numel(), IndexError, wraps=True)
     return apply(Gather(), input.flatten(), positions)
@@ -98,6 +102,7 @@ def _scatter_along(
     return target
 
 
+@recorded(writes=True, only_moves=True)
 def scatter_(
     input: Tensor,
     dim: int,
@@ -116,6 +121,7 @@ def scatter_(
     return _scatter_along("scatter", combines[reduce], input, dim, index, source)
 
 
+@recorded(writes=True, only_moves=True)
 def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return _scatter_along("scatter_add", Combine.ADD, input, dim, index, src)
 
@@ -131,6 +137,7 @@ def _rows(
     return table, checked_index(name, with_axes(index), len(table), IndexError, wraps=wraps)
 
 
+@recorded(only_moves=True)
 @numpy_keywords
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     picked = apply(Gather(), *_rows("index_select", input, dim, index))
@@ -153,6 +160,7 @@ def _scatter_rows(
     return target
 
 
+@recorded(writes=True, only_moves=True)
 def index_add_(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number | None = None
 ) -> Tensor:
@@ -160,10 +168,12 @@ def index_add_(
     return _scatter_rows("index_add", Combine.ADD, input, dim, index, scaled)
 
 
+@recorded(writes=True, only_moves=True)
 def index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return _scatter_rows("index_copy", Combine.SET, input, dim, index, source)
 
 
+@recorded(writes=True, only_moves=True)
 def index_fill_(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     table, positions = _rows("index_fill", input, dim, index, wraps=True)
     # A mask, so that a position which is named twice counts once in the gradient of `value`.
@@ -175,12 +185,12 @@ def index_fill_(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tenso
 def on_a_copy(update: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """The out-of-place form of an update: `scatter` from `scatter_`."""
 
-    @functools.wraps(update)
+    @functools.wraps(update, updated=())
     def copying(input: Tensor, *args: object, **kwargs: object) -> Tensor:
         return update(input.clone(), *args, **kwargs)
 
     copying.__name__ = update.__name__.removesuffix("_")
-    return copying
+    return recorded()(copying)
 
 
 scatter = on_a_copy(scatter_)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from treadle.core import dtypes
+from treadle.core import dtypes, short
 from treadle.core.dispatch import apply
 from treadle.core.functions.arguments import (
     Integers,
@@ -21,6 +21,7 @@ from treadle.core.functions.arguments import (
 from treadle.core.functions.promotion import convert
 from treadle.core.functions.views import meshgrid, slice_axis, unsqueeze, with_axes
 from treadle.core.primitives import Concatenate, Slice
+from treadle.core.recording import recorded
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ def _listed(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     return parts
 
 
+@recorded(only_moves=True)
 @numpy_keywords
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = _listed("cat", tensors)
@@ -63,6 +65,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return apply(Concatenate(axis), *[convert(part, dtype) for part in joined])
 
 
+@recorded(only_moves=True, short=short.stack)
 @numpy_keywords
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = _listed("stack", tensors)
@@ -75,20 +78,24 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return cat([unsqueeze(part, axis) for part in parts], axis)
 
 
+@recorded(only_moves=True)
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
     parts = [with_axes(part) for part in _listed("hstack", tensors)]
     return cat(parts, 0 if parts[0].ndim == 1 else 1)
 
 
+@recorded(only_moves=True)
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
     return cat([with_axes(part, 2) for part in _listed("vstack", tensors)])
 
 
+@recorded(only_moves=True)
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     parts = _listed("column_stack", tensors)
     return cat([x if x.ndim > 1 else x.reshape(x.numel(), 1) for x in parts], 1)
 
 
+@recorded(only_moves=True)
 def cartesian_prod(*tensors: Tensor) -> Tensor:
     """A row for each way to take one element from every vector."""
     for part in _listed("cartesian_prod", tensors):
@@ -99,6 +106,7 @@ def cartesian_prod(*tensors: Tensor) -> Tensor:
     return stack(meshgrid(*tensors, indexing="ij"), -1).flatten(0, -2)
 
 
+@recorded(only_moves=True)
 def repeat(input: Tensor, *counts: Integers, repeats: Sequence[int] | None = None) -> Tensor:
     copies = sizes("repeat", *counts) if repeats is None else sizes("repeat", repeats)
     if len(copies) < input.ndim:
@@ -110,17 +118,20 @@ def repeat(input: Tensor, *counts: Integers, repeats: Sequence[int] | None = Non
     return spread.clone().view([count * size for count, size in pairs])
 
 
+@recorded(only_moves=True)
 def tile(input: Tensor, *counts: Integers, dims: Sequence[int] | None = None) -> Tensor:
     copies = sizes("tile", *counts) if dims is None else sizes("tile", dims)
     return repeat(input, (1,) * (input.ndim - len(copies)) + copies)
 
 
+@recorded(only_moves=True)
 def flip(input: Tensor, *axes: Integers, dims: Integers | None = None) -> Tensor:
     flipped = wrap_axes("flip", integers("flip", *axes) if dims is None else dims, input.ndim)
     ranges = [range(n)[:: -1 if axis in flipped else 1] for axis, n in enumerate(input.shape)]
     return apply(Slice(tuple(ranges)), input).clone()
 
 
+@recorded(only_moves=True)
 def roll(input: Tensor, shifts: Integers, dims: Integers | None = None) -> Tensor:
     amounts = integers("roll", shifts)
     axes = () if dims is None else integers("roll", dims)

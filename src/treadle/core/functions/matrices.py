@@ -12,6 +12,7 @@ from treadle.core.dispatch import apply
 from treadle.core.functions.arguments import describe, sizes
 from treadle.core.functions.creation import Options, as_leaf, chosen_dtype, iota
 from treadle.core.primitives import Constant
+from treadle.core.recording import recorded
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -24,14 +25,17 @@ def _diagonal_numbers(name: str, x: Tensor) -> Tensor:
     return iota(x.shape[-1], x.device) - iota(x.shape[-2], x.device, 1)
 
 
+@recorded()
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     return input.masked_fill(_diagonal_numbers("tril", input) > diagonal, 0)
 
 
+@recorded()
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return input.masked_fill(_diagonal_numbers("triu", input) < diagonal, 0)
 
 
+@recorded()
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     size = input.shape[-1] + abs(offset)
     matrices = input.new_zeros(*input.shape[:-1], size, size)
@@ -39,6 +43,7 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
     return matrices.movedim((-2, -1), (dim1, dim2)).contiguous()
 
 
+@recorded()
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     """The matrix with this diagonal, or the diagonal of this matrix."""
     if input.ndim not in (1, 2):
@@ -46,12 +51,14 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     return diag_embed(input, diagonal) if input.ndim == 1 else input.diagonal(diagonal).clone()
 
 
+@recorded()
 def trace(input: Tensor) -> Tensor:
     if input.ndim != 2:
         raise RuntimeError(f"trace: expected a matrix, got {describe(input)}")
     return input.diagonal().sum()
 
 
+@recorded(writes=True)
 def fill_diagonal_(input: Tensor, fill_value: float) -> Tensor:
     if input.ndim != 2:
         raise NotImplementedError(f"fill_diagonal_: expected a matrix, got {describe(input)}")
@@ -63,11 +70,13 @@ def _positions(name: str, positions: Sequence[np.ndarray], options: Options) -> 
     return as_leaf(apply(Constant(np.array(positions, dtype.numpy))), options)
 
 
+@recorded()
 def tril_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
     rows, columns = sizes("tril_indices", row, col)
     return _positions("tril_indices", np.tril_indices(rows, offset, columns), options)
 
 
+@recorded()
 def triu_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
     rows, columns = sizes("triu_indices", row, col)
     return _positions("triu_indices", np.triu_indices(rows, offset, columns), options)

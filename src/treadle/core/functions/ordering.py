@@ -16,6 +16,7 @@ from treadle.core.functions.indexing import pick_along
 from treadle.core.functions.promotion import Operand, convert, promote
 from treadle.core.functions.reductions import extreme_axes, finish, reduce, reduced_axes
 from treadle.core.primitives import ArgSort, Combine, Gather, Pullbacks
+from treadle.core.recording import recorded
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -49,11 +50,13 @@ def _arg_extreme(name: str, combine: Combine, x: Tensor, dim: int | None, keepdi
     return finish(_first_extreme(x, combine, wrap_axis(name, dim, x.ndim))[1], axes, keepdim)
 
 
+@recorded()
 @numpy_keywords
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return _arg_extreme("argmax", Combine.MAX, input, dim, keepdim)
 
 
+@recorded()
 @numpy_keywords
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return _arg_extreme("argmin", Combine.MIN, input, dim, keepdim)
@@ -96,6 +99,7 @@ def _extreme(
 def max(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
 @overload
 def max(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+@recorded()
 @numpy_keywords
 def max(
     input: Tensor,
@@ -112,6 +116,7 @@ def max(
 def min(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
 @overload
 def min(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+@recorded()
 @numpy_keywords
 def min(
     input: Tensor,
@@ -124,6 +129,7 @@ def min(
     return _extreme("min", Combine.MIN, minimum, input, dim if other is None else other, keepdim)
 
 
+@recorded()
 @numpy_keywords
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
     """Always stable."""
@@ -143,6 +149,7 @@ def _ranked(name: str, x: Tensor, dim: int, descending: bool, ranks: slice) -> S
     return Selection(pick_along(x, axis, order), order)
 
 
+@recorded()
 @numpy_keywords
 def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Selection:
     """Always stable."""
@@ -153,6 +160,7 @@ def _length(name: str, x: Tensor, dim: int) -> int:
     return (x.shape or (1,))[wrap_axis(name, dim, x.ndim)]
 
 
+@recorded()
 @numpy_keywords
 def topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
@@ -163,6 +171,7 @@ def topk(
     return _ranked("topk", input, dim, largest, slice(k))
 
 
+@recorded()
 @numpy_keywords
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Selection:
     if not 1 <= k <= _length("kthvalue", input, dim):
@@ -171,6 +180,7 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Sel
     return chosen if keepdim else Selection(*(x.squeeze(dim) for x in chosen))
 
 
+@recorded()
 @numpy_keywords
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | Selection:
     """The lower of the two middle values, or NaN if there is one."""
@@ -194,6 +204,7 @@ def _median_along(x: Tensor, dim: int, keepdim: bool) -> Selection:
 _ROUNDINGS = {"lower": floor, "higher": ceil, "nearest": round}
 
 
+@recorded()
 def quantile(
     input: Tensor,
     q: Tensor | float,
@@ -226,6 +237,7 @@ def quantile(
     return found.reshape((*shares.shape, *(kept if keepdim else rows.shape[:-1])))
 
 
+@recorded()
 def searchsorted(
     sorted_sequence: Tensor,
     input: Operand,
@@ -253,6 +265,7 @@ def searchsorted(
     return convert(count, dtypes.int32) if out_int32 else count
 
 
+@recorded()
 def bucketize(
     input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
 ) -> Tensor:

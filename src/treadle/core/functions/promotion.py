@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 
-from treadle.core import dtypes
+from treadle.core import dtypes, short
 from treadle.core.devices import Device, device_of
 from treadle.core.dispatch import apply
 from treadle.core.dtypes import DType
 from treadle.core.execution import context
-from treadle.core.primitives import Cast, Constant, Primitive, Transfer
+from treadle.core.primitives import Cast, Primitive, Transfer
+from treadle.core.recording import is_compiling
 from treadle.core.state import is_tensor, wrap
 from treadle.core.symbolic import SymbolicFloat
 
@@ -65,7 +66,10 @@ def _number_type(number: object) -> DType:
 def convert(operand: Operand, dtype: DType) -> Tensor:
     """`operand` as a tensor of `dtype`: itself, if it is one already."""
     if is_tensor(operand):
-        return operand if operand._data.dtype == dtype.numpy else apply(Cast(dtype.numpy), operand)
+        if operand._data.dtype == dtype.numpy:
+            return operand
+        cast = None if is_compiling() else short.cast(operand, dtype.numpy)
+        return apply(Cast(dtype.numpy), operand) if cast is None else cast
     if not is_literal(operand):
         if isinstance(operand, SymbolicFloat):
             return convert(operand.as_tensor(), dtype)
@@ -86,7 +90,7 @@ def _constant(number: Any, dtype: np.dtype[Any]) -> Tensor:
     else:
         with np.errstate(all="ignore"):  # One that does not fit becomes infinite.
             array = np.array(number).astype(dtype)
-    return wrap(array) if context.executor is context.numpy else apply(Constant(array))
+    return wrap(context.executor.constant(array))
 
 
 def promote(x: Any, y: Any, floating: bool = False) -> tuple[Tensor, Tensor]:

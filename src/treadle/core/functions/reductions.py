@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from treadle.core import dtypes
+from treadle.core import dtypes, short
 from treadle.core.dispatch import apply, custom_gradient
 from treadle.core.dtypes import DType
 from treadle.core.functions.arguments import (
@@ -20,8 +20,8 @@ from treadle.core.functions.arguments import (
     wrap_axes,
 )
 from treadle.core.functions.promotion import as_floating, convert, map_pair
-from treadle.core.hot import LARGE, hot
 from treadle.core.primitives import Combine, Pullbacks, Reduce, Reshape, Subtract
+from treadle.core.recording import recorded
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -36,7 +36,6 @@ def reduced_axes(name: str, x: Tensor, dim: Dims) -> Axes:
     return (dim is not None and tuple(sorted(wrap_axes(name, dim, ndim)))) or tuple(range(ndim))
 
 
-@hot(at_least=LARGE)
 def reduce(x: Tensor, combine: Combine, axes: Axes) -> Tensor:
     """Combines along `axes`, and keeps them."""
     return apply(Reduce(combine, axes), x) if axes else x.clone()
@@ -67,6 +66,7 @@ def _floats(name: str, x: Tensor, dtype: DType | None) -> Tensor:
     return x
 
 
+@recorded(short=short.total)
 @numpy_keywords
 def sum(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
@@ -75,6 +75,7 @@ def sum(
     return finish(reduce(accumulated("sum", input, dtype), Combine.ADD, axes), axes, keepdim)
 
 
+@recorded()
 def sum_to_size(input: Tensor, *size: Integers) -> Tensor:
     """Sums over the axes along which a tensor of shape `size` would broadcast to `input`."""
     shape, wanted = input._data.shape, integers("sum_to_size", *size)
@@ -86,6 +87,7 @@ def sum_to_size(input: Tensor, *size: Integers) -> Tensor:
     return total if padded == wanted else apply(Reshape(wanted), total)
 
 
+@recorded(short=short.mean)
 @numpy_keywords
 def mean(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
@@ -95,6 +97,7 @@ def mean(
     return finish(reduce(x, Combine.ADD, axes), axes, keepdim) / _count(x, axes)
 
 
+@recorded()
 @numpy_keywords
 def nansum(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
@@ -102,6 +105,7 @@ def nansum(
     return sum(input.masked_fill(input.isnan(), 0), dim, keepdim, dtype=dtype)
 
 
+@recorded()
 @numpy_keywords
 def nanmean(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
@@ -134,6 +138,7 @@ def _product(x: Tensor, *, axes: Axes) -> Tensor:
     return reduce(x, Combine.MULTIPLY, axes)
 
 
+@recorded()
 @numpy_keywords
 def prod(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
@@ -151,12 +156,14 @@ def extreme_axes(name: str, x: Tensor, dim: Dims) -> Axes:
     return axes
 
 
+@recorded()
 @numpy_keywords
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     axes = extreme_axes("amax", input, dim)
     return finish(reduce(input, Combine.MAX, axes), axes, keepdim)
 
 
+@recorded()
 @numpy_keywords
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     axes = extreme_axes("amin", input, dim)
@@ -169,16 +176,19 @@ def _truth(name: str, x: Tensor, combine: Combine, dim: Dims, keepdim: bool) -> 
     return convert(result, dtypes.uint8) if x.dtype is dtypes.uint8 else result
 
 
+@recorded()
 @numpy_keywords
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _truth("all", input, Combine.MIN, dim, keepdim)
 
 
+@recorded()
 @numpy_keywords
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _truth("any", input, Combine.MAX, dim, keepdim)
 
 
+@recorded()
 @numpy_keywords
 def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     return sum(convert(input, dtypes.bool_), dim)
@@ -202,6 +212,7 @@ def _variance(
     return sum(centred * centred, axes, keepdim) / max(_count(x, axes) - correction, 0)
 
 
+@recorded()
 @numpy_keywords
 def var(
     input: Tensor,
@@ -214,6 +225,7 @@ def var(
     return _variance("var", input, dim, unbiased, keepdim, correction)
 
 
+@recorded()
 @numpy_keywords
 def std(
     input: Tensor,
@@ -226,11 +238,13 @@ def std(
     return _root(_variance("std", input, dim, unbiased, keepdim, correction), 2)
 
 
+@recorded()
 def var_mean(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     """Takes the arguments of `var`."""
     return var(input, *args, **kwargs), _mean_beside(input, *args, **kwargs)
 
 
+@recorded()
 def std_mean(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     """Takes the arguments of `std`."""
     return std(input, *args, **kwargs), _mean_beside(input, *args, **kwargs)
@@ -278,6 +292,7 @@ def vector_norm(
     return _root(sum(powers, axes, keepdim), ord)
 
 
+@recorded()
 @numpy_keywords
 def norm(
     input: Tensor,
@@ -294,10 +309,12 @@ def norm(
     )
 
 
+@recorded()
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     return vector_norm(map_pair("dist", Subtract(), input, other), p)
 
 
+@recorded()
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
     """Distances between rows. Every `compute_mode` takes exact differences, which cannot cancel."""
     if x1.ndim < 2 or x2.ndim < 2 or x1.shape[-1] != x2.shape[-1]:
@@ -318,6 +335,7 @@ def _logsumexp(x: Tensor, *, axes: Axes) -> Tensor:
     return reduce((x - peak).exp(), Combine.ADD, axes).log() + peak
 
 
+@recorded()
 @numpy_keywords
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
     axes = reduced_axes("logsumexp", input, dim)
@@ -329,12 +347,12 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
         lambda grad: (grad - reduce(grad * result, Combine.ADD, axes)) * result
     ]
 )
-@hot(at_least=LARGE)
 def _softmax(x: Tensor, *, axes: Axes) -> Tensor:
     weights = _shifted(x, axes).exp()
     return weights / reduce(weights, Combine.ADD, axes)
 
 
+@recorded()
 @numpy_keywords
 def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     return _softmax(_floats("softmax", input, dtype), axes=reduced_axes("softmax", input, dim))
@@ -343,12 +361,12 @@ def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
 @custom_gradient(
     lambda result, x, *, axes: [lambda grad: grad - result.exp() * reduce(grad, Combine.ADD, axes)]
 )
-@hot(at_least=LARGE)
 def _log_softmax(x: Tensor, *, axes: Axes) -> Tensor:
     shifted = _shifted(x, axes)
     return shifted - reduce(shifted.exp(), Combine.ADD, axes).log()
 
 
+@recorded()
 @numpy_keywords
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     x = _floats("log_softmax", input, dtype)

@@ -31,7 +31,8 @@ from treadle.core.functions.promotion import (
 )
 from treadle.core.mutation import write
 from treadle.core.primitives import Shape
-from treadle.core.random import Generator, get_default_generator, high_bits
+from treadle.core.random import Generator, chosen, high_bits
+from treadle.core.recording import recorded
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def _uniform(
 ) -> Tensor:
     if not dtype.is_floating_point:
         raise NotImplementedError(f"{name}: expected a floating-point type, got {dtype}")
-    return (generator or get_default_generator()).fractions(shape, dtype, device)
+    return chosen(generator).fractions(shape, dtype, device)
 
 
 def _exponential(
@@ -60,6 +61,7 @@ def _normal(
     return radius * (math.tau * _uniform(name, shape, dtype, device, generator)).cos()
 
 
+@recorded(draws=True, is_long=True)
 def rand(
     *sizes: Integers,
     size: Integers | None = None,
@@ -71,6 +73,7 @@ def rand(
     return as_leaf(_uniform("rand", shape, dtype, device, generator), options)
 
 
+@recorded(draws=True, is_long=True)
 def randn(
     *sizes: Integers,
     size: Integers | None = None,
@@ -82,6 +85,7 @@ def randn(
     return as_leaf(_normal("randn", shape, dtype, device, generator), options)
 
 
+@recorded(draws=True, is_long=True)
 def randint(
     low: int = 0,
     high: Any = None,
@@ -101,9 +105,7 @@ def randint(
     if not least <= low < high <= most + 1 or high - low > 2**63:
         raise RuntimeError(f"randint: cannot draw {dtype} values from [{low}, {high})")
     shape = arguments.sizes("randint", size)
-    offsets = _below(
-        high - low, shape, chosen_device(options), generator or get_default_generator()
-    )
+    offsets = _below(high - low, shape, chosen_device(options), chosen(generator))
     return as_leaf(convert(offsets + low, dtype), options)
 
 
@@ -131,27 +133,31 @@ def _whole_numbers(dtype: DType) -> tuple[int, int]:
     return limits.min, limits.max
 
 
+@recorded(draws=True, is_long=True)
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     dtype = chosen_dtype("randperm", options, dtypes.int64)
     if n - 1 > _whole_numbers(dtype)[1]:
         raise RuntimeError(f"randperm: {dtype} cannot count to {n}")
     shape = arguments.sizes("randperm", n)
-    words = (generator or get_default_generator()).words(shape, chosen_device(options))
+    words = chosen(generator).words(shape, chosen_device(options))
     return as_leaf(convert(words.argsort(), dtype), options)
 
 
+@recorded(draws=True, is_long=True)
 def rand_like(
     input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
     return rand(input.shape, generator=generator, **like(input, options))
 
 
+@recorded(draws=True, is_long=True)
 def randn_like(
     input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
     return randn(input.shape, generator=generator, **like(input, options))
 
 
+@recorded(draws=True, is_long=True)
 def randint_like(
     input: Tensor,
     low: int = 0,
@@ -163,6 +169,7 @@ def randint_like(
     return randint(low, high, input.shape, generator=generator, **like(input, options))
 
 
+@recorded(draws=True, is_long=True)
 def normal(
     mean: Operand = 0.0,
     std: Operand = 1.0,
@@ -190,12 +197,14 @@ def _coin_flips(x: Tensor, p: Operand, generator: Generator | None) -> Tensor:
     return _uniform("bernoulli", x.shape, chance.dtype, x.device, generator) < chance
 
 
+@recorded(draws=True, is_long=True)
 def bernoulli(
     input: Tensor, p: Number | None = None, *, generator: Generator | None = None
 ) -> Tensor:
     return convert(_coin_flips(input, input if p is None else p, generator), input.dtype)
 
 
+@recorded(draws=True, is_long=True)
 def multinomial(
     input: Tensor,
     num_samples: int,
@@ -228,6 +237,7 @@ def multinomial(
     return waits.argsort()[..., :num_samples].contiguous()
 
 
+@recorded(writes=True, draws=True, is_long=True)
 def uniform_(
     input: Tensor, a: Number = 0, b: Number = 1, *, generator: Generator | None = None
 ) -> Tensor:
@@ -240,12 +250,14 @@ def uniform_(
     )
 
 
+@recorded(writes=True, draws=True, is_long=True)
 def normal_(
     input: Tensor, mean: Number = 0, std: Number = 1, *, generator: Generator | None = None
 ) -> Tensor:
     return write(input, normal(mean, std, input.shape, generator=generator, **like(input, {})))
 
 
+@recorded(writes=True, draws=True, is_long=True)
 def exponential_(input: Tensor, lambd: float = 1, *, generator: Generator | None = None) -> Tensor:
     if not lambd > 0:
         raise RuntimeError(f"exponential_: the rate must be positive, got {lambd}")
@@ -253,10 +265,12 @@ def exponential_(input: Tensor, lambd: float = 1, *, generator: Generator | None
     return write(input, draws.clamp_min(dtypes.FloatInfo(input.dtype).tiny))  # Its log is finite.
 
 
+@recorded(writes=True, draws=True, is_long=True)
 def bernoulli_(input: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
     return input.copy_(_coin_flips(input, p, generator))
 
 
+@recorded(writes=True, draws=True, is_long=True)
 def random_(
     input: Tensor,
     low: int | None = None,

@@ -13,6 +13,7 @@ from treadle.core.functions.promotion import convert
 from treadle.core.functions.reductions import accumulated
 from treadle.core.functions.views import slice_axis
 from treadle.core.primitives import Combine, Pullbacks, Scan
+from treadle.core.recording import recorded
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -23,6 +24,7 @@ def _scan(x: Tensor, combine: Combine, axis: int) -> Tensor:
     return convert(apply(Scan(combine, axis), wide), x.dtype)
 
 
+@recorded()
 @numpy_keywords
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     x, axis = accumulated("cumsum", input, dtype), wrap_axis("cumsum", dim, input.ndim)
@@ -58,12 +60,14 @@ def _running_product(x: Tensor, *, axis: int) -> Tensor:
     return _scan(x, Combine.MULTIPLY, axis)
 
 
+@recorded()
 @numpy_keywords
 def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     x, axis = accumulated("cumprod", input, dtype), wrap_axis("cumprod", dim, input.ndim)
     return _running_product(x, axis=axis) if x.numel() > 1 else x.clone()
 
 
+@recorded()
 @numpy_keywords
 def diff(
     input: Tensor,

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from treadle.core import dtypes
-from treadle.core.dispatch import apply
-from treadle.core.execution import context
+from treadle.core import dtypes, short
+from treadle.core.dispatch import apply, needs_grad
+from treadle.core.execution import at_once, context
 from treadle.core.functions.arguments import check_same_dtype, describe
 from treadle.core.functions.checks import checked_index
 from treadle.core.functions.creation import arange, as_tensor
@@ -24,10 +24,14 @@ from treadle.core.functions.promotion import NUMBER_TYPES, convert, is_literal, 
 from treadle.core.functions.views import can_view, movedim, position_in, select
 from treadle.core.mutation import scatter_into, write
 from treadle.core.primitives import Combine, Gather, Reshape, Scatter, Shape, Slice
+from treadle.core.recording import Entry, recorded
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
+
+
+_MASKING = "indexing with a boolean mask"
 
 
 class Subscript(NamedTuple):
@@ -124,7 +128,7 @@ def _rows(view: Tensor, indices: dict[int, Tensor]) -> Rows:
     by_axis: dict[int, Tensor] = {}
     for axis, index in indices.items():
         if _is_mask(index):
-            found = true_positions(index.reshape(index.shape or 1), "indexing with a boolean mask")
+            found = true_positions(index.reshape(index.shape or 1), _MASKING)
             by_axis.update(enumerate(found.unbind(1), axis))
         else:
             by_axis[axis] = checked_index("index", index, view.shape[axis], IndexError, wraps=True)
@@ -163,6 +167,34 @@ def _table(rows: Rows) -> Tensor:
 
 
 def getitem(input: Tensor, key: Any) -> Tensor:
+    """`input[key]`: a view for integers and slices, and a copy for indices and masks."""
+    recorder = context.recorder
+    if recorder is None or not recorder.records_all:
+        found = short.row(input, key) if type(key) is int else short.rows(input, key)
+        if found is not None:
+            return found
+    if recorder is None:
+        return _getitem(input, key)
+    return recorder.call(_GETITEM, (input, _recordable(input, key, keeps_mask=False)), None)
+
+
+def _recordable(x: Tensor, key: Any, keeps_mask: bool) -> Any:
+    """The key with a tensor for each list and array, and with positions for each mask.
+
+    Finding those reads the mask, and then the rest of the call can be deferred.
+    """
+    if type(key) in (int, slice):
+        return key
+    entries = [_entry(entry) for entry in (key if _is_several(key) else (key,))]
+    masks = [entry for entry in entries if _is_mask(entry)]
+    if len(masks) == 1 and not keeps_mask and masks[0].ndim and entries[0] is masks[0]:
+        (mask,) = masks
+        if mask.shape == x.shape[: mask.ndim]:
+            entries[:1] = true_positions(mask, _MASKING).unbind(1)
+    return tuple(entries)
+
+
+def _getitem(input: Tensor, key: Any) -> Tensor:
     if type(key) is int and input._data.shape:
         return select(input, 0, key)
     view, indices = _subscript(input, key)
@@ -173,8 +205,28 @@ def getitem(input: Tensor, key: Any) -> Tensor:
     return movedim(picked, range(rows.positions.ndim), rows.picked_axes).contiguous()
 
 
+_GETITEM = Entry(_getitem, only_moves=True)
+
+
 def setitem(input: Tensor, key: Any, value: Any) -> None:
-    _assign(input, key, value, Combine.SET)
+    """`input[key] = value`."""
+    recorder = context.recorder
+    is_eager = recorder is None or not recorder.records_all
+    if is_eager and type(key) is int and short.set_row(input, key, value):
+        return
+    if recorder is None:
+        return _assign(input, key, value, Combine.SET)
+    if not is_literal(value) and not is_tensor(value):
+        value = as_tensor(value, input.dtype, input.device)
+    key = _recordable(input, key, keeps_mask=not is_tensor(value) or value.numel() == 1)
+    needs_graph = context.grad_enabled and (
+        needs_grad(input) or (is_tensor(value) and needs_grad(value))
+    )
+    is_basic = type(key) is not tuple or not any(map(is_tensor, key))
+    if is_eager and is_basic and not needs_graph and not input._stretch.is_open:
+        # With the view made at once, the place is an input, and `rows[step] = x` repeats.
+        input, key = at_once(getitem, input, key), Ellipsis
+    recorder.call(_ASSIGN, (input, key, value, Combine.SET), None)
 
 
 def _assign(x: Tensor, key: Any, value: Any, combine: Combine) -> None:
@@ -202,6 +254,9 @@ def _assign(x: Tensor, key: Any, value: Any, combine: Combine) -> None:
         write(rows.source, updated.view(rows.source.shape))
 
 
+_ASSIGN = Entry(_assign, writes=True, only_moves=True)
+
+
 def _spread(values: Tensor, shape: Shape) -> Tensor:
     if values.shape == shape:
         return values
@@ -213,6 +268,7 @@ def _spread(values: Tensor, shape: Shape) -> Tensor:
         ) from None
 
 
+@recorded(writes=True, only_moves=True)
 def index_put_(
     input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Tensor:

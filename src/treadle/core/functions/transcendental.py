@@ -14,28 +14,33 @@ from treadle.core.functions.promotion import (
     map_pair,
     promote,
 )
-from treadle.core.hot import LARGE, hot
+from treadle.core.recording import recorded
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
 
+@recorded()
 def exp(input: Tensor) -> Tensor:
     return apply(p.Exp(), as_floating(input))
 
 
+@recorded()
 def exp2(input: Tensor) -> Tensor:
     return 2 ** as_floating(input)
 
 
+@recorded()
 def expm1(input: Tensor) -> Tensor:
     return apply(p.Expm1(), as_floating(input))
 
 
+@recorded()
 def log(input: Tensor) -> Tensor:
     return apply(p.Log(), as_floating(input))
 
 
+@recorded()
 def log1p(input: Tensor) -> Tensor:
     return apply(p.Log1p(), as_floating(input))
 
@@ -48,10 +53,12 @@ def _logarithm(x: Tensor, *, base: int) -> Tensor:
     return whole.where(base**whole == x, estimate)
 
 
+@recorded()
 def log2(input: Tensor) -> Tensor:
     return _logarithm(as_floating(input), base=2)
 
 
+@recorded()
 def log10(input: Tensor) -> Tensor:
     return _logarithm(as_floating(input), base=10)
 
@@ -66,6 +73,7 @@ def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
     return x.maximum(y) + log1p(exp(-gap))
 
 
+@recorded()
 def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     broadcast_shape("logaddexp", [input.shape, other.shape])
     return _logaddexp(*promote(input, other, floating=True))
@@ -81,6 +89,7 @@ def _xlogy(x: Tensor, y: Tensor) -> Tensor:
     return (x * log(y)).where((x != 0) | y.isnan(), 0)
 
 
+@recorded()
 def xlogy(input: Operand, other: Operand) -> Tensor:
     """`input * log(other)`, but zero wherever `input` is."""
     x, y = promote(input, other, floating=True)
@@ -88,12 +97,12 @@ def xlogy(input: Operand, other: Operand) -> Tensor:
     return _xlogy(x, y)
 
 
-@hot(at_least=LARGE)
 @custom_gradient(lambda result, x: [lambda grad: grad * ((1 - result) * result)])
 def _sigmoid(x: Tensor) -> Tensor:
     return 1 / (exp(-x) + 1)
 
 
+@recorded()
 def sigmoid(input: Tensor) -> Tensor:
     return _sigmoid(as_floating(input))
 
@@ -105,31 +114,38 @@ def _logit(x: Tensor) -> Tensor:
     return log(x / (1 - x))
 
 
+@recorded()
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     x = as_floating(input)
     return _logit(x if eps is None or eps < 0 else x.clamp(eps, 1 - eps))
 
 
+@recorded()
 def erf(input: Tensor) -> Tensor:
     return apply(p.Erf(), as_floating(input))
 
 
+@recorded()
 def sin(input: Tensor) -> Tensor:
     return apply(p.Sin(), as_floating(input))
 
 
+@recorded()
 def cos(input: Tensor) -> Tensor:
     return apply(p.Cos(), as_floating(input))
 
 
+@recorded()
 def tan(input: Tensor) -> Tensor:
     return sin(input) / cos(input)
 
 
+@recorded()
 def atan2(input: Operand, other: Operand) -> Tensor:
     return map_pair("atan2", p.Atan2(), input, other, floating=True)
 
 
+@recorded()
 def atan(input: Tensor) -> Tensor:
     return atan2(input, 1)
 
@@ -144,6 +160,7 @@ def _asin(x: Tensor) -> Tensor:
     return atan2(x, _other_leg(x))
 
 
+@recorded()
 def asin(input: Tensor) -> Tensor:
     return _asin(as_floating(input))
 
@@ -153,25 +170,28 @@ def _acos(x: Tensor) -> Tensor:
     return atan2(_other_leg(x), x)
 
 
+@recorded()
 def acos(input: Tensor) -> Tensor:
     return _acos(as_floating(input))
 
 
-@hot(at_least=LARGE)
+@recorded()
 def tanh(input: Tensor) -> Tensor:
     return apply(p.Tanh(), as_floating(input))
 
 
+@recorded()
 def cosh(input: Tensor) -> Tensor:
     return _cosh(as_floating(input))
 
 
-@custom_gradient(lambda result, x: [lambda grad: grad * sinh(x)])
+@custom_gradient(lambda result, x: [lambda grad: grad * x.sinh()])
 def _cosh(x: Tensor) -> Tensor:
     root = exp(x.abs() / 2)  # exp(x) itself overflows a little before cosh(x) does.
     return root / 2 * root + 0.5 / root / root
 
 
+@recorded()
 def sinh(input: Tensor) -> Tensor:
     return _sinh(as_floating(input))
 
@@ -181,14 +201,17 @@ def _sinh(x: Tensor) -> Tensor:
     return tanh(x) * cosh(x)
 
 
+@recorded()
 def atanh(input: Tensor) -> Tensor:
     x = as_floating(input)
     return (log1p(x) - log1p(-x)) / 2
 
 
+@recorded()
 def deg2rad(input: Tensor) -> Tensor:
     return input * (math.pi / 180)
 
 
+@recorded()
 def rad2deg(input: Tensor) -> Tensor:
     return input * (180 / math.pi)

@@ -12,12 +12,14 @@ from treadle.core.functions.arguments import describe
 from treadle.core.functions.creation import tensor
 from treadle.core.functions.promotion import Operand, convert, moved
 from treadle.core.mutation import write
+from treadle.core.recording import recorded
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
 
+@recorded(writes=True, only_moves=True)
 def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
     value = convert(src, input.dtype)
     if devices.backend is not None:
@@ -30,12 +32,14 @@ def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
     return write(input, value)
 
 
+@recorded(writes=True, only_moves=True)
 def fill_(input: Tensor, value: Operand) -> Tensor:
     if is_tensor(value) and value.ndim:
         raise RuntimeError(f"fill_: the value must have no axes, got {describe(value)}")
     return write(input, convert(value, input.dtype))
 
 
+@recorded(writes=True, only_moves=True)
 def zero_(input: Tensor) -> Tensor:
     return fill_(input, 0)
 

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from treadle.core import short
 from treadle.core.dispatch import apply, needs_grad
 from treadle.core.execution import context
 from treadle.core.functions.arguments import (
@@ -23,10 +24,15 @@ from treadle.core.functions.arguments import (
 )
 from treadle.core.functions.promotion import broadcast_shape
 from treadle.core.primitives import Cast, Diagonal, Expand, Permute, Reshape, Shape, Slice, Window
+from treadle.core.recording import Function, recorded
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
+
+
+def _view_by_integers(function: Function) -> Function:
+    return recorded(only_moves=True, short=short.viewing(function))(function)
 
 
 def _completed(name: str, shape: Shape, count: int, input: Tensor) -> Shape:
@@ -48,6 +54,7 @@ def can_view(x: Tensor, shape: Shape) -> bool:
     return True
 
 
+@_view_by_integers
 def view(input: Tensor, *sizes: Integers, size: Sequence[int] | None = None) -> Tensor:
     wanted = integers("view", *sizes) if size is None else integers("view", size)
     shape = _completed("view", wanted, input.numel(), input)
@@ -59,16 +66,19 @@ def view(input: Tensor, *sizes: Integers, size: Sequence[int] | None = None) -> 
     return apply(Reshape(shape), input)
 
 
+@_view_by_integers
 def reshape(input: Tensor, *sizes: Integers, shape: Sequence[int] | None = None) -> Tensor:
     wanted = integers("reshape", *sizes) if shape is None else integers("reshape", shape)
     shape = _completed("reshape", wanted, input.numel(), input)
     return apply(Reshape(shape), input if can_view(input, shape) else contiguous(input))
 
 
+@recorded(only_moves=True)
 def view_as(input: Tensor, other: Tensor) -> Tensor:
     return view(input, other.shape)
 
 
+@recorded(only_moves=True)
 def reshape_as(input: Tensor, other: Tensor) -> Tensor:
     return reshape(input, other.shape)
 
@@ -77,10 +87,12 @@ def is_contiguous(input: Tensor) -> bool:
     return context.executor.layout(input).flags.c_contiguous
 
 
+@recorded(only_moves=True, short=short.contiguous)
 def contiguous(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
     return input if is_contiguous(input) else apply(Cast(input._data.dtype), input)
 
 
+@_view_by_integers
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     shape = input._data.shape
     first, last = (wrap_axis("flatten", dim, len(shape)) for dim in (start_dim, end_dim))
@@ -91,10 +103,12 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return reshape(input, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
+@recorded(only_moves=True)
 def ravel(input: Tensor) -> Tensor:
     return flatten(contiguous(input))
 
 
+@recorded(only_moves=True)
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     shape = input._data.shape
     if not shape or not len(sizes):
@@ -104,6 +118,7 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return apply(Reshape((*shape[:axis], *factors, *shape[axis + 1 :])), input)
 
 
+@_view_by_integers
 @numpy_keywords
 def squeeze(input: Tensor, dim: Dims = None, *more: int) -> Tensor:
     shape = input._data.shape
@@ -115,6 +130,7 @@ def squeeze(input: Tensor, dim: Dims = None, *more: int) -> Tensor:
     return apply(Reshape(tuple(kept)), input)
 
 
+@_view_by_integers
 @numpy_keywords
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     shape = input._data.shape
@@ -133,16 +149,19 @@ def _unpacked(tensors: Sequence[Tensor | Sequence[Tensor]]) -> list[Tensor]:
     return [x for item in tensors for x in (item if isinstance(item, Sequence) else [item])]
 
 
+@recorded(only_moves=True)
 def atleast_1d(*tensors: Tensor | Sequence[Tensor]) -> Any:
     results = tuple(with_axes(x, 1) for x in _unpacked(tensors))
     return results[0] if len(tensors) == 1 and is_tensor(tensors[0]) else results
 
 
+@recorded(only_moves=True)
 def atleast_2d(*tensors: Tensor | Sequence[Tensor]) -> Any:
     results = tuple(with_axes(x, 2) for x in _unpacked(tensors))
     return results[0] if len(tensors) == 1 and is_tensor(tensors[0]) else results
 
 
+@_view_by_integers
 def permute(input: Tensor, *order: Integers, dims: Sequence[int] | None = None) -> Tensor:
     given = integers("permute", *order) if dims is None else integers("permute", dims)
     if len(given) != input.ndim:
@@ -150,6 +169,7 @@ def permute(input: Tensor, *order: Integers, dims: Sequence[int] | None = None) 
     return apply(Permute(wrap_axes("permute", given, input.ndim)), input)
 
 
+@_view_by_integers
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     ndim = input.ndim
     first, second = wrap_axis("transpose", dim0, ndim), wrap_axis("transpose", dim1, ndim)
@@ -159,22 +179,26 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     return apply(Permute(tuple(order)), input)
 
 
+@_view_by_integers
 def t(input: Tensor) -> Tensor:
     if input.ndim > 2:
         raise RuntimeError(f"t: expected at most two axes, got {describe(input)}")
     return reverse_axes(input)
 
 
+@_view_by_integers
 def reverse_axes(input: Tensor) -> Tensor:
     return apply(Permute(tuple(range(input.ndim))[::-1]), input)
 
 
+@recorded(only_moves=True)
 def transpose_matrices(input: Tensor) -> Tensor:
     if input.ndim == 1:
         raise RuntimeError(f"mT: expected a matrix or a batch of them, got {describe(input)}")
     return transpose(input, -2, -1) if input.ndim else input
 
 
+@recorded(only_moves=True)
 def movedim(input: Tensor, source: Integers, destination: Integers) -> Tensor:
     origins = wrap_axes("movedim", source, input.ndim)
     places = wrap_axes("movedim", destination, input.ndim)
@@ -188,6 +212,7 @@ def movedim(input: Tensor, source: Integers, destination: Integers) -> Tensor:
     return apply(Permute(tuple(order)), input)
 
 
+@_view_by_integers
 def expand(input: Tensor, *sizes: Integers, size: Sequence[int] | None = None) -> Tensor:
     wanted = integers("expand", *sizes) if size is None else integers("expand", size)
     old = input._data.shape
@@ -199,10 +224,12 @@ def expand(input: Tensor, *sizes: Integers, size: Sequence[int] | None = None) -
     return apply(Expand(shape), input)
 
 
+@recorded(only_moves=True)
 def expand_as(input: Tensor, other: Tensor) -> Tensor:
     return expand(input, other.shape)
 
 
+@recorded(only_moves=True)
 def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
     return expand(input, size)
 
@@ -212,11 +239,13 @@ def broadcast_shapes(*shapes: Integers) -> Size:
     return Size(broadcast_shape("broadcast_shapes", listed))
 
 
+@recorded(only_moves=True)
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     shape = broadcast_shape("broadcast_tensors", [tensor.shape for tensor in tensors])
     return tuple(x if x.shape == shape else apply(Expand(shape), x) for x in tensors)
 
 
+@recorded(only_moves=True)
 def meshgrid(
     *tensors: Tensor | Sequence[Tensor], indexing: str | None = None
 ) -> tuple[Tensor, ...]:
@@ -247,6 +276,7 @@ def _existing_axis(name: str, x: Tensor, dim: int, error: type[Exception] = Runt
     return wrap_axis(name, dim, x.ndim)
 
 
+@recorded(only_moves=True)
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     axis = _existing_axis("narrow", input, dim)
     size = input.shape[axis]
@@ -267,6 +297,7 @@ def position_in(name: str, index: int, axis: int, size: int) -> range:
     return range(index % size, index % size + 1)
 
 
+@recorded(only_moves=True)
 def select(input: Tensor, dim: int, index: int) -> Tensor:
     axis = _existing_axis("select", input, dim, IndexError)
     shape = input._data.shape
@@ -274,6 +305,7 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
     return apply(Reshape(shape[:axis] + shape[axis + 1 :]), kept)
 
 
+@recorded(only_moves=True)
 @numpy_keywords
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     axis = _existing_axis("unbind", input, dim, IndexError)
@@ -294,6 +326,7 @@ def _cut(x: Tensor, axis: int, lengths: list[int]) -> list[Tensor]:
     return [slice_axis(x, axis, range(start, stop)) for start, stop in bounds]
 
 
+@recorded(only_moves=True)
 @numpy_keywords
 def split(tensor: Tensor, split_size_or_sections: Integers, dim: int = 0) -> tuple[Tensor, ...]:
     axis = _existing_axis("split", tensor, dim)
@@ -310,11 +343,13 @@ def split(tensor: Tensor, split_size_or_sections: Integers, dim: int = 0) -> tup
     return tuple(_cut(tensor, axis, lengths))
 
 
+@recorded(only_moves=True)
 def split_method(input: Tensor, split_size: Integers, dim: int = 0) -> tuple[Tensor, ...]:
     """As a method, `split` has another name for its argument."""
     return split(input, split_size, dim)
 
 
+@recorded(only_moves=True)
 @numpy_keywords
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if chunks <= 0:
@@ -323,6 +358,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, -(-size // chunks) if size else [0] * chunks, dim)
 
 
+@recorded(only_moves=True)
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     """Every run of `size` items along an axis, `step` apart, on a new last axis."""
     axis = wrap_axis("unfold", dimension, input.ndim)
@@ -337,6 +373,7 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return apply(Window(axis, operator.index(size), operator.index(step)), x)
 
 
+@recorded(only_moves=True)
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     matrices = movedim(input, (dim1, dim2), (-2, -1))
     *batch, rows, columns = matrices.shape

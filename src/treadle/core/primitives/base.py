@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -77,6 +77,10 @@ class Primitive:
 
     Each subclass names its own operands, hence the open signatures here.
     """
+
+    has_effect: ClassVar[bool] = (
+        False  # Whether it acts outside the process, so must run just once.
+    )
 
     def infer(self, *operands: Any, **_: Any) -> TensorType:
         raise NotImplementedError

@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import math
-import warnings
 
 import treadle
 from treadle import Tensor
 from treadle.core.dispatch import custom_gradient
 from treadle.core.dtypes import DType
+from treadle.core.execution import context
 from treadle.core.functions.arguments import check_floating
-from treadle.core.hot import hot
 from treadle.core.mutation import in_place
 from treadle.core.primitives import Pullbacks
+from treadle.core.recording import recorded
 from treadle.nn.functional.checks import check_same_dtype, mismatch
 
 
+@recorded()
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return input.relu_() if inplace else input.relu()
 
 
+@recorded()
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     if inplace:
         return leaky_relu_(input, negative_slope)
     return input.where(input > 0, input * negative_slope)
 
 
+@recorded()
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """A leaky ReLU whose slopes are learned: one in all, or one for each channel."""
     check_same_dtype("prelu", input=input, weight=weight)
@@ -37,6 +40,7 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     return input.where(input > 0, input * slopes)
 
 
+@recorded()
 def hardtanh(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
@@ -59,18 +63,22 @@ def _hardtanh(x: Tensor, *, low: float, high: float) -> Tensor:
     return x.clamp(low, high)
 
 
+@recorded()
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     return hardtanh(input, 0, 6, inplace)
 
 
+@recorded()
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return _hardsigmoid_(input) if inplace else relu6(input + 3) / 6
 
 
+@recorded()
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     return _hardswish_(input) if inplace else input * hardsigmoid(input)
 
 
+@recorded()
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     if inplace:
         return elu_(input, alpha)
@@ -79,6 +87,7 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return input.where(positive, alpha * input.masked_fill(positive, 0).expm1())
 
 
+@recorded()
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     if inplace:
         return celu_(input, alpha)
@@ -86,11 +95,12 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return input.where(positive, alpha * (input.masked_fill(positive, 0) / alpha).expm1())
 
 
+@recorded()
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     return selu_(input) if inplace else 1.0507009873554805 * elu(input, 1.6732632423543772)
 
 
-@hot()
+@recorded()
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """`x` times the normal distribution function at `x`, or its approximation by `tanh`."""
     if approximate not in ("none", "tanh"):
@@ -131,6 +141,7 @@ def _tanh_gelu(x: Tensor) -> Tensor:
     return x * _tanh_gelu_gate(x)
 
 
+@recorded()
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     return _silu_(input) if inplace else input * input.sigmoid()
 
@@ -141,28 +152,34 @@ def log1p_exp(x: Tensor) -> Tensor:
     return x.relu() + (-x.abs()).exp().log1p()
 
 
+@recorded()
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """A smooth ReLU. It is the identity where `input * beta` is above `threshold`."""
     scaled = input * beta
     return input.where(scaled > threshold, log1p_exp(scaled) / beta)
 
 
+@recorded()
 def logsigmoid(input: Tensor) -> Tensor:
     return -log1p_exp(-input)
 
 
+@recorded()
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     return _mish_(input) if inplace else input * log1p_exp(input).tanh()
 
 
+@recorded()
 def softsign(input: Tensor) -> Tensor:
     return input / (input.abs() + 1)
 
 
+@recorded()
 def tanhshrink(input: Tensor) -> Tensor:
     return input - input.tanh()
 
 
+@recorded()
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half along `dim`, gated by the sigmoid of the second."""
     if input.ndim == 0 or input.size(dim) % 2:
@@ -171,10 +188,12 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     return input.narrow(dim, 0, half) * input.narrow(dim, half, half).sigmoid()
 
 
+@recorded()
 def softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
     return treadle.softmax(input, _class_axis("softmax", input, dim), dtype=dtype)
 
 
+@recorded()
 def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
     return treadle.log_softmax(input, _class_axis("log_softmax", input, dim), dtype=dtype)
 
@@ -182,7 +201,7 @@ def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = 
 def _class_axis(name: str, input: Tensor, dim: int | None) -> int:
     if dim is None:
         dim = 0 if input.ndim in (0, 1, 3) else 1
-        warnings.warn(f"{name}: no dim was given, so it takes dim={dim}", stacklevel=3)
+        context.executor.warn(f"{name}: no dim was given, so it takes dim={dim}")
     return dim
 
 

@@ -8,14 +8,14 @@ import treadle
 from treadle import Tensor
 from treadle.core.functions.arguments import check_floating
 from treadle.core.functions.promotion import broadcast_shape
-from treadle.core.hot import hot
+from treadle.core.recording import recorded
 from treadle.nn.functional.checks import check_same_dtype, mismatch
 from treadle.nn.functional.noise import dropout
 
 _NAME = "scaled_dot_product_attention"
 
 
-@hot()
+@recorded(draws=True)
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

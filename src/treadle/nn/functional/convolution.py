@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import math
-
 from treadle import Tensor
 from treadle.core.dispatch import apply
-from treadle.core.hot import hot
 from treadle.core.primitives import Contract
+from treadle.core.recording import Opaque, recorded
 from treadle.nn.functional.checks import Sizes, check_same_dtype, check_spatial, mismatch, per_axis
 from treadle.nn.functional.padding import Margins, with_margins
 from treadle.nn.functional.windows import Kernel
 
 
-def _in_windows(_: object, input: Tensor, weight: Tensor, *__: object, **___: object) -> int:
-    return input.numel() * math.prod(weight.shape[2:])
-
-
-class Convolution:
+class Convolution(Opaque):
     """`conv1d` and its like. `weight` is `(outputs, inputs / groups, *kernel)`."""
 
     def __init__(self, axes: int) -> None:
         self.axes = axes
         self.__name__ = f"conv{axes}d"
 
-    @hot(elements=_in_windows)
+    @recorded()
     def __call__(
         self,
         input: Tensor,
@@ -42,14 +36,14 @@ class Convolution:
         return _add_bias(_contract(windows, weight, groups, transposed=False), bias, axes)
 
 
-class TransposedConvolution:
+class TransposedConvolution(Opaque):
     """`conv_transpose1d` and its like. `weight` is `(inputs, outputs / groups, *kernel)`."""
 
     def __init__(self, axes: int) -> None:
         self.axes = axes
         self.__name__ = f"conv_transpose{axes}d"
 
-    @hot(elements=_in_windows)
+    @recorded()
     def __call__(
         self,
         input: Tensor,

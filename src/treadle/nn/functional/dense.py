@@ -7,13 +7,13 @@ import functools
 from treadle import Tensor
 from treadle.core.dispatch import apply
 from treadle.core.functions.promotion import broadcast_shape
-from treadle.core.hot import hot
 from treadle.core.primitives import Contract
+from treadle.core.recording import recorded
 from treadle.nn.functional.checks import check_same_dtype, mismatch
 from treadle.nn.functional.quantized import clamp_pass_through
 
 
-@hot(elements=lambda *_, **__: 0)  # NumPy multiplies large matrices well, so only calls count.
+@recorded()
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`, for shapes `(..., inputs)` and `(outputs, inputs)`."""
     check_same_dtype("linear", input=input, weight=weight, bias=bias)
@@ -38,6 +38,7 @@ def _last_axes(input_axes: int, weight_axes: int) -> Contract:
     return Contract((*batch, summed), (*outputs, summed), (*batch, *outputs))
 
 
+@recorded()
 def normalize(
     input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: Tensor | None = None
 ) -> Tensor:
@@ -46,6 +47,7 @@ def normalize(
     return unit if out is None else out.copy_(unit)
 
 
+@recorded()
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     shape = broadcast_shape("cosine_similarity", [x1.shape, x2.shape])
     first, second = (
@@ -55,6 +57,7 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
     return (first * second).sum(dim)
 
 
+@recorded()
 def pairwise_distance(
     x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> Tensor:

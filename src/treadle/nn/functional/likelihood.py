@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-import warnings
 
 import treadle
 from treadle import Tensor
 from treadle.core.dispatch import custom_gradient
+from treadle.core.execution import context
 from treadle.core.functions.arguments import check_floating
 from treadle.core.functions.checks import require
 from treadle.core.functions.promotion import broadcast_shape, convert
-from treadle.core.hot import hot
 from treadle.core.primitives import Pullbacks
+from treadle.core.recording import recorded
 from treadle.nn.functional.activations import log1p_exp
 from treadle.nn.functional.checks import as_index, check_same_dtype, mismatch
 from treadle.nn.functional.quantized import clamp_pass_through
@@ -85,7 +85,7 @@ def _pick(values: Tensor, chosen: Tensor, axis: int) -> Tensor:
     return values.where(chosen, 0).sum(axis)
 
 
-@hot()
+@recorded()
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -102,7 +102,7 @@ def nll_loss(
     return classes.reduce(-_pick(input, chosen, classes.axis), chosen, counted, reduction)
 
 
-@hot()
+@recorded()
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -169,7 +169,7 @@ def _check_binary(name: str, input: Tensor, target: Tensor, *weights: Tensor | N
             raise RuntimeError(mismatch(name, rule, input=input, weight=weight))
 
 
-@hot()
+@recorded()
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -202,7 +202,7 @@ def _binary_surprise(p: Tensor, target: Tensor) -> Tensor:
     return (target - 1) * (-p).log1p().clamp(min=-100) - target * p.log().clamp(min=-100)
 
 
-@hot()
+@recorded()
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -224,6 +224,7 @@ def binary_cross_entropy_with_logits(
     return reduce_losses(name, losses, chosen_reduction(size_average, reduce, reduction))
 
 
+@recorded()
 def kl_div(
     input: Tensor,
     target: Tensor,
@@ -243,10 +244,11 @@ def kl_div(
         return losses.sum() / (input.shape[0] if input.ndim else 1)
     if reduction == "mean":
         message = "kl_div: 'mean' also divides by the number of classes; 'batchmean' does not"
-        warnings.warn(message, stacklevel=2)
+        context.executor.warn(message)
     return reduce_losses("kl_div", losses, reduction)
 
 
+@recorded()
 def gaussian_nll_loss(
     input: Tensor,
     target: Tensor,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import treadle
 from treadle import Tensor
 from treadle.core.functions.arguments import check_floating
-from treadle.core.hot import hot
+from treadle.core.recording import recorded
 from treadle.nn.functional.checks import check_probability, check_spatial
 
 
@@ -23,11 +23,19 @@ def _drop(
     return x.mul_(factor) if inplace else x * factor
 
 
-@hot()
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    return _drop("dropout", input, input.shape, p, training, inplace)
+    """Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`."""
+    if not training and 0 <= p <= 1:
+        return input
+    return _dropout(input, p, inplace)
 
 
+@recorded(draws=True)
+def _dropout(input: Tensor, p: float, inplace: bool) -> Tensor:
+    return _drop("dropout", input, input.shape, p, True, inplace)
+
+
+@recorded(draws=True)
 def dropout1d(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
@@ -36,6 +44,7 @@ def dropout1d(
     return _drop("dropout1d", input, (*input.shape[:-1], 1), p, training, inplace)
 
 
+@recorded(draws=True)
 def dropout2d(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
@@ -44,6 +53,7 @@ def dropout2d(
     return _drop("dropout2d", input, draws, p, training, inplace)
 
 
+@recorded(draws=True)
 def gumbel_softmax(
     logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1
 ) -> Tensor:

@@ -10,8 +10,8 @@ import numpy as np
 from treadle import Tensor, no_grad
 from treadle.core.dispatch import custom_gradient
 from treadle.core.functions.arguments import check_floating
-from treadle.core.hot import hot
 from treadle.core.primitives import Pullbacks
+from treadle.core.recording import recorded
 from treadle.nn.functional.checks import Sizes, check_same_dtype, mismatch
 from treadle.nn.functional.pooling import mean_of
 from treadle.nn.functional.windows import Kernel
@@ -72,7 +72,7 @@ def as_shape(sizes: Sizes) -> tuple[int, ...]:
     return tuple(sizes) if isinstance(sizes, Iterable) else (sizes,)
 
 
-@hot()
+@recorded()
 def layer_norm(
     input: Tensor,
     normalized_shape: Sizes,
@@ -85,7 +85,7 @@ def layer_norm(
     return _affine(_standardize(input, axes=axes, eps=eps), weight, bias)
 
 
-@hot()
+@recorded()
 def rms_norm(
     input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -110,7 +110,7 @@ def _channel_affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Te
     return _affine(x, weight, bias)
 
 
-@hot()
+@recorded()
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -128,7 +128,7 @@ def group_norm(
     return _channel_affine(standard.flatten(1, 2), weight, bias)
 
 
-@hot()
+@recorded()
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -148,6 +148,7 @@ def batch_norm(
     return _channel_affine(standard, weight, bias)
 
 
+@recorded()
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -200,6 +201,7 @@ def _track(
     return _standardize(input, axes=axes, eps=eps)
 
 
+@recorded()
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:

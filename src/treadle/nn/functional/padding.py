@@ -10,12 +10,14 @@ from treadle import Tensor
 from treadle.core.dispatch import apply
 from treadle.core.functions.promotion import convert
 from treadle.core.primitives import Combine, Slice, Update
+from treadle.core.recording import recorded
 from treadle.nn.functional.checks import mismatch
 
 # How much to add before and after each of the last axes, in the order of the axes.
 Margins = Sequence[tuple[int, int]]
 
 
+@recorded()
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:

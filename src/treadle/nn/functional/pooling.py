@@ -9,8 +9,8 @@ from typing import Any
 import treadle
 from treadle import Tensor
 from treadle.core.dispatch import custom_gradient
-from treadle.core.hot import hot
 from treadle.core.primitives import Combine, Pullbacks
+from treadle.core.recording import Opaque, recorded
 from treadle.nn.functional.checks import Sizes, check_spatial, mismatch, per_axis
 from treadle.nn.functional.padding import Margins, with_margins
 from treadle.nn.functional.windows import Kernel
@@ -21,7 +21,7 @@ OutputSize = int | Sequence[int | None] | None
 _NOWHERE = 2**31 - 1  # After every place in an image.
 
 
-class _Pooling:
+class _Pooling(Opaque):
     """A function that exists for one, two and three spatial axes."""
 
     def __init__(self, name: str, axes: int) -> None:
@@ -59,7 +59,7 @@ def _margins(input: Tensor, kernel: Kernel, padding: Sizes, ceil_mode: bool) -> 
 
 
 class _MaxPooling(_Pooling):
-    @hot()
+    @recorded()
     def __call__(
         self,
         input: Tensor,
@@ -114,7 +114,7 @@ def _maximum(windows: Tensor, places: Tensor, *, axes: tuple[int, ...]) -> Tenso
 
 
 class _AveragePooling(_Pooling):
-    @hot()
+    @recorded()
     def __call__(
         self,
         input: Tensor,
@@ -175,6 +175,7 @@ def _joined(parts: list[Tensor], axis: int) -> Tensor:
 
 
 class _AdaptiveAveragePooling(_AdaptivePooling):
+    @recorded()
     def __call__(self, input: Tensor, output_size: OutputSize) -> Tensor:
         for axis, count in self._counts(input, output_size):
             input = _joined([run.mean(axis) for run in _runs(input, axis, count)], axis)
@@ -182,6 +183,7 @@ class _AdaptiveAveragePooling(_AdaptivePooling):
 
 
 class _AdaptiveMaxPooling(_AdaptivePooling):
+    @recorded()
     def __call__(self, input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
         counts = self._counts(input, output_size)
         maxima, places = input, _numbered(input.shape[-self.axes :], input).expand(input.shape)

@@ -7,18 +7,19 @@ from treadle import Tensor
 from treadle.core.dispatch import apply, custom_gradient
 from treadle.core.functions.arguments import check_floating
 from treadle.core.functions.checks import require
-from treadle.core.hot import hot
 from treadle.core.primitives import Gather, Pullbacks
+from treadle.core.recording import recorded
 from treadle.nn.functional.checks import as_index, mismatch
 from treadle.nn.functional.regression import difference, reduce_losses
 
 
+@recorded()
 def crelu(input: Tensor) -> Tensor:
     """The clipped ReLU, `clamp(x, 0, 1)`."""
     return input.clamp(0, 1)
 
 
-@hot()
+@recorded()
 def screlu(input: Tensor) -> Tensor:
     """The squared clipped ReLU, `clamp(x, 0, 1) ** 2`."""
     return _screlu(input)
@@ -29,11 +30,13 @@ def _screlu(x: Tensor) -> Tensor:
     return crelu(x).square()
 
 
+@recorded()
 def sqrrelu(input: Tensor) -> Tensor:
     """The squared ReLU, `max(x, 0) ** 2`."""
     return input.relu().square()
 
 
+@recorded()
 def pairwise_mul(input: Tensor) -> Tensor:
     """The first half of the features times the second half."""
     if input.ndim == 0 or input.shape[-1] % 2:
@@ -43,6 +46,7 @@ def pairwise_mul(input: Tensor) -> Tensor:
     return input[..., :half] * input[..., half:]
 
 
+@recorded()
 def select_bucket(input: Tensor, bucket: Tensor, buckets: int) -> Tensor:
     """Cuts the features into `buckets` equal runs, and keeps the one that each row names.
 
@@ -57,7 +61,7 @@ def select_bucket(input: Tensor, bucket: Tensor, buckets: int) -> Tensor:
     return apply(Gather(batch_axes=bucket.ndim), runs, bucket)
 
 
-@hot(elements=lambda input, weight, bucket, bias=None: input.numel() * weight.shape[1])
+@recorded()
 def bucket_linear(
     input: Tensor, weight: Tensor, bucket: Tensor, bias: Tensor | None = None
 ) -> Tensor:
@@ -88,7 +92,7 @@ def _one_for_each_row(name: str, input: Tensor, bucket: Tensor, buckets: int) ->
     return bucket
 
 
-@hot()
+@recorded()
 def abs_power_error(input: Tensor, target: Tensor, power: float, reduction: str = "mean") -> Tensor:
     """`|input - target| ** power`, whose gradient is zero where the two are equal."""
     if not power > 0:
@@ -103,6 +107,7 @@ def _pass_through(result: Tensor, x: Tensor, **options: object) -> Pullbacks:
     return [lambda grad: grad]
 
 
+@recorded()
 def fake_quantize(input: Tensor, scale: float, round: bool = True) -> Tensor:
     """Moves each value to a multiple of `1 / scale`, and passes the gradient through unchanged.
 
@@ -124,6 +129,7 @@ def _fake_quantize(x: Tensor, *, scale: float, round: bool) -> Tensor:
     return (steps / scale).to(x.dtype)
 
 
+@recorded()
 def clamp_pass_through(input: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
     """`clamp`, but the gradient passes through unchanged, even outside the bounds."""
     return _clamp_pass_through(input, min=min, max=max)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from treadle import Tensor
+from treadle.core.recording import recorded
 from treadle.nn.functional.checks import mismatch
 from treadle.nn.functional.dense import pairwise_distance
 from treadle.nn.functional.regression import chosen_reduction, reduce_losses
@@ -13,6 +14,7 @@ def _check_axes(name: str, **tensors: Tensor) -> None:
         raise RuntimeError(mismatch(name, "expected equal numbers of axes", **tensors))
 
 
+@recorded()
 def margin_ranking_loss(
     input1: Tensor,
     input2: Tensor,
@@ -29,6 +31,7 @@ def margin_ranking_loss(
     return reduce_losses(name, losses, chosen_reduction(size_average, reduce, reduction))
 
 
+@recorded()
 def triplet_margin_loss(
     anchor: Tensor,
     positive: Tensor,

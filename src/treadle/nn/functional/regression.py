@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
-
 import treadle
 from treadle import Tensor
+from treadle.core.execution import context
 from treadle.core.functions.promotion import broadcast_shape
-from treadle.core.hot import hot
+from treadle.core.recording import recorded
 from treadle.nn.functional.checks import mismatch
 
 
@@ -37,10 +36,9 @@ def difference(name: str, input: Tensor, target: Tensor) -> Tensor:
     """`input - target`, with a warning if they broadcast, which is seldom meant."""
     if input.shape != target.shape:
         broadcast_shape(name, [input.shape, target.shape])
-        warnings.warn(
+        context.executor.warn(
             f"{name}: using a target size ({list(target.shape)}) that is different to the input "
-            f"size ({list(input.shape)}); they broadcast, which likely gives the wrong loss",
-            stacklevel=4,
+            f"size ({list(input.shape)}); they broadcast, which likely gives the wrong loss"
         )
     return input - target
 
@@ -53,7 +51,7 @@ def _weighted(name: str, losses: Tensor, weight: Tensor | None) -> Tensor:
     return losses * weight
 
 
-@hot()
+@recorded()
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -67,7 +65,7 @@ def mse_loss(
     return reduce_losses("mse_loss", losses, reduction, weight)
 
 
-@hot()
+@recorded()
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -86,7 +84,7 @@ def _huber(error: Tensor, delta: float) -> Tensor:
     return treadle.where(distance < delta, 0.5 * error.square(), delta * (distance - 0.5 * delta))
 
 
-@hot()
+@recorded()
 def huber_loss(
     input: Tensor,
     target: Tensor,
@@ -101,7 +99,7 @@ def huber_loss(
     return reduce_losses("huber_loss", _weighted("huber_loss", losses, weight), reduction)
 
 
-@hot()
+@recorded()
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,

@@ -9,6 +9,7 @@ import numpy as np
 import treadle
 from treadle import Tensor
 from treadle.core.functions.arguments import check_floating
+from treadle.core.recording import recorded
 from treadle.nn.functional.checks import Sizes, mismatch, per_axis
 
 Factors = float | Sequence[float]
@@ -16,6 +17,7 @@ Factors = float | Sequence[float]
 _LINEAR_MODES = ("linear", "bilinear", "trilinear")
 
 
+@recorded()
 def interpolate(
     input: Tensor,
     size: Sizes | None = None,
@@ -60,7 +62,9 @@ def interpolate(
 
 
 def _take(x: Tensor, axis: int, places: np.ndarray) -> Tensor:
-    return x.index_select(axis, treadle.tensor(np.minimum(places, x.shape[axis] - 1).astype(int)))
+    return x.index_select(
+        axis, treadle.tensor(np.minimum(places, x.shape[axis] - 1).astype(int).tolist())
+    )
 
 
 def _nearest(x: Tensor, axis: int, count: int, step: float) -> Tensor:
@@ -76,6 +80,6 @@ def _linear(x: Tensor, axis: int, count: int, step: float, align_corners: bool) 
         places = np.linspace(0, x.shape[axis] - 1, count)
     else:
         places = np.maximum((np.arange(count) + 0.5) * step - 0.5, 0)
-    share = treadle.tensor(places % 1, dtype=x.dtype, device=x.device)
+    share = treadle.tensor((places % 1).tolist(), dtype=x.dtype, device=x.device)
     share = share.reshape(count, *[1] * (x.ndim - axis - 1))
     return _take(x, axis, places) * (1 - share) + _take(x, axis, places + 1) * share

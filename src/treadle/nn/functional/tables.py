@@ -9,8 +9,8 @@ from treadle import Tensor, no_grad
 from treadle.core.dispatch import apply, custom_gradient
 from treadle.core.execution import context
 from treadle.core.functions.checks import require
-from treadle.core.hot import hot
 from treadle.core.primitives import Combine, Gather, Scatter
+from treadle.core.recording import recorded
 from treadle.core.sparse import gather_rows, set_rows
 from treadle.nn.functional.checks import as_index, check_same_dtype, mismatch
 
@@ -25,11 +25,7 @@ def _checked_rows(name: str, indices: Tensor, weight: Tensor, lowest: int = 0) -
     return indices
 
 
-def _looked_up(indices: Tensor, weight: Tensor, *_: object, **__: object) -> int:
-    return indices.numel() * weight.shape[-1]
-
-
-@hot(elements=_looked_up)
+@recorded()
 def sparse_linear(
     indices: Tensor, weight: Tensor, bias: Tensor | None = None, values: Tensor | None = None
 ) -> Tensor:
@@ -52,7 +48,7 @@ def sparse_linear(
     return rows.sum(-2) if bias is None else rows.sum(-2) + bias
 
 
-@hot(elements=_looked_up)
+@recorded()
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -119,6 +115,7 @@ def _divide_gradient(x: Tensor, divisor: Tensor) -> Tensor:
     return x.clone()
 
 
+@recorded()
 def embedding_bag(
     input: Tensor,
     weight: Tensor,

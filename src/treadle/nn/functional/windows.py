@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from treadle import Tensor
 from treadle.core.dispatch import apply
 from treadle.core.primitives import Combine, Update, Window
+from treadle.core.recording import recorded
 from treadle.nn.functional.checks import Sizes, check_spatial, mismatch, per_axis
 from treadle.nn.functional.padding import Margins, with_margins
 
@@ -66,6 +67,7 @@ class Kernel:
         return [Window(axis, *setting) for axis, setting in enumerate(settings, first_axis)]
 
 
+@recorded()
 def unfold(
     input: Tensor, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
 ) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import treadle
 from treadle import Tensor
@@ -127,7 +128,7 @@ class MultiheadAttention(Module):
         packed, bias = self.in_proj_weight, self.in_proj_bias
         if packed is not None and query is key is value:
             return F.linear(query, packed, bias).chunk(3, -1)
-        separate = [getattr(self, f"{role}_proj_weight") for role in "qkv"]
+        separate: list[Any] = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         weights = separate if packed is None else packed.chunk(3)
         biases = [None] * 3 if bias is None else bias.chunk(3)
         return list(map(F.linear, (query, key, value), weights, biases))

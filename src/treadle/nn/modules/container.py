@@ -7,6 +7,7 @@ from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Va
 from typing import Any, Generic, Self, TypeVar, overload
 
 from treadle import Tensor
+from treadle.core.recording import members
 from treadle.nn.modules.module import Module
 from treadle.nn.parameter import Parameter
 
@@ -61,7 +62,7 @@ class _List(_Container[Item]):
     def __getitem__(self, index: int | slice) -> Item | Self:
         if isinstance(index, slice):
             return self._part(dict(self._members(self._keys()[index])))
-        return vars(self)[self._key(index)]
+        return members(self, (self._key(index),))[0]
 
     def __setitem__(self, index: int, item: Item) -> None:
         self._store(self._key(index), item)
@@ -72,7 +73,7 @@ class _List(_Container[Item]):
         self._renumber(items)
 
     def __iter__(self) -> Iterator[Item]:
-        return map(vars(self).__getitem__, self._keys())
+        return iter(members(self, self._keys()))
 
     def __iadd__(self, items: Iterable[Item]) -> Self:
         return self.extend(items)
@@ -135,7 +136,7 @@ class _Dict(_Container[Item]):
     def __getitem__(self, key: str) -> Item:
         if key not in self:
             raise KeyError(key)
-        return vars(self)[key]
+        return members(self, (key,))[0]
 
     def __setitem__(self, key: str, item: Item) -> None:
         self._store(key, item)

@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle import Tensor
 from treadle.autograd import Function
-from treadle.core.execution import context
+from treadle.core.grad_mode import is_grad_enabled
 from treadle.core.hooks import RemovableHandle
 
 
@@ -137,7 +137,7 @@ class _BackwardWatch:
         self.module = module
         self.before = module._hooks_at(_Moment.BEFORE_BACKWARD)
         self.after = module._hooks_at(_Moment.AFTER_BACKWARD)
-        self.is_active = context.grad_enabled and bool(self.before or self.after)
+        self.is_active = is_grad_enabled() and bool(self.before or self.after)
         self.output_grads: Gradients = ()
 
     def inputs(self, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import treadle
 from treadle import Tensor
 from treadle.core.dtypes import DType
+from treadle.core.recording import members
 from treadle.core.sparse import SparseRows
 from treadle.nn.modules import state
 from treadle.nn.modules.hooks import Hooked
@@ -114,8 +115,8 @@ class Module(Hooked):
                 vars(self)[register] = tuple(other for other in names if other != name)
 
     def _members(self, names: Iterable[str]) -> Mapping[str, Any]:
-        attributes = vars(self)
-        return MappingProxyType({name: attributes[name] for name in names})
+        keys = tuple(names)
+        return MappingProxyType(dict(zip(keys, members(self, keys))))
 
     @property
     def _parameters(self) -> Mapping[str, Parameter | None]:
@@ -150,12 +151,12 @@ class Module(Hooked):
         self, register: str, prefix: str, recurse: bool, remove_duplicate: bool
     ) -> Iterator[tuple[str, Any]]:
         owners = self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]
-        members = (
-            (_path(path, name), vars(owner)[name])
+        found = [
+            (_path(path, name), member)
             for path, owner in owners
-            for name in getattr(owner, register)
-        )
-        return _present(members, remove_duplicate)
+            for name, member in owner._members(members(owner, (register,))[0]).items()
+        ]
+        return _present(found, remove_duplicate)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -198,7 +199,7 @@ class Module(Hooked):
     def _member(self, name: str, names: tuple[str, ...], kind: str) -> Any:
         if name not in names:
             raise AttributeError(f"{type(self).__name__} has no {kind} '{name}'")
-        return vars(self)[name]
+        return members(self, (name,))[0]
 
     # Changing the whole tree.
 
@@ -312,10 +313,10 @@ def _path(prefix: str, name: str) -> str:
 
 
 def _present(
-    members: Iterable[tuple[str, Member | None]], remove_duplicate: bool
+    named: Iterable[tuple[str, Member | None]], remove_duplicate: bool
 ) -> Iterator[tuple[str, Member]]:
     seen = set()
-    for name, member in members:
-        if member is not None and not (remove_duplicate and id(member) in seen):
-            seen.add(id(member))
+    for name, member in named:
+        if member is not None and not (remove_duplicate and member in seen):
+            seen.add(member)
             yield name, member

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import treadle
 from treadle import Tensor
 from treadle.core.devices import DeviceLike
 from treadle.core.dtypes import DType
-from treadle.core.hot import hot
+from treadle.core.recording import Opaque, members, recorded
 from treadle.nn import functional as F
 from treadle.nn.functional.checks import check_probability, check_same_dtype, mismatch
 from treadle.nn.modules.layer import Layer
@@ -20,6 +20,46 @@ from treadle.nn.utils.rnn import PackedSequence, reordered
 
 # The hidden vector, and for an LSTM the cell vector after it.
 State = Sequence[Tensor]
+
+_WEIGHT_NAMES = ("weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr")
+
+
+class _Cell(Opaque):
+    """`update` gives the next state, from the affine maps of the input and of the hidden vector."""
+
+    def __init__(self, update: Callable[[Tensor, Tensor, State], State]) -> None:
+        self.update = update
+
+
+def _gru_update(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    (reset_i, update_i, candidate_i), (reset_h, update_h, candidate_h) = (
+        x.chunk(3, -1) for x in (from_input, from_hidden)
+    )
+    candidate = (candidate_i + (reset_i + reset_h).sigmoid() * candidate_h).tanh()
+    return [candidate + (update_i + update_h).sigmoid() * (state[0] - candidate)]
+
+
+def _lstm_update(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    input_gate, forget_gate, candidate, output_gate = (from_input + from_hidden).chunk(4, -1)
+    cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell
+
+
+_TANH = _Cell(lambda from_input, from_hidden, _: [(from_input + from_hidden).tanh()])
+_RELU = _Cell(lambda from_input, from_hidden, _: [(from_input + from_hidden).relu()])
+_GRU_CELL, _LSTM_CELL = _Cell(_gru_update), _Cell(_lstm_update)
+
+
+@recorded()
+def _step(cell: _Cell, x: Tensor, state: State, *weights: Any) -> State:
+    """One time step. `weights` are those of `_WEIGHT_NAMES`."""
+    weight_ih, bias_ih, weight_hh, bias_hh, projection = weights
+    from_input, from_hidden = (
+        F.linear(x, weight_ih, bias_ih),
+        F.linear(state[0], weight_hh, bias_hh),
+    )
+    hidden, *rest = cell.update(from_input, from_hidden, state)
+    return hidden if projection is None else F.linear(hidden, projection), *rest
 
 
 class _Recurrent(Layer):
@@ -31,8 +71,7 @@ class _Recurrent(Layer):
     bias: bool
     proj_size = 0
 
-    def _update(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-        """The next state, from the affine maps of the input and of the hidden vector."""
+    def _cell(self) -> _Cell:
         raise NotImplementedError
 
     def _state_sizes(self) -> list[int]:
@@ -56,16 +95,8 @@ class _Recurrent(Layer):
         fill_uniformly(self.hidden_size, *self.parameters(recurse=False))
 
     def _step(self, suffix: str, x: Tensor, state: State) -> State:
-        def affine(vector: Tensor, source: str) -> Tensor:
-            weight, bias = (
-                getattr(self, f"{kind}_{source}{suffix}") for kind in ("weight", "bias")
-            )
-            return F.linear(vector, weight, bias)
-
-        hidden, *rest = self._update(affine(x, "ih"), affine(state[0], "hh"), state)
-        if self.proj_size:
-            hidden = F.linear(hidden, getattr(self, f"weight_hr{suffix}"))
-        return hidden, *rest
+        weights = members(self, tuple([name + suffix for name in _WEIGHT_NAMES]))
+        return _step(self._cell(), x, list(state), *weights)
 
     def _check_input(self, input: Tensor, unbatched_axes: int) -> None:
         name = type(self).__name__
@@ -102,33 +133,22 @@ class _Elman(_Recurrent):
             raise ValueError(f"nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}")
         self.nonlinearity = nonlinearity
 
-    def _update(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-        total = from_input + from_hidden
-        return [total.tanh() if self.nonlinearity == "tanh" else total.relu()]
+    def _cell(self) -> _Cell:
+        return _TANH if self.nonlinearity == "tanh" else _RELU
 
 
-class _Gated(_Recurrent):
+class _GRU(_Recurrent):
     gates = 3
 
-    @staticmethod
-    @hot()
-    def _update(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-        (reset_i, keep_i, new_i), (reset_h, keep_h, new_h) = (
-            x.chunk(3, -1) for x in (from_input, from_hidden)
-        )
-        new = (new_i + (reset_i + reset_h).sigmoid() * new_h).tanh()
-        return [new + (keep_i + keep_h).sigmoid() * (state[0] - new)]
+    def _cell(self) -> _Cell:
+        return _GRU_CELL
 
 
-class _LongShortTerm(_Recurrent):
+class _LSTM(_Recurrent):
     gates, states = 4, 2
 
-    @staticmethod
-    @hot()
-    def _update(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-        admit, keep, new, emit = (from_input + from_hidden).chunk(4, -1)
-        cell = keep.sigmoid() * state[1] + admit.sigmoid() * new.tanh()
-        return emit.sigmoid() * cell.tanh(), cell
+    def _cell(self) -> _Cell:
+        return _LSTM_CELL
 
 
 class RNNCellBase(_Recurrent):
@@ -256,11 +276,11 @@ class RNNCell(_Elman, RNNCellBase):
         super().__init__(input_size, hidden_size, bias, device, dtype)
 
 
-class GRUCell(_Gated, RNNCellBase):
+class GRUCell(_GRU, RNNCellBase):
     pass
 
 
-class LSTMCell(_LongShortTerm, RNNCellBase):
+class LSTMCell(_LSTM, RNNCellBase):
     pass
 
 
@@ -279,9 +299,9 @@ class RNN(_Elman, RNNBase):
         super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
 
 
-class GRU(_Gated, RNNBase):
+class GRU(_GRU, RNNBase):
     pass
 
 
-class LSTM(_LongShortTerm, RNNBase):
+class LSTM(_LSTM, RNNBase):
     pass

@@ -11,6 +11,7 @@ import treadle
 from treadle import Tensor
 from treadle.core.devices import DeviceLike
 from treadle.core.dtypes import DType
+from treadle.core.recording import members
 from treadle.nn import functional as F
 from treadle.nn import init
 from treadle.nn.modules.attention import MultiheadAttention
@@ -65,7 +66,7 @@ class _Block(Module):
 
     def _residual(self, x: Tensor, *branches: Map) -> Tensor:
         for number, branch in enumerate(branches, 1):
-            norm, dropout = getattr(self, f"norm{number}"), getattr(self, f"dropout{number}")
+            norm, dropout = members(self, (f"norm{number}", f"dropout{number}"))
             x = x + dropout(branch(norm(x))) if self.norm_first else norm(x + dropout(branch(x)))
         return x
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import treadle
 from treadle import Tensor, no_grad
 from treadle.core.functions.checks import require
+from treadle.core.recording import recorded
 from treadle.core.sparse import Gradient, SparseRows
 
 
@@ -28,7 +29,6 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return gradients
 
 
-@no_grad()
 def get_total_norm(
     tensors: Tensor | Iterable[Tensor],
     norm_type: float = 2.0,
@@ -36,8 +36,13 @@ def get_total_norm(
     foreach: bool | None = None,
 ) -> Tensor:
     """The norm of all the tensors' elements, as one vector. `foreach` changes nothing."""
-    order = float(norm_type)
-    norms = [tensor.norm(order) for tensor in _listed(tensors) if tensor.numel()]
+    return _total_norm(_listed(tensors), float(norm_type), error_if_nonfinite)
+
+
+@recorded(is_long=True)
+@no_grad()
+def _total_norm(tensors: list[Tensor], order: float, error_if_nonfinite: bool) -> Tensor:
+    norms = [tensor.norm(order) for tensor in tensors if tensor.numel()]
     total = treadle.stack(norms).norm(order) if norms else treadle.zeros(())
     if error_if_nonfinite:
         message = f"the total norm of order {order} is non-finite, so it cannot be clipped"
@@ -45,7 +50,6 @@ def get_total_norm(
     return total
 
 
-@no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,
@@ -54,8 +58,15 @@ def clip_grad_norm_(
     foreach: bool | None = None,
 ) -> Tensor:
     """Scales the gradients so that their total norm is at most `max_norm`. Returns the old norm."""
-    gradients = _gradients(parameters)
-    total = get_total_norm(gradients, norm_type, error_if_nonfinite)
+    return _clip_norm(_gradients(parameters), max_norm, float(norm_type), error_if_nonfinite)
+
+
+@recorded(is_long=True, may_lead=True, writes=True)
+@no_grad()
+def _clip_norm(
+    gradients: list[Tensor], max_norm: float, order: float, error_if_nonfinite: bool
+) -> Tensor:
+    total = _total_norm(gradients, order, error_if_nonfinite)
     factor = (max_norm / (total + 1e-6)).clamp(max=1)
     for grad in gradients:
         grad.mul_(factor)

@@ -1,0 +1,224 @@
+"""A traced stretch as one graph, and what must be done with its outputs."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from treadle.compiler.capture.gradients import grad_fns, plan_sealing
+from treadle.compiler.capture.trace import Trace, extract
+from treadle.compiler.capture.trie import heat_of_run
+from treadle.compiler.graph import Graph, Node, operands_first
+from treadle.compiler.program import allocator, executable_for, packed
+from treadle.core import settings
+from treadle.core.devices import CPU, Device, DeviceArray
+from treadle.core.primitives import Cast, Constant, Shape, View
+from treadle.core.state import Storage, tick, wrap
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+class Runner:
+    """Runs a graph in NumPy until that has cost enough, and natively from then on."""
+
+    def __init__(self, graph: Graph, heat: float = 0) -> None:
+        self.executable = executable_for(graph)
+        self.is_native = False
+        self.heat = heat
+        self.discount = 1.0  # What the next run counts for.
+        self._heat_of_run, self._is_on_cpu = heat_of_run(graph), graph.device is CPU
+
+    def __call__(self, arrays: Sequence[Any]) -> None:
+        if not self.is_native:
+            self.heat += self._heat_of_run * self.discount
+            if self.heat < settings.hot_threshold and self._is_on_cpu:
+                return self.executable.interpret(arrays)
+            self.is_native = True
+        self.executable.run(arrays)
+
+
+class Output(NamedTuple):
+    """A new storage. `slot` is that of a tensor on it, or a number past the last slot."""
+
+    slot: int
+    allocate: Callable[..., Any]
+    shape: Shape
+    dtype: np.dtype[Any]
+    device: Device
+
+
+class Value(NamedTuple):
+    """A tensor as views of the array in `slot`."""
+
+    slot: int
+    path: tuple[View, ...]
+
+
+class Plan:
+    """How to finish a stretch that ends with a given step, if only the `live` slots are held.
+
+    The graph's inputs are the outside `memories`, the floats, a flag, and the `buffers`. A buffer
+    is an output that the graph stores to, so that a failed check leaves its old contents alone.
+    The flag is raised with the stores: after Ctrl-C, it says whether they took place.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        live: Collection[int],
+        heat: float,
+        keeps_checks: bool = False,
+        buffered: Collection[int] = (),
+        stores_nothing: bool = False,
+        checks: Sequence[Node] | None = None,
+    ) -> None:
+        self.live = sorted(trace.changed.intersection(live))
+        self.dead = sorted(trace.changed.difference(live))
+        self.has_effect, self.slot_count = trace.has_effect, len(trace.tensors)
+        saved: list[Tensor] = []
+        self.sealing = trace.run(plan_sealing, trace, self.live, saved)
+        self._slots = dict(trace.storage_slots)
+        self._roots: dict[int, Node] = {}
+        self.values = {
+            slot: self._value(trace, trace.tensors[slot])
+            for slot in self.live
+            if slot in trace.made
+        }
+        self.saved = [self._value(trace, tensor) for tensor in saved]
+        self.views = [slot for slot in self.live if trace.tensors[slot]._base is not None]
+
+        tracer = trace.tracer
+        memories = {memory.initial: memory for memory in tracer.memories.values()}
+        written = [
+            m for m in memories.values() if m.storage in tracer.current and not stores_nothing
+        ]
+        stores = {memory.initial: tracer.current[memory.storage] for memory in written}
+        in_buffers = {
+            self.values[slot].slot for slot in buffered if slot in self.values
+        } & self._roots.keys()
+        buffers = {
+            slot: tracer.input(x.type, x.device)
+            for slot, x in self._roots.items()
+            if slot in in_buffers
+        }
+        stores |= {node: self._roots[slot] for slot, node in buffers.items()}
+        outputs = {slot: node for slot, node in self._roots.items() if slot not in buffers}
+        if checks is None:
+            checks = tracer.checks if keeps_checks else trace.late_checks
+        raised = Node(Constant(np.ones((), np.int64)))
+        flag = tracer.input(raised.type)
+        self.has_stores = bool(stores)
+        if stores:
+            stores[flag] = raised
+
+        needed = set(operands_first([*checks, *outputs.values(), *stores.values(), *stores]))
+        arrays = [node for node in memories if node in needed]
+        floats = [node for node in trace.float_inputs if node in needed]
+        inputs = [*arrays, *floats, flag, *buffers.values()]
+        self.graph = extract(inputs, list(outputs.values()), stores, checks)
+        self.is_empty = not (stores or outputs or checks)
+        self.runner = Runner(self.graph, heat)
+
+        self.memories = [memories[node].slot for node in arrays]
+        self.aliases = {  # Outside tensors on the very elements of an earlier one.
+            slot: first
+            for slot, tensor in enumerate(trace.tensors)
+            if slot not in trace.made and (first := trace.storage_slots[tensor._storage]) != slot
+        }
+        self.written = [memory.slot for memory in written]
+        self.strided = [memories[node].slot for node in arrays if memories[node].traits.strides]
+        self.float_positions = [trace.float_inputs[node] for node in floats]
+        self.buffers = [_output(slot, node) for slot, node in buffers.items()]
+        self.outputs = [_output(slot, node) for slot, node in outputs.items()]
+        self.new = [*self.buffers, *self.outputs]
+        del self._slots, self._roots
+
+        # One stretch runs at a time, so these can be shared.
+        block = np.zeros(len(floats))
+        self._pack_floats = struct.Struct(f"{len(floats)}d").pack_into
+        self._float_block = block.data
+        flag_array = np.zeros(1, np.int64)
+        self.flag = flag_array.data
+        self._fixed = [*(block[i, ...] for i in range(len(floats))), flag_array[0, ...]]
+
+    def _value(self, trace: Trace, tensor: Tensor) -> Value:
+        storage: Storage = tensor._storage
+        slot = self._slots.setdefault(storage, self.slot_count + len(self._slots))
+        if storage not in trace.tracer.memories:
+            node = trace.tracer.root(storage)
+            self._roots[slot] = node if node.operands else Node(Cast(node.dtype), (node,))
+        return Value(slot, tensor._path)  # type: ignore[arg-type]
+
+    def run(
+        self, arrays: dict[int, Any], snapshots: dict[int, Any], floats: Sequence[float]
+    ) -> None:
+        """Runs the graph on the arrays of these slots, and adds the new ones to them."""
+        if self.is_empty:
+            return
+        if self.strided:
+            snapshots.update({x: packed(snapshots.get(x, arrays[x])) for x in self.strided})
+        source = arrays | snapshots if snapshots else arrays
+        operands = [source[slot] for slot in self.memories]
+        operands += self._fixed
+        for slot, allocate, shape, dtype, _ in self.new:
+            array = arrays[slot] = allocate(shape, dtype)
+            operands.append(array)
+        if self.float_positions:
+            self._pack_floats(self._float_block, 0, *[floats[i] for i in self.float_positions])
+        self.runner(operands)
+
+    def commit(
+        self,
+        arrays: dict[int, Any],
+        snapshots: dict[int, Any],
+        floats: Sequence[float],
+        storages: Sequence[Storage],
+        references: Sequence[Callable[[], Any]],
+        edges: Sequence[Callable[[], Any]],
+    ) -> None:
+        """Gives the live tensors their values and autograd nodes. Doing it twice does no harm."""
+        for slot in self.written if snapshots else ():
+            if slot in snapshots:
+                arrays[slot][...] = snapshots[slot]
+        count = self.slot_count
+        for output in self.new:
+            if output.slot < count:
+                storages[output.slot].root = arrays[output.slot]
+        for slot, (root, path) in self.values.items():
+            if (tensor := references[slot]()) is not None:
+                tensor._data = viewed(arrays[root], path) if path else arrays[root]
+        if self.sealing.template is not None or self.sealing.spent:
+            saved = self.saved_tensors(
+                arrays, dict(enumerate(storages[:count])) if self.saved else {}
+            )
+            ends = [edge() for edge in edges] if self.sealing.template is not None else ()
+            for slot, node in grad_fns(self.sealing, saved, floats, ends).items():
+                if (tensor := references[slot]()) is not None:
+                    tensor._grad_fn, tensor._requires_grad, tensor._signature = node, True, None
+        for slot in self.views:
+            if (tensor := references[slot]()) is not None:
+                tensor._viewed_at = tick()
+
+    def saved_tensors(self, arrays: dict[int, Any], storages: dict[int, Storage]) -> list[Tensor]:
+        """The values that the autograd node keeps. They share `storages`, to notice later edits."""
+        tensors = []
+        for slot, path in self.saved:
+            if slot not in storages:
+                storages[slot] = wrap(arrays[slot])._storage
+            tensors.append(wrap(viewed(arrays[slot], path), storages[slot], path))
+        return tensors
+
+
+def _output(slot: int, node: Node) -> Output:
+    return Output(slot, allocator(node.type, node.device), node.shape, node.dtype, node.device)
+
+
+def viewed(array: Any, path: Sequence[View]) -> Any:
+    """An array of either device, seen through these views."""
+    for view in path:
+        array = array.viewed(view) if type(array) is DeviceArray else view.evaluate(array)
+    return array

@@ -1,0 +1,468 @@
+"""Takes each public call of a thread, and defers it, counts it, or just makes it."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from treadle.compiler.capture.gradients import ATTACH, SEAL, StretchBackward, grad_fns
+from treadle.compiler.capture.journal import Journal
+from treadle.compiler.capture.keys import Unkeyable, describe
+from treadle.compiler.capture.session import MAX_CALLS, Session
+from treadle.compiler.capture.stretch import LOCK, Stretch
+from treadle.compiler.capture.trace import Outcome
+from treadle.compiler.capture.trie import Action, Step, Trie
+from treadle.core import settings
+from treadle.core.backward import Edges
+from treadle.core.execution import NotDeferrable, context
+from treadle.core.joint import Outlet
+from treadle.core.random import get_default_generator
+from treadle.core.recording import Entry
+from treadle.core.short import LARGE
+from treadle.core.source import user_line
+from treadle.core.state import UNSEALED, Backward, TensorState
+from treadle.core.stretch import StretchState, finish_all
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+# A run adds this many steps to the trie, and as many again as it found there. So code that never
+# repeats soon pays for little but its lookups.
+NEW_STEPS, NEW_STEPS_WHILE_SMALL, SMALL_TRIE = 16, 512, 4096
+MAX_BRANCHES = 8  # After a step with this many, the next call starts a stretch of its own.
+MAX_LENGTH = 2048
+RECURS_FROM = 256  # With gradients on, a first call that recurs sooner is likely a recurrent cell.
+MAX_HELD_BYTES = 256 << 20  # Of operands that only the record may be keeping alive.
+
+# Exposed memory is copied up to these sizes. Larger operands make their call run before it returns.
+MOST_COPIED = 4 << 20
+MOST_COPIED_TO_MOVE = 64 << 10
+
+_AGAIN: Any = object()  # The call must be tried again, in a new stretch.
+_COLD: Any = object()  # It must be made now, as a call of the stretch.
+
+_trie = Trie(None)  # That of all eager code.
+
+
+class Recorder:
+    __slots__ = ("journal", "records_all", "session", "stretch")
+
+    def __init__(self) -> None:
+        self.stretch: Stretch = StretchState()  # type: ignore[assignment]
+        self.session: Session | None = None
+        self.records_all = False
+        self.journal: Journal | None = None
+
+    def call(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+        stretch = self.stretch
+        if not (
+            self.records_all
+            or entry.is_long
+            or _belongs(args, entry, stretch)
+            or (kwargs and _belongs(kwargs.values(), entry, stretch))
+        ):
+            return _make(entry, args, kwargs)
+        is_alone = False
+        if not stretch.is_open:
+            if not self._begin():
+                return _make(entry, args, kwargs)
+            stretch, is_alone = self.stretch, entry.is_long and self._is_alone(entry, args)
+        elif stretch.step is None or (stretch.new_steps and entry.may_lead):
+            return self._call_untracked(entry, args, kwargs)
+
+        with LOCK:
+            result = self._record(stretch, entry, args, kwargs) if stretch.is_open else _AGAIN
+        if result is _AGAIN:
+            return self.call(entry, args, kwargs)
+        if result is _COLD:
+            result = self._call_cold(stretch, entry, args, kwargs)
+        if entry.ends or is_alone:
+            self._after_step(entry, args)
+        return result
+
+    def _is_alone(self, entry: Entry, args: tuple[Any, ...]) -> bool:
+        """Whether a long call is data preparation, and so a stretch by itself."""
+        return not (self.records_all or entry.may_lead or _belongs(args, entry, self.stretch))
+
+    def _begin(self) -> bool:
+        global _trie
+        if context.detects_anomalies:
+            self.note_effect("anomaly detection")
+            return False
+        if self.session is not None:
+            self.stretch = Stretch(self, self.session.trie)
+            return True
+        if settings.hot_threshold == math.inf:
+            return False
+        if not _trie.serves(settings.counts_version[0]):
+            _trie = Trie(settings.counts_version[0])
+        self.stretch = Stretch(self, _trie)
+        return True
+
+    def _record(
+        self, stretch: Stretch, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | None
+    ) -> Any:
+        parent = stretch.step
+        assert parent is not None
+        slots, edges, floats = len(stretch.references), len(stretch.edges), len(stretch.floats)
+        try:
+            key: list[Any] = [entry, context.grad_enabled]
+            describe(args, key, stretch)
+            if kwargs:
+                describe((kwargs,), key, stretch)
+            if entry.draws:
+                describe((get_default_generator(),), key, stretch)
+            if not stretch.is_open:
+                return _AGAIN
+            step = parent.children.get(frozen := tuple(key))
+            if step is None or step.action is not None or step.outcome is None or step.floats:
+                step = self._find(stretch, step, frozen, slots, floats)
+                if step is None or step.action is not None:
+                    stretch.rewind(slots, edges, floats)
+                    return self._leave(stretch, step, entry, args, kwargs)
+            outcome = step.outcome
+            if outcome is None or not stretch.is_deferred:
+                if stretch.is_deferred:
+                    stretch.catch_up()
+                stretch.step = step
+                return _COLD
+            if outcome.single is None or stretch.exposed:
+                return self._defer(stretch, step, outcome, (slots, edges, floats))
+            result = stretch.hand_out(outcome.single)
+            stretch.step = step
+            return result
+        except Unkeyable as refusal:
+            stretch.rewind(slots, edges, floats)
+            stretch.end(str(refusal))
+            self.note_effect(str(refusal))
+            return _make(entry, args, kwargs)
+        except BaseException:
+            if stretch.step is parent:
+                stretch.rewind(slots, edges, floats)
+            raise
+
+    def _defer(
+        self, stretch: Stretch, step: Step, outcome: Outcome, counts: tuple[int, int, int]
+    ) -> Any:
+        cause = "a collective" if outcome.has_effect and self.session is None else ""
+        if stretch.exposed and not (self.session and self.session.trusts_exposed):
+            if stretch.is_outdated(outcome.used):
+                stretch.rewind(*counts)
+                stretch.end("a change that NumPy made to an operand")
+                return _AGAIN
+            if not stretch.exposed.keys().isdisjoint(outcome.written):
+                cause = "a write to memory that NumPy can reach"
+            most = 0 if cause else MOST_COPIED_TO_MOVE if step.entry.only_moves else MOST_COPIED
+            if not stretch.secure(outcome.used, most):
+                cause = cause or "a large operand that NumPy can reach"
+        if outcome.early_checks is not None and (not self.session or self.session.checks_early):
+            stretch.check_now(outcome)
+        result = stretch.defer(step, outcome)
+        if cause:
+            stretch.end(cause)
+        return result
+
+    def _find(
+        self, stretch: Stretch, step: Step | None, key: tuple[Any, ...], slots: int, floats: int
+    ) -> Step | None:
+        """The step for a call that is new, has floats, or is yet to be traced."""
+        own = stretch.floats[floats:]
+        if step is None:
+            step = self._add_step(stretch, key, own, slots)
+        elif (
+            own != step.floats
+            or (0.0 in own and _signs(own) != _signs(step.floats))
+            or step.variant is not None
+        ):
+            step = step.for_floats(own)
+        if step is None or step.action is not None or step.outcome is not None:
+            return step
+        if stretch.is_deferred and (self.session is not None or step.entry.edits_trace):
+            resume = self.session and self.session.pause()
+            trace, stretch.trace = stretch.current_trace(), None
+            try:
+                trace.advance(step, stretch.floats)
+                stretch.trace = trace
+            except NotDeferrable as refusal:
+                step.action, step.cause = Action.RUN_AT_ONCE, str(refusal)
+            finally:
+                if resume:
+                    resume()
+        return step
+
+    def _add_step(
+        self, stretch: Stretch, key: tuple[Any, ...], floats: list[float], slots: int
+    ) -> Step | None:
+        parent = stretch.step
+        assert parent is not None
+        if self.session is None and not key[0].edits_trace:
+            budget = NEW_STEPS if stretch.trie.steps > SMALL_TRIE else NEW_STEPS_WHILE_SMALL
+            if stretch.new_steps >= budget + parent.depth - stretch.new_steps:
+                return None
+            if parent.depth and len(parent.children) >= MAX_BRANCHES:
+                return _BRANCHING
+            stretch.new_steps += 1
+        step = parent.children[key] = Step(parent, key, floats, user_line())
+        stretch.trie.steps += 1
+        admitted = [reference() for reference in stretch.references[slots:]]
+        step.note_operands(admitted)
+        if self.session is None and (cause := _why_cut(parent, step)):
+            step.action, step.cause = Action.START_ANEW, cause
+        elif step.depth > MAX_CALLS:
+            step.action, step.cause = Action.START_ANEW, "the length of the record"
+            self.session.flushes = math.inf  # type: ignore[union-attr]
+        return step
+
+    def _leave(
+        self,
+        stretch: Stretch,
+        step: Step | None,
+        entry: Entry,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None,
+    ) -> Any:
+        """For a call that does not go on down the trie."""
+        if step is not None and step.action is Action.START_ANEW:
+            stretch.end(step.cause)
+            return _AGAIN
+        if step is None and self.session is None:
+            if stretch.is_deferred:
+                stretch.catch_up()
+            stretch.step = None
+            return _AGAIN
+        cause = "a float that keeps changing" if step is None else step.cause
+        stretch.end(cause)
+        self.note_effect(cause)
+        return _make(entry, args, kwargs)
+
+    def _call_cold(
+        self, stretch: Stretch, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | None
+    ) -> Any:
+        try:
+            result = _make(entry, args, kwargs)
+        except BaseException:
+            stretch.close()
+            raise
+        if stretch.is_open:
+            stretch.mark_results(result, entry.makes_leaf)
+        return result
+
+    def _call_untracked(
+        self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | None
+    ) -> Any:
+        """For a stretch that has not been seen before, and may never be again."""
+        stretch = self.stretch
+        stretch.calls += 1
+        if entry.may_lead or stretch.calls > MAX_LENGTH:
+            stretch.close()
+            return self.call(entry, args, kwargs)
+        result = _make(entry, args, kwargs)
+        if isinstance(result, TensorState) and not result._storage.stretch.is_open:
+            # Just enough for a read of it to end the stretch.
+            result._stretch = result._storage.stretch = stretch
+            result._signature = None
+        return result
+
+    def _after_step(self, entry: Entry, args: tuple[Any, ...]) -> None:
+        if self.session is None:
+            self.stretch.end(
+                "an optimizer's step" if entry.ends else f"{entry.function.__name__}()"
+            )
+        elif entry.ends:
+            self.session.optimizer_steps[id(_first_tensor(args))] += 1
+            if self.session.holds_a_loop:
+                self.stretch.end("a loop of optimizer steps")
+                self.leave_session()
+
+    # Compiled functions.
+
+    def enter_session(self, session: Session) -> None:
+        self.stretch.end("a compiled function")
+        self.session, self.journal, self.records_all = session, session.journal, True
+
+    def leave_session(self) -> None:
+        self.session = self.journal = None
+        self.records_all = False
+
+    def abandon(self, computes: bool = True) -> None:
+        """Takes back what a compiled function has done to tensors since it last flushed."""
+        self.undo(0)
+        if self.stretch.is_open:
+            self.stretch.abandon(computes)
+
+    def secure_exposed(self) -> None:
+        """From now on, NumPy may touch the operands that the open stretch has used as they are."""
+        stretch = self.stretch
+        if stretch.is_deferred and stretch.exposed:
+            is_written = any(
+                stretch.storages[x].written_at > stretch.since for x in stretch.exposed
+            )
+            if is_written or not stretch.secure(stretch.exposed.keys(), MOST_COPIED):
+                stretch.end("an operand that NumPy can reach")
+
+    def note_effect(self, cause: str) -> None:
+        if self.session is not None:
+            self.session.hinder(cause)
+
+    def note_flush(self, cause: str) -> None:
+        if self.session is not None:
+            self.session.before_flush(cause)
+            self.session.trusts_exposed = False  # There is nothing left to secure.
+            self.session.hinder(cause)
+            self.session.flushes += 1
+
+    def start_journal(self) -> Journal:
+        self.journal = Journal(self)
+        return self.journal
+
+    def forget_journal(self) -> None:
+        if self.session is None:
+            self.journal = None
+        elif self.session.holds_a_loop:
+            self.leave_session()
+        else:
+            self.session.journal.forget()
+
+    def undo(self, from_call: int) -> None:
+        if self.journal is not None:
+            self.journal.undo(from_call)
+
+    # Autograd.
+
+    def graph_edges(self, outputs: Sequence[Tensor]) -> Edges | None:
+        stretch = self.stretch
+        if not stretch.is_open or stretch.step is None:
+            return None
+        for output in outputs:
+            if not isinstance(output, TensorState) or output._stretch is not stretch:
+                return None
+            if output._signature is not None or output._grad_fn is None:
+                return None
+        edges = Edges([edge() for edge in stretch.edges])
+        edges.stretch = stretch
+        return edges
+
+    def note_backward_through(self, node: Backward) -> None:
+        if self.session is not None:
+            if node.recorded_at < self.session.began_at:
+                self.session.hinder("a backward pass into a graph that was made outside")
+        elif (
+            not (self.stretch.is_open or isinstance(node, Outlet | StretchBackward))
+            and self._begin()
+        ):
+            # What NumPy made, primitive by primitive, is not worth following.
+            self.stretch.catch_up()
+            self.stretch.step = None
+
+    def seal(self) -> None:
+        with LOCK:
+            stretch = self.stretch
+            if not stretch.is_deferred:
+                if stretch.is_open and stretch.step is not None:
+                    stretch.end("a gradient rule or hook")
+                return
+            unsealed = {
+                slot: tensor
+                for slot, reference in enumerate(stretch.references)
+                if (tensor := reference()) is not None and tensor._grad_fn is UNSEALED
+            }
+            if unsealed and (result := self._edit_trace(SEAL, frozenset(unsealed))) is not None:
+                box, saved = result
+                nodes = grad_fns(
+                    box.sealing, saved, stretch.floats, [edge() for edge in stretch.edges]
+                )
+                for slot, tensor in unsealed.items():
+                    tensor._grad_fn = nodes[slot]
+                    stretch.add_edge(nodes[slot])
+
+    def attach(self, tensor: Tensor, node: Backward) -> None:
+        with LOCK:
+            stretch = tensor._stretch
+            if stretch is not self.stretch or not stretch.is_deferred:
+                if stretch is not self.stretch or self.stretch.step is not None:
+                    stretch.end("a gradient rule or hook")
+            elif self._edit_trace(ATTACH, tensor) is not None:
+                self.stretch.add_edge(node)
+
+    def _edit_trace(self, entry: Entry, argument: object) -> tuple[Any, ...] | None:
+        """Records a change that has no counterpart on NumPy. None if the stretch ended instead."""
+        stretch = self.stretch
+        result = self._record(stretch, entry, (argument,), None)
+        return None if result is _AGAIN or not stretch.is_open else result or ()
+
+
+_BRANCHING = Step(None, (), [], "")
+_BRANCHING.action, _BRANCHING.cause = Action.START_ANEW, "calls that keep changing"
+
+
+def _belongs(values: Any, entry: Entry, stretch: StretchState) -> bool:
+    """Whether a call is worth recording. Otherwise it is data preparation, and runs at once."""
+    for value in values:
+        if isinstance(value, TensorState):
+            if value._requires_grad or type(value) is not TensorState._concrete:
+                return True
+            storage = value._storage
+            if storage.stretch is stretch and stretch.is_open:
+                if entry.writes or (value._stretch is stretch and value._signature is None):
+                    return True
+                is_written = storage.written_at > stretch.since
+                if is_written and (value._stretch is stretch or not entry.only_moves):
+                    return True
+            if not entry.only_moves and value._data.size >= LARGE and not storage.is_exposed:
+                return True
+        elif (type(value) is list or type(value) is tuple) and _belongs(value, entry, stretch):
+            return True
+    return False
+
+
+def _make(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+    recorder = context.recorder
+    try:
+        context.recorder = None
+        return entry.function(*args, **kwargs) if kwargs else entry.function(*args)
+    finally:
+        context.recorder = recorder
+
+
+def _why_cut(parent: Step, step: Step) -> str:
+    """A loop that reads no value is cut where it comes round, so that each part is the same."""
+    if not parent.depth:
+        return ""
+    if step.depth > MAX_LENGTH:
+        return "the length of the record"
+    if step.held_bytes > max(MAX_HELD_BYTES, parent.held_bytes) and parent.held_bytes:
+        return "the size of the record"
+    entry, grad_enabled, slot = parent.anchor or (parent.first.entry, None, None)
+    if step.entry is not entry:
+        return ""
+    if slot is not None and (step.key[1] != grad_enabled or slot not in step.key[2:]):
+        return ""
+    may_be_cell = slot is None or grad_enabled
+    return "" if may_be_cell and step.depth < RECURS_FROM else "a loop that came round"
+
+
+def _signs(floats: Sequence[float]) -> list[float]:
+    return [math.copysign(1, value) for value in floats]
+
+
+def _first_tensor(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return next((x for x in map(_first_tensor, value) if x is not None), None)
+    return value if isinstance(value, TensorState) else None
+
+
+def _before_fork() -> None:
+    LOCK.acquire()
+    finish_all("a fork")
+
+
+atexit.register(finish_all, "the end of the program")
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=LOCK.release,
+        after_in_child=LOCK._at_fork_reinit,  # type: ignore[attr-defined]
+    )

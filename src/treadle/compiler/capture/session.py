@@ -1,0 +1,86 @@
+"""One call of a compiled function, as the recorder sees it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from treadle.compiler.capture.journal import Journal
+from treadle.compiler.capture.plan import Plan
+from treadle.compiler.capture.trie import Trie
+from treadle.core.source import user_line
+from treadle.core.state import tick
+
+if TYPE_CHECKING:
+    from treadle.compiler.arguments import Arguments
+    from treadle.compiler.capture.recorder import Recorder
+    from treadle.compiler.capture.stretch import Stretch
+
+# Past any of these in one call, a function is taken to hold a whole loop.
+MAX_FLUSHES = 16
+MAX_STEPS_OF_ONE_OPTIMIZER = 8
+MAX_CALLS = 20_000
+
+
+class Obstacle(NamedTuple):
+    """Why later calls cannot skip the function's Python."""
+
+    cause: str
+    line: str
+
+    def __str__(self) -> str:
+        return f"{self.cause} at {self.line}" if self.line else self.cause
+
+
+class Session:
+    """While it lasts, every call is recorded, and traced when it is first seen."""
+
+    def __init__(self, recorder: Recorder, trie: Trie, note_plan: Callable[[Plan], None]) -> None:
+        self.recorder, self.trie, self.note_plan = recorder, trie, note_plan
+        self.journal = Journal(recorder)
+        self.began_at = tick()
+        self.obstacle: Obstacle | None = None
+        self.trusts_exposed = False  # Whether it is proved, so far, that NumPy changes nothing.
+        self.checks_early = True
+        self.flushes: float = 0
+        self.optimizer_steps: Counter[int] = Counter()
+
+    @property
+    def holds_a_loop(self) -> bool:
+        steps = max(self.optimizer_steps.values(), default=0)
+        return self.flushes > MAX_FLUSHES or steps > MAX_STEPS_OF_ONE_OPTIMIZER
+
+    def run(self, function: Any, arguments: Arguments, args: Any, kwargs: Any) -> Any:
+        """Calls the function. `args` and `kwargs` are the caller's own, with their arrays."""
+        try:
+            return function(*arguments.args, **arguments.kwargs)
+        finally:
+            arguments.pass_changes_back()
+
+    def last_stretch(self) -> tuple[Stretch | None, Plan | None]:
+        """What is still to run when the function has returned, and the plan for that."""
+        stretch = self.recorder.stretch
+        if not stretch.is_open or stretch.step is None or not stretch.step.depth:
+            stretch.end("")
+            return None, None
+        return stretch, stretch.plan(buffered=self.journal.gradient_slots)
+
+    def hinder(self, cause: str, line: str | None = None) -> None:
+        """Notes a reason to run the Python. The first one is what `explain` shows."""
+        if self.obstacle is None:
+            self.obstacle = Obstacle(cause, user_line() if line is None else line)
+
+    def before_flush(self, cause: str) -> None:
+        """The stretch is about to end, before the function has returned."""
+
+    def before_running(self, stretch: Stretch, plan: Plan) -> None:
+        """The stretch is about to run this plan."""
+
+    def pause(self) -> Callable[[], None]:
+        """The library is about to work on its own. Returns what to call afterwards."""
+        return _nothing
+
+
+def _nothing() -> None:
+    pass

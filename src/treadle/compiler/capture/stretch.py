@@ -1,0 +1,461 @@
+"""One run down a path of the trie: its operands and results by slot, and how it ends.
+
+A stretch starts out deferred. At the first call whose outcome is unknown it catches up, and is cold
+from there on: its calls run at once, and the trie only counts them.
+"""
+
+from __future__ import annotations
+
+import copy
+import threading
+import weakref
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from treadle.compiler.capture import flushes
+from treadle.compiler.capture.keys import Alias, Neighbour, Unkeyable, tensors_in
+from treadle.compiler.capture.placeholders import Placeholder, signature_of
+from treadle.compiler.capture.plan import Plan, Runner
+from treadle.compiler.capture.trace import Made, Outcome, Trace
+from treadle.compiler.capture.trie import ELEMENTS_PER_CALL, TRACED_AT, Action, Step, Trie
+from treadle.compiler.collector import collector_paused
+from treadle.compiler.graph import Node
+from treadle.compiler.program import packed
+from treadle.core import settings
+from treadle.core.devices import layout_of
+from treadle.core.dispatch import needs_grad
+from treadle.core.execution import NotDeferrable
+from treadle.core.exposure import reclaim
+from treadle.core.primitives import Require
+from treadle.core.source import warn_user
+from treadle.core.state import Storage, TensorState, tick, wrap
+from treadle.core.stretch import NEVER, NO_STRETCH, StretchState, deferred
+
+if TYPE_CHECKING:
+    from treadle.compiler.capture.recorder import Recorder
+    from treadle.core.tensor import Tensor
+
+# Held to add to a stretch or to end one, since any thread may need another's results.
+LOCK = threading.RLock()
+
+CATCH_UP_HEAT = 0.1  # The part of a path before a miss is seldom worth a program of its own.
+
+_allocate, _reference = object.__new__, weakref.ref
+
+
+class Failure(StretchState):
+    """Stands as the stretch of the results that came after an error, and raises it for them."""
+
+    __slots__ = ("_error",)
+
+    def __init__(self, error: Exception) -> None:
+        self.is_open = self.is_deferred = True
+        self.since = -1
+        self._error = copy.copy(error)  # Without its traceback, which holds the user's frames.
+
+    def end(self, cause: str) -> None:
+        error = copy.copy(self._error)
+        error.__notes__ = [*getattr(error, "__notes__", ()), "so this tensor was never computed"]
+        raise error
+
+
+class Stretch(StretchState):
+    __slots__ = (
+        "arrays",
+        "calls",
+        "edges",
+        "elements",
+        "exposed",
+        "floats",
+        "kept",
+        "neighbours",
+        "new_steps",
+        "recorder",
+        "references",
+        "snapshots",
+        "step",
+        "storages",
+        "trace",
+        "trie",
+    )
+
+    def __init__(self, recorder: Recorder, trie: Trie) -> None:
+        self.is_open = self.is_deferred = True
+        self.since = tick()
+        self.recorder, self.trie = recorder, trie
+        self.step: Step | None = trie.root  # None once the trie no longer follows it.
+        # By slot. Tensors are held weakly: only those that someone else holds need values.
+        self.references: list[Callable[[], Any]] = []
+        self.storages: list[Storage] = []  # While it is deferred,
+        self.arrays: dict[int, Any] = {}  # and likewise.
+        self.floats: list[float] = []
+        self.edges: list[Callable[[], Any]] = []  # The leaves and older nodes that it uses.
+        self.kept: list[object] = []  # Those of them that nothing else may hold.
+        self.exposed: dict[int, tuple[int, int]] = {}  # The bounds of memory that NumPy can reach.
+        self.snapshots: dict[int, Any] = {}  # Copies of that memory, as the calls saw it.
+        self.neighbours: dict[int, list[tuple[int, Any]]] = {}  # Other arrays on a slot's storage.
+        self.trace: Trace | None = None
+        self.calls = self.new_steps = self.elements = 0  # Of its cold part.
+        deferred[self] = None
+
+    # Operands.
+
+    def admit(self, tensor: Tensor) -> Any:
+        """Gives the next slot to a tensor from outside, and returns its token for the key."""
+        storage, references = tensor._storage, self.references
+        slot = len(references)
+        if storage.stretch.is_open or storage.is_exposed or tensor._base is not None:
+            token = self._token_in_context(tensor, slot)
+        else:
+            token = tensor._signature or signature_of(tensor)
+            storage.stretch, storage.first_slot, storage.first_array = self, slot, tensor._data
+        tensor._stretch, tensor._slot = self, slot
+        references.append(_reference(tensor))
+        if self.is_deferred:
+            self.storages.append(storage)
+            self.arrays[slot] = tensor._data
+        if tensor._requires_grad:
+            if tensor._grad_fn is None and tensor._hooks is None:
+                self.edges.append(references[slot])
+            else:
+                self.add_edge(tensor._grad_fn or tensor)
+        return token
+
+    def add_edge(self, edge: object) -> None:
+        self.edges.append(_reference(edge))
+        if self.is_deferred:
+            self.kept.append(edge)
+
+    def _token_in_context(self, tensor: Tensor, slot: int) -> Any:
+        """For a view, or for memory that NumPy, another operand or another thread also has."""
+        storage = tensor._storage
+        if storage.stretch is not self:
+            storage.stretch.end("another thread")
+        elif storage.first_array is None or (
+            tensor._base is not None and tensor._base._requires_grad and self.has_changed(tensor)
+        ):
+            raise Unkeyable("an older view of a tensor that was just changed")
+        if storage.is_exposed and storage.stretch is not self:
+            reclaim(tensor)
+        needs_grad(tensor)
+        signature, data = tensor._signature or signature_of(tensor), tensor._data
+        first, overlaps = None, []
+        if storage.stretch is self:
+            first = storage.first_slot
+            others = self.neighbours.setdefault(first, [(first, storage.first_array)])
+            for other_slot, other in others:
+                if _are_same(data, other):
+                    return Alias(signature, other_slot)
+            layout = layout_of(data)
+            overlaps = [i for i, other in others if np.may_share_memory(layout, layout_of(other))]
+            others.append((slot, data))
+        else:
+            storage.stretch, storage.first_slot, storage.first_array = self, slot, data
+        if storage.is_exposed:
+            low, high = byte_bounds(layout_of(data))
+            overlaps += [i for i, (a, b) in self.exposed.items() if a < high and low < b]
+            self.exposed[slot] = low, high
+        if first is None and not overlaps:
+            return signature
+        return Neighbour(signature, first, tuple(sorted(set(overlaps))))
+
+    def rewind(self, slots: int, edges: int, floats: int) -> None:
+        """Forgets the operands of a call that was not recorded after all."""
+        for slot in range(slots, len(self.references)):
+            self.arrays.pop(slot, None)
+            self.exposed.pop(slot, None)
+            self.snapshots.pop(slot, None)
+            self.neighbours.pop(slot, None)
+            if (tensor := self.references[slot]()) is not None and tensor._stretch is self:
+                tensor._stretch, storage = NO_STRETCH, tensor._storage
+                if storage.stretch is self and storage.first_slot == slot:
+                    storage.stretch = NO_STRETCH
+        for others in self.neighbours.values():
+            others[:] = [other for other in others if other[0] < slots]
+        del self.references[slots:], self.storages[slots:], self.edges[edges:], self.floats[floats:]
+
+    # Deferred calls.
+
+    def hand_out(self, made: Made) -> Tensor:
+        """A pending result, in the next slot."""
+        placeholder, root, storage_slot, viewed, path, has_base, requires_grad, grad_fn = made
+        references = self.references
+        tensor = _allocate(TensorState._concrete)
+        base = None
+        if root is None:
+            storage = self.storages[storage_slot]
+            if viewed is not None:
+                operand = references[viewed]()
+                path = operand._path + path
+                if has_base:
+                    base = operand if operand._base is None else operand._base
+                    tensor._viewed_at = self.since
+        else:
+            storage = Storage()
+            storage.root, storage.stretch, storage.written_at = root, self, 0
+            storage.is_exposed, storage.first_array, storage.first_slot = False, None, -1
+        tensor._data, tensor._storage, tensor._path = placeholder, storage, path
+        tensor._requires_grad, tensor._grad_fn, tensor._base = requires_grad, grad_fn, base
+        tensor._grad = tensor._signature = None
+        tensor._stretch, tensor._slot = self, len(references)
+        references.append(_reference(tensor))
+        self.storages.append(storage)
+        return tensor
+
+    def check_now(self, outcome: Outcome) -> None:
+        """Makes the checks that need no parameter, so that a bad index raises at its own line."""
+        assert outcome.early_checks is not None
+        graph, slots = outcome.early_checks
+        if outcome.executable is None:
+            outcome.executable = Runner(graph)
+        arrays = self.arrays | self.snapshots if self.snapshots else self.arrays
+        outcome.executable([packed(arrays[slot]) for slot in slots])
+
+    def defer(self, step: Step, outcome: Outcome) -> Any:
+        """Does what a call does at once, and returns its pending results."""
+        references, journal = self.references, self.recorder.journal
+        results = [self.hand_out(made) for made in outcome.made]  # noqa: F841  Held until built.
+        self.step = step
+        if outcome.late_checks and journal is None:
+            journal = self.recorder.start_journal()
+        if outcome.written:
+            now = tick()
+            for slot in outcome.written:
+                if journal is not None:
+                    journal.remember(self.storages[slot], "written_at")
+                self.storages[slot].written_at = now
+        for slot, requires_grad, grad_fn in outcome.altered:
+            if (tensor := references[slot]()) is not None:
+                if journal is not None and type(tensor._data) is not Placeholder:
+                    journal.remember(tensor, "_requires_grad", "_grad_fn")
+                tensor._requires_grad, tensor._grad_fn = requires_grad, grad_fn
+                tensor._signature = None
+                if requires_grad and grad_fn is None and type(tensor._data) is not Placeholder:
+                    tensor._base = None
+        for slot in outcome.new_leaves:
+            self.edges.append(references[slot])
+        for message in outcome.warnings:
+            warn_user(message)
+        return outcome.build(references)
+
+    def secure(self, slots: Collection[int], most_bytes: float) -> bool:
+        """Copies the exposed memory among these slots. Returns False if any is too large to."""
+        is_secure = True
+        for slot in self.exposed.keys() & slots - self.snapshots.keys():
+            array = self.arrays[slot]
+            if type(array) is np.ndarray and array.nbytes <= most_bytes:
+                self.snapshots[slot] = np.array(array, order="C")
+            else:
+                is_secure = False
+        return is_secure
+
+    def is_outdated(self, slots: Collection[int]) -> bool:
+        """Whether NumPy has changed any of this memory since it was copied."""
+        copied = self.snapshots.keys() & slots
+        return not all(_same_bits(self.arrays[slot], self.snapshots[slot]) for slot in copied)
+
+    # Cold calls.
+
+    def catch_up(self) -> None:
+        """Runs the calls so far, and goes on as a cold stretch."""
+        assert self.step is not None
+        if self.step.depth:
+            self._flush(self.plan(discount=CATCH_UP_HEAT))
+        self._stop_deferring()
+
+    def mark_results(self, result: Any, makes_leaf: bool) -> None:
+        references = self.references
+        for tensor in tensors_in(result):
+            is_new = tensor._stretch is not self
+            if is_new:
+                tensor._stretch, tensor._slot, tensor._signature = self, len(references), None
+                references.append(_reference(tensor))
+                self.elements += tensor._data.size
+                if (storage := tensor._storage).stretch is not self:
+                    storage.stretch, storage.first_array, storage.first_slot = self, None, -1
+            if tensor._requires_grad and tensor._grad_fn is None and (is_new or makes_leaf):
+                self.edges.append(references[tensor._slot])
+
+    # The end.
+
+    def end(self, cause: str) -> None:
+        with LOCK:
+            if not self.is_open:
+                return
+            step = self.step
+            if step is None or not step.depth:
+                return self.close()
+            self.recorder.note_flush(cause)
+            if flushes.log is not None:
+                flushes.log.add(cause, step, self.is_deferred)
+            if self.is_deferred:
+                self.finish(self.plan())
+            else:
+                floats = self.floats
+                self.close()
+                self._count(step, floats)
+
+    def finish(self, plan: Plan, is_all_or_nothing: bool = False) -> None:
+        self._flush(plan, is_all_or_nothing)
+        self.close()
+
+    def abandon(self, computes: bool) -> None:
+        """Ends without changing any older tensor. Held results get values if it `computes`."""
+        with LOCK:
+            if self.is_deferred:
+                assert self.step is not None
+                self._stop_before(None, self.step.path() if computes else [], stores_nothing=True)
+            self.close()
+
+    def close(self) -> None:
+        self._stop_deferring()
+        self.is_open, self.since = False, NEVER
+        self.step = self.trace = None
+        self.references, self.edges, self.neighbours = [], [], {}
+
+    def _stop_deferring(self) -> None:
+        if self.is_deferred:
+            self.is_deferred = False
+            del deferred[self]
+            self.storages, self.arrays, self.snapshots, self.kept = [], {}, {}, []
+            self.recorder.forget_journal()
+
+    def _count(self, step: Step, floats: list[float]) -> None:
+        step.heat += 1 + self.elements / (step.depth * ELEMENTS_PER_CALL)
+        is_repeated, step.is_repeated = step.is_repeated, True
+        if step.outcome is not None or step.heat < settings.hot_threshold * TRACED_AT:
+            return
+        if is_repeated or settings.hot_threshold <= 1:
+            trace = Trace(self.trie.root)
+            with collector_paused():
+                for each in step.path():
+                    try:
+                        trace.advance(each, floats)
+                    except NotDeferrable as refusal:
+                        each.action, each.cause = Action.RUN_AT_ONCE, str(refusal)
+                        return
+            step.trace = trace
+
+    def plan(self, discount: float = 1, buffered: Callable[[], Collection[int]] = tuple) -> Plan:
+        """The plan for ending here. For one path, the set of its outputs only grows."""
+        step, references = self.step, self.references
+        assert step is not None
+        if (plan := step.plan) is not None:
+            for slot in plan.dead:
+                if references[slot]() is not None:
+                    break
+            else:
+                plan.runner.discount = discount
+                return plan
+        live = [slot for slot, reference in enumerate(references) if reference() is not None]
+        session = self.recorder.session
+        with collector_paused():
+            new = Plan(
+                self.current_trace(),
+                live if plan is None else {*live, *plan.live},
+                step.heat if plan is None else plan.runner.heat,
+                keeps_checks=session is not None,
+                buffered=buffered(),
+            )
+        new.runner.discount = discount
+        step.plan, step.trace = new, None
+        self.trie.plans += 1
+        if session is not None:
+            session.note_plan(new)
+        return new
+
+    def current_trace(self) -> Trace:
+        assert self.step is not None
+        if self.trace is None or self.trace.step is not self.step:
+            self.trace, self.step.trace = self.step.trace, None
+            self.trace = self.trace or Trace.of(self.step, self.floats)
+        return self.trace
+
+    def _flush(self, plan: Plan, is_all_or_nothing: bool = False) -> None:
+        if (session := self.recorder.session) is not None:
+            session.before_running(self, plan)
+        plan.flag[0] = 0
+        try:
+            try:
+                plan.run(self.arrays, self.snapshots, self.floats)
+            except Exception as error:
+                raise self._recover(error, plan, is_all_or_nothing) from error.__cause__
+            self._commit(plan)
+        except BaseException:
+            # Ctrl-C must not come between a step's stores and its results.
+            if plan.flag[0] and self.is_open:
+                self._commit(plan)
+                self.close()
+            raise
+
+    def _commit(self, plan: Plan) -> None:
+        plan.commit(
+            self.arrays, self.snapshots, self.floats, self.storages, self.references, self.edges
+        )
+
+    def _recover(self, error: Exception, plan: Plan, is_all_or_nothing: bool) -> Exception:
+        """The program has changed nothing. Leaves all as if Python had stopped at the bad call."""
+        assert self.step is not None
+        path, trace = self.step.path(), Trace(self.trie.root)
+        done = 0
+        for step in () if plan.has_effect else path:  # A collective must not run again.
+            count = len(trace.late_checks)
+            trace.advance(step, self.floats)
+            if (found := self._first_error(trace, trace.late_checks[count:])) is not None:
+                error, done = found, step.depth - 1
+                break
+        self.recorder.undo(0 if is_all_or_nothing or not done else done + 1)
+        self._stop_before(error, path[:done], stores_nothing=is_all_or_nothing)
+        self.close()
+        return error
+
+    def _first_error(self, trace: Trace, checks: list[Node]) -> Exception | None:
+        for check in checks:
+            assert isinstance(check.primitive, Require)
+            plan = Plan(trace, (), -np.inf, stores_nothing=True, checks=[check])
+            try:
+                plan.run(dict(self.arrays), dict(self.snapshots), self.floats)
+            except check.primitive.error as error:
+                error.add_note(f"raised by the call at {check.source}, which had been deferred")
+                return error
+        return None
+
+    def _stop_before(self, error: Exception | None, path: list[Step], stores_nothing: bool) -> None:
+        """Finishes just the calls of `path`. Later results will raise `error`."""
+        pending = {
+            slot: tensor
+            for slot, reference in enumerate(self.references)
+            if (tensor := reference()) is not None
+        }
+        if stores_nothing:
+            pending = {i: x for i, x in pending.items() if type(x._data) is Placeholder}
+        if path and (pending or not stores_nothing):
+            trace = Trace.of(path[-1], self.floats)
+            plan = Plan(trace, pending, -np.inf, stores_nothing=stores_nothing, checks=())
+            if not plan.has_effect:
+                plan.run(self.arrays, self.snapshots, self.floats)
+                self._commit(plan)
+        failure = Failure(error or RuntimeError("the call that made this tensor was taken back"))
+        for tensor in pending.values():
+            if type(tensor._data) is Placeholder:
+                tensor._storage = wrap(tensor._data)._storage
+                tensor._storage.stretch = tensor._stretch = failure
+                tensor._grad_fn = tensor._base = None
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    x, y = layout_of(first), layout_of(second)
+    is_alike = x.shape == y.shape and x.strides == y.strides and x.dtype == y.dtype
+    return is_alike and x.ctypes.data == y.ctypes.data
+
+
+def _same_bits(array: np.ndarray, copied: np.ndarray) -> bool:
+    if array.nbytes < 16_384:
+        return array.tobytes() == copied.tobytes()
+    bits = f"u{array.itemsize}"
+    return np.array_equal(array.view(bits), copied.view(bits))

@@ -1,0 +1,246 @@
+"""The executor that adds primitives to a graph.
+
+A tensor is a storage and a path of views. The tracer keeps the node that each storage holds now:
+reading a tensor replays its path on that node, and writing replaces the node. So the graph is pure.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from treadle.compiler.capture.placeholders import Traits, hollow
+from treadle.compiler.graph import Input, Node, operands_first
+from treadle.compiler.graph.interpreter import FOLDED_UP_TO
+from treadle.core import devices
+from treadle.core.devices import CPU, CUDA, Device
+from treadle.core.dispatch import apply
+from treadle.core.execution import NotDeferrable, context, involves_gpu
+from treadle.core.grad_mode import recording
+from treadle.core.mutation import put
+from treadle.core.primitives import (
+    Cast,
+    Constant,
+    Iota,
+    Primitive,
+    Pullbacks,
+    Require,
+    Reshape,
+    Scatter,
+    TensorType,
+    Transfer,
+)
+from treadle.core.state import Backward, Storage, saved_by, tick, wrap
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+
+class _PartialStorage(Storage):
+    __slots__ = ()
+
+    is_partial = True
+
+
+@dataclass(eq=False)
+class Memory:
+    """An array from outside the stretch, which came with the tensor in `slot`."""
+
+    slot: int
+    traits: Traits
+    storage: Storage
+    overlaps: list[Memory] = field(default_factory=list)
+    same_storage: list[Memory] = field(default_factory=list)  # One list, shared by its members.
+
+    @property
+    def initial(self) -> Node:
+        return self.storage.root
+
+    @property
+    def layout(self) -> np.ndarray:
+        return hollow(self.initial.type, self.traits.strides)
+
+
+class GradientRule(NamedTuple):
+    """How an autograd node got its pullbacks, so that it can be built again on real tensors."""
+
+    vjp: Callable[..., Pullbacks]
+    tensors: tuple[Tensor, ...]  # The result, then the operands.
+    edges: tuple[Any, ...]  # Where each operand's gradient went at the time, or None.
+    saved: frozenset[int]  # The positions of those among `tensors` that the pullbacks read.
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self.source = ""  # The user's line for new nodes.
+        self.effects = 0  # How many of its nodes act outside the process.
+        self.checks: list[Node] = []
+        self.warnings: list[str] = []
+        self.memories: dict[Storage, Memory] = {}
+        self.rules: dict[Backward, GradientRule] = {}
+        self.current: dict[Storage, Node] = {}  # Of the storages that have been written.
+        self.written: dict[Storage, None] = {}  # Since this was last cleared,
+        self.used: dict[Memory, None] = {}  # and likewise.
+        self._interned: dict[tuple[Primitive, tuple[Node, ...]], Node] = {}
+        self._constants: set[Node] = set()  # The nodes on the CPU that depend on no input.
+        self._input_count = 0
+
+    # What an executor does.
+
+    def run(self, primitive: Primitive, operands: Sequence[Tensor]) -> Node:
+        node = self.intern(primitive, tuple([self.node(operand) for operand in operands]))
+        if devices.backend is not None and involves_gpu(primitive, operands) and node.device is CPU:
+            raise NotDeferrable(f"a copy from {CUDA} to the CPU")
+        self.effects += primitive.has_effect
+        if isinstance(primitive, Require):
+            if node in self._constants and _is_small(node):
+                self._evaluate(node)
+            elif node not in self.checks:
+                self.checks.append(node)
+        return node
+
+    def constant(self, array: np.ndarray) -> Node:
+        return self.intern(Constant(array), ())
+
+    def write(self, target: Tensor, value: Tensor) -> None:
+        storage = target._storage
+        if value.device is not target.device:
+            value = wrap(self.run(Transfer(device=target.device), [value]))
+        if target._path:
+            with recording(False):
+                # On storage of its own, it can take any reshape on the way back as a view.
+                whole, packed = wrap(self.root(storage)), wrap(self.node(value))
+                value = put(whole, target._path, packed)  # type: ignore[arg-type]
+        node = self.node(value)
+        if (memory := self.memories.get(storage)) is not None:
+            _check_writable(memory)
+            for neighbour in memory.same_storage:  # They count their edits together.
+                neighbour.storage.written_at = tick()
+            if node is memory.initial:  # Storing a value that is unchanged is still an edit.
+                node = self.intern(Cast(node.dtype), (node,))
+        self.root(storage)
+        self.current[storage], self.written[storage] = node, None
+
+    def scatter(self, scatter: Scatter, table: Tensor, index: Tensor, values: Tensor) -> None:
+        self.write(table, apply(scatter, table, index, values))
+
+    def read(self, tensor: Tensor, purpose: str) -> np.ndarray:
+        """Only values that are the same for every call can be read."""
+        if (node := self.node(tensor)) not in self._constants:
+            raise NotDeferrable(purpose)
+        return self._evaluate(node)
+
+    def _evaluate(self, constant: Node) -> np.ndarray:
+        nodes = operands_first([constant])
+        values: dict[Node, np.ndarray] = {}
+        for node in nodes:
+            operands = [values[operand] for operand in node.operands]
+            values[node] = context.numpy.quietly(node.primitive.evaluate, *operands)
+        return values[nodes[-1]]
+
+    def layout(self, tensor: Tensor) -> np.ndarray:
+        memory = self.memories.get(tensor._storage)
+        root = tensor._storage.root
+        if type(root) is not Node:
+            raise NotDeferrable("a tensor that is not among the call's arguments")
+        layout = hollow(root.type) if memory is None else memory.layout
+        for view in tensor._path:
+            layout = view.evaluate(layout)  # type: ignore[union-attr]
+        return layout
+
+    def is_iota(self, tensor: Tensor) -> bool:
+        node = self.node(tensor)
+        while isinstance(node.primitive, Reshape):
+            (node,) = node.operands
+        return isinstance(node.primitive, Iota)
+
+    def note_gradient_rule(
+        self, vjp: Callable[..., Pullbacks], result: Tensor, saved: Tensor, *operands: Tensor
+    ) -> None:
+        node, tensors = result._grad_fn, (saved, *operands)
+        assert node is not None and node.pullbacks is not None
+        read = {id(tensor) for pullback in node.pullbacks for tensor in saved_by(pullback)}
+        positions = {i for i, tensor in enumerate(tensors) if id(tensor) in read}
+        if not read <= set(map(id, tensors)):  # The rule computed something from them.
+            positions = set(range(len(tensors)))
+        edges = tuple((x._grad_fn or x) if x._requires_grad else None for x in operands)
+        self.rules[node] = GradientRule(vjp, tensors, edges, frozenset(positions))
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+
+    # Inputs.
+
+    def input(self, type: TensorType, device: Device = CPU) -> Node:
+        self._input_count += 1
+        return Node(Input(self._input_count - 1, type, device=device), (), self.source)
+
+    def new_memory(self, slot: int, traits: Traits) -> Memory:
+        storage = _PartialStorage() if traits.is_view else Storage()
+        template = wrap(self.input(TensorType(traits.shape, traits.dtype), traits.device))._storage
+        storage.root, storage.stretch = template.root, template.stretch
+        storage.written_at, storage.is_exposed = 0, False
+        memory = self.memories[storage] = Memory(slot, traits, storage)
+        memory.same_storage.append(memory)
+        return memory
+
+    # Nodes.
+
+    def node(self, tensor: Tensor) -> Node:
+        """The node for the values that `tensor` has now."""
+        storage = tensor._storage
+        node = self.root(storage)
+        if node is storage.root:
+            return tensor._data
+        for view in tensor._path:
+            node = self.intern(view, (node,))  # type: ignore[arg-type]
+        return node
+
+    def root(self, storage: Storage) -> Node:
+        """The node for all the values of a storage now."""
+        if type(storage.root) is not Node:
+            raise NotDeferrable("a tensor that is not among the call's arguments")
+        if (memory := self.memories.get(storage)) is not None:
+            self.used[memory] = None
+            if any(other.storage in self.current for other in memory.overlaps):
+                raise NotDeferrable("a tensor that overlaps one that was just written")
+        return self.current.get(storage, storage.root)
+
+    def intern(self, primitive: Primitive, operands: tuple[Node, ...]) -> Node:
+        node = self._interned.get((primitive, operands))
+        if node is None:
+            node = self._interned[primitive, operands] = Node(primitive, operands, self.source)
+            if (
+                self._constants.issuperset(operands)
+                and node.device is CPU
+                and not primitive.has_effect
+            ):
+                self._constants.add(node)
+        return node
+
+
+def _is_small(constant: Node) -> bool:
+    return all(node.type.size <= FOLDED_UP_TO for node in operands_first([constant]))
+
+
+def _check_writable(memory: Memory) -> None:
+    """A program stores whole arrays, which must be apart from all its other inputs."""
+    if memory.overlaps:
+        raise NotDeferrable("a write to a tensor that overlaps another operand")
+    if not memory.traits.is_writable:
+        raise NotDeferrable("a write to read-only memory")
+    if _overlaps_itself(memory.layout):
+        raise NotDeferrable("a write to a tensor whose elements overlap")
+
+
+def _overlaps_itself(array: np.ndarray) -> bool:
+    """Whether two of its elements may be in one place, as after `expand` or `unfold`."""
+    reach = array.itemsize
+    for step, size in sorted(zip(map(abs, array.strides), array.shape)) if array.size else ():
+        if size > 1 and step < reach:
+            return True
+        reach += step * (size - 1)
+    return False

@@ -1,0 +1,170 @@
+"""The paths that stretches have taken, and how often.
+
+Everything here goes by counts and never by the clock, so a seeded run changes from NumPy to native
+code at the same call each time, and repeats bit for bit.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from treadle.compiler.graph import Graph
+from treadle.core.primitives import Contract, View
+from treadle.core.recording import Entry
+
+if TYPE_CHECKING:
+    from treadle.compiler.capture.floats import Condition
+    from treadle.compiler.capture.plan import Plan
+    from treadle.compiler.capture.trace import Outcome, Trace
+    from treadle.core.tensor import Tensor
+
+MAX_STEPS = 50_000  # A trie that grows past this, or past the next, starts afresh.
+MAX_PLANS = 512
+MAX_VARIANTS = 8  # Of one call, for floats that send it down different branches.
+
+# A stretch is traced, and then deferred, once it has this share of the hot threshold. Tracing
+# costs a few runs in NumPy, whereas compiling costs hundreds.
+TRACED_AT = 0.05
+ELEMENTS_PER_CALL = 20_000  # A cold call on this many elements takes twice as long as a small one.
+ELEMENTS_PER_NODE = 2500  # Likewise, for a node in the interpreter.
+PRODUCTS_PER_ELEMENT = 100  # NumPy's contractions are good, so compiling gains little on them.
+NODES_PER_BUILD = 40  # Compiling even an empty graph takes as long as compiling this many nodes.
+
+
+class Action(enum.Enum):
+    """What to do with a call that is not simply recorded."""
+
+    RUN_AT_ONCE = enum.auto()  # It cannot be deferred.
+    START_ANEW = enum.auto()  # It begins the next stretch.
+
+
+class Step:
+    """One call, after the calls on the path that leads to it."""
+
+    __slots__ = (
+        "action",
+        "anchor",
+        "cause",
+        "children",
+        "conditions",
+        "depth",
+        "first",
+        "floats",
+        "heat",
+        "held_bytes",
+        "is_repeated",
+        "key",
+        "outcome",
+        "parent",
+        "plan",
+        "source",
+        "trace",
+        "variant",
+        "varying",
+    )
+
+    def __init__(
+        self, parent: Step | None, key: tuple[Any, ...], floats: list[float], source: str
+    ) -> None:
+        self.parent, self.key, self.source = parent, key, source
+        self.depth: int = 0 if parent is None else parent.depth + 1
+        self.children: dict[tuple[Any, ...], Step] = {}
+        self.action: Action | None = None
+        self.cause = ""  # Why it has an action.
+        self.floats = floats  # Those of its last call.
+        self.varying = set(range(len(floats))) if key and key[0].ends else set()  # The inputs.
+        self.conditions: list[Condition] = []
+        self.variant: Step | None = None  # For floats that do not meet the conditions.
+        self.outcome: Outcome | None = None  # Known once it has been traced.
+        self.heat = 0.0  # Of the stretches that ended here.
+        self.is_repeated = False
+        self.first: Step = self if parent is None or not parent.depth else parent.first
+        # The first call of the path that takes a parameter: its entry, its mode and that slot.
+        self.anchor: tuple[Entry, bool, int] | None = None if parent is None else parent.anchor
+        self.held_bytes: int = 0 if parent is None else parent.held_bytes
+        self.plan: Plan | None = None
+        self.trace: Trace | None = None  # Kept from finding the outcomes until making the plan.
+
+    @property
+    def entry(self) -> Entry:
+        return self.key[0]
+
+    def note_operands(self, tensors: Sequence[Tensor]) -> None:
+        """Takes the tensors that its call brought into the stretch."""
+        for tensor in tensors:
+            if not tensor._signature.traits.is_parameter:
+                self.held_bytes += tensor.nbytes
+            elif self.anchor is None:
+                self.anchor = self.entry, self.key[1], tensor._slot
+
+    def path(self) -> list[Step]:
+        """The steps from the first to this one."""
+        steps, step = [], self
+        while step.parent is not None:
+            steps.append(step)
+            step = step.parent
+        return steps[::-1]
+
+    def for_floats(self, floats: list[float]) -> Step | None:
+        """This step or a variant of it, for new floats. None if there are too many variants."""
+        step = self
+        for _ in range(MAX_VARIANTS):
+            if all(condition.holds(floats) for condition in step.conditions):
+                pairs = enumerate(zip(step.floats, floats))
+                changed = {i for i, (old, new) in pairs if old.hex() != new.hex()}
+                if not changed <= step.varying:
+                    step.varying |= changed
+                    step.forget_traces()
+                step.floats = floats
+                return step
+            if step.variant is None:
+                step.variant = Step(step.parent, step.key, floats, step.source)
+                step.variant.varying |= step.varying
+                step.variant.anchor, step.variant.held_bytes = step.anchor, step.held_bytes
+            step = step.variant
+        return None
+
+    def forget_traces(self) -> None:
+        """Of this step and all after it. Their counts stay."""
+        for step in self.descendants():
+            step.outcome = step.plan = step.trace = None
+            step.conditions = []
+
+    def descendants(self) -> Iterator[Step]:
+        pending = [self]
+        while pending:
+            step = pending.pop()
+            yield step
+            pending += step.children.values()
+            if step.variant is not None and step is not self:
+                pending.append(step.variant)
+
+
+class Trie:
+    """`version` is that of the settings when it began."""
+
+    def __init__(self, version: object) -> None:
+        self.version = version
+        self.root = Step(None, (), [], "")
+        self.steps = 0
+        self.plans = 0
+
+    def serves(self, version: object) -> bool:
+        return self.version is version and self.steps < MAX_STEPS and self.plans < MAX_PLANS
+
+
+def heat_of_run(graph: Graph) -> float:
+    """What one run in the interpreter counts toward compiling. A small step's is about one."""
+    elements = 0.0
+    for node in graph.nodes:
+        if isinstance(node.primitive, Contract):
+            labels = node.primitive.left + node.primitive.right
+            sizes = dict(zip(labels, node.operands[0].shape + node.operands[1].shape))
+            elements += math.prod(sizes.values()) / PRODUCTS_PER_ELEMENT
+        if node.operands and not isinstance(node.primitive, View):
+            elements += max(node.type.size, node.operands[0].type.size)
+    count = len(graph.nodes)
+    return (count + elements / ELEMENTS_PER_NODE) / (count + NODES_PER_BUILD)

@@ -1,0 +1,99 @@
+"""Marks the public functions whose calls are recorded, each call as one entry.
+
+A recorded function may only compute from its arguments: it runs while its stretch is cold, and
+once more on placeholders to be compiled, but not on later calls. A function without the mark is
+still right, and the calls that it makes are recorded one by one.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from treadle.core.execution import context
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Opaque:
+    """The base of constants that a recorded call may take. They are told apart by identity."""
+
+    __slots__ = ()
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """A recorded function, and what the recorder must know before it has seen it run."""
+
+    function: Callable[..., Any]
+    only_moves: bool = False  # It views or copies, which NumPy does well at any size.
+    writes: bool = False  # It changes its first operand.
+    draws: bool = False  # It uses the default generator.
+    is_long: bool = False  # It is so many primitives that it is worth compiling by itself.
+    makes_leaf: bool = False  # It can make its operand a leaf that requires grad.
+    may_lead: bool = False  # It repeats even where the calls before it do not.
+    ends: bool = False  # It ends its stretch, and its floats are inputs from the start.
+    edits_trace: bool = False  # It exists only while deferred, and takes the trace first.
+
+
+def recorded(
+    *, short: Callable[..., Any] | None = None, **traits: bool
+) -> Callable[[Function], Function]:
+    """Makes each call of a function one entry of the record. The traits are those of `Entry`.
+
+    `short` is a quicker way to the same result for small tensors that are at hand. It takes the
+    positional arguments, and returns `NotImplemented` for all other cases.
+    """
+
+    def decorate(function: Function) -> Function:
+        entry = Entry(function, **traits)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            recorder = context.recorder
+            if recorder is None:
+                return function(*args, **kwargs)
+            return recorder.call(entry, args, kwargs)
+
+        def call_or_cut_short(*args: Any, **kwargs: Any) -> Any:
+            recorder = context.recorder
+            if not kwargs and (recorder is None or not recorder.records_all):
+                result = short(*args)  # type: ignore[misc]
+                if result is not NotImplemented:
+                    return result
+            if recorder is None:
+                return function(*args, **kwargs)
+            return recorder.call(entry, args, kwargs)
+
+        wrapper: Any = functools.wraps(function)(call if short is None else call_or_cut_short)
+        wrapper.entry = entry
+        return cast(Function, wrapper)
+
+    return decorate
+
+
+def unrecorded(function: Function) -> Function:
+    """The function behind a recorded one, for a caller that is recorded itself."""
+    entry = getattr(function, "entry", None)
+    return function if entry is None else entry.function
+
+
+def note_effect(cause: str) -> None:
+    """Tells a compiled function that it did something which only its Python can do again."""
+    if (recorder := context.recorder) is not None:
+        recorder.note_effect(cause)
+
+
+def members(owner: object, names: tuple[str, ...]) -> list[Any]:
+    """The attributes of `owner` that have these names.
+
+    Use it for names that are computed. A compiled function sees which ones it is given, whereas
+    after `getattr` it must run its Python on every call.
+    """
+    return [getattr(owner, name) for name in names]
+
+
+def is_compiling() -> bool:
+    """Whether a compiled function is running, where a read would prevent skipping."""
+    return context.recorder is not None and context.recorder.records_all

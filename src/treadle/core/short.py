@@ -1,0 +1,195 @@
+"""Short paths for the small calls that data sets and rollouts are made of.
+
+Each gives its function's result straight from NumPy, for plain tensors and the usual arguments.
+For anything else, errors included, it declines, and the function itself is called.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle.core.execution import at_once, context
+from treadle.core.memory import ALIGNED_FROM
+from treadle.core.state import TensorState, tick, wrap
+
+if TYPE_CHECKING:
+    from treadle.core.state import Path
+    from treadle.core.tensor import Tensor
+
+LARGE = 16_384  # From this many elements, arithmetic is worth recording and fusing.
+EXACT_IN_FLOAT = 2**53
+MOST_REMEMBERED = 1024
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+def plain(x: Any) -> Any:
+    """The array of a tensor on the CPU that involves neither gradients nor a stretch, or None."""
+    if type(x) is not TensorState._concrete or x._requires_grad or x._storage.stretch.is_open:
+        return None
+    if x._base is not None and x._base._requires_grad:
+        return None
+    data = x._data
+    return data if type(data) is np.ndarray else None
+
+
+def arithmetic(ufunc: Any, x: Tensor, other: Any, is_reflected: bool) -> Tensor | None:
+    first = plain(x)
+    if first is None or first.dtype.kind != "f" or first.size >= ALIGNED_FROM:
+        return None
+    if type(other) is float:
+        second = other
+    elif (
+        (second := plain(other)) is None
+        or second.dtype is not first.dtype
+        or (second.shape != first.shape and second.ndim)
+    ):
+        return None
+    if is_reflected:
+        first, second = second, first
+    result = context.numpy.quietly(ufunc, first, second)
+    if type(result) is not np.ndarray or not result.flags.c_contiguous:
+        result = np.array(result, order="C")
+    return wrap(result)
+
+
+def method(ufunc: np.ufunc) -> Callable[..., Any]:
+    """The short path of `add` or one of its kin."""
+
+    def call(*operands: Any) -> Any:
+        if len(operands) != 2:
+            return NotImplemented
+        x, other = operands
+        if type(other) is int and -EXACT_IN_FLOAT < other < EXACT_IN_FLOAT:
+            other = float(other)
+        result = arithmetic(ufunc, x, other, is_reflected=False)
+        return NotImplemented if result is None else result
+
+    return call
+
+
+def viewing(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    """The short path of a function of a tensor and integers: it remembers the views made."""
+    known: dict[object, Path] = {}
+
+    def call(x: Any = None, *integers: Any) -> Any:
+        if (data := plain(x)) is None:
+            return NotImplemented
+        try:
+            views = known.get(key := (data.shape, data.strides, integers))
+        except TypeError:  # A list.
+            return NotImplemented
+        if views is None:
+            result = at_once(function, x, *integers)
+            if result._storage is x._storage and _are_integers(integers):
+                if len(known) >= MOST_REMEMBERED:
+                    known.clear()
+                known[key] = result._path[len(x._path) :]
+            return result
+        for view in views:
+            data = view.evaluate(data)  # type: ignore[union-attr]
+        return _view(x, data, views) if views else x
+
+    return call
+
+
+def _are_integers(values: tuple[Any, ...]) -> bool:
+    return all(type(x) is int or (isinstance(x, tuple) and _are_integers(x)) for x in values)
+
+
+def _view(x: Tensor, data: np.ndarray, views: Path) -> Tensor:
+    result = wrap(data, x._storage, x._path + views)
+    if context.grad_enabled:
+        result._base = x if x._base is None else x._base
+        result._viewed_at = x._storage.written_at
+    return result
+
+
+def contiguous(x: Any = None, *rest: Any) -> Any:
+    if rest or (data := plain(x)) is None or data.size >= LARGE:
+        return NotImplemented
+    return x if data.flags.c_contiguous else wrap(data.copy())
+
+
+def cast(x: Any, dtype: np.dtype[Any]) -> Tensor | None:
+    """A copy in another dtype."""
+    if (data := plain(x)) is None or data.size >= ALIGNED_FROM:
+        return None
+    return wrap(context.numpy.quietly(data.astype, dtype, "C"))
+
+
+def row(x: Any, index: int) -> Tensor | None:
+    """`x[index]`."""
+    data = plain(x)
+    if data is None or not data.ndim or not -len(data) <= index < len(data):
+        return None
+    return _view(x, data[index, ...], (index % len(data),))
+
+
+def rows(x: Any, index: Any) -> Tensor | None:
+    """`x[index]`, for a tensor or an array of integers."""
+    data = plain(x)
+    positions = index if type(index) is np.ndarray else plain(index)
+    if data is None or positions is None or not data.ndim or not data.flags.c_contiguous:
+        return None
+    if positions.dtype.kind != "i" or not positions.ndim:
+        return None
+    try:
+        return wrap(data.take(positions, 0)) if data.size else None
+    except IndexError:
+        return None
+
+
+def set_row(x: Any, index: int, value: Any) -> bool:
+    """`x[index] = value`. Returns whether it was done."""
+    data = plain(x)
+    if data is None or not data.ndim or not data.flags.carray:
+        return False
+    if type(value) is float:
+        if data.dtype.kind != "f" or abs(value) > _LARGEST_FLOAT32:
+            return False
+    elif (
+        (value := plain(value)) is None
+        or value.dtype is not data.dtype
+        or value.shape != data.shape[1:]
+    ):
+        return False
+    if not -len(data) <= index < len(data):
+        return False
+    data[index] = value
+    x._storage.written_at = tick()
+    return True
+
+
+def stack(tensors: Any = None, dim: Any = 0, *rest: Any) -> Any:
+    if rest or type(dim) is not int or dim or type(tensors) not in (list, tuple) or not tensors:
+        return NotImplemented
+    arrays = [plain(tensor) for tensor in tensors]
+    try:
+        if len({array.dtype for array in arrays}) == 1:
+            return wrap(np.array(arrays, arrays[0].dtype, order="C"))
+    except (AttributeError, ValueError):  # One is not plain, or their shapes differ.
+        pass
+    return NotImplemented
+
+
+def total(x: Any = None, *rest: Any) -> Any:
+    """`x.sum()` of floats, added up in float64 as `Reduce` does."""
+    data = None if rest else plain(x)
+    if data is None or data.dtype.kind != "f" or not 0 < data.size < LARGE:
+        return NotImplemented
+    return wrap(context.numpy.quietly(_total, data))
+
+
+def mean(x: Any = None, *rest: Any) -> Any:
+    result = total(x, *rest)
+    if result is not NotImplemented:
+        result._data[()] = result._data[()] / x._data.size
+    return result
+
+
+def _total(data: np.ndarray) -> np.ndarray:
+    return np.array(np.add.reduce(data, None, np.float64), data.dtype)
