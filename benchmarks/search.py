@@ -55,7 +55,8 @@ def measure(settings: Settings) -> list[Row]:
 def in_new_process(name: str, library: str, settings: Settings) -> list[float]:
     """The time and the best accuracy. On one thread it is processor time, which is steadier."""
     with tempfile.TemporaryDirectory(prefix="treadle-benchmark-") as cache:
-        output = run_python(["-m", __name__, name, library], settings, TREADLE_CACHE_DIR=cache)
+        variables = {"TREADLE_CACHE_DIR": cache, "OMP_NUM_THREADS": str(settings.threads)}
+        output = run_python(["-m", __name__, name, library], settings, **variables)
     seconds, processor_seconds, score = json.loads(output)
     return [processor_seconds if settings.threads == 1 else seconds, score]
 

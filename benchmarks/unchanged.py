@@ -34,9 +34,9 @@ SCRIPTS = {
     for name, tolerance, has_fixed_shapes in [
         ("supervised", 0.03, True),
         ("own_dataset", 0.04, True),
-        ("on_policy", 0.06, True),
-        ("off_policy", 0.1, True),
-        ("heat_equation", 0.02, True),
+        ("on_policy", 0.04, True),
+        ("off_policy", 0.06, True),
+        ("heat_equation", 0.01, True),
         ("padded_rnn", 0.04, False),
         ("transformer", 0.03, False),
         ("recommender", 0.03, True),
