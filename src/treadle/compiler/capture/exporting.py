@@ -50,6 +50,11 @@ class _Executor(NumpyExecutor):
             _refuse(purpose)
 
 
+def is_exporting() -> bool:
+    """Whether an exporter is tracing the calls that this thread makes."""
+    return isinstance(context.executor, _Executor)
+
+
 def _refuse(cause: str) -> NoReturn:
     raise _Refusal(f"cannot export {cause} at {user_line()}, since it depends on tensors' values")
 

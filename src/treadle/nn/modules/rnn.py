@@ -8,27 +8,39 @@ from typing import Any, ClassVar
 
 import treadle
 from treadle import Tensor
+from treadle.compiler.recurrence import Step, recur
 from treadle.core.devices import DeviceLike
 from treadle.core.dtypes import DType
-from treadle.core.recording import Opaque, members, recorded
+from treadle.core.recording import members, recorded
 from treadle.nn import functional as F
 from treadle.nn.functional.checks import check_probability, check_same_dtype, mismatch
 from treadle.nn.modules.layer import Layer
 from treadle.nn.modules.linear import fill_uniformly
 from treadle.nn.parameter import blank
-from treadle.nn.utils.rnn import PackedSequence, reordered
+from treadle.nn.utils.rnn import PackedSequence, Packing, reordered
 
 # The hidden vector, and for an LSTM the cell vector after it.
 State = Sequence[Tensor]
 
-_WEIGHT_NAMES = ("weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr")
+_WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 
 
-class _Cell(Opaque):
+class _Cell(Step):
     """`update` gives the next state, from the affine maps of the input and of the hidden vector."""
 
     def __init__(self, update: Callable[[Tensor, Tensor, State], State]) -> None:
         self.update = update
+
+    def __call__(self, state: State, rows: Sequence[Tensor], weights: Sequence[Any]) -> State:
+        """`rows` are the input times its weight, and may add which sequences are running."""
+        product, *masks = rows
+        weight_hh, bias_ih, bias_hh, projection = weights
+        from_input = product if bias_ih is None else product + bias_ih
+        hidden, *rest = self.update(from_input, F.linear(state[0], weight_hh, bias_hh), state)
+        stepped = [hidden if projection is None else F.linear(hidden, projection), *rest]
+        for is_running in masks:
+            stepped = [new.where(is_running, old) for new, old in zip(stepped, state)]
+        return stepped
 
 
 def _gru_update(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
@@ -51,15 +63,9 @@ _GRU_CELL, _LSTM_CELL = _Cell(_gru_update), _Cell(_lstm_update)
 
 
 @recorded()
-def _step(cell: _Cell, x: Tensor, state: State, *weights: Any) -> State:
-    """One time step. `weights` are those of `_WEIGHT_NAMES`."""
-    weight_ih, bias_ih, weight_hh, bias_hh, projection = weights
-    from_input, from_hidden = (
-        F.linear(x, weight_ih, bias_ih),
-        F.linear(state[0], weight_hh, bias_hh),
-    )
-    hidden, *rest = cell.update(from_input, from_hidden, state)
-    return hidden if projection is None else F.linear(hidden, projection), *rest
+def _step(cell: _Cell, x: Tensor, state: State, weight_ih: Tensor, *weights: Any) -> State:
+    """One time step. The weights are those of `_WEIGHT_NAMES`."""
+    return cell(state, [F.linear(x, weight_ih)], weights)
 
 
 class _Recurrent(Layer):
@@ -94,9 +100,8 @@ class _Recurrent(Layer):
     def reset_parameters(self) -> None:
         fill_uniformly(self.hidden_size, *self.parameters(recurse=False))
 
-    def _step(self, suffix: str, x: Tensor, state: State) -> State:
-        weights = members(self, tuple([name + suffix for name in _WEIGHT_NAMES]))
-        return _step(self._cell(), x, list(state), *weights)
+    def _weights(self, suffix: str) -> list[Any]:
+        return members(self, tuple([name + suffix for name in _WEIGHT_NAMES]))
 
     def _check_input(self, input: Tensor, unbatched_axes: int) -> None:
         name = type(self).__name__
@@ -168,9 +173,8 @@ class RNNCellBase(_Recurrent):
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         self._check_input(input, unbatched_axes=1)
-        return self._returned(
-            self._step("", input, self._initial_state(input, hx, input.shape[:-1]))
-        )
+        state = self._initial_state(input, hx, input.shape[:-1])
+        return self._returned(_step(self._cell(), input, list(state), *self._weights("")))
 
 
 class RNNBase(_Recurrent):
@@ -214,52 +218,43 @@ class RNNBase(_Recurrent):
         if isinstance(input, PackedSequence):
             return self._forward_packed(input, hx)
         self._check_input(input, unbatched_axes=2)
-        time_axis = int(self.batch_first and input.ndim == 3)
-        steps = input.unbind(time_axis)
-        if not steps:
+        is_transposed = self.batch_first and input.ndim == 3
+        steps = input.transpose(0, 1) if is_transposed else input
+        if not len(steps):
             raise RuntimeError(mismatch(type(self).__name__, "expected a time step", input=input))
-        outputs, end = self._run(steps, self._stacked_state(input, hx, steps[0]))
-        return treadle.stack(outputs, time_axis), self._returned(end)
+        outputs, end = self._run(steps, self._stacked_state(input, hx, steps.shape[1:-1]))
+        outputs = outputs.transpose(0, 1) if is_transposed else outputs
+        return outputs.clone(), self._returned(end)
 
     def _forward_packed(self, input: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
         self._check_input(input.data, unbatched_axes=1)
-        steps = input.steps()
-        start = self._stacked_state(input.data, hx, steps[0])
-        outputs, end = self._run(steps, [reordered(x, 1, input.sorted_indices) for x in start])
+        packing = Packing.of(input)
+        start = self._stacked_state(input.data, hx, packing.running.shape[1:])
+        start = [reordered(x, 1, input.sorted_indices) for x in start]
+        outputs, end = self._run(packing.pad(input.data), start, packing.running.unsqueeze(-1))
         end = [reordered(x, 1, input.unsorted_indices) for x in end]
-        return input._replace(data=treadle.cat(outputs)), self._returned(end)
+        return input._replace(data=packing.pack(outputs)), self._returned(end)
 
-    def _stacked_state(self, input: Tensor, given: Any, first_step: Tensor) -> State:
+    def _stacked_state(self, input: Tensor, given: Any, batch: tuple[int, ...]) -> State:
         passes = self.num_layers * len(self._directions())
-        return self._initial_state(input, given, (passes, *first_step.shape[:-1]))
+        return self._initial_state(input, given, (passes, *batch))
 
-    def _run(self, steps: Sequence[Tensor], start: State) -> tuple[Sequence[Tensor], State]:
+    def _run(self, steps: Tensor, start: State, *masks: Tensor) -> tuple[Tensor, State]:
+        """Time is the first axis. A mask, if there is one, says where each sequence is running."""
         starts = zip(*(part.unbind(0) for part in start))
         ends = []
         for layer in range(self.num_layers):
             if layer:
-                steps = [F.dropout(x, self.dropout, self.training) for x in steps]
+                steps = F.dropout(steps, self.dropout, self.training)
             passes = []
             for direction in self._directions():
-                order = -1 if direction else 1
-                outputs, end = self._scan(f"_l{layer}{direction}", steps[::order], next(starts))
-                passes.append(outputs[::order])
-                ends.append(end)
-            steps = [treadle.cat(xs, -1) for xs in zip(*passes)] if self.bidirectional else outputs
+                weight_ih, *weights = self._weights(f"_l{layer}{direction}")
+                sequences = [F.linear(steps, weight_ih), *masks]
+                states = recur(self._cell(), next(starts), sequences, weights, bool(direction))
+                passes.append(states[0])
+                ends.append([part[0 if direction else -1] for part in states])
+            steps = treadle.cat(passes, -1) if self.bidirectional else passes[0]
         return steps, [treadle.stack(parts) for parts in zip(*ends)]
-
-    def _scan(
-        self, suffix: str, steps: Sequence[Tensor], state: State
-    ) -> tuple[list[Tensor], State]:
-        outputs = []
-        for x in steps:
-            if x.shape[:-1] == state[0].shape[:-1]:
-                state = stepped = self._step(suffix, x, state)
-            else:  # Packed sequences that are not running at this step keep their state.
-                stepped = self._step(suffix, x, [part[: len(x)] for part in state])
-                state = [treadle.cat([new, old[len(x) :]]) for new, old in zip(stepped, state)]
-            outputs.append(stepped[0])
-        return outputs, state
 
 
 class RNNCell(_Elman, RNNCellBase):

@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import treadle
 from treadle import Tensor
+from treadle.core.dispatch import apply, custom_gradient
+from treadle.core.primitives import Gather, Pullbacks
 from treadle.nn.functional.checks import mismatch
 from treadle.nn.functional.padding import with_margins
 
@@ -41,11 +45,47 @@ class PackedSequence(NamedTuple):
     sorted_indices: Tensor | None = None
     unsorted_indices: Tensor | None = None
 
-    def steps(self) -> Sequence[Tensor]:
-        return self.data.split(self.batch_sizes.tolist())
-
     def to(self, *args: Any, **kwargs: Any) -> PackedSequence:
         return self._replace(data=self.data.to(*args, **kwargs))
+
+
+def _rearranged_vjp(result: Tensor, rows: Tensor, sources: Tensor, targets: Tensor) -> Pullbacks:
+    return [lambda grad: _rearranged(grad, targets, sources), None, None]
+
+
+@custom_gradient(_rearranged_vjp)
+def _rearranged(rows: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
+    """The rows at `sources`, with zeros for -1. `targets` is the inverse, and spares a scatter."""
+    return apply(Gather(), rows, sources)
+
+
+class Packing(NamedTuple):
+    """Where the rows of packed data lie in a padded batch of `(time, sequences)`, longest first."""
+
+    running: Tensor  # Whether each place of the padded batch has a row.
+    rows: Tensor  # The row at each place, or -1. The places are flattened.
+    places: Tensor  # The place of each row.
+
+    @staticmethod
+    def of(sequence: PackedSequence) -> Packing:
+        """The packing of a sequence. It reads `batch_sizes`."""
+        sizes = sequence.batch_sizes.tolist()
+        is_falling = sizes and sizes == sorted(sizes, reverse=True) and sizes[-1] >= 0
+        if not is_falling or sum(sizes) != len(sequence.data):
+            rule = "batch_sizes must be counts that never rise, and add up to the number of rows"
+            raise RuntimeError(mismatch("PackedSequence", rule, data=sequence.data))
+        running = np.arange(sizes[0]) < np.array(sizes)[:, None]
+        rows = np.where(running.ravel(), running.cumsum() - 1, -1)
+        arrays = running, rows, np.flatnonzero(running)
+        return Packing(*[treadle.tensor(x, device=sequence.data.device) for x in arrays])
+
+    def pad(self, data: Tensor) -> Tensor:
+        """The padded batch, with zeros where no sequence is running."""
+        return _rearranged(data, self.rows, self.places).unflatten(0, self.running.shape)
+
+    def pack(self, padded: Tensor) -> Tensor:
+        """The packed rows of a padded batch."""
+        return _rearranged(padded.flatten(0, 1), self.places, self.rows)
 
 
 def reordered(x: Tensor, axis: int, order: Tensor | None) -> Tensor:

@@ -1,0 +1,216 @@
+"""A recurrence on tensors, with its gradient."""
+
+from __future__ import annotations
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from treadle.compiler.capture.exporting import is_exporting
+from treadle.compiler.graph import Node
+from treadle.compiler.recurrence.bodies import Bodies, Body, Step, is_product, traced, with_gaps
+from treadle.compiler.recurrence.loop import Block
+from treadle.core.backward import gradients_by
+from treadle.core.dispatch import apply, needs_grad, record
+from treadle.core.execution import context
+from treadle.core.functions.joining import stack
+from treadle.core.functions.views import slice_axis
+from treadle.core.grad_mode import recording
+from treadle.core.primitives import Contract, Pullbacks, Reshape, Slice, TensorType
+from treadle.core.recording import recorded
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
+
+MOST_UNROLLED = 2  # So few steps are quicker as part of the program around them.
+
+_TIME = -1  # A label that no contraction of a step has.
+
+
+def recur(
+    step: Step,
+    states: Sequence[Tensor],
+    sequences: Sequence[Tensor],
+    weights: Sequence[Tensor | None],
+    reverse: bool = False,
+) -> list[Tensor]:
+    """Applies `step` to each row of `sequences`, and gives each state after each, on a first axis.
+
+    If `reverse`, it starts from the last row. The backward pass reads the results' memory, so copy
+    one before handing it to code that may change it.
+    """
+    is_loop = len(sequences[0]) > MOST_UNROLLED and not is_exporting()
+    if is_loop and all(x.numel() and not x.is_cuda for x in (*states, *sequences)):
+        return _looped(step, list(states), list(sequences), list(weights), reverse)
+    return _unrolled(step, states, sequences, weights, reverse)
+
+
+def _unrolled(
+    step: Step,
+    states: Sequence[Tensor],
+    sequences: Sequence[Tensor],
+    weights: Sequence[Tensor | None],
+    reverse: bool,
+) -> list[Tensor]:
+    order, history = -1 if reverse else 1, []
+    for rows in [*zip(*[sequence.unbind() for sequence in sequences])][::order]:
+        states = step(states, rows, weights)
+        history.append(states)
+    return [stack(each) for each in zip(*history[::order])]
+
+
+@recorded()
+def _looped(
+    step: Step,
+    states: list[Tensor],
+    sequences: list[Tensor],
+    weights: list[Tensor | None],
+    reverse: bool,
+) -> list[Tensor]:
+    present = [x for x in weights if x is not None]
+    is_present = tuple([x is not None for x in weights])
+    operands, trips = [*states, *sequences, *present], len(sequences[0])
+    with_gradients = context.grad_enabled and any(map(needs_grad, operands))
+    described = _types(states), _types(sequences, from_axis=1), _types(present)
+    bodies = traced(step, described, is_present, reverse, with_gradients)
+    with recording(False):
+        history = _Values(dict(zip(bodies.arguments, operands)), trips).run(bodies.forward)
+        last_state = bodies.forward.loop.blocks(trips)[len(states) - 1]
+        result = slice_axis(history, 0, range(last_state.elements.stop))
+    if with_gradients:
+        rule = _GradientRule(step, is_present, bodies, len(sequences), trips)
+        record(bodies.forward.loop, rule, result, [history, *operands])
+    return _states_in(result, bodies.forward, trips)
+
+
+def _types(tensors: Sequence[Tensor], from_axis: int = 0) -> tuple[TensorType, ...]:
+    return tuple([TensorType(x._data.shape[from_axis:], x._data.dtype) for x in tensors])
+
+
+def _states_in(flat: Tensor, body: Body, trips: int) -> list[Tensor]:
+    """The states that the trips of a loop wrote."""
+    _, written = body.loop.rows_of_states(trips)
+    return [_rows(flat, block, written) for block in body.loop.blocks(trips)[: body.loop.carried]]
+
+
+def _rows(flat: Tensor, block: Block, rows: range) -> Tensor:
+    width = len(block.elements) // block.shape[0]
+    kept = Slice((block.elements[rows.start * width : rows.stop * width],))
+    return apply(Reshape((len(rows), *block.shape[1:])), apply(kept, flat))
+
+
+class _Values:
+    """The tensors that the nodes of a step stand for. One that varies has a row for each trip."""
+
+    def __init__(self, known: dict[Node, Tensor], trips: int) -> None:
+        self._known, self._trips = known, trips
+        self._places: dict[Node, tuple[Tensor, Block, range]] = {}
+
+    def __getitem__(self, node: Node) -> Tensor:
+        if node in self._places:
+            self._known[node] = _rows(*self._places.pop(node))
+        elif node not in self._known:  # It depends on the weights alone.
+            self._known[node] = apply(node.primitive, *[self[x] for x in node.operands])
+        return self._known[node]
+
+    def run(self, body: Body) -> Tensor:
+        return apply(body.loop, *[self[node] for node in body.inputs])
+
+    def learn(self, body: Body, flat: Tensor) -> None:
+        """Takes the result of a loop. Its states then have rows too, in place of initial values."""
+        read, written = body.loop.rows_of_states(self._trips)
+        for position, (node, block) in enumerate(zip(body.outputs, body.loop.blocks(self._trips))):
+            is_state = position < body.loop.carried
+            self._places[node] = flat, block, written if is_state else range(self._trips)
+            if is_state:
+                self._places[body.inputs[position]] = flat, block, read
+
+
+class _GradientRule:
+    """The `vjp` of a forward loop's states. Its operands are that loop's result and `recur`'s."""
+
+    def __init__(
+        self, step: Step, is_present: tuple[bool, ...], bodies: Bodies, sequences: int, trips: int
+    ) -> None:
+        self._is_present = is_present
+        self._step, self._bodies, self._trips = step, bodies, trips
+        self._first_sequence = bodies.forward.loop.carried
+        self._first_weight = self._first_sequence + sequences
+
+    def __call__(self, result: Tensor, *saved: Tensor) -> Pullbacks:
+        shared = _OncePerGradient(functools.partial(self._pull, *saved))
+        cells = tuple(map(types.CellType, saved))
+        gradients = enumerate(self._bodies.gradients)
+        return [None, *[node and _Pullback(shared, i, cells) for i, node in gradients]]  # type: ignore[list-item]
+
+    def _pull(self, history: Tensor, *operands: Tensor, grad: Tensor) -> Callable[[int], Tensor]:
+        """Runs the backward pass, and gives a function from a position to that one's gradient."""
+        bodies, trips = self._bodies, self._trips
+        seeds = _states_in(grad, bodies.forward, trips)
+        if context.grad_enabled:
+            return self._pull_step_by_step(operands, seeds).__getitem__
+        assert bodies.backward is not None
+        zeros = [grad._zeros(seed.shape) for seed in bodies.seeds]
+        nodes = [*bodies.arguments, *bodies.seeds, *bodies.backward.inputs]
+        values = _Values(dict(zip(nodes, [*operands, *seeds, *zeros])), trips)
+        values.learn(bodies.forward, history)
+        values.learn(bodies.backward, values.run(bodies.backward))
+        return functools.partial(self._gradient, values)
+
+    def _gradient(self, values: _Values, position: int) -> Tensor:
+        node = self._bodies.gradients[position]
+        assert node is not None
+        if position < self._first_sequence:
+            return values[node][-1 if self._bodies.forward.loop.reverse else 0]
+        if position < self._first_weight:
+            return values[node]
+        if not is_product(node):
+            return values[node].sum(0)
+        one = node.primitive
+        assert isinstance(one, Contract)
+        every = Contract((_TIME, *one.left), (_TIME, *one.right), one.result)
+        return apply(every, *[values[x] for x in node.operands])
+
+    def _pull_step_by_step(
+        self, operands: Sequence[Tensor], seeds: list[Tensor]
+    ) -> dict[int, Tensor]:
+        """For `create_graph`: repeats the forward pass as ordinary calls, which have graphs."""
+        # Aliases keep the operands' gradients apart, where one was computed from another.
+        aliases = [x.view(x.shape) for x in operands]
+        first, second = self._first_sequence, self._first_weight
+        groups = (
+            aliases[:first],
+            aliases[first:second],
+            with_gaps(aliases[second:], self._is_present),
+        )
+        states = _unrolled(self._step, *groups, self._bodies.forward.loop.reverse)
+        inputs = {i: x for i, x in enumerate(aliases) if needs_grad(x)}
+        return dict(zip(inputs, gradients_by([*inputs.values()], states, seeds, keep=True)))
+
+
+class _OncePerGradient:
+    """Lets the pullbacks of one node share a backward loop. It forgets when the gradient dies."""
+
+    def __init__(self, pull: Callable[..., Callable[[int], Tensor]]) -> None:
+        self._pull = pull
+        self._results: dict[int, tuple[object, Callable[[int], Tensor]]] = {}
+
+    def __call__(self, grad: Tensor) -> Callable[[int], Tensor]:
+        key, results = id(grad), self._results
+        if key not in results:
+            results[key] = weakref.ref(grad, lambda _: results.pop(key)), self._pull(grad=grad)
+        return results[key][1]
+
+
+class _Pullback:
+    """A pullback that names any number of tensors. Autograd looks for those in `__closure__`."""
+
+    def __init__(
+        self, shared: _OncePerGradient, position: int, cells: tuple[types.CellType, ...]
+    ) -> None:
+        self._shared, self._position, self.__closure__ = shared, position, cells
+
+    def __call__(self, grad: Tensor) -> Tensor:
+        return self._shared(grad)(self._position)
