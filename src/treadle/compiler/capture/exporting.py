@@ -11,16 +11,23 @@ from treadle.compiler.capture.recorder import Recorder
 from treadle.compiler.capture.session import Session
 from treadle.compiler.capture.trace import extract
 from treadle.compiler.capture.trie import Trie
-from treadle.compiler.graph import Graph, operands_first
+from treadle.compiler.graph import Graph, Node, operands_first
 from treadle.core.execution import NotDeferrable, NumpyExecutor, context
 from treadle.core.source import user_line
 
 if TYPE_CHECKING:
+    from treadle.compiler.capture.tracer import Tracer
     from treadle.core.tensor import Tensor
+
+_DOES_NOT_REPEAT = (
+    "a second call does other work than the first. An export keeps no Python state, such as a "
+    "counter, a scheduler, an attribute that is assigned or a gradient left by an earlier call: "
+    "keep the value in a tensor and update that in place"
+)
 
 
 class Traced(NamedTuple):
-    """A graph without stores, the array that each of its inputs is, and those the call wrote to."""
+    """A graph, the array that each of its inputs is, and those that the call wrote to."""
 
     graph: Graph
     inputs: list[Any]
@@ -59,8 +66,17 @@ def _refuse(cause: str) -> NoReturn:
     raise _Refusal(f"cannot export {cause} at {user_line()}, since it depends on tensors' values")
 
 
-def trace_only(name: str, function: Callable[[], Sequence[Tensor]]) -> Traced:
-    """The graph of the tensors that `function` returns, for `name`. No tensor changes."""
+def trace_only(
+    name: str,
+    function: Callable[[], Sequence[Tensor]],
+    with_stores: bool = False,
+    must_repeat: bool = False,
+) -> Traced:
+    """The graph of the tensors that `function` returns, for `name`. No tensor changes.
+
+    The graph has the function's writes only `with_stores`. If it `must_repeat`, the function is
+    called again, and must do to the tensors that the first call left what the graph would do.
+    """
     outer = context.recorder, context.executor, context.detects_anomalies
     if outer[0] is not None:
         outer[0].stretch.end(f"{name}()")
@@ -70,7 +86,11 @@ def trace_only(name: str, function: Callable[[], Sequence[Tensor]]) -> Traced:
     recorder.enter_session(session)
     context.recorder, context.executor, context.detects_anomalies = recorder, _Executor(), False
     try:
-        return _graph_of([result.clone() for result in function()], recorder)
+        first = _call(function, recorder, with_stores)
+        traced = _graph_of(first, recorder)
+        if must_repeat and not _is_repeat(first, _call(function, recorder, with_stores), recorder):
+            raise _Refusal(_DOES_NOT_REPEAT)
+        return traced
     except _Refusal as refusal:
         raise RuntimeError(f"{name}: {refusal}") from None
     finally:
@@ -78,14 +98,65 @@ def trace_only(name: str, function: Callable[[], Sequence[Tensor]]) -> Traced:
         recorder.abandon(computes=False)
 
 
-def _graph_of(results: list[Tensor], recorder: Recorder) -> Traced:
+class _Call(NamedTuple):
+    """The nodes that hold everything after a call. Stores are keyed by the memory's input."""
+
+    outputs: list[Node]
+    stores: dict[Node, Node]
+    checks: list[Node]
+
+
+def _call(function: Callable[[], Sequence[Tensor]], recorder: Recorder, with_stores: bool) -> _Call:
+    results = [result.clone() for result in function()]
     stretch = recorder.stretch
-    if not results:
-        return Traced(Graph((), (), {}, ()), [], [])
+    if not stretch.is_open:
+        return _Call([], {}, [])
     trace = stretch.current_trace()
     tracer = trace.tracer
     outputs = [tracer.node(trace.tensors[result._slot]) for result in results]
+    stores = {
+        memory.initial: tracer.current[storage]
+        for storage, memory in tracer.memories.items()
+        if with_stores and storage in tracer.current
+    }
+    call = _Call(outputs, stores, list(tracer.checks))
+    # An optimizer's settings are inputs, which no later call can give other values.
+    floats = trace.float_inputs.items()
+    settings = {node: tracer.constant(np.array(stretch.floats[i])) for node, i in floats}
+    return _substituted(call, settings, tracer) if settings else call
+
+
+def _substituted(call: _Call, replacements: dict[Node, Node], tracer: Tracer) -> _Call:
+    """The same operations on other inputs. The tracer makes equal nodes one object."""
+    new = dict(replacements)
+    nodes = operands_first([*call.outputs, *call.stores.values(), *call.checks])
+    for node in sorted(nodes, key=lambda node: node.serial):
+        if node.operands:
+            tracer.source = node.source
+            new[node] = tracer.intern(node.primitive, tuple(new[x] for x in node.operands))
+        else:
+            new.setdefault(node, node)
+    return _Call(
+        [new[node] for node in call.outputs],
+        {target: new[value] for target, value in call.stores.items()},
+        [new[node] for node in call.checks],
+    )
+
+
+def _is_repeat(first: _Call, second: _Call, recorder: Recorder) -> bool:
+    if not recorder.stretch.is_open:
+        return True
+    expected = _substituted(first, first.stores, recorder.stretch.current_trace().tracer)
+    return (expected.outputs, expected.stores) == (second.outputs, second.stores)
+
+
+def _graph_of(call: _Call, recorder: Recorder) -> Traced:
+    stretch = recorder.stretch
+    if not call.outputs and not call.stores:
+        return Traced(Graph((), (), {}, ()), [], [])
+    tracer = stretch.current_trace().tracer
     arrays = {memory.initial: stretch.arrays[memory.slot] for memory in tracer.memories.values()}
     written = [arrays[x.initial] for x in tracer.memories.values() if x.storage in tracer.current]
-    inputs = [node for node in operands_first([*tracer.checks, *outputs]) if node in arrays]
-    return Traced(extract(inputs, outputs, {}, tracer.checks), [arrays[x] for x in inputs], written)
+    ends = [*call.checks, *call.outputs, *call.stores.values(), *call.stores]
+    inputs = [node for node in operands_first(ends) if node in arrays]
+    return Traced(extract(inputs, *call), [arrays[x] for x in inputs], written)
