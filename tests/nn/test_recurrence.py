@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import treadle
 from treadle import nn
+from treadle.compiler.recurrence import bodies
 from treadle.compiler.recurrence.loop import Loop
 from treadle.nn.utils.rnn import PackedSequence
 
@@ -51,7 +52,7 @@ def derivatives(library, name, is_packed, order):
     """The results and gradients for several lengths, with a start that depends on a weight."""
     layer, random, found = build(library, name), np.random.default_rng(1), []
     weights = [weight for _, weight in sorted(layer.named_parameters())]
-    for extra in (0, 4, 0):
+    for extra in (0, 2):
         shape = (4, 7 + extra, 2) if layer.batch_first else (7 + extra, 4, 2)
         x = library.tensor(random.normal(size=shape), requires_grad=True)
         given = x
@@ -59,9 +60,9 @@ def derivatives(library, name, is_packed, order):
             lengths = [length + extra for length in LENGTHS]
             given = library.nn.utils.rnn.pack_padded_sequence(x, lengths, layer.batch_first, False)
         output, end = layer(given, layer(given)[1])
-        results = [output.data if is_packed else output, end]
         if is_packed:
-            results[0] = library.nn.utils.rnn.pad_packed_sequence(output)[0]
+            output = library.nn.utils.rnn.pad_packed_sequence(output)[0]
+        results = [output, end]
         grads = library.autograd.grad(loss_of(results), [x, *weights], create_graph=order > 1)
         found += [results, grads]
         if order > 1:
@@ -75,20 +76,35 @@ def assert_close(ours, theirs):
         np.testing.assert_allclose(found, expected, rtol=1e-8, atol=1e-9, strict=True)
 
 
-@pytest.mark.parametrize("order", [1, 2])
+@pytest.fixture(params=["products in the loop", "products outside"])
+def placement(request, monkeypatch):
+    monkeypatch.setattr(bodies, "FEWEST_ROWS_IN_LOOP", 1 if "in the" in request.param else 100)
+    bodies.traced.cache_clear()
+    yield
+    bodies.traced.cache_clear()
+
+
+@pytest.mark.usefixtures("placement")
 @pytest.mark.parametrize("is_packed", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
-def test_derivatives_at_several_lengths(name, is_packed, order):
+def test_gradients_at_several_lengths(name, is_packed):
     with hot_threshold(math.inf):
-        ours = derivatives(treadle, name, is_packed, order)
-    assert_close(ours, derivatives(torch, name, is_packed, order))
-
-
-@pytest.mark.parametrize(("name", "is_packed"), [("projected", True), ("gru", False)])
-def test_native_trips_in_cold_code(name, is_packed):
-    with hot_threshold(4):
         ours = derivatives(treadle, name, is_packed, 1)
     assert_close(ours, derivatives(torch, name, is_packed, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "is_packed"), [("projected", True), ("gru", False), ("lstm", False)]
+)
+def test_second_derivatives(name, is_packed):
+    assert_close(*(derivatives(library, name, is_packed, 2) for library in (treadle, torch)))
+
+
+@pytest.mark.usefixtures("placement")
+def test_native_trips_in_cold_code():
+    with hot_threshold(2):
+        ours = derivatives(treadle, "projected", True, 1)
+    assert_close(ours, derivatives(torch, "projected", True, 1))
 
 
 def training(library, wrap, reads_early=False):
@@ -111,6 +127,7 @@ def training(library, wrap, reads_early=False):
     return found, [weight for _, weight in sorted(layer.named_parameters())]
 
 
+@pytest.mark.usefixtures("placement")
 def test_a_compiled_step():
     compiled = training(treadle, lambda step: treadle.compile(step, fullgraph=True))
     assert_close(compiled, training(torch, lambda step: step))

@@ -4,7 +4,7 @@
 `loop` is the primitive that runs them.
 """
 
-from treadle.compiler.recurrence.bodies import Step
+from treadle.compiler.recurrence.bodies import Step, multiplies_in_loop
 from treadle.compiler.recurrence.function import recur
 
-__all__ = ["Step", "recur"]
+__all__ = ["Step", "multiplies_in_loop", "recur"]

@@ -1,12 +1,14 @@
 """Traces one step of a recurrence, and its gradient, into the bodies of two loops.
 
 The forward loop keeps each value that the gradient reads. What is the same for every step is
-computed before a loop, and a weight's gradient is one contraction after it.
+computed before a loop. A weight's gradient is added up as the backward loop goes, or else is one
+contraction after it.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,12 +18,23 @@ from treadle.compiler.graph import Node, operands_first
 from treadle.compiler.recurrence.loop import MAX_BODIES, Loop
 from treadle.core.backward import gradients_by
 from treadle.core.execution import context
-from treadle.core.primitives import Cast, Contract, Permute, Primitive, TensorType, View
+from treadle.core.primitives import Add, Cast, Contract, Permute, Primitive, TensorType, View
 from treadle.core.recording import Opaque
 from treadle.core.state import wrap
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
+
+# A trip passes over a weight and its gradient's total. That costs little beside the arithmetic if
+# they stay in the cache, and each element serves enough rows.
+MOST_BYTES_IN_LOOP = 512 << 10
+FEWEST_ROWS_IN_LOOP = 8
+
+
+def multiplies_in_loop(weight: Tensor | Node, rows: int) -> bool:
+    """Whether a product for each step is as quick as one for all, given the rows of a step."""
+    size = math.prod(weight.shape) * weight.dtype.itemsize
+    return rows >= FEWEST_ROWS_IN_LOOP and size <= MOST_BYTES_IN_LOOP
 
 
 class Step(Opaque):
@@ -45,11 +58,12 @@ def with_gaps(weights: Iterable[Tensor], is_present: Sequence[bool]) -> list[Ten
 
 
 class Body(NamedTuple):
-    """A loop, with the traced nodes that its body's inputs and outputs are."""
+    """A loop, with the traced nodes that its operands, outputs and totals stand for."""
 
     loop: Loop
     inputs: list[Node]
     outputs: list[Node]
+    summed: list[Node]
 
 
 class Bodies(NamedTuple):
@@ -59,7 +73,7 @@ class Bodies(NamedTuple):
     forward: Body
     backward: Body | None
     seeds: list[Node]  # The gradient that reaches each new state from outside the loop.
-    gradients: list[Node | None]  # One for each argument.
+    gradients: list[Node | None]  # For each argument that has one.
 
 
 class _StepTracer(Tracer):
@@ -89,89 +103,98 @@ class _StepTracer(Tracer):
         return node
 
     def body(
-        self, states: list[Node], known: Iterable[Node], outputs: list[Node], reverse: bool
+        self,
+        states: list[Node],
+        known: Iterable[Node],
+        outputs: list[Node],
+        summed: list[Node],
+        reverse: bool,
     ) -> Body:
-        """The loop that gives `outputs`, from the `states` and those of `known` that it needs."""
+        """The loop that gives `outputs`, and the totals of `summed`, from what is `known`."""
         available = {*states, *known}
-        leaves = _frontier(outputs, lambda node: node in available or node not in self.varying)
+        leaves = _frontier([*outputs, *summed], lambda x: x in available or x not in self.varying)
         rows = [node for node in leaves if node in self.varying and node not in states]
         weights = [x for x in leaves if x not in self.varying and x not in self._constants]
-        inputs = [*states, *rows, *weights]
-        loop = Loop(extract(inputs, outputs, {}, ()), len(states), len(rows), reverse)
-        return Body(loop, inputs, outputs)
+        inputs, totals = [*states, *rows, *weights], [self.input(x.type) for x in summed]
+        stores = {total: Node(Add(), (total, x)) for total, x in zip(totals, summed)}
+        graph = extract([*inputs, *totals], outputs, stores, ())
+        return Body(Loop(graph, len(states), len(rows), reverse), inputs, outputs, summed)
+
+
+class Operands(NamedTuple):
+    """All that the loops of a step depend on."""
+
+    states: tuple[TensorType, ...]
+    rows: tuple[TensorType, ...]
+    weights: tuple[TensorType, ...]
+    is_present: tuple[bool, ...]  # For `with_gaps`.
+    needs_grad: tuple[bool, ...]  # For each state, row and weight.
 
 
 @functools.lru_cache(MAX_BODIES)
-def traced(
-    step: Step,
-    types: tuple[tuple[TensorType, ...], ...],
-    is_present: tuple[bool, ...],
-    reverse: bool,
-    with_gradients: bool,
-) -> Bodies:
-    """`types` are those of the states, of a row of each sequence, and of the weights present."""
+def traced(step: Step, operands: Operands, reverse: bool) -> Bodies:
+    """The loops of a step. There is a backward one only if some operand needs a gradient."""
     tracer = _StepTracer()
     outer = context.executor, context.recorder, context.grad_enabled, context.detects_anomalies
     try:
         context.executor, context.recorder = tracer, None
-        context.grad_enabled, context.detects_anomalies = with_gradients, False
-        return _trace(tracer, step, types, is_present, reverse)
+        context.grad_enabled, context.detects_anomalies = any(operands.needs_grad), False
+        return _trace(tracer, step, operands, reverse)
     finally:
         context.executor, context.recorder, context.grad_enabled, context.detects_anomalies = outer
 
 
-def _trace(
-    tracer: _StepTracer,
-    step: Step,
-    types: Sequence[Sequence[TensorType]],
-    is_present: tuple[bool, ...],
-    reverse: bool,
-) -> Bodies:
+def _trace(tracer: _StepTracer, step: Step, operands: Operands, reverse: bool) -> Bodies:
     def nodes(tensors: Iterable[Tensor]) -> list[Node]:
         return [_uncopied(tracer.node(tensor)) for tensor in tensors]
 
-    states, rows = ([tracer.new_tensor(x) for x in group] for group in types[:2])
-    weights = [tracer.new_tensor(x, varies=False) for x in types[2]]
+    states, rows = ([*map(tracer.new_tensor, types)] for types in (operands.states, operands.rows))
+    weights = [tracer.new_tensor(type, varies=False) for type in operands.weights]
     tensors = [*states, *rows, *weights]
-    for tensor in tensors:
-        tensor._requires_grad = tensor.is_floating_point()
+    for position, (tensor, needs_grad) in enumerate(zip(tensors, operands.needs_grad)):
+        tensor._requires_grad = needs_grad or position < len(states)
     arguments = nodes(tensors)
-    stepped = step(states, rows, with_gaps(weights, is_present))
+    stepped = step(states, rows, with_gaps(weights, operands.is_present))
     results = nodes(stepped)
-    assert [x.type for x in results] == [*types[0]] and not tracer.checks
+    assert tuple(x.type for x in results) == operands.states and not tracer.checks
     if not context.grad_enabled:
-        forward = tracer.body(nodes(states), nodes(rows), results, reverse)
+        forward = tracer.body(nodes(states), nodes(rows), results, [], reverse)
         return Bodies(arguments, forward, None, [], [])
 
     context.grad_enabled = False
-    carried, seeds = ([tracer.new_tensor(x) for x in types[0]] for _ in range(2))
-    differentiable = [x for x in tensors if x._requires_grad]
+    carried, seeds = ([*map(tracer.new_tensor, operands.states)] for _ in range(2))
+    inputs = [x for x in tensors if x._requires_grad]
     totals = [later + outside for later, outside in zip(carried, seeds)]
-    found = nodes(gradients_by(differentiable, stepped, totals, keep=False))
-    gradients = [*map(dict(zip(nodes(differentiable), found)).get, arguments)]
+    found = dict(zip(nodes(inputs), nodes(gradients_by(inputs, stepped, totals, keep=False))))
+    of_states, kept, of_weights = (
+        [found[x] for x in nodes(group) if x in found] for group in (states, rows, weights)
+    )
+    summed = [*dict.fromkeys(x for x in of_weights if not _is_left_for_later(x))]
+    kept += [factor for x in of_weights if x not in summed for factor in x.operands]
 
-    wanted = found[len(states) : -len(weights) or None]
-    for gradient in found[len(found) - len(weights) :]:
-        wanted += gradient.operands if is_product(gradient) else [gradient]
     # A loop's result has one dtype, and a view is free to make again.
     storable = {
         node
         for node in tracer.varying.intersection(operands_first(results))
         if node.dtype == results[0].dtype and not isinstance(node.primitive, View)
     }
-    at_hand = {*arguments, *results, *nodes(seeds)}
-    read = _frontier([*found[: len(states)], *wanted], (storable | at_hand).__contains__)
-    saved = [node for node in read if node in storable and node not in at_hand]
-    known = {*at_hand, *saved}
-    outputs = [*found[: len(states)], *dict.fromkeys(x for x in wanted if x not in known)]
-    forward = tracer.body(nodes(states), nodes(rows), [*results, *saved], reverse)
-    backward = tracer.body(nodes(carried), known, outputs, not reverse)
-    return Bodies(arguments, forward, backward, nodes(seeds), gradients)
+    known = {*arguments, *results, *nodes(seeds)}
+    read = _frontier([*of_states, *kept, *summed], (storable | known).__contains__)
+    saved = [node for node in read if node not in known]
+    known.update(saved)
+    outputs = [*of_states, *dict.fromkeys(x for x in kept if x not in known)]
+    forward = tracer.body(nodes(states), nodes(rows), [*results, *saved], [], reverse)
+    backward = tracer.body(nodes(carried), known, outputs, summed, not reverse)
+    return Bodies(arguments, forward, backward, nodes(seeds), [*map(found.get, arguments)])
 
 
-def is_product(gradient: Node) -> bool:
-    """Whether the sum of a weight's `gradient` over all steps can be one contraction."""
-    return isinstance(gradient.primitive, Contract)
+def _is_left_for_later(gradient: Node) -> bool:
+    """Whether a weight's gradient is a product that is better made once, after the loop."""
+    if not isinstance(product := gradient.primitive, Contract):
+        return False
+    sizes = zip(product.left, gradient.operands[0].shape)
+    rows = math.prod(size for label, size in sizes if label not in product.result)
+    return not multiplies_in_loop(gradient, rows)
 
 
 def _uncopied(node: Node) -> Node:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from treadle.compiler.capture.exporting import is_exporting
 from treadle.compiler.graph import Node
-from treadle.compiler.recurrence.bodies import Bodies, Body, Step, is_product, traced, with_gaps
+from treadle.compiler.recurrence.bodies import Bodies, Body, Operands, Step, traced, with_gaps
 from treadle.compiler.recurrence.loop import Block
 from treadle.core.backward import gradients_by
 from treadle.core.dispatch import apply, needs_grad, record
@@ -72,14 +72,14 @@ def _looped(
     present = [x for x in weights if x is not None]
     is_present = tuple([x is not None for x in weights])
     operands, trips = [*states, *sequences, *present], len(sequences[0])
-    with_gradients = context.grad_enabled and any(map(needs_grad, operands))
-    described = _types(states), _types(sequences, from_axis=1), _types(present)
-    bodies = traced(step, described, is_present, reverse, with_gradients)
+    needs = tuple([context.grad_enabled and needs_grad(x) for x in operands])
+    described = Operands(_types(states), _types(sequences, 1), _types(present), is_present, needs)
+    bodies = traced(step, described, reverse)
     with recording(False):
         history = _Values(dict(zip(bodies.arguments, operands)), trips).run(bodies.forward)
         last_state = bodies.forward.loop.blocks(trips)[len(states) - 1]
         result = slice_axis(history, 0, range(last_state.elements.stop))
-    if with_gradients:
+    if bodies.backward is not None:
         rule = _GradientRule(step, is_present, bodies, len(sequences), trips)
         record(bodies.forward.loop, rule, result, [history, *operands])
     return _states_in(result, bodies.forward, trips)
@@ -106,6 +106,7 @@ class _Values:
 
     def __init__(self, known: dict[Node, Tensor], trips: int) -> None:
         self._known, self._trips = known, trips
+        self.totals: dict[Node, Tensor] = {}  # Over all trips.
         self._places: dict[Node, tuple[Tensor, Block, range]] = {}
 
     def __getitem__(self, node: Node) -> Tensor:
@@ -121,7 +122,10 @@ class _Values:
     def learn(self, body: Body, flat: Tensor) -> None:
         """Takes the result of a loop. Its states then have rows too, in place of initial values."""
         read, written = body.loop.rows_of_states(self._trips)
-        for position, (node, block) in enumerate(zip(body.outputs, body.loop.blocks(self._trips))):
+        blocks = body.loop.blocks(self._trips)
+        for node, (elements, shape) in zip(body.summed, blocks[len(body.outputs) :]):
+            self.totals[node] = apply(Reshape(shape), apply(Slice((elements,)), flat))
+        for position, (node, block) in enumerate(zip(body.outputs, blocks)):
             is_state = position < body.loop.carried
             self._places[node] = flat, block, written if is_state else range(self._trips)
             if is_state:
@@ -162,12 +166,13 @@ class _GradientRule:
     def _gradient(self, values: _Values, position: int) -> Tensor:
         node = self._bodies.gradients[position]
         assert node is not None
+        # A copy, since two weights may have one gradient, and a view would hold the whole result.
         if position < self._first_sequence:
-            return values[node][-1 if self._bodies.forward.loop.reverse else 0]
+            return values[node][-1 if self._bodies.forward.loop.reverse else 0].clone()
         if position < self._first_weight:
             return values[node]
-        if not is_product(node):
-            return values[node].sum(0)
+        if node in values.totals:
+            return values.totals[node].clone()
         one = node.primitive
         assert isinstance(one, Contract)
         every = Contract((_TIME, *one.left), (_TIME, *one.right), one.result)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -27,7 +29,7 @@ _DIGEST_BYTES = 16
 
 
 class Block(NamedTuple):
-    """The part of a loop's result that holds one output of its body, with a row for each trip."""
+    """The part of a loop's result that holds one output of its body, or one total."""
 
     elements: range
     shape: Shape
@@ -39,7 +41,9 @@ class Loop(Primitive):
 
     The operands are `carried` initial states, then `stepped` sequences, then invariants. The body
     takes the states, a row of each sequence and the invariants, and its first outputs are the next
-    states. The result is flat, and holds the `blocks` end to end. Its gradient is the caller's.
+    states. Any further inputs are totals, which start as zeros and which it stores to.
+
+    The result is flat, and holds the `blocks` end to end. Its gradient is the caller's.
     """
 
     body: Graph = field(compare=False, repr=False)
@@ -53,14 +57,15 @@ class Loop(Primitive):
         object.__setattr__(self, "digest", digest.hexdigest())
 
     def blocks(self, trips: int) -> list[Block]:
-        """A state's block has one more row, for its initial value: the last if in `reverse`."""
-        blocks, start = [], 0
-        for position, output in enumerate(self.body.outputs):
-            rows = trips + (position < self.carried)
-            stop = start + rows * output.type.size
-            blocks.append(Block(range(start, stop), (rows, *output.shape)))
-            start = stop
-        return blocks
+        """Those of the outputs, with a row for each trip, and then those of the totals.
+
+        A state has one more row, for its initial value. In `reverse` that is the last.
+        """
+        outputs = enumerate(self.body.outputs)
+        shapes = [(trips + (position < self.carried), *x.shape) for position, x in outputs]
+        shapes += [total.shape for total in self.body.stores.values()]
+        bounds = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+        return [Block(range(*ends), shape) for ends, shape in zip(bounds, shapes)]
 
     def rows_of_states(self, trips: int) -> tuple[range, range]:
         """The rows of a state's block that the trips read, and those that they write."""
@@ -98,13 +103,17 @@ class Loop(Primitive):
         blocks = [result[x.start : x.stop].reshape(shape) for x, shape in self.blocks(trips)]
         for block, initial in zip(blocks[:carried], operands):
             block[trips if self.reverse else 0] = initial
+        outputs, totals = blocks[: len(self.body.outputs)], blocks[len(self.body.outputs) :]
+        for total in totals:
+            total.fill(0)
         arrays = [
-            *[block[read.start : read.stop] for block in blocks[:carried]],
+            *[block[read.start : read.stop] for block in outputs[:carried]],
             *operands[carried:],
-            *[block[written.start : written.stop] for block in blocks[:carried]],
-            *blocks[carried:],
+            *totals,
+            *[block[written.start : written.stop] for block in outputs[:carried]],
+            *outputs[carried:],
         ]
-        invariants = range(carried + self.stepped, len(operands))
+        invariants = range(carried + self.stepped, len(self.body.inputs))
         run(arrays, invariants, range(trips)[:: -1 if self.reverse else 1])
 
 

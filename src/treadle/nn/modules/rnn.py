@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import treadle
 from treadle import Tensor
-from treadle.compiler.recurrence import Step, recur
+from treadle.compiler.recurrence import Step, multiplies_in_loop, recur
 from treadle.core.devices import DeviceLike
 from treadle.core.dtypes import DType
 from treadle.core.recording import members, recorded
@@ -17,7 +18,7 @@ from treadle.nn.functional.checks import check_probability, check_same_dtype, mi
 from treadle.nn.modules.layer import Layer
 from treadle.nn.modules.linear import fill_uniformly
 from treadle.nn.parameter import blank
-from treadle.nn.utils.rnn import PackedSequence, Packing, reordered
+from treadle.nn.utils.rnn import PackedSequence, Packing
 
 # The hidden vector, and for an LSTM the cell vector after it.
 State = Sequence[Tensor]
@@ -32,9 +33,13 @@ class _Cell(Step):
         self.update = update
 
     def __call__(self, state: State, rows: Sequence[Tensor], weights: Sequence[Any]) -> State:
-        """`rows` are the input times its weight, and may add which sequences are running."""
-        product, *masks = rows
-        weight_hh, bias_ih, bias_hh, projection = weights
+        """`rows` are the input and, for packed sequences, which of them are running.
+
+        The weights are those of `_WEIGHT_NAMES`. Without the first, the input is its product.
+        """
+        x, *masks = rows
+        weight_ih, weight_hh, bias_ih, bias_hh, projection = weights
+        product = x if weight_ih is None else F.linear(x, weight_ih)
         from_input = product if bias_ih is None else product + bias_ih
         hidden, *rest = self.update(from_input, F.linear(state[0], weight_hh, bias_hh), state)
         stepped = [hidden if projection is None else F.linear(hidden, projection), *rest]
@@ -63,9 +68,8 @@ _GRU_CELL, _LSTM_CELL = _Cell(_gru_update), _Cell(_lstm_update)
 
 
 @recorded()
-def _step(cell: _Cell, x: Tensor, state: State, weight_ih: Tensor, *weights: Any) -> State:
-    """One time step. The weights are those of `_WEIGHT_NAMES`."""
-    return cell(state, [F.linear(x, weight_ih)], weights)
+def _step(cell: _Cell, x: Tensor, state: State, weights: Sequence[Tensor | None]) -> State:
+    return cell(state, [x], weights)
 
 
 class _Recurrent(Layer):
@@ -174,7 +178,7 @@ class RNNCellBase(_Recurrent):
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         self._check_input(input, unbatched_axes=1)
         state = self._initial_state(input, hx, input.shape[:-1])
-        return self._returned(_step(self._cell(), input, list(state), *self._weights("")))
+        return self._returned(_step(self._cell(), input, list(state), self._weights("")))
 
 
 class RNNBase(_Recurrent):
@@ -229,10 +233,8 @@ class RNNBase(_Recurrent):
     def _forward_packed(self, input: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
         self._check_input(input.data, unbatched_axes=1)
         packing = Packing.of(input)
-        start = self._stacked_state(input.data, hx, packing.running.shape[1:])
-        start = [reordered(x, 1, input.sorted_indices) for x in start]
-        outputs, end = self._run(packing.pad(input.data), start, packing.running.unsqueeze(-1))
-        end = [reordered(x, 1, input.unsorted_indices) for x in end]
+        start = self._stacked_state(input.data, hx, packing.rows.shape[1:])
+        outputs, end = self._run(packing.pad(input.data), start, packing.running(trailing_axes=1))
         return input._replace(data=packing.pack(outputs)), self._returned(end)
 
     def _stacked_state(self, input: Tensor, given: Any, batch: tuple[int, ...]) -> State:
@@ -248,9 +250,11 @@ class RNNBase(_Recurrent):
                 steps = F.dropout(steps, self.dropout, self.training)
             passes = []
             for direction in self._directions():
-                weight_ih, *weights = self._weights(f"_l{layer}{direction}")
-                sequences = [F.linear(steps, weight_ih), *masks]
-                states = recur(self._cell(), next(starts), sequences, weights, bool(direction))
+                x, (weight_ih, *others) = steps, self._weights(f"_l{layer}{direction}")
+                if not multiplies_in_loop(weight_ih, math.prod(steps.shape[1:-1])):
+                    x, weight_ih = F.linear(steps, weight_ih), None
+                weights, is_reversed = [weight_ih, *others], bool(direction)
+                states = recur(self._cell(), next(starts), [x, *masks], weights, is_reversed)
                 passes.append(states[0])
                 ends.append([part[0 if direction else -1] for part in states])
             steps = treadle.cat(passes, -1) if self.bidirectional else passes[0]

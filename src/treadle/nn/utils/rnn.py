@@ -9,6 +9,7 @@ import numpy as np
 
 import treadle
 from treadle import Tensor
+from treadle.core.devices import Device
 from treadle.core.dispatch import apply, custom_gradient
 from treadle.core.primitives import Gather, Pullbacks
 from treadle.nn.functional.checks import mismatch
@@ -60,36 +61,50 @@ def _rearranged(rows: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
 
 
 class Packing(NamedTuple):
-    """Where the rows of packed data lie in a padded batch of `(time, sequences)`, longest first."""
+    """Where the rows of packed data lie in a padded batch."""
 
-    running: Tensor  # Whether each place of the padded batch has a row.
-    rows: Tensor  # The row at each place, or -1. The places are flattened.
-    places: Tensor  # The place of each row.
+    rows: Tensor  # The row at each place of the batch's first two axes, or -1.
+    places: Tensor  # The place of each row, with those axes flattened.
 
     @staticmethod
-    def of(sequence: PackedSequence) -> Packing:
-        """The packing of a sequence. It reads `batch_sizes`."""
-        sizes = sequence.batch_sizes.tolist()
+    def of(
+        sequence: PackedSequence, batch_first: bool = False, length: int | None = None
+    ) -> Packing:
+        """That of a batch in its first order, padded to `length`. It reads `batch_sizes`."""
+        data, batch_sizes, _, unsorted = sequence
+        sizes = batch_sizes.tolist()
+        order = None if unsorted is None else unsorted.tolist()
         is_falling = sizes and sizes == sorted(sizes, reverse=True) and sizes[-1] >= 0
-        if not is_falling or sum(sizes) != len(sequence.data):
+        if not is_falling or sum(sizes) != len(data):
             rule = "batch_sizes must be counts that never rise, and add up to the number of rows"
-            raise RuntimeError(mismatch("PackedSequence", rule, data=sequence.data))
-        running = np.arange(sizes[0]) < np.array(sizes)[:, None]
-        rows = np.where(running.ravel(), running.cumsum() - 1, -1)
-        arrays = running, rows, np.flatnonzero(running)
-        return Packing(*[treadle.tensor(x, device=sequence.data.device) for x in arrays])
+            raise RuntimeError(mismatch("PackedSequence", rule, data=data))
+        if order is not None and sorted(order) != list(range(sizes[0])):
+            raise RuntimeError("PackedSequence: unsorted_indices must name each sequence once")
+        return _packing(sizes, order, batch_first, length or len(sizes), data.device)
+
+    def running(self, trailing_axes: int) -> Tensor:
+        """Whether each place has a row, with more axes to broadcast along."""
+        return (self.rows >= 0).view(*self.rows.shape, *[1] * trailing_axes)
 
     def pad(self, data: Tensor) -> Tensor:
         """The padded batch, with zeros where no sequence is running."""
-        return _rearranged(data, self.rows, self.places).unflatten(0, self.running.shape)
+        return _rearranged(data, self.rows.flatten(), self.places).unflatten(0, self.rows.shape)
 
     def pack(self, padded: Tensor) -> Tensor:
         """The packed rows of a padded batch."""
-        return _rearranged(padded.flatten(0, 1), self.places, self.rows)
+        return _rearranged(padded.flatten(0, 1), self.places, self.rows.flatten())
 
 
-def reordered(x: Tensor, axis: int, order: Tensor | None) -> Tensor:
-    return x if order is None else x.index_select(axis, order)
+def _packing(
+    sizes: list[int], unsorted: list[int] | None, batch_first: bool, length: int, device: Device
+) -> Packing:
+    ranks = np.arange(sizes[0]) if unsorted is None else np.array(unsorted, np.int64)
+    counts = np.array([*sizes, *[0] * (length - len(sizes))])[:, None]
+    rows = np.where(ranks < counts, counts.cumsum(0) - counts + ranks, -1)
+    rows = np.ascontiguousarray(rows.T if batch_first else rows)
+    places = np.empty(sum(sizes), np.int64)
+    places[rows[rows >= 0]] = np.flatnonzero(rows >= 0)
+    return Packing(treadle.tensor(rows, device=device), treadle.tensor(places, device=device))
 
 
 def pack_padded_sequence(
@@ -99,17 +114,20 @@ def pack_padded_sequence(
     enforce_sorted: bool = True,
 ) -> PackedSequence:
     name = "pack_padded_sequence"
-    padded = input.transpose(0, 1) if batch_first else input
-    counts = treadle.as_tensor(lengths, dtype=treadle.int64, device="cpu")
-    if counts.shape != padded.shape[1:2] or counts.min() < 1 or counts.max() > len(padded):
+    given = treadle.as_tensor(lengths, dtype=treadle.int64, device="cpu")
+    counts = np.array(given.tolist(), np.int64)
+    steps, batch = input.shape[batch_first], input.shape[not batch_first]
+    if counts.shape != (batch,) or not batch or counts.min() < 1 or counts.max() > steps:
         rule = "expected a length for each sequence, from 1 to the padded length"
-        raise RuntimeError(mismatch(name, rule, input=input, lengths=counts))
-    if enforce_sorted and (counts.diff() > 0).any():
+        raise RuntimeError(mismatch(name, rule, input=input, lengths=given))
+    if enforce_sorted and (np.diff(counts) > 0).any():
         raise RuntimeError(f"{name}: lengths must not rise, unless enforce_sorted is False")
-    order = None if enforce_sorted else counts.argsort(descending=True, stable=True)
-    running = treadle.arange(counts.max()).unsqueeze(1) < reordered(counts, 0, order)
-    data = reordered(padded, 1, order)[: len(running)][running]
-    return PackedSequence(data, running.sum(1), order, None if order is None else order.argsort())
+    sizes = (np.arange(counts.max())[:, None] < counts).sum(1).tolist()
+    order = np.argsort(-counts, kind="stable")
+    unsorted = order.argsort().tolist()
+    data = _packing(sizes, unsorted, batch_first, steps, input.device).pack(input)
+    indices = [] if enforce_sorted else [order.tolist(), unsorted]
+    return PackedSequence(data, *[treadle.tensor(x) for x in (sizes, *indices)])
 
 
 def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
@@ -124,12 +142,14 @@ def pad_packed_sequence(
     total_length: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The padded batch, in its first order, and the length of each sequence."""
-    data, batch_sizes, _, order = sequence
-    missing = 0 if total_length is None else total_length - len(batch_sizes)
-    if missing < 0:
+    data, batch_sizes, *_ = sequence
+    if total_length is not None and total_length < len(batch_sizes):
         raise ValueError(f"pad_packed_sequence: total_length is below {len(batch_sizes)}")
-    running = treadle.arange(batch_sizes[0]) < with_margins(batch_sizes, [(0, missing)])[:, None]
-    padded = data.new_full((*running.shape, *data.shape[1:]), padding_value)
-    padded = padded.index_put((running,), data)
-    padded = padded.transpose(0, 1) if batch_first else padded
-    return reordered(padded, 0 if batch_first else 1, order), reordered(running.sum(0), 0, order)
+    packing = Packing.of(sequence, batch_first, total_length)
+    padded = packing.pad(data)
+    if padding_value != 0:
+        padded = padded.masked_fill(~packing.running(data.ndim - 1), padding_value)
+    ranks = treadle.arange(packing.rows.shape[not batch_first])
+    if sequence.unsorted_indices is not None:
+        ranks = sequence.unsorted_indices.cpu()
+    return padded, (ranks < batch_sizes.unsqueeze(1)).sum(0)
