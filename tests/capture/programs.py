@@ -148,6 +148,7 @@ def run(seed, prepare):
     )
     names = {
         **globals(),
+        "F": nn.functional,
         **{"array": array, "layer": layer, "weight": weight, "memory": memory, "row": memory[2]},
         **{"state": state, "optimizer": optimizer, "log": [], "table": {"gain": 1.0}},
         **{"shared": treadle.from_numpy(array), "rows": treadle.tensor([2, 0, 1])},

@@ -75,25 +75,33 @@ def _fill_leaves(outputs: Sequence[Tensor], gradients: Sequence[Tensor | None], 
         starts = _seeded(outputs, gradients)
     else:
         grads = recorder.call(PULL_TO_EDGES, (outputs, gradients, keep, edges), None)
-        reached = [pair for pair in zip(edges, grads) if pair[1] is not None]
-        if recorder.journal is None and _assign_directly(reached):
+        if _assign_directly(edges, grads, recorder.journal):
             return
-        starts = [Arrival(edge, grad, True) for edge, grad in reached if edge is not None]
+        pairs = zip(edges, grads)
+        starts = [Arrival(x, grad, True) for x, grad in pairs if x is not None and grad is not None]
     for edge, grad, private in propagate(starts, None, keep).values():
         if not isinstance(edge, Backward) and edge._requires_grad:  # It may be frozen by now.
             accumulate(edge, grad, private)
 
 
-def _assign_directly(reached: list[tuple[Any, Any]]) -> bool:
-    """The usual end of a pass: every edge is a leaf with no hook and no gradient yet."""
-    for edge, _ in reached:
-        if not is_tensor(edge) or edge._grad is not None or edge._hooks or not edge._requires_grad:
-            return False
-    for edge, grad in reached:
-        if edge._grad is None:
-            edge._grad = grad
-        else:  # It is among the edges twice.
-            accumulate(edge, grad)
+def _assign_directly(edges: list[Any], grads: list[Any], journal: Any) -> bool:
+    """The usual end of a pass: it reaches only leaves that have no hook and no gradient yet."""
+    leaves = []
+    for edge, grad in zip(edges, grads):
+        if grad is not None and edge is not None:
+            if isinstance(edge, Backward) or edge._grad is not None or edge._hooks:
+                return False
+            leaves.append(edge)
+    if journal is not None:
+        for leaf in leaves:
+            journal.note_read(leaf)
+        journal.note_assignments(leaves)
+    for edge, grad in zip(edges, grads):
+        if grad is not None and edge is not None and edge._requires_grad:
+            if edge._grad is None:
+                edge._grad = grad
+            else:  # It is among the edges twice.
+                accumulate(edge, grad)
     return True
 
 

@@ -87,7 +87,7 @@ def assign_grad(tensor: Tensor, grad: Any) -> None:
     """Sets `.grad` to a gradient that is known to fit."""
     recorder = context.recorder
     if recorder is not None and recorder.journal is not None:
-        recorder.journal.note_assignment(tensor)
+        recorder.journal.note_assignments((tensor,))
     tensor._grad = grad
 
 

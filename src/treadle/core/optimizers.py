@@ -64,9 +64,9 @@ def drop_gradients(optimizer: Optimizing) -> None:
     if journal is not None:
         journal.note_parameters(optimizer)
     for group in optimizer.param_groups:
+        if journal is not None:
+            journal.note_assignments(group["params"])
         for parameter in group["params"]:
-            if journal is not None:
-                journal.note_assignment(parameter)
             parameter._grad = None
 
 

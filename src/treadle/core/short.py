@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.core.execution import at_once, context
-from treadle.core.memory import ALIGNED_FROM
+from treadle.core.memory import ALIGNED_FROM, aligned_empty
 from treadle.core.state import TensorState, tick, wrap
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def plain(x: Any) -> Any:
 
 def arithmetic(ufunc: Any, x: Tensor, other: Any, is_reflected: bool) -> Tensor | None:
     first = plain(x)
-    if first is None or first.dtype.kind != "f" or first.size >= ALIGNED_FROM:
+    if first is None or first.dtype.kind != "f" or first.size >= LARGE:
         return None
     if type(other) is float:
         second = other
@@ -50,6 +50,8 @@ def arithmetic(ufunc: Any, x: Tensor, other: Any, is_reflected: bool) -> Tensor 
         return None
     if is_reflected:
         first, second = second, first
+    if (data := x._data).size >= ALIGNED_FROM:
+        return wrap(context.numpy.quietly(ufunc, first, second, aligned_empty(data.shape, data.dtype)))
     result = context.numpy.quietly(ufunc, first, second)
     if type(result) is not np.ndarray or not result.flags.c_contiguous:
         result = np.array(result, order="C")

@@ -8,7 +8,7 @@ memory calls one of the functions here first.
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -19,11 +19,12 @@ NEVER = sys.maxsize
 class StretchState:
     """The part of a stretch that core reads. `compiler.capture` adds the record itself."""
 
-    __slots__ = ("is_deferred", "is_open", "since")
+    __slots__ = ("is_deferred", "is_open", "shortcuts", "since")
 
     def __init__(self) -> None:
         self.is_open = False
         self.is_deferred = False
+        self.shortcuts: dict[Any, Any] = {}  # Quick ways to record the likely next calls, by entry.
         self.since = NEVER  # While it is open: when it began, on the clock of writes.
 
     def end(self, cause: str) -> None:

@@ -7,15 +7,14 @@ after a check whose operands are pending.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from treadle.compiler.capture.placeholders import Placeholder
 from treadle.core.execution import at_once
 from treadle.core.optimizers import Optimizing, Rule, list_work
-from treadle.core.state import is_tensor
+from treadle.core.state import Storage, is_tensor
 
 if TYPE_CHECKING:
     from treadle.compiler.capture.recorder import Recorder
@@ -25,51 +24,41 @@ if TYPE_CHECKING:
 class Journal:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self.is_kept = False  # Whether even what has run will be taken back.
-        # The tensors whose `.grad` has been assigned, by `id`.
-        self.assigned: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        self._undoing: list[tuple[int, Callable[[], object]]] = []  # With the calls made by then.
+        # How many calls the stretch had made, and the function and arguments that undo a change.
+        self._changes: list[tuple[int, Callable[..., object], Any, Any, Any]] = []
 
-    def remember(self, owner: object, *names: str) -> None:
-        """Call this before assigning to these attributes."""
-        for name in names:
-            self._add(functools.partial(setattr, owner, name, getattr(owner, name)))
+    def remember(self, owner: object, name: str) -> None:
+        """Call this before assigning to an attribute."""
+        self._changes.append((self._calls_so_far(), setattr, owner, name, getattr(owner, name)))
+
+    def note_writes(self, storages: Sequence[Storage], call: int) -> None:
+        """This call is about to set the time at which these were written."""
+        self._changes.append((call, _set_times, storages, [x.written_at for x in storages], None))
 
     def undo(self, from_call: int = 0) -> None:
         """Takes back what was done by call number `from_call` of the stretch, and since."""
-        while self._undoing and self._undoing[-1][0] >= from_call:
-            self._undoing.pop()[1]()
+        while self._changes and self._changes[-1][0] >= from_call:
+            _, function, *arguments = self._changes.pop()
+            function(*arguments)
 
     def forget(self) -> None:
         """The stretch has run, so what it did stays."""
-        if not self.is_kept:
-            self._undoing.clear()
+        self._changes.clear()
 
-    def gradient_slots(self) -> list[int]:
-        """The slots of the pending results that are now some tensor's `.grad`."""
-        grads = (tensor._grad for tensor in self.assigned.values())
-        return [x._slot for x in grads if is_tensor(x) and x._stretch is self._recorder.stretch]
-
-    def _add(self, undo: Callable[[], object]) -> None:
+    def _calls_so_far(self) -> int:
         stretch = self._recorder.stretch
-        self._undoing.append((stretch.step.depth if stretch.is_deferred else 0, undo))  # type: ignore[union-attr]
+        return stretch.step.depth if stretch.is_deferred else 0  # type: ignore[union-attr]
 
-    # What core reports. A compiled function's journal also passes it on to the guards.
+    # What core reports. A proof's journal also passes it on to the guards.
 
     def note_read(self, tensor: Tensor) -> None:
         """`tensor.grad` is being read."""
 
-    def note_assignment(self, tensor: Tensor) -> None:
-        """`tensor.grad` is about to be assigned."""
-        if self.assigned.get(id(tensor)) is not tensor:
-            self.assigned[id(tensor)] = tensor
-        old: Any = tensor._grad
-        values = old.rows if isinstance(old, tuple) else old  # type: ignore[attr-defined]
-        if type(tensor._data) is Placeholder:
-            return
-        if values is not None and type(values._data) is Placeholder:
-            old = None  # Holding a pending gradient would make the program store it.
-        self._add(functools.partial(setattr, tensor, "_grad", old))
+    def note_assignments(self, tensors: Sequence[Tensor]) -> None:
+        """The `.grad` of each is about to be assigned."""
+        older = [tensor for tensor in tensors if type(tensor._data) is not Placeholder]
+        grads = [None if x._grad is None or _is_pending(x._grad) else x._grad for x in older]
+        self._changes.append((self._calls_so_far(), _set_grads, older, grads, None))
 
     def note_hook(self, tensor: Tensor) -> None:
         """A hook is about to be added to the tensor."""
@@ -79,9 +68,46 @@ class Journal:
 
     def note_step(self, optimizer: Optimizing, rule: Rule) -> list[Any]:
         """The optimizer is about to step. Returns its work, for which it may make state."""
-        state = optimizer.state
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if parameter not in state:
-                    self._add(functools.partial(state.pop, parameter, None))
-        return at_once(list_work, optimizer, rule)
+        state, count = optimizer.state, len(optimizer.state)
+        work = at_once(list_work, optimizer, rule)
+        for parameter in list(state)[count:] if len(state) > count else ():
+            self._changes.append((self._calls_so_far(), dict.pop, state, parameter, None))
+        return work
+
+
+class CallJournal(Journal):
+    """That of a compiled function's call."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self.is_kept = False  # Whether even what has run will be taken back.
+        # The tensors whose `.grad` has been assigned, by `id`.
+        self.assigned: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+    def forget(self) -> None:
+        if not self.is_kept:
+            super().forget()
+
+    def gradient_slots(self) -> list[int]:
+        """The slots of the pending results that are now some tensor's `.grad`."""
+        grads = (tensor._grad for tensor in self.assigned.values())
+        return [x._slot for x in grads if is_tensor(x) and x._stretch is self._recorder.stretch]
+
+    def note_assignments(self, tensors: Sequence[Tensor]) -> None:
+        super().note_assignments(tensors)
+        self.assigned.update({id(tensor): tensor for tensor in tensors})
+
+
+def _is_pending(grad: Any) -> bool:
+    """Such a gradient is not remembered: holding it would make the program store it."""
+    return type((grad if is_tensor(grad) else grad.rows)._data) is Placeholder
+
+
+def _set_times(storages: Sequence[Storage], times: Sequence[int], _: None) -> None:
+    for storage, time in zip(storages, times):
+        storage.written_at = time
+
+
+def _set_grads(tensors: Sequence[Tensor], grads: Sequence[Any], _: None) -> None:
+    for tensor, grad in zip(tensors, grads):
+        tensor._grad = grad

@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from treadle.compiler.capture.shortcuts import MISS, write_shortcut
 from treadle.compiler.capture.gradients import ATTACH, SEAL, StretchBackward, grad_fns
 from treadle.compiler.capture.journal import Journal
 from treadle.compiler.capture.keys import Unkeyable, describe
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 NEW_STEPS, NEW_STEPS_WHILE_SMALL, SMALL_TRIE = 16, 512, 4096
 MAX_BRANCHES = 8  # After a step with this many, the next call starts a stretch of its own.
 MAX_LENGTH = 2048
+SHORTCUT_AFTER = 100  # Writing one takes as long as this many calls would gain from it.
 RECURS_FROM = 256  # With gradients on, a first call that recurs sooner is likely a recurrent cell.
 MAX_HELD_BYTES = 256 << 20  # Of operands that only the record may be keeping alive.
 
@@ -58,23 +60,28 @@ class Recorder:
 
     def call(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
         stretch = self.stretch
-        if not (
-            self.records_all
-            or entry.is_long
-            or _belongs(args, entry, stretch)
-            or (kwargs and _belongs(kwargs.values(), entry, stretch))
-        ):
+        shortcut = stretch.shortcuts.get(entry)
+        if shortcut is not None and (result := shortcut(stretch, args, kwargs)) is not MISS:
+            if entry.ends:
+                self._after_step(entry, args)
+            return result
+        belongs = self.records_all or _belongs(args, entry, stretch)
+        if not (belongs or entry.is_long or (kwargs and _belongs(kwargs.values(), entry, stretch))):
             return _make(entry, args, kwargs)
-        is_alone = False
+        result, is_alone = MISS, False
         if not stretch.is_open:
             if not self._begin():
                 return _make(entry, args, kwargs)
-            stretch, is_alone = self.stretch, entry.is_long and self._is_alone(entry, args)
+            # A long call that is only data preparation is a stretch by itself.
+            stretch, is_alone = self.stretch, entry.is_long and not (belongs or entry.may_lead)
+            if (shortcut := stretch.shortcuts.get(entry)) is not None:
+                result = shortcut(stretch, args, kwargs)
         elif stretch.step is None or (stretch.new_steps and entry.may_lead):
             return self._call_untracked(entry, args, kwargs)
 
-        with LOCK:
-            result = self._record(stretch, entry, args, kwargs) if stretch.is_open else _AGAIN
+        if result is MISS:
+            with LOCK:
+                result = self._record(stretch, entry, args, kwargs) if stretch.is_open else _AGAIN
         if result is _AGAIN:
             return self.call(entry, args, kwargs)
         if result is _COLD:
@@ -82,10 +89,6 @@ class Recorder:
         if entry.ends or is_alone:
             self._after_step(entry, args)
         return result
-
-    def _is_alone(self, entry: Entry, args: tuple[Any, ...]) -> bool:
-        """Whether a long call is data preparation, and so a stretch by itself."""
-        return not (self.records_all or entry.may_lead or _belongs(args, entry, self.stretch))
 
     def _begin(self) -> bool:
         global _trie
@@ -129,11 +132,7 @@ class Recorder:
                     stretch.catch_up()
                 stretch.step = step
                 return _COLD
-            if outcome.single is None or stretch.exposed:
-                return self._defer(stretch, step, outcome, (slots, edges, floats))
-            result = stretch.hand_out(outcome.single)
-            stretch.step = step
-            return result
+            return self._defer(stretch, step, outcome, (slots, edges, floats))
         except Unkeyable as refusal:
             stretch.rewind(slots, edges, floats)
             stretch.end(str(refusal))
@@ -163,6 +162,12 @@ class Recorder:
         result = stretch.defer(step, outcome)
         if cause:
             stretch.end(cause)
+        elif not stretch.exposed.keys() & outcome.used:
+            step.hits += 1
+            if step.hits == SHORTCUT_AFTER and step.parent is not None:
+                others = step.parent.shortcuts
+                if shortcut := write_shortcut(step, counts[0], LOCK, others.get(step.entry)):
+                    others[step.entry] = shortcut
         return result
 
     def _find(

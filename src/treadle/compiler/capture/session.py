@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from treadle.compiler.capture.journal import Journal
+from treadle.compiler.capture.journal import CallJournal
 from treadle.compiler.capture.plan import Plan
 from treadle.compiler.capture.trie import Trie
 from treadle.core.source import user_line
@@ -38,7 +38,7 @@ class Session:
 
     def __init__(self, recorder: Recorder, trie: Trie, note_plan: Callable[[Plan], None]) -> None:
         self.recorder, self.trie, self.note_plan = recorder, trie, note_plan
-        self.journal = Journal(recorder)
+        self.journal = CallJournal(recorder)
         self.began_at = tick()
         self.obstacle: Obstacle | None = None
         self.trusts_exposed = False  # Whether it is proved, so far, that NumPy changes nothing.

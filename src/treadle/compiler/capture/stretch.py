@@ -19,7 +19,7 @@ from treadle.compiler.capture import flushes
 from treadle.compiler.capture.keys import Alias, Neighbour, Unkeyable, tensors_in
 from treadle.compiler.capture.placeholders import Placeholder, signature_of
 from treadle.compiler.capture.plan import Plan, Runner
-from treadle.compiler.capture.trace import Made, Outcome, Trace
+from treadle.compiler.capture.trace import Made, Outcome, Structure, Trace
 from treadle.compiler.capture.trie import ELEMENTS_PER_CALL, TRACED_AT, Action, Step, Trie
 from treadle.compiler.collector import collector_paused
 from treadle.compiler.graph import Node
@@ -86,6 +86,7 @@ class Stretch(StretchState):
         self.is_open = self.is_deferred = True
         self.since = tick()
         self.recorder, self.trie = recorder, trie
+        self.shortcuts = trie.root.shortcuts
         self.step: Step | None = trie.root  # None once the trie no longer follows it.
         # By slot. Tensors are held weakly: only those that someone else holds need values.
         self.references: list[Callable[[], Any]] = []
@@ -179,7 +180,7 @@ class Stretch(StretchState):
 
     # Deferred calls.
 
-    def hand_out(self, made: Made) -> Tensor:
+    def _hand_out(self, made: Made) -> Tensor:
         """A pending result, in the next slot."""
         placeholder, root, storage_slot, viewed, path, has_base, requires_grad, grad_fn = made
         references = self.references
@@ -209,28 +210,29 @@ class Stretch(StretchState):
         """Makes the checks that need no parameter, so that a bad index raises at its own line."""
         assert outcome.early_checks is not None
         graph, slots = outcome.early_checks
-        if outcome.executable is None:
-            outcome.executable = Runner(graph)
+        if outcome.early_runner is None:
+            outcome.early_runner = Runner(graph)
         arrays = self.arrays | self.snapshots if self.snapshots else self.arrays
-        outcome.executable([packed(arrays[slot]) for slot in slots])
+        outcome.early_runner([packed(arrays[slot]) for slot in slots])
 
     def defer(self, step: Step, outcome: Outcome) -> Any:
         """Does what a call does at once, and returns its pending results."""
         references, journal = self.references, self.recorder.journal
-        results = [self.hand_out(made) for made in outcome.made]  # noqa: F841  Held until built.
-        self.step = step
+        results = [self._hand_out(made) for made in outcome.made]  # noqa: F841  Held until built.
+        self.step, self.shortcuts = step, step.shortcuts
         if outcome.late_checks and journal is None:
             journal = self.recorder.start_journal()
         if outcome.written:
             now = tick()
+            if journal is not None:
+                journal.note_writes([self.storages[slot] for slot in outcome.written], step.depth)
             for slot in outcome.written:
-                if journal is not None:
-                    journal.remember(self.storages[slot], "written_at")
                 self.storages[slot].written_at = now
         for slot, requires_grad, grad_fn in outcome.altered:
             if (tensor := references[slot]()) is not None:
                 if journal is not None and type(tensor._data) is not Placeholder:
-                    journal.remember(tensor, "_requires_grad", "_grad_fn")
+                    journal.remember(tensor, "_requires_grad")
+                    journal.remember(tensor, "_grad_fn")
                 tensor._requires_grad, tensor._grad_fn = requires_grad, grad_fn
                 tensor._signature = None
                 if requires_grad and grad_fn is None and type(tensor._data) is not Placeholder:
@@ -239,7 +241,7 @@ class Stretch(StretchState):
             self.edges.append(references[slot])
         for message in outcome.warnings:
             warn_user(message)
-        return outcome.build(references)
+        return _built(outcome.structure, references)
 
     def secure(self, slots: Collection[int], most_bytes: float) -> bool:
         """Copies the exposed memory among these slots. Returns False if any is too large to."""
@@ -320,6 +322,7 @@ class Stretch(StretchState):
         if self.is_deferred:
             self.is_deferred = False
             del deferred[self]
+            self.shortcuts = NO_STRETCH.shortcuts
             self.storages, self.arrays, self.snapshots, self.kept = [], {}, {}, []
             self.recorder.forget_journal()
 
@@ -444,6 +447,14 @@ class Stretch(StretchState):
                 tensor._storage = wrap(tensor._data)._storage
                 tensor._storage.stretch = tensor._stretch = failure
                 tensor._grad_fn = tensor._base = None
+
+
+def _built(structure: Structure, references: list[Callable[[], Any]]) -> Any:
+    kind, content = structure
+    if kind is None or kind is TensorState:
+        return content if kind is None else references[content]()
+    items = [_built(item, references) for item in content]
+    return items if kind is list else tuple.__new__(kind, items)
 
 
 def _are_same(first: Any, second: Any) -> bool:

@@ -20,7 +20,7 @@ from treadle.core.devices import CPU
 from treadle.core.dispatch import needs_grad
 from treadle.core.execution import context
 from treadle.core.primitives import TensorType
-from treadle.core.state import UNSEALED, Backward, Storage, is_tensor, wrap
+from treadle.core.state import UNSEALED, Backward, Storage, TensorState, is_tensor, wrap
 
 if TYPE_CHECKING:
     from treadle.core.state import Path
@@ -31,7 +31,8 @@ MAX_EARLY_NODES = 256
 
 _FLOAT = TensorType((), np.dtype(np.float64))
 
-Builder = Callable[[Sequence[Callable[[], Any]]], Any]  # From weak references, by slot.
+# What a call returns: `(TensorState, slot)`, `(None, constant)`, or a sequence's class and items.
+Structure = tuple[Any, Any]
 
 
 class Boundary(Backward):
@@ -67,7 +68,7 @@ class Subgraph(NamedTuple):
 class Outcome:
     """All that a deferred call must do at once: hand out tensors, and alter some that it got."""
 
-    build: Builder
+    structure: Structure
     made: list[Made]
     altered: list[tuple[int, bool, Backward | None]]  # Slots, with `requires_grad` and `grad_fn`.
     new_leaves: list[int]
@@ -77,8 +78,7 @@ class Outcome:
     late_checks: list[Node]
     has_effect: bool
     warnings: list[str]
-    single: Made | None = None  # If it only returns one tensor on new storage.
-    executable: Any = field(default=None)  # Of the early checks.
+    early_runner: Any = None
 
 
 class Trace:
@@ -138,8 +138,6 @@ class Trace:
         finally:
             context.executor, context.recorder, context.grad_enabled, context.generator = saved
         self.has_effect |= outcome.has_effect
-        if outcome.has_effect:
-            outcome.single = None
         if step.outcome is None:
             step.conditions, step.outcome = conditions, outcome
         self.step = step
@@ -237,7 +235,7 @@ class Trace:
         self.early_checks += early
         self.late_checks += late
         outcome = Outcome(
-            self._builder(result),
+            self._structure(result),
             made,
             altered,
             new_leaves,
@@ -248,9 +246,6 @@ class Trace:
             False,
             tracer.warnings,
         )
-        does_more = altered or new_leaves or written or checks or tracer.warnings
-        if is_tensor(result) and made and made[0].root and not does_more:
-            outcome.single = made[0]
         return outcome
 
     def _altered(self) -> list[tuple[int, bool, Backward | None]]:
@@ -284,16 +279,12 @@ class Trace:
             placeholder, root, slot, viewed, path, tensor._base is not None, *_state(tensor)
         )
 
-    def _builder(self, result: Any) -> Builder:
+    def _structure(self, result: Any) -> Structure:
         if is_tensor(result):
-            slot = self._slots[id(result)]
-            return lambda references: references[slot]()
-        if not keys.tensors_in(result) and type(result) is not list:
-            return lambda references: result
-        parts, kind = [self._builder(item) for item in result], type(result)
-        if kind is list:
-            return lambda references: [part(references) for part in parts]
-        return lambda references: tuple.__new__(kind, [part(references) for part in parts])
+            return TensorState, self._slots[id(result)]
+        if type(result) is list or keys.tensors_in(result):
+            return type(result), [self._structure(item) for item in result]
+        return None, result
 
     def _can_be_early(self, check: Node) -> bool:
         seen, pending = {check}, [check]

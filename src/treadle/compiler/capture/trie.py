@@ -55,11 +55,13 @@ class Step:
         "floats",
         "heat",
         "held_bytes",
+        "hits",
         "is_repeated",
         "key",
         "outcome",
         "parent",
         "plan",
+        "shortcuts",
         "source",
         "trace",
         "variant",
@@ -81,6 +83,8 @@ class Step:
         self.outcome: Outcome | None = None  # Known once it has been traced.
         self.heat = 0.0  # Of the stretches that ended here.
         self.is_repeated = False
+        self.hits = 0  # How often it has been deferred without a shortcut.
+        self.shortcuts: dict[Entry, Any] = {}  # To its children.
         self.first: Step = self if parent is None or not parent.depth else parent.first
         # The first call of the path that takes a parameter: its entry, its mode and that slot.
         self.anchor: tuple[Entry, bool, int] | None = None if parent is None else parent.anchor
@@ -131,7 +135,8 @@ class Step:
         """Of this step and all after it. Their counts stay."""
         for step in self.descendants():
             step.outcome = step.plan = step.trace = None
-            step.conditions = []
+            step.conditions, step.hits = [], 0
+            step.shortcuts.clear()
 
     def descendants(self) -> Iterator[Step]:
         pending = [self]

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from treadle.compiler.source import Source
 from treadle.compiler.arguments import Arguments
-from treadle.compiler.capture.journal import Journal
+from treadle.compiler.capture.journal import CallJournal
 from treadle.compiler.capture.plan import Plan
 from treadle.compiler.capture.recorder import Recorder
 from treadle.compiler.capture.session import Session
@@ -79,8 +80,8 @@ class Proof(Session):
         self.journal = _ReportingJournal(recorder, self)
         self.trusts_exposed = True
         self.table = Table()
-        self.namespace: dict[str, Any] = {}  # What the expressions of found objects name.
-        self.reach = Reach(self.table, self._add_tensor, self.name_of)
+        self.source = Source()  # It names what the expressions of found objects refer to.
+        self.reach = Reach(self.table, self._add_tensor, self.source.name)
         self.watch = Watch(self.reach, self.attempt)
         self.outside: dict[int, Outside] = {}  # By the `id` of the tensor.
         self.read: set[int] = set()  # Those whose earlier `.grad` the call looks at.
@@ -128,12 +129,6 @@ class Proof(Session):
                 is_new_attribute = label.endswith("'s attributes") or label.startswith("the class")
                 stored = self.watch.stores.get("." if is_new_attribute else name)
                 self.hinder(f"a change to {label}", stored or line or self.watch.first_line)
-
-    def name_of(self, value: object) -> str:
-        """A name for `value` in generated source, so that users' text never becomes code."""
-        name = f"c{len(self.namespace)}"
-        self.namespace[name] = value
-        return name
 
     def attempt(self, action: Callable[..., object], *args: Any) -> None:
         """Runs a piece of the proof, unless that has already failed."""
@@ -216,7 +211,7 @@ class Proof(Session):
             _, place, origin, expression = self.outside[key].found
             if type(self.outside[key].found.value) is np.ndarray:
                 return
-            owner = expression or f"{self.name_of(weakref.ref(tensor))}()"
+            owner = expression or f"{self.source.name(weakref.ref(tensor))}()"
             self.table.is_of_tensor, origin = True, origin.then(".grad")
             try:
                 grad = self.table.read(place, FIELDS["_grad"], origin)
@@ -285,7 +280,7 @@ class Proof(Session):
         self.reach.has_type(value, place, origin)
 
 
-class _ReportingJournal(Journal):
+class _ReportingJournal(CallJournal):
     """Tells the proof of what the library reads and writes for the call."""
 
     def __init__(self, recorder: Recorder, proof: Proof) -> None:

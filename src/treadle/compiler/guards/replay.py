@@ -1,8 +1,7 @@
 """Writes the function that makes a proved call again, without its Python.
 
 A small step takes less time than a loop over its results would. So all that Python still has to do
-is one flat function. Every object in it is a name bound in its globals: no text of the user's
-becomes source.
+is one flat function.
 """
 
 from __future__ import annotations
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from treadle.compiler.source import indented
 from treadle.compiler.capture.gradients import grad_fns
 from treadle.compiler.capture.placeholders import hollow
 from treadle.compiler.capture.plan import Output, Plan, viewed
@@ -70,7 +70,7 @@ class Writer:
 
     def __init__(self, proof: Proof, stretch: Stretch | None, plan: Plan | None) -> None:
         self._proof, self._table, self._plan = proof, proof.table, plan
-        self._name = proof.name_of
+        self._name = proof.source.name
         self._tensors = [reference() for reference in stretch.references] if stretch else []
         self._stretch = stretch
         self._names: dict[int, str] = {}  # Of the tensors and objects in the function, by `id`.
@@ -434,13 +434,10 @@ class Writer:
             *running,
         ]
         locks = [lock] + ([] if plan is None else [plan.runner.executable.lock])
-        lines = [f"with {', '.join(map(name, locks))}:", *_indented(body), *self._closing]
-        source = "\n".join(
-            ["def replay(args, kwargs):", *_indented([*lines, f"return {self._returned}"])]
-        )
-        namespace = self._proof.namespace
-        exec(compile(source, "<compiled call>", "exec"), namespace)
-        return Replay(namespace.pop("replay"), table, plan)  # Left there, it would be in a cycle.
+        lines = [f"with {', '.join(map(name, locks))}:", *indented(body), *self._closing]
+        lines.append(f"return {self._returned}")
+        call = self._proof.source.function("args, kwargs", lines, "<compiled call>")
+        return Replay(call, table, plan)
 
     def _guard_rest(self) -> Callable[..., int | None]:
         """Guards that no deferred call of another thread uses our tensors."""
@@ -477,7 +474,7 @@ class Writer:
         lines.append("    raise" if plan.has_effect else f"    return {name(FAILED)}")
         committing = [
             *self._committing,
-            *(["if renews:", *_indented(self._renewed)] if self._reused else []),
+            *(["if renews:", *indented(self._renewed)] if self._reused else []),
         ]
         if not plan.has_stores:
             return [*lines, *committing]
@@ -485,7 +482,7 @@ class Writer:
             *lines,
             "finally:",
             f"    if {name(flag.data)}[0]:",
-            *_indented(_indented(committing or ["pass"])),
+            *indented(indented(committing or ["pass"])),
         ]
 
     def _reusing(self, plan: Plan, first: int, program: Any) -> list[str]:
@@ -518,7 +515,7 @@ class Writer:
         return [
             f"renews = {are_free}(args, kwargs) is not None",
             "if renews:",
-            *_indented(renewing),
+            *indented(renewing),
         ]
 
 
@@ -536,10 +533,6 @@ def _pointing(arrays: dict[int, str], program: Any, name: Callable[[object], str
     places = [ctypes.addressof(program.addresses) + WORD * position for position in arrays]
     point = built_in("point", [len(places), *places], program)
     return [f"{name(point)}({', '.join(arrays.values())})"] if places else []
-
-
-def _indented(lines: Sequence[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
 
 
 def _extent(array: Any) -> tuple[int, int]:

@@ -144,18 +144,18 @@ class Module(Hooked):
         if remove_duplicate:
             memo.add(self)
         yield prefix, self
-        for name, child in _present(self._modules.items(), remove_duplicate=False):
-            yield from child.named_modules(memo, _path(prefix, name), remove_duplicate)
+        for name, child in zip(self._child_names, members(self, self._child_names)):
+            if child is not None:
+                yield from child.named_modules(memo, _path(prefix, name), remove_duplicate)
 
     def _named_tensors(
         self, register: str, prefix: str, recurse: bool, remove_duplicate: bool
     ) -> Iterator[tuple[str, Any]]:
         owners = self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]
-        found = [
-            (_path(path, name), member)
-            for path, owner in owners
-            for name, member in owner._members(members(owner, (register,))[0]).items()
-        ]
+        found = []
+        for path, owner in owners:
+            (names,) = members(owner, (register,))
+            found += zip([_path(path, name) for name in names], members(owner, names))
         return _present(found, remove_duplicate)
 
     def named_parameters(

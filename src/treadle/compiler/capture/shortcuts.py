@@ -1,0 +1,283 @@
+"""Flat functions for the steps that are taken most, in place of building a key and looking it up.
+
+A shortcut tests a call's arguments against its step's key, token by token, and then does what the
+recorder would. That takes a third of the time, which is most of a small model's step. It changes
+nothing until all its tests have passed, and makes no call after that, so Ctrl-C cannot split it.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from treadle.compiler.capture.placeholders import Signature, signature_of
+from treadle.compiler.capture.trace import Made, Outcome
+from treadle.compiler.capture.trie import Step
+from treadle.compiler.program import packed
+from treadle.compiler.source import Source, indented
+from treadle.core.backward import Edges
+from treadle.core.execution import context
+from treadle.core.random import Generator, get_default_generator
+from treadle.core.state import Storage, TensorState, tick
+
+if TYPE_CHECKING:
+    from treadle.compiler.capture.stretch import Stretch
+
+MISS: Any = object()
+MAX_TOKENS = 4096  # Longer calls would take too long to write out.
+
+Shortcut = Callable[["Stretch", tuple[Any, ...], "dict[str, Any] | None"], Any]
+
+
+class _Unsuitable(Exception):
+    pass
+
+
+def write_shortcut(step: Step, slots: int, lock: Any, otherwise: Shortcut | None) -> Shortcut | None:
+    """`slots` is how many the stretch has before this step. A miss goes on to `otherwise`."""
+    outcome = step.outcome
+    assert outcome is not None
+    if outcome.has_effect or outcome.warnings or outcome.altered or step.entry.edits_trace:
+        return None
+    if len(step.key) + len(outcome.made) > MAX_TOKENS:
+        return None
+    try:
+        return _Writer(step, outcome, slots, otherwise).function(lock)
+    except _Unsuitable:
+        return None
+
+
+class _Writer:
+    def __init__(self, step: Step, outcome: Outcome, slots: int, otherwise: Shortcut | None) -> None:
+        self._step, self._outcome, self._first_slot = step, outcome, slots
+        self._source = Source()
+        self._name = self._source.name
+        passed_on = f"{self._name(otherwise)}(stretch, args, kwargs)"
+        self._miss = f"return {self._name(MISS) if otherwise is None else passed_on}"
+        self._tests: list[str] = []
+        self._making: list[str] = []
+        self._committing: list[str] = []
+        self._tensors: dict[int, str] = {}  # The variable of each slot that the call has at hand.
+        self._storages: dict[int, str] = {}
+        self._admitted: list[int] = []
+        self._edges: list[int] = []
+        self._floats: list[str] = []
+        self._count = 0
+
+    def function(self, lock: Any) -> Shortcut:
+        step, outcome, name = self._step, self._outcome, self._name
+        _, grad_enabled, *tokens = step.key
+        self._require(f"stretch.step is {name(step.parent)} and stretch.is_deferred")
+        self._require(f"{name(step)}.outcome is {name(outcome)}")
+        self._require(f"{name(context)}.grad_enabled is {grad_enabled}")
+        self._match_call(tokens)
+        self._match_floats()
+        if len(self._admitted) > 1:
+            storages = ", ".join(self._storages[slot] for slot in self._admitted)
+            self._require(f"len({{{storages}}}) == {len(self._admitted)}")
+        if used := frozenset(slot for slot in outcome.used if slot < self._first_slot):
+            self._require(f"not stretch.exposed or {name(used)}.isdisjoint(stretch.exposed)")
+        self._check_early()
+        for made in outcome.made:
+            self._hand_out(made)
+        result = self._result(outcome.structure)
+        self._commit()
+        body = [*self._tests, *self._making, f"result = {result}", *self._committing]
+        lines = [f"with {name(lock)}:", *indented(body), "return result"]
+        return self._source.function("stretch, args, kwargs", lines, "<recorded call>")
+
+    def _require(self, condition: str) -> None:
+        self._tests.append(f"if not ({condition}): {self._miss}")
+
+    def _variables(self, count: int, of: str) -> list[str]:
+        names = [f"v{self._count + i}" for i in range(count)]
+        self._count += count
+        if names:
+            self._tests.append(f"{', '.join(names)}, = {of}")
+        return names
+
+    # Arguments.
+
+    def _match_call(self, tokens: list[Any]) -> None:
+        """How many arguments there are shows only in reading them, so that test is put in last."""
+        if self._step.entry.draws:
+            *tokens, _, state = tokens
+        remaining, at, arguments = iter(tokens), len(self._tests), []
+        has_keywords = False
+        for token in remaining:
+            has_keywords = token is dict
+            arguments.append("kwargs" if has_keywords else f"a{len(arguments)}")
+            self._match(token, remaining, arguments[-1])
+        positional = arguments[: len(arguments) - has_keywords]
+        opening = f"len(args) == {len(positional)}" + " and not kwargs" * (not has_keywords)
+        unpacking = [f"{', '.join(positional)}, = args"] if positional else []
+        self._tests[at:at] = [f"if not ({opening}): {self._miss}", *unpacking]
+        if self._step.entry.draws:
+            self._tests.append(f"state = {self._name(get_default_generator())}._state")
+            self._match(state, remaining, "state")
+
+    def _match(self, token: Any, tokens: Iterator[Any], value: str) -> None:
+        name = self._name
+        if token is None:
+            self._require(f"{value} is None")
+        elif type(token) is tuple:
+            kind, constant = map(name, token)
+            self._require(f"{value} is {constant} or (type({value}) is {kind} and {value} == {constant})")
+        elif type(token) is int or type(token) is Signature:
+            self._match_tensor(token, value)
+        elif not isinstance(token, type):
+            raise _Unsuitable  # A tensor that shares memory with another.
+        else:
+            self._require(f"type({value}) is {name(token)}")
+            for part in self._parts(token, tokens, value):
+                self._match(next(tokens), tokens, part)
+
+    def _parts(self, kind: type, tokens: Iterator[Any], value: str) -> list[str]:
+        if kind is float:
+            self._floats.append(value)
+            return []
+        if kind is Edges:
+            self._require(f"{value}.stretch is stretch and len({value}) == len(stretch.edges)")
+            if self._edges:
+                raise _Unsuitable
+            return []
+        if kind is slice:
+            return self._variables(3, f"{value}.start, {value}.stop, {value}.step")
+        if kind is Generator:
+            return self._variables(1, f"{value}._state,")
+        if kind is dict:
+            names = next(tokens)
+            self._require(f"tuple({value}) == {self._name(names)}")
+            return self._variables(len(names), f"{value}.values()")
+        self._require(f"len({value}) == {(length := next(tokens))}")
+        return self._variables(length, value)
+
+    def _match_tensor(self, token: int | Signature, value: str) -> None:
+        name = self._name
+        if isinstance(token, int) and token in self._tensors:
+            return self._require(f"{value} is {self._tensors[token]}")
+        is_tensor = f"isinstance({value}, {name(TensorState)})"
+        if isinstance(token, int):
+            self._tensors[token] = value
+            return self._require(f"{is_tensor} and {value}._stretch is stretch and {value}._slot == {token}")
+        slot, traits = self._first_slot + len(self._admitted), token.traits
+        storage = self._storages[slot] = f"s{slot}"
+        self._tensors[slot] = value
+        self._admitted.append(slot)
+        tests = [is_tensor, f"not ({storage} := {value}._storage).stretch.is_open"]
+        tests.append(f"not {storage}.is_exposed")
+        if traits.is_view:
+            tests.append(f"{value}._base is not None and {storage}.written_at <= {value}._viewed_at")
+        tests.append(f"({value}._signature or {name(signature_of)}({value})) is {name(token)}")
+        if traits.requires_grad and not traits.has_grad_fn:
+            tests.append(f"{value}._hooks is None")
+        self._require(" and ".join(tests))
+        self._making.append(f"r{slot} = {name(weakref.ref)}({value})")
+        if traits.has_grad_fn:
+            self._making.append(f"e{slot} = {name(weakref.ref)}({value}._grad_fn)")
+            self._committing.append(f"stretch.kept += {value}._grad_fn,")
+        elif traits.requires_grad:
+            self._making.append(f"e{slot} = r{slot}")
+        self._edges += [slot] * traits.requires_grad
+        self._committing += [
+            f"{value}._stretch = {storage}.stretch = stretch",
+            f"{value}._slot = {storage}.first_slot = {slot}",
+            f"arrays[{slot}] = {storage}.first_array = {value}._data",
+        ]
+
+    def _match_floats(self) -> None:
+        step = self._step
+        asked = [condition for condition in step.conditions if not condition.asks_only_if_zero]
+        is_fixed = frozenset().union(*(condition.positions for condition in asked))
+        if_zero = frozenset().union(*(condition.positions for condition in step.conditions))
+        for i, (value, last) in enumerate(zip(self._floats, step.floats)):
+            if i not in step.varying or i in is_fixed:
+                sign = f" and {self._name(math.copysign)}(1, {value}) == {math.copysign(1, last)}"
+                self._require(f"{value} == {self._name(last)}{'' if last else sign}")
+            elif i in if_zero:
+                self._require(f"{value} {'!=' if last else '=='} 0")
+        if self._floats:
+            self._committing.append(f"stretch.floats += {', '.join(self._floats)},")
+
+    def _check_early(self) -> None:
+        if self._outcome.early_checks is None:
+            return
+        arrays = [
+            f"{self._tensors[slot]}._data" if slot in self._admitted else f"stretch.arrays[{slot}]"
+            for slot in self._outcome.early_checks.slots
+        ]
+        listed = ", ".join(f"{self._name(packed)}({array})" for array in arrays)
+        self._require("not stretch.snapshots")
+        self._tests.append(f"{self._name(self._outcome.early_runner)}([{listed}])")
+
+    # Results.
+
+    def _storage(self, slot: int) -> str:
+        return self._storages.get(slot) or f"stretch.storages[{slot}]"
+
+    def _hand_out(self, made: Made) -> None:
+        name, slot = self._name, self._first_slot + len(self._storages)
+        tensor, storage, path, base = f"t{slot}", f"s{slot}", name(made.path), "None"
+        lines = [f"{tensor} = {name(object.__new__)}({name(TensorState._concrete)})"]
+        if made.root is not None:
+            lines += [
+                f"{storage} = {name(Storage)}()",
+                f"{storage}.root = {name(made.root)}; {storage}.stretch = stretch",
+                f"{storage}.written_at = 0; {storage}.is_exposed = False",
+                f"{storage}.first_array = None; {storage}.first_slot = -1",
+            ]
+        else:
+            lines.append(f"{storage} = {self._storage(made.storage_slot)}")
+        if made.root is None and made.viewed_slot is not None:
+            operand = self._tensors[made.viewed_slot]
+            path = f"{operand}._path + {path}"
+            if made.has_base:
+                base = f"{operand} if {operand}._base is None else {operand}._base"
+                lines.append(f"{tensor}._viewed_at = stretch.since")
+        self._tensors[slot], self._storages[slot] = tensor, storage
+        self._making += [
+            *lines,
+            f"{tensor}._data = {name(made.placeholder)}; {tensor}._storage = {storage}",
+            f"{tensor}._path = {path}; {tensor}._base = {base}",
+            f"{tensor}._requires_grad = {made.requires_grad}; {tensor}._grad_fn = {name(made.grad_fn)}",
+            f"{tensor}._grad = {tensor}._signature = None",
+            f"{tensor}._stretch = stretch; {tensor}._slot = {slot}",
+            f"r{slot} = {name(weakref.ref)}({tensor})",
+        ]
+
+    def _result(self, structure: Any) -> str:
+        kind, content = structure
+        if kind is TensorState:
+            return self._tensors[content]
+        if kind is None:
+            return self._name(content)
+        items = "".join(f"{self._result(item)}, " for item in content)
+        if kind in (list, tuple):
+            return f"[{items}]" if kind is list else f"({items})"
+        return f"tuple.__new__({self._name(kind)}, ({items}))"
+
+    def _commit(self) -> None:
+        outcome, name, lines = self._outcome, self._name, self._committing
+        if self._admitted:
+            lines.insert(0, "arrays = stretch.arrays")
+        if self._storages:
+            lines.append(f"stretch.references += {''.join(f'r{slot}, ' for slot in self._storages)}")
+            lines.append(f"stretch.storages += {''.join(f'{x}, ' for x in self._storages.values())}")
+        edges = [f"e{slot}" for slot in self._edges]
+        if edges := edges + [f"stretch.references[{slot}]" for slot in outcome.new_leaves]:
+            lines.append(f"stretch.edges += {', '.join(edges)},")
+        lines.append(f"stretch.step = {name(self._step)}")
+        lines.append(f"stretch.shortcuts = {name(self._step.shortcuts)}")
+        if outcome.late_checks:
+            self._making.append("if stretch.recorder.journal is None: stretch.recorder.start_journal()")
+        if outcome.written:
+            written = [self._storage(slot) for slot in outcome.written]
+            depth = self._step.depth
+            self._making += [
+                f"now = {name(tick)}()",
+                "if (journal := stretch.recorder.journal) is not None:",
+                f"    journal.note_writes(({', '.join(written)},), {depth})",
+            ]
+            lines.append("".join(f"{storage}.written_at = " for storage in written) + "now")
