@@ -1,7 +1,5 @@
 """Each primitive's type rule against its value, and its gradient against finite differences."""
 
-import math
-
 import numpy as np
 import pytest
 
@@ -106,7 +104,8 @@ def test_first_and_second_derivatives(case):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_erf_is_right_to_the_last_digits(dtype):
     x = np.concatenate([np.linspace(-7, 7, 9001), np.logspace(-30, 0, 500)]).astype(dtype)
-    expected = np.array([math.erf(value) for value in x.tolist()], dtype)
+    mpmath = pytest.importorskip("mpmath")  # Windows' math.erf is itself 3 ulp out.
+    expected = np.array([float(mpmath.erf(value)) for value in x.tolist()], dtype)
     np.testing.assert_array_max_ulp(p.Erf().evaluate(x), expected, 3)
 
 

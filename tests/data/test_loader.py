@@ -1,9 +1,11 @@
 """The loader against PyTorch's, and what it adds: gathering, reading ahead and resuming."""
 
 import collections
+import functools
 import itertools
 import os
 import random
+import sys
 import threading
 import time
 
@@ -46,17 +48,30 @@ def arrays(library):
     return library.utils.data.TensorDataset(library.from_numpy(X), library.from_numpy(Y))
 
 
-def stream(library):
-    class Stream(library.utils.data.IterableDataset):
-        def __iter__(self):
-            info = library.utils.data.get_worker_info()
-            return iter(range(23) if info is None else range(100 * info.id, 109 + 5 * info.id))
+# A worker that is spawned, as on Windows and macOS, can only be sent what has a global name.
+class Stream(data.IterableDataset):
+    get_worker_info = staticmethod(data.get_worker_info)
 
-    return Stream()
+    def __iter__(self):
+        info = self.get_worker_info()
+        return iter(range(23) if info is None else range(100 * info.id, 109 + 5 * info.id))
+
+
+class TorchStream(torch.utils.data.IterableDataset):
+    get_worker_info = staticmethod(torch.utils.data.get_worker_info)
+    __iter__ = Stream.__iter__
+
+
+def stream(library):
+    return TorchStream() if library is torch else Stream()
+
+
+def nested_sample(i):
+    return {"x": X[i], "p": Pair(i, i / 2), "s": f"r{i}", "t": (Y[i], i > 3)}
 
 
 def nested(library):
-    return Samples(lambda i: {"x": X[i], "p": Pair(i, i / 2), "s": f"r{i}", "t": (Y[i], i > 3)})
+    return Samples(nested_sample)
 
 
 def subsets(library):
@@ -209,6 +224,7 @@ def test_gradients_reach_the_dataset():
     assert points.grad.tolist() == [[2, 2]] * 5
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows would write all 256 GB")
 def test_a_read_only_file_far_larger_than_memory(tmp_path):
     path, record = tmp_path / "rows", np.dtype([("flag", "u1"), ("x", "f4", 1 << 18)])
     with path.open("wb") as file:
@@ -319,7 +335,7 @@ def test_a_worker_that_dies_or_stalls_is_reported():
     with pytest.raises(RuntimeError, match="exited unexpectedly"):
         list(DataLoader(Samples(os._exit), num_workers=1))
     with pytest.raises(RuntimeError, match="timed out"):
-        list(DataLoader(Samples(lambda _: time.sleep(600)), num_workers=1, timeout=0.2))
+        list(DataLoader(Samples(time.sleep), sampler=[600], num_workers=1, timeout=0.2))
 
 
 def three_draws(_):
@@ -446,7 +462,7 @@ def test_an_endless_pass_is_drawn_as_it_goes(replacement):
 
 def test_leaving_a_pass_early_leaves_no_thread_to_hang_the_exit():
     before = set(threading.enumerate())
-    batches = DataLoader(Samples(lambda _: np.zeros(200_000), 100), 4, num_workers=2)
+    batches = DataLoader(Samples(functools.partial(np.full, 200_000), 100), 4, num_workers=2)
     for _ in range(5):
         next(iter(batches))
     for thread in set(threading.enumerate()) - before:

@@ -5,6 +5,7 @@ import errno
 import itertools
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -40,7 +41,7 @@ def test_killed_at_random_moments(tmp_path):
                 assert CHECKPOINT.encode() in line
             time.sleep(moments.uniform(0, 0.03))
             process.kill()
-        kills += process.returncode == -signal.SIGKILL
+        kills += process.returncode == (1 if sys.platform == "win32" else -signal.SIGKILL)
     subprocess.run(command, check=True, capture_output=True)
     assert kills and treadle.load(tmp_path / "outcome0") == fit(None, epochs)
     assert sorted(path.name for path in tmp_path.iterdir()) == [CHECKPOINT, "log.csv", "outcome0"]
@@ -143,7 +144,7 @@ def test_a_bad_checkpoint_is_named_and_left_alone(spoil, tmp_path):
     weight_after(descend(tmp_path, 0.1), 1)
     spoil(path := tmp_path / CHECKPOINT)
     spoiled, trainer = path.read_bytes(), descend(tmp_path, 0.1)
-    with pytest.raises(RuntimeError, match=str(path)):
+    with pytest.raises(RuntimeError, match=re.escape(str(path))):
         weight_after(trainer, 2)
     assert path.read_bytes() == spoiled and trainer.model[0].item() == 1
 

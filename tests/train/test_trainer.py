@@ -287,7 +287,7 @@ def test_a_terminal_gets_a_bar(monkeypatch):
     monkeypatch.setattr(treadle.train.progress, "BAR_SECONDS", 0)
     monkeypatch.setattr(sys, "stdout", terminal := Terminal())
     Trainer(*line(), error).fit([(X, Y)] * 4, 2)
-    assert re.search(r"epoch 1/2 .*━.* loss .* samples/s .* left", terminal.getvalue())
+    assert re.search(r"epoch 1/2 .*[━-].* loss .* samples/s .* left", terminal.getvalue())
 
 
 def test_parameters_outside_the_model_are_resumed(tmp_path):
