@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 CACHE_LINE = 64
-ALIGNED_FROM = 1024  # Aligning an array of fewer elements costs more than it saves.
+ALIGNED_FROM = 4096  # Aligning an array of fewer elements costs more than it saves.
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:

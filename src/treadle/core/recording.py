@@ -8,6 +8,7 @@ still right, and the calls that it makes are recorded one by one.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -91,7 +92,7 @@ def members(owner: object, names: tuple[str, ...]) -> list[Any]:
     Use it for names that are computed. A compiled function sees which ones it is given, whereas
     after `getattr` it must run its Python on every call.
     """
-    return [getattr(owner, name) for name in names]
+    return list(map(getattr, itertools.repeat(owner), names))
 
 
 def is_compiling() -> bool:

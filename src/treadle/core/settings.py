@@ -5,7 +5,7 @@ from __future__ import annotations
 from treadle.core.execution import context
 from treadle.core.stretch import finish_all
 
-DEFAULT_HOT_THRESHOLD = 100
+DEFAULT_HOT_THRESHOLD = 40
 
 # Each holds a token that is replaced when what was learned so far must be forgotten.
 version: list[object] = [object()]  # The default dtype or the number of threads has changed.

@@ -6,13 +6,17 @@ For anything else, errors included, it declines, and the function itself is call
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from treadle.core.devices import CUDA
+from treadle.core.dtypes import get_default_dtype
 from treadle.core.execution import at_once, context
 from treadle.core.memory import ALIGNED_FROM, aligned_empty
+from treadle.core.primitives import Slice
 from treadle.core.state import TensorState, tick, wrap
 
 if TYPE_CHECKING:
@@ -51,7 +55,9 @@ def arithmetic(ufunc: Any, x: Tensor, other: Any, is_reflected: bool) -> Tensor 
     if is_reflected:
         first, second = second, first
     if (data := x._data).size >= ALIGNED_FROM:
-        return wrap(context.numpy.quietly(ufunc, first, second, aligned_empty(data.shape, data.dtype)))
+        return wrap(
+            context.numpy.quietly(ufunc, first, second, aligned_empty(data.shape, data.dtype))
+        )
     result = context.numpy.quietly(ufunc, first, second)
     if type(result) is not np.ndarray or not result.flags.c_contiguous:
         result = np.array(result, order="C")
@@ -131,18 +137,58 @@ def row(x: Any, index: int) -> Tensor | None:
     return _view(x, data[index, ...], (index % len(data),))
 
 
-def rows(x: Any, index: Any) -> Tensor | None:
-    """`x[index]`, for a tensor or an array of integers."""
-    data = plain(x)
-    positions = index if type(index) is np.ndarray else plain(index)
-    if data is None or positions is None or not data.ndim or not data.flags.c_contiguous:
+def rows(x: Any, key: Any) -> Tensor | None:
+    """`x[key]`, for a slice, or for a tensor or an array of integers or booleans."""
+    if (data := plain(x)) is None or not data.ndim or not data.size:
         return None
-    if positions.dtype.kind != "i" or not positions.ndim:
+    if type(key) is slice:
+        kept = range(len(data))[key]
+        view = Slice((kept, *map(range, data.shape[1:])))
+        return (
+            _view(x, data[kept.start : kept.stop : kept.step], (view,)) if kept.step > 0 else None
+        )
+    index = key if type(key) is np.ndarray else plain(key)
+    if index is None or not index.ndim or not data.flags.c_contiguous:
         return None
     try:
-        return wrap(data.take(positions, 0)) if data.size else None
+        if index.dtype.kind == "b":
+            return wrap(data[index]) if index.shape == data.shape[: index.ndim] else None
+        return wrap(data.take(index, 0)) if index.dtype.kind == "i" else None
     except IndexError:
         return None
+
+
+def copy(target: Any = None, source: Any = None, *rest: Any) -> Any:
+    """`target.copy_(source)`."""
+    data, values = plain(target), plain(source)
+    if rest or data is None or values is None or not data.flags.carray:
+        return NotImplemented
+    if values.shape != data.shape or values.dtype is not data.dtype:
+        return NotImplemented
+    data[...] = values
+    target._storage.written_at = tick()
+    return target
+
+
+def filled(make: Callable[..., np.ndarray], is_like: bool = False) -> Callable[..., Any]:
+    """The short path of `zeros` or `ones`, or of their forms that are like another tensor."""
+
+    def call(*sizes: Any) -> Any:
+        if is_like:
+            data = getattr(sizes[0], "_data", None) if len(sizes) == 1 else None
+            if data is None or data.device is CUDA:
+                return NotImplemented
+            shape, dtype = data.shape, data.dtype
+        else:
+            shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple) else sizes
+            dtype = get_default_dtype().numpy
+            if not sizes or not all(type(size) is int and size >= 0 for size in shape):
+                return NotImplemented
+        if context.executor is not context.numpy or math.prod(shape) >= ALIGNED_FROM:
+            return NotImplemented
+        return wrap(make(shape, dtype))
+
+    return call
 
 
 def set_row(x: Any, index: int, value: Any) -> bool:

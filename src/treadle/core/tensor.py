@@ -205,7 +205,7 @@ class Tensor(TensorState):
         return float(conversion.only_element(self, "float()"))
 
     def __index__(self) -> builtins.int:
-        if self.dtype.is_floating_point or self.numel() != 1:
+        if self._data.dtype.kind == "f" or self.numel() != 1:
             raise TypeError("only an integer tensor of one element can be used as an index")
         return int(conversion.only_element(self, "use as an integer"))
 

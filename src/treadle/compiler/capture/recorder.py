@@ -8,11 +8,11 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from treadle.compiler.capture.shortcuts import MISS, write_shortcut
 from treadle.compiler.capture.gradients import ATTACH, SEAL, StretchBackward, grad_fns
 from treadle.compiler.capture.journal import Journal
 from treadle.compiler.capture.keys import Unkeyable, describe
 from treadle.compiler.capture.session import MAX_CALLS, Session
+from treadle.compiler.capture.shortcuts import MISS, write_shortcut
 from treadle.compiler.capture.stretch import LOCK, Stretch
 from treadle.compiler.capture.trace import Outcome
 from treadle.compiler.capture.trie import Action, Step, Trie

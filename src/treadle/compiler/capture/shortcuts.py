@@ -35,7 +35,9 @@ class _Unsuitable(Exception):
     pass
 
 
-def write_shortcut(step: Step, slots: int, lock: Any, otherwise: Shortcut | None) -> Shortcut | None:
+def write_shortcut(
+    step: Step, slots: int, lock: Any, otherwise: Shortcut | None
+) -> Shortcut | None:
     """`slots` is how many the stretch has before this step. A miss goes on to `otherwise`."""
     outcome = step.outcome
     assert outcome is not None
@@ -50,7 +52,9 @@ def write_shortcut(step: Step, slots: int, lock: Any, otherwise: Shortcut | None
 
 
 class _Writer:
-    def __init__(self, step: Step, outcome: Outcome, slots: int, otherwise: Shortcut | None) -> None:
+    def __init__(
+        self, step: Step, outcome: Outcome, slots: int, otherwise: Shortcut | None
+    ) -> None:
         self._step, self._outcome, self._first_slot = step, outcome, slots
         self._source = Source()
         self._name = self._source.name
@@ -124,7 +128,9 @@ class _Writer:
             self._require(f"{value} is None")
         elif type(token) is tuple:
             kind, constant = map(name, token)
-            self._require(f"{value} is {constant} or (type({value}) is {kind} and {value} == {constant})")
+            self._require(
+                f"{value} is {constant} or (type({value}) is {kind} and {value} == {constant})"
+            )
         elif type(token) is int or type(token) is Signature:
             self._match_tensor(token, value)
         elif not isinstance(token, type):
@@ -161,7 +167,9 @@ class _Writer:
         is_tensor = f"isinstance({value}, {name(TensorState)})"
         if isinstance(token, int):
             self._tensors[token] = value
-            return self._require(f"{is_tensor} and {value}._stretch is stretch and {value}._slot == {token}")
+            return self._require(
+                f"{is_tensor} and {value}._stretch is stretch and {value}._slot == {token}"
+            )
         slot, traits = self._first_slot + len(self._admitted), token.traits
         storage = self._storages[slot] = f"s{slot}"
         self._tensors[slot] = value
@@ -169,7 +177,9 @@ class _Writer:
         tests = [is_tensor, f"not ({storage} := {value}._storage).stretch.is_open"]
         tests.append(f"not {storage}.is_exposed")
         if traits.is_view:
-            tests.append(f"{value}._base is not None and {storage}.written_at <= {value}._viewed_at")
+            tests.append(
+                f"{value}._base is not None and {storage}.written_at <= {value}._viewed_at"
+            )
         tests.append(f"({value}._signature or {name(signature_of)}({value})) is {name(token)}")
         if traits.requires_grad and not traits.has_grad_fn:
             tests.append(f"{value}._hooks is None")
@@ -263,15 +273,21 @@ class _Writer:
         if self._admitted:
             lines.insert(0, "arrays = stretch.arrays")
         if self._storages:
-            lines.append(f"stretch.references += {''.join(f'r{slot}, ' for slot in self._storages)}")
-            lines.append(f"stretch.storages += {''.join(f'{x}, ' for x in self._storages.values())}")
+            lines.append(
+                f"stretch.references += {''.join(f'r{slot}, ' for slot in self._storages)}"
+            )
+            lines.append(
+                f"stretch.storages += {''.join(f'{x}, ' for x in self._storages.values())}"
+            )
         edges = [f"e{slot}" for slot in self._edges]
         if edges := edges + [f"stretch.references[{slot}]" for slot in outcome.new_leaves]:
             lines.append(f"stretch.edges += {', '.join(edges)},")
         lines.append(f"stretch.step = {name(self._step)}")
         lines.append(f"stretch.shortcuts = {name(self._step.shortcuts)}")
         if outcome.late_checks:
-            self._making.append("if stretch.recorder.journal is None: stretch.recorder.start_journal()")
+            self._making.append(
+                "if stretch.recorder.journal is None: stretch.recorder.start_journal()"
+            )
         if outcome.written:
             written = [self._storage(slot) for slot in outcome.written]
             depth = self._step.depth

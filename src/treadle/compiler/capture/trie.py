@@ -27,7 +27,7 @@ MAX_VARIANTS = 8  # Of one call, for floats that send it down different branches
 
 # A stretch is traced, and then deferred, once it has this share of the hot threshold. Tracing
 # costs a few runs in NumPy, whereas compiling costs hundreds.
-TRACED_AT = 0.05
+TRACED_AT = 0.1
 ELEMENTS_PER_CALL = 20_000  # A cold call on this many elements takes twice as long as a small one.
 ELEMENTS_PER_NODE = 2500  # Likewise, for a node in the interpreter.
 PRODUCTS_PER_ELEMENT = 100  # NumPy's contractions are good, so compiling gains little on them.

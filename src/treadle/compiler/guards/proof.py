@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from treadle.compiler.source import Source
 from treadle.compiler.arguments import Arguments
 from treadle.compiler.capture.journal import CallJournal
 from treadle.compiler.capture.plan import Plan
@@ -30,6 +29,7 @@ from treadle.compiler.guards.table import (
     slot_offset,
 )
 from treadle.compiler.guards.watch import Watch
+from treadle.compiler.source import Source
 from treadle.core import settings
 from treadle.core.devices import DeviceArray
 from treadle.core.execution import context

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from treadle.compiler.source import indented
 from treadle.compiler.capture.gradients import grad_fns
 from treadle.compiler.capture.placeholders import hollow
 from treadle.compiler.capture.plan import Output, Plan, viewed
@@ -36,6 +35,7 @@ from treadle.compiler.guards.table import (
     slot_offset,
 )
 from treadle.compiler.program import address, packed
+from treadle.compiler.source import indented
 from treadle.core.devices import CPU, DeviceArray, layout_of
 from treadle.core.exposure import wrap_exposed
 from treadle.core.primitives import Reshape, TensorType

@@ -133,6 +133,8 @@ def set_default_tensor_type(t: TensorKind | str) -> None:
 
 
 def only_element(x: Tensor, purpose: str) -> Any:
+    if type(data := x._data) is np.ndarray and data.size == 1 and is_at_hand(x):
+        return data.item()
     if x._data.shape and x.numel() != 1:
         raise RuntimeError(f"{purpose} needs a tensor of one element, got {describe(x)}")
     return context.executor.read(x, purpose).item()
@@ -140,9 +142,6 @@ def only_element(x: Tensor, purpose: str) -> Any:
 
 def item(input: Tensor) -> Any:
     """The value of a tensor of one element, as a Python number."""
-    data = input._data
-    if type(data) is np.ndarray and data.size == 1 and is_at_hand(input):
-        return data.item()
     return only_element(input, "item()")
 
 

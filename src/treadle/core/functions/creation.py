@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
-from treadle.core import dtypes
+from treadle.core import dtypes, short
 from treadle.core.devices import Device, DeviceLike, resolve
 from treadle.core.dispatch import apply
 from treadle.core.dtypes import DType
+from treadle.core.execution import context
 from treadle.core.exposure import wrap_exposed
 from treadle.core.functions.arguments import Integers, MemoryFormat, Size, sizes
 from treadle.core.functions.joining import stack
@@ -23,9 +24,9 @@ from treadle.core.functions.promotion import (
     moved,
     result_type,
 )
-from treadle.core.primitives import Cast, Constant, Expand, Iota
+from treadle.core.primitives import Cast, Expand, Iota
 from treadle.core.recording import is_compiling, recorded
-from treadle.core.state import TensorState, is_tensor
+from treadle.core.state import TensorState, is_tensor, wrap
 from treadle.core.symbolic import SymbolicFloat
 
 if TYPE_CHECKING:
@@ -85,7 +86,8 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     """A copy of `data`: a number, a nested sequence, an array, a data frame or a tensor."""
     source = _read(data, options.get("dtype") and chosen_dtype("tensor", options))
     dtype = chosen_dtype("tensor", options, source.dtype)
-    return as_leaf(apply(Cast(dtype.numpy), source.detach()), options)
+    copy = None if is_compiling() else short.cast(source, dtype.numpy)
+    return as_leaf(apply(Cast(dtype.numpy), source.detach()) if copy is None else copy, options)
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike | None = None) -> Tensor:
@@ -115,9 +117,10 @@ def _read(data: Any, wanted: DType | None) -> Tensor:
     if wanted is None and array.dtype.kind == "f" and np.float64 not in leaves:
         wanted = dtypes.get_default_dtype() if np.float32 not in leaves else dtypes.float32
     dtype = wanted or dtypes.dtype_of(array.dtype)
-    _check_range("tensor", array, dtype)
-    with np.errstate(all="ignore"):
-        return apply(Constant(array.astype(dtype.numpy, copy=False)))
+    if array.dtype is not dtype.numpy:
+        _check_range("tensor", array, dtype)
+        array = context.numpy.quietly(array.astype, dtype.numpy)
+    return wrap(context.executor.constant(array))
 
 
 def _leaf_types(data: Any) -> set[type]:
@@ -173,12 +176,12 @@ def full(size: Sequence[int], fill_value: Operand, **options: Unpack[Options]) -
     return _filled("full", [size], fill_value, options)
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, short=short.filled(np.zeros))
 def zeros(*sizes: Integers, size: Integers | None = None, **options: Unpack[Options]) -> Tensor:
     return _filled("zeros", size_argument("zeros", sizes, size), 0, options)
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, short=short.filled(np.ones))
 def ones(*sizes: Integers, size: Integers | None = None, **options: Unpack[Options]) -> Tensor:
     return _filled("ones", size_argument("ones", sizes, size), 1, options)
 
@@ -194,12 +197,12 @@ def full_like(input: Tensor, fill_value: Operand, **options: Unpack[Options]) ->
     return full(input.shape, fill_value, **like(input, options))
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, short=short.filled(np.zeros, is_like=True))
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     return zeros(input.shape, **like(input, options))
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, short=short.filled(np.ones, is_like=True))
 def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     return ones(input.shape, **like(input, options))
 

@@ -25,7 +25,7 @@ from treadle.core.functions.views import can_view, movedim, position_in, select
 from treadle.core.mutation import scatter_into, write
 from treadle.core.primitives import Combine, Gather, Reshape, Scatter, Shape, Slice
 from treadle.core.recording import Entry, recorded
-from treadle.core.state import is_tensor
+from treadle.core.state import is_tensor, wrap
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -189,8 +189,8 @@ def _recordable(x: Tensor, key: Any, keeps_mask: bool) -> Any:
     masks = [entry for entry in entries if _is_mask(entry)]
     if len(masks) == 1 and not keeps_mask and masks[0].ndim and entries[0] is masks[0]:
         (mask,) = masks
-        if mask.shape == x.shape[: mask.ndim]:
-            entries[:1] = true_positions(mask, _MASKING).unbind(1)
+        if mask.shape == x.shape[: mask.ndim] and mask.is_cpu:
+            entries[:1] = map(wrap, np.nonzero(context.executor.read(mask, _MASKING)))
     return tuple(entries)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from treadle.core import devices
+from treadle.core import devices, short
 from treadle.core.dispatch import needs_grad
 from treadle.core.execution import context
 from treadle.core.functions.arguments import describe
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
 
-@recorded(writes=True, only_moves=True)
+@recorded(writes=True, only_moves=True, short=short.copy)
 def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
     value = convert(src, input.dtype)
     if devices.backend is not None:

@@ -46,9 +46,10 @@ class _List(_Container[Item]):
         return type(self)().extend(items.values())
 
     def _key(self, index: int) -> str:
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"index {index} is out of range for {len(self)} items")
-        return self._keys()[index]
+        keys = self._keys()
+        if not -len(keys) <= operator.index(index) < len(keys):
+            raise IndexError(f"index {index} is out of range for {len(keys)} items")
+        return keys[index]
 
     def _renumber(self, items: list[Item]) -> None:
         for key in self._keys():
