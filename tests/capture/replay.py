@@ -25,6 +25,8 @@ def assert_same(found, expected):
         assert len(found) == len(expected)
         for pair in zip(found, expected):
             assert_same(*pair)
+    elif isinstance(expected, float):  # An `item()` in float64: kernels fuse multiply and add.
+        np.testing.assert_allclose(found, expected, rtol=1e-12)
     else:
         assert repr(found) == repr(expected)
 

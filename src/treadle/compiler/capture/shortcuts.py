@@ -108,7 +108,8 @@ class _Writer:
         """How many arguments there are shows only in reading them, so that test is put in last."""
         if self._step.entry.draws:
             *tokens, _, state = tokens
-        remaining, at, arguments = iter(tokens), len(self._tests), []
+        remaining, at = iter(tokens), len(self._tests)
+        arguments: list[str] = []
         has_keywords = False
         for token in remaining:
             has_keywords = token is dict
@@ -251,7 +252,8 @@ class _Writer:
             *lines,
             f"{tensor}._data = {name(made.placeholder)}; {tensor}._storage = {storage}",
             f"{tensor}._path = {path}; {tensor}._base = {base}",
-            f"{tensor}._requires_grad = {made.requires_grad}; {tensor}._grad_fn = {name(made.grad_fn)}",
+            f"{tensor}._requires_grad = {made.requires_grad}",
+            f"{tensor}._grad_fn = {name(made.grad_fn)}",
             f"{tensor}._grad = {tensor}._signature = None",
             f"{tensor}._stretch = stretch; {tensor}._slot = {slot}",
             f"r{slot} = {name(weakref.ref)}({tensor})",

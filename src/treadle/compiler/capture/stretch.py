@@ -10,7 +10,7 @@ import copy
 import threading
 import weakref
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -62,6 +62,20 @@ class Failure(StretchState):
         raise error
 
 
+class _Span(NamedTuple):
+    """Where an operand lies in memory."""
+
+    slot: int
+    low: int
+    high: int
+    arrangement: tuple[object, ...]
+
+    @classmethod
+    def of(cls, slot: int, array: Any) -> _Span:
+        layout = layout_of(array)
+        return cls(slot, *byte_bounds(layout), (layout.shape, layout.strides, layout.dtype))
+
+
 class Stretch(StretchState):
     __slots__ = (
         "arrays",
@@ -97,7 +111,7 @@ class Stretch(StretchState):
         self.kept: list[object] = []  # Those of them that nothing else may hold.
         self.exposed: dict[int, tuple[int, int]] = {}  # The bounds of memory that NumPy can reach.
         self.snapshots: dict[int, Any] = {}  # Copies of that memory, as the calls saw it.
-        self.neighbours: dict[int, list[tuple[int, Any]]] = {}  # Other arrays on a slot's storage.
+        self.neighbours: dict[int, list[_Span]] = {}  # The operands on a slot's storage.
         self.trace: Trace | None = None
         self.calls = self.new_steps = self.elements = 0  # Of its cold part.
         deferred[self] = None
@@ -145,14 +159,16 @@ class Stretch(StretchState):
         signature, data = tensor._signature or signature_of(tensor), tensor._data
         first, overlaps = None, []
         if storage.stretch is self:
-            first = storage.first_slot
-            others = self.neighbours.setdefault(first, [(first, storage.first_array)])
-            for other_slot, other in others:
-                if _are_same(data, other):
+            first, span = storage.first_slot, _Span.of(slot, data)
+            if (others := self.neighbours.get(first)) is None:
+                others = self.neighbours[first] = [_Span.of(first, storage.first_array)]
+            low, high = span.low, span.high
+            for other_slot, other_low, other_high, arrangement in others:
+                if other_low == low and arrangement == span.arrangement:
                     return Alias(signature, other_slot)
-            layout = layout_of(data)
-            overlaps = [i for i, other in others if np.may_share_memory(layout, layout_of(other))]
-            others.append((slot, data))
+                if other_low < high and low < other_high:
+                    overlaps.append(other_slot)
+            others.append(span)
         else:
             storage.stretch, storage.first_slot, storage.first_array = self, slot, data
         if storage.is_exposed:
@@ -175,7 +191,7 @@ class Stretch(StretchState):
                 if storage.stretch is self and storage.first_slot == slot:
                     storage.stretch = NO_STRETCH
         for others in self.neighbours.values():
-            others[:] = [other for other in others if other[0] < slots]
+            others[:] = [other for other in others if other.slot < slots]
         del self.references[slots:], self.storages[slots:], self.edges[edges:], self.floats[floats:]
 
     # Deferred calls.
@@ -455,14 +471,6 @@ def _built(structure: Structure, references: list[Callable[[], Any]]) -> Any:
         return content if kind is None else references[content]()
     items = [_built(item, references) for item in content]
     return items if kind is list else tuple.__new__(kind, items)
-
-
-def _are_same(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
-    x, y = layout_of(first), layout_of(second)
-    is_alike = x.shape == y.shape and x.strides == y.strides and x.dtype == y.dtype
-    return is_alike and x.ctypes.data == y.ctypes.data
 
 
 def _same_bits(array: np.ndarray, copied: np.ndarray) -> bool:

@@ -15,11 +15,13 @@ from typing import Any
 
 import numpy as np
 
+from treadle.compiler.source import GENERATED
 from treadle.core.devices import Device
 from treadle.core.recording import Opaque
 
 # The library's own machinery is not watched. It reports its effects itself, by `note_effect`.
 _TRUSTED_PACKAGES = ("treadle.core.", "treadle.compiler.", "treadle.autograd.")
+_DATACLASS_METHOD = "__create_fn__."  # How the name of its code begins.
 
 COMPARED_BY_VALUE = frozenset({int, str, bytes, complex, range})
 CONSTANT = frozenset({type(None), bool, type(Ellipsis), type(NotImplemented), object, Device})
@@ -92,11 +94,22 @@ def is_trusted(namespace: dict[str, Any]) -> bool:
     return getattr(sys.modules.get(name), "__dict__", None) is namespace
 
 
-def is_support(namespace: dict[str, Any]) -> bool:
-    """Whether they are of the standard library or NumPy, which that machinery calls for itself."""
-    package = str(namespace.get("__name__")).partition(".")[0]
+def is_support(frame: types.FrameType) -> bool:
+    """Whether it runs code that the machinery calls for itself.
+
+    That is the standard library, NumPy, and what is generated for the library's own use.
+    """
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    if package == "treadle":
+        return frame.f_code.co_qualname.startswith(_DATACLASS_METHOD)
     return (
         package in sys.stdlib_module_names
-        or package == "numpy"
+        or package in ("numpy", GENERATED)
         or package.startswith("namedtuple_")
     )
+
+
+def is_housekeeping(frame: types.FrameType) -> bool:
+    """Whether a weak container is dropping a dead entry, which can happen under any line."""
+    is_weak = frame.f_globals.get("__name__") in ("weakref", "_weakrefset")
+    return is_weak and frame.f_code.co_qualname.endswith(("<locals>.remove", "<locals>._remove"))

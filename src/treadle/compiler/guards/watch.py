@@ -57,7 +57,9 @@ class Watch:
         return None
 
     def _serves_library(self, frame: FrameType | None) -> bool:
-        while frame is not None and allowed.is_support(frame.f_globals):
+        while frame is not None and allowed.is_support(frame):
+            if allowed.is_housekeeping(frame):
+                return True
             if frame.f_code in self._reach.functions:
                 return False
             frame = frame.f_back

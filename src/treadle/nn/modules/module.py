@@ -152,7 +152,7 @@ class Module(Hooked):
         self, register: str, prefix: str, recurse: bool, remove_duplicate: bool
     ) -> Iterator[tuple[str, Any]]:
         owners = self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]
-        found = []
+        found: list[tuple[str, Any]] = []
         for path, owner in owners:
             (names,) = members(owner, (register,))
             found += zip([_path(path, name) for name in names], members(owner, names))
