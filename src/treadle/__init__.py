@@ -282,6 +282,7 @@ from treadle.core.threads import get_num_threads, set_num_threads
 
 if _typing.TYPE_CHECKING:
     from treadle import autograd, backends, cuda, distributions, linalg, nn, optim, random
+    from treadle import func as func
     from treadle import jit as jit
     from treadle import neighbors as neighbors
     from treadle import onnx as onnx
@@ -289,6 +290,7 @@ if _typing.TYPE_CHECKING:
     from treadle import testing as testing
     from treadle.amp import autocast
     from treadle.compiler.compiled import compile
+    from treadle.func import vmap as vmap
     from treadle.nn.functional import cosine_similarity
     from treadle.serialization import load, save
 
@@ -371,6 +373,7 @@ _LAZY = {
     "compile": "treadle.compiler.compiled",
     "load": "treadle.serialization",
     "save": "treadle.serialization",
+    "vmap": "treadle.func",
 }
 
 

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from treadle.core import anomaly
 from treadle.core.execution import at_once, context
 from treadle.core.grad_mode import recording
 from treadle.core.primitives import Constant, Primitive, Pullbacks, Reshape, Slice, View
-from treadle.core.recording import Entry, note_effect, recorded
+from treadle.core.recording import Entry, note_effect
 from treadle.core.state import RETAINING_HOOK, Backward, tick, wrap
 from treadle.core.stretch import finish_changes
 
@@ -26,7 +27,7 @@ Parameters = ParamSpec("Parameters")
 
 def apply(primitive: Primitive, *operands: Tensor) -> Tensor:
     if (recorder := context.recorder) is not None and type(primitive) is not Constant:
-        entry = _APPLY_VIEW if isinstance(primitive, View) else _APPLY
+        entry = APPLY_VIEW if isinstance(primitive, View) else APPLY
         return recorder.call(entry, (primitive, *operands), None)
     data = context.executor.run(primitive, operands)
     if isinstance(primitive, View):
@@ -42,7 +43,7 @@ def apply(primitive: Primitive, *operands: Tensor) -> Tensor:
     return result
 
 
-_APPLY, _APPLY_VIEW = Entry(apply), Entry(apply, only_moves=True)
+APPLY, APPLY_VIEW = Entry(apply), Entry(apply, only_moves=True)
 
 
 def record(
@@ -136,6 +137,14 @@ def set_grad_fn(tensor: Tensor, node: Backward) -> None:
     tensor._grad_fn, tensor._requires_grad, tensor._signature = node, True, None
 
 
+@dataclass(eq=False, slots=True, kw_only=True)
+class CustomEntry(Entry):
+    """That of a composite with its own gradient, which a function transform must keep."""
+
+    forward: Callable[..., Tensor]
+    vjp: Callable[..., Pullbacks]
+
+
 def custom_gradient(
     vjp: Callable[..., Pullbacks],
 ) -> Callable[[Callable[Parameters, Tensor]], Callable[Parameters, Tensor]]:
@@ -146,9 +155,10 @@ def custom_gradient(
     """
 
     def decorate(forward: Callable[Parameters, Tensor]) -> Callable[Parameters, Tensor]:
-        @recorded()
         @functools.wraps(forward)
         def composite(*operands: Any, **options: Any) -> Tensor:
+            if (recorder := context.recorder) is not None:
+                return recorder.call(entry, operands, options)
             if not context.grad_enabled:
                 return forward(*operands, **options)
             context.grad_enabled = False
@@ -160,6 +170,7 @@ def custom_gradient(
                 record(forward, functools.partial(vjp, **options), result, operands)
             return result
 
+        entry = CustomEntry(composite, forward=forward, vjp=vjp)
         return composite
 
     return decorate

@@ -20,7 +20,7 @@ from treadle.core.devices import Device
 from treadle.core.recording import Opaque
 
 # The library's own machinery is not watched. It reports its effects itself, by `note_effect`.
-_TRUSTED_PACKAGES = ("treadle.core.", "treadle.compiler.", "treadle.autograd.")
+_TRUSTED_PACKAGES = ("treadle.core.", "treadle.compiler.", "treadle.autograd.", "treadle.func.")
 _DATACLASS_METHOD = "__create_fn__."  # How the name of its code begins.
 
 COMPARED_BY_VALUE = frozenset({int, str, bytes, complex, range})
