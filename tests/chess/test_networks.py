@@ -317,3 +317,12 @@ def test_a_damaged_export_is_refused(tmp_path, command, change):
     path.write_bytes(change(path.read_bytes()))
     message = command("eval", "net.bin", turns()[0].board.fen(), fails=True).err
     assert message.startswith("error: net.bin: ") and "byte" in message
+
+
+def test_a_compiled_network_can_skip_its_python(records):
+    options = {"king_buckets": HALF_TABLE, "output_buckets": 2, "layers": (2,), "threats": True}
+    network, words = chess.Network(Architecture(2, pairwise=True, **options)), as_words(records)
+    compiled = treadle.compile(lambda x: network(chess.Boards(x)), fullgraph=True)
+    with treadle.no_grad():
+        expected = network(chess.Boards(words)).numpy()
+        assert compiled(words).numpy() == pytest.approx(expected, abs=1e-5)

@@ -9,7 +9,7 @@ import math
 
 import treadle
 from treadle import Tensor, nn
-from treadle.chess.architecture import Architecture
+from treadle.chess.architecture import ACTIVATIONS, Architecture
 from treadle.chess.boards import SLOTS, Boards
 from treadle.chess.features import PIECE_SQUARES, FeatureSet, material_bucket
 from treadle.chess.threats import Threats
@@ -70,6 +70,7 @@ class Affine(BulletLayer):
 
 
 _DEFAULT = Architecture()
+_ACTIVATIONS = {name: getattr(F, name) for name in ACTIVATIONS}
 
 
 class Network(nn.Module):
@@ -87,10 +88,10 @@ class Network(nn.Module):
             self.add_module(name, Affine(*sizes, architecture.output_buckets))
 
     def forward(self, boards: Boards) -> Tensor:
-        activation = getattr(F, self.architecture.activation)
+        activation = _ACTIVATIONS[self.architecture.activation]
         bucket = material_bucket(boards, self.architecture.output_buckets)
-        second, *rest = [getattr(self, name) for name in self.architecture.dense_layers]
-        x = self.l0(boards)
+        first, second, *rest = self.children()
+        x = first(boards)
         x = F.pairwise_mul(F.crelu(x)) if self.architecture.pairwise else activation(x)
         x = second(x.flatten(1), bucket)
         for layer in rest:
