@@ -34,8 +34,8 @@ FOREIGN_PROGRAM = """
 import sys
 from llvmlite import binding
 from tests.compiler.steps import traced_step
-from treadle.compiler.cpu import bridge, jit, linker, protocol, target
-from treadle.compiler.graph.simplify import simplify
+from treadle.compiler.cpu import bridge, jit, protocol, target
+from treadle.compiler.pipeline import CpuPipeline
 
 triple, cpu, lanes, registers, prefix = sys.argv[1:]
 foreign = target.Target(triple, cpu, "", int(lanes), int(registers))
@@ -45,7 +45,7 @@ binding.initialize_all_asmprinters()
 for name in (*protocol.PYTHON_API, "bzero", "memcpy", "memmove", "memset", "__chkstk"):
     binding.add_symbol(prefix + name, 1 << 60)
 
-image = linker.build_image(simplify(graph), foreign, threads=2)
+image = CpuPipeline(graph, foreign, threads=2).link().image()
 library = jit.Library([*image.objects, jit.object_code(bridge.source(foreign), foreign)], foreign)
 names = ["call", "serve", *(f"kernel_{number}" for number in range(image.kernels))]
 print(all(map(library.address, names)), image.objects[0][:4].hex())

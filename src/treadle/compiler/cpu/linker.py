@@ -19,15 +19,9 @@ from treadle.compiler.cpu.templates import Template, instantiate
 from treadle.compiler.graph import Graph, HostCall
 from treadle.compiler.loops.kernels import Argument
 from treadle.compiler.loops.nests import Access, Buffer
-from treadle.compiler.pipeline import CpuPipeline
 from treadle.compiler.schedule.arena import host_call, pack, round_up
 
 PAGE = 4096
-
-
-def build_image(graph: Graph, target: Target, threads: int) -> Image:
-    """The machine code of a graph, for any target. Nothing is loaded."""
-    return CpuPipeline(graph, target, threads).link().image()
 
 
 class Linker:
