@@ -12,7 +12,10 @@ from treadle.core.backward import when_done
 from treadle.core.devices import DeviceLike, resolve
 from treadle.distributed.collectives import broadcast_all, start_alike
 from treadle.distributed.gradients import average_gradients
+from treadle.nn.modules.data_parallel import DataParallel
 from treadle.nn.modules.module import Module
+
+__all__ = ["DataParallel", "DistributedDataParallel"]
 
 
 class DistributedDataParallel(Module):
