@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle.core import short
-from treadle.core.dispatch import apply, needs_grad
+from treadle.core.cutting import cut
+from treadle.core.dispatch import apply
 from treadle.core.execution import context
 from treadle.core.functions.arguments import (
     Dims,
@@ -309,21 +309,7 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 @numpy_keywords
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     axis = _existing_axis("unbind", input, dim, IndexError)
-    shape = input._data.shape
-    without_axis = Reshape(shape[:axis] + shape[axis + 1 :])
-    return tuple(apply(without_axis, part) for part in _cut(input, axis, [1] * shape[axis]))
-
-
-def _cut(x: Tensor, axis: int, lengths: list[int]) -> list[Tensor]:
-    """Consecutive slices of the given lengths."""
-    if len(lengths) > 4 and context.grad_enabled and needs_grad(x):
-        # A slice's gradient is as large as what it was cut from. Cutting halves of halves keeps
-        # the backward pass of a loop over time steps from growing with the square of their number.
-        first, second = lengths[: len(lengths) // 2], lengths[len(lengths) // 2 :]
-        left, right = _cut(x, axis, [sum(first), sum(second)])
-        return _cut(left, axis, first) + _cut(right, axis, second)
-    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return [slice_axis(x, axis, range(start, stop)) for start, stop in bounds]
+    return tuple(cut(input, axis, [1] * input.shape[axis], drops_axis=True))
 
 
 @recorded(only_moves=True)
@@ -340,7 +326,7 @@ def split(tensor: Tensor, split_size_or_sections: Integers, dim: int = 0) -> tup
         raise RuntimeError(
             f"split: cannot cut dimension {dim} of {describe(tensor)} by {split_size_or_sections}"
         )
-    return tuple(_cut(tensor, axis, lengths))
+    return tuple(cut(tensor, axis, lengths))
 
 
 @recorded(only_moves=True)
