@@ -223,3 +223,14 @@ def test_batch_sizes_that_do_not_fit(sizes):
     packed = PackedSequence(treadle.ones(5, 2), treadle.tensor(sizes, dtype=treadle.int64))
     with pytest.raises(RuntimeError, match="batch_sizes"):
         nn.GRU(2, 3)(packed)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("dtype", ["int64", "float64"])
+def test_padding(dtype, side, batch_first):
+    def program(library):
+        parts = [library.arange(2 * n, dtype=getattr(library, dtype)).view(n, 2) for n in (2, 0, 3)]
+        return library.nn.utils.rnn.pad_sequence(parts, batch_first, -1.0, side)
+
+    assert_close(program(treadle), program(torch))

@@ -24,6 +24,7 @@ from treadle.core.primitives import Primitive, Shape, TensorType
 # single call makes many trips, so they say less about whether more will follow.
 HEAT_OF_TRIP = 0.25
 MAX_BODIES = 256
+MAX_LAYOUTS = 1024
 
 _DIGEST_BYTES = 16
 
@@ -61,11 +62,7 @@ class Loop(Primitive):
 
         A state has one more row, for its initial value. In `reverse` that is the last.
         """
-        outputs = enumerate(self.body.outputs)
-        shapes = [(trips + (position < self.carried), *x.shape) for position, x in outputs]
-        shapes += [total.shape for total in self.body.stores.values()]
-        bounds = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
-        return [Block(range(*ends), shape) for ends, shape in zip(bounds, shapes)]
+        return _blocks(self, trips)
 
     def rows_of_states(self, trips: int) -> tuple[range, range]:
         """The rows of a state's block that the trips read, and those that they write."""
@@ -115,6 +112,15 @@ class Loop(Primitive):
         ]
         invariants = range(carried + self.stepped, len(self.body.inputs))
         run(arrays, invariants, range(trips)[:: -1 if self.reverse else 1])
+
+
+@functools.lru_cache(MAX_LAYOUTS)
+def _blocks(loop: Loop, trips: int) -> list[Block]:
+    outputs = enumerate(loop.body.outputs)
+    shapes = [(trips + (position < loop.carried), *x.shape) for position, x in outputs]
+    shapes += [total.shape for total in loop.body.stores.values()]
+    bounds = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+    return [Block(range(*ends), shape) for ends, shape in zip(bounds, shapes)]
 
 
 class _Runner:

@@ -9,9 +9,14 @@ import numpy as np
 
 import treadle
 from treadle import Tensor
+from treadle.core import short
 from treadle.core.devices import Device
 from treadle.core.dispatch import apply, custom_gradient
+from treadle.core.execution import at_once
+from treadle.core.functions.promotion import convert
 from treadle.core.primitives import Gather, Pullbacks
+from treadle.core.recording import recorded
+from treadle.core.state import wrap
 from treadle.nn.functional.checks import mismatch
 from treadle.nn.functional.padding import with_margins
 
@@ -25,13 +30,34 @@ def pad_sequence(
     """Stacks tensors of `(length, ...)`, each padded to the greatest length."""
     if padding_side not in ("left", "right"):
         raise RuntimeError(f"pad_sequence: padding_side cannot be {padding_side!r}")
+    return _pad(list(sequences), bool(batch_first), padding_value, padding_side == "left")
+
+
+def _pad_at_hand(sequences: list[Tensor], batch_first: bool, value: float, on_left: bool) -> Any:
+    """The short path of `_pad`, for the batches that a data loader collates."""
+    arrays = [short.plain(sequence) for sequence in sequences]
+    kinds = {None if x is None or not x.ndim else (x.shape[1:], x.dtype) for x in arrays}
+    if len(kinds) != 1 or None in kinds:
+        return NotImplemented
+    longest = max(map(len, arrays))
+    leading = (len(arrays), longest) if batch_first else (longest, len(arrays))
+    filler = at_once(convert, value, sequences[0].dtype)._data
+    padded = np.full((*leading, *arrays[0].shape[1:]), filler)
+    for row, array in zip(padded if batch_first else padded.swapaxes(0, 1), arrays):
+        start = longest - len(array) if on_left else 0
+        row[start : start + len(array)] = array
+    return wrap(padded)
+
+
+@recorded(only_moves=True, short=_pad_at_hand)
+def _pad(sequences: list[Tensor], batch_first: bool, value: float, on_left: bool) -> Tensor:
     longest = max(map(len, sequences), default=0)
     padded = []
     for sequence in sequences:
         missing = longest - len(sequence)
-        margin = (missing, 0) if padding_side == "left" else (0, missing)
+        margin = (missing, 0) if on_left else (0, missing)
         margins = [margin, *[(0, 0)] * (sequence.ndim - 1)]
-        padded.append(with_margins(sequence, margins, value=padding_value))
+        padded.append(with_margins(sequence, margins, value=value))
     return treadle.stack(padded, 0 if batch_first else 1)
 
 
