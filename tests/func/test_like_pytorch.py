@@ -126,6 +126,21 @@ def masked_tangents(t, x, w):
 
 
 @program
+def constant_gradient_within_jvp(t, x, w):
+    return t.func.jvp(lambda a: a * t.func.grad(scalar)(w.detach()[0]), (x,), (x.cos(),))
+
+
+@program
+def reads(t, x, w):
+    def function(a):
+        hidden = (a @ w.T).sigmoid()
+        return vector(a) * hidden.sum() if hidden.sum() > 1 else hidden
+
+    total = t.func.grad(lambda a: function(a).sum())
+    return total(x[0]), t.func.jacrev(function)(x[1]), t.func.hessian(function)(x[2])
+
+
+@program
 def batched_backward(t, x, w):
     leaf = x.detach().requires_grad_()
     y = (leaf @ w.detach().T).sigmoid().sum(0)
@@ -171,7 +186,7 @@ def test_cold(function, requires_grad):
 
 
 @pytest.mark.parametrize(
-    ("function", "requires_grad"), [(gradients, False), (writes, True), (batched_backward, False)]
+    ("function", "requires_grad"), [(gradients, False), (writes, True), (reads, False)]
 )
 def test_deferred(function, requires_grad, soon_hot):
     for seed in range(5):

@@ -121,6 +121,7 @@ def escape(x):
         (lambda x: vmap(lambda a: a.sum().backward())(x.requires_grad_()), RuntimeError, "func.gr"),
         (lambda x: vmap(Cube.apply)(x.requires_grad_()), RuntimeError, "autograd.Function"),
         (lambda x: vmap(lambda i: x[i])(treadle.tensor([[0], [5]])), IndexError, "5"),
+        (lambda x: jacfwd(treadle.no_grad(grad(treadle.sum)))(x), NotImplementedError, "no_grad"),
         (escape, RuntimeError, "outside its function"),
         (lambda x: grad(treadle.sin)(x), RuntimeError, "without axes"),
         (lambda x: grad(treadle.sum, 1)(x), RuntimeError, "argnums"),

@@ -61,8 +61,10 @@ def refuse_autograd(*_: object) -> NoReturn:
     )
 
 
-def _refuse_new_data(*_: object) -> NoReturn:
-    raise RuntimeError("vmap: cannot assign to .data of a batched tensor; use copy_()")
+def _keep_data(tensor: Tensor, data: Tensor) -> None:
+    """`x.data += y` ends by assigning `x.data` to itself, which is all that is allowed."""
+    if data._storage is not tensor._storage or data._path != tensor._path:
+        raise RuntimeError("vmap: cannot assign to .data of a batched tensor; use copy_()")
 
 
 class Batched(Tensor):
@@ -82,7 +84,7 @@ class Batched(Tensor):
     _grad_fn: Any = property(refuse_autograd, refuse_autograd)
     grad_fn: Any = property(lambda self: self.inner.grad_fn)
     is_leaf: Any = property(lambda self: self.inner.is_leaf)
-    data: Any = property(Tensor.detach, _refuse_new_data)
+    data: Any = property(Tensor.detach, _keep_data)
 
     squeeze_ = _in_place_view(Tensor.squeeze)
     t_ = _in_place_view(Tensor.t)

@@ -126,7 +126,7 @@ def forward(
 
     def inspected(given: Any) -> Any:
         variables = {id(unwrapped(x)[0]) for x in leaves_of(given)}
-        with Interceptor(inspector=functools.partial(_refuse_lost_tangents, name, variables)):
+        with Interceptor(inspectors=[functools.partial(_refuse_lost_tangents, name, variables)]):
             return function(given)
 
     tape, output, aux = _run(name, inspected, primals, has_aux)

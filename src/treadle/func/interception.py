@@ -7,6 +7,7 @@ rule. So mapped code is deferred and compiled like any other.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -51,15 +52,15 @@ class Interceptor:
 
     records_all = True  # No call may take a short path round it.
 
-    def __init__(self, level: Level | None = None, inspector: Inspector | None = None) -> None:
+    def __init__(self, level: Level | None = None, inspectors: Sequence[Inspector] = ()) -> None:
         outer: Any = context.recorder
         self._saved: tuple[Any, Executor] = outer, context.executor
         self._real: tuple[Any, Executor] = self._saved
         self.levels: tuple[Level, ...] = () if level is None else (level,)
-        self._inspector = inspector
+        self.inspectors = tuple(inspectors)
         if isinstance(outer, Interceptor):
             self._real, self.levels = outer._real, outer.levels + self.levels
-            self._inspector = inspector or outer._inspector
+            self.inspectors += outer.inspectors
         self._own: tuple[Any, Any] = self, _ExampleExecutor(self._real[1])
 
     def __enter__(self) -> None:
@@ -79,8 +80,8 @@ class Interceptor:
     def call(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
         kwargs, recorder = kwargs or {}, self._real[0]
         leaves = leaves_of((args, kwargs))
-        if self._inspector is not None:
-            self._inspector(entry, leaves)
+        for inspector in self.inspectors:
+            inspector(entry, leaves)
         if not (Batched in map(type, leaves) or (entry.draws and self.levels)):
             if recorder is None:
                 return self._aside(entry.function, *args, **kwargs)
@@ -131,6 +132,15 @@ def active_levels() -> tuple[Level, ...]:
     recorder: object = context.recorder
     levels = recorder.levels if isinstance(recorder, Interceptor) else ()
     return tuple(level for level in levels if level.has_examples)
+
+
+def uninspected() -> contextlib.AbstractContextManager[None]:
+    """Hides the calls of a block from the inspectors."""
+    if not isinstance(context.recorder, Interceptor):
+        return contextlib.nullcontext()
+    interceptor = Interceptor()
+    interceptor.inspectors = ()
+    return interceptor
 
 
 def _within(function: Callable[..., Any], *args: Any) -> Any:

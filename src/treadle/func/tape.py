@@ -20,7 +20,7 @@ from treadle.core.sparse import SparseRows
 from treadle.core.state import Backward, is_tensor
 from treadle.core.tensor import Tensor
 from treadle.func.batched import hide_axes, show_axes, unwrapped
-from treadle.func.interception import active_levels
+from treadle.func.interception import active_levels, uninspected
 from treadle.func.trees import leaves_of, map_leaves
 
 
@@ -52,8 +52,10 @@ class Tape:
             outer += self._leaves
 
     def _variable(self, x: Tensor) -> Tensor:
-        if self._is_recording and needs_grad(x):
-            return apply(Expand(x._data.shape), x)  # A node of its own, to differentiate by.
+        if needs_grad(x):
+            x = apply(Expand(x._data.shape), x)  # A node of its own, to differentiate by.
+            if self._is_recording:
+                return x
         self._leaves.append(leaf := x.detach().requires_grad_())
         return leaf
 
@@ -82,7 +84,7 @@ class Tape:
         found: list[Any] = [None] * len(self._variables)
         if pairs:
             outputs, seeds = map(list, zip(*pairs))
-            with recording(has_history):
+            with recording(has_history), uninspected():
                 found = gradients_by(self._variables, outputs, seeds, keep or has_history)
         return self._examples(list(map(_dense, found, self._variables)))
 

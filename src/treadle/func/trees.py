@@ -25,10 +25,17 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def leaves_of(tree: Any) -> list[Any]:
     """In the order in which `map_leaves` visits them."""
-    if not _is_branch(tree):
-        return [tree]
-    items = tree.values() if isinstance(tree, dict) else tree
-    return [leaf for item in items for leaf in leaves_of(item)]
+    leaves: list[Any] = []
+    _collect((tree,), leaves)
+    return leaves
+
+
+def _collect(items: Iterable[Any], leaves: list[Any]) -> None:
+    for item in items:
+        if isinstance(item, tuple) or type(item) in _LISTS_AND_DICTS:
+            _collect(item.values() if isinstance(item, dict) else item, leaves)
+        else:
+            leaves.append(item)
 
 
 def with_leaves(tree: Any, leaves: Iterable[Any]) -> Any:
