@@ -11,7 +11,7 @@ import math
 import operator
 import sys
 import types
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
@@ -48,6 +48,8 @@ _PURE: list[Any] = [
     *(*BASES, type(None), types.MappingProxyType, functools.reduce, np.ndarray),
     # `isinstance` with an abstract class. The guards hold the token of their registry.
     *(vars(abc)[name] for name in ("_abc_instancecheck", "_abc_subclasscheck")),
+    # Since Python 3.12 these are C code, which only calls Python code that is watched.
+    *(x for x in vars(Generic).values() if isinstance(x, types.ClassMethodDescriptorType)),
 ]
 _PURE_IDS = frozenset(map(id, _PURE))
 

@@ -222,5 +222,6 @@ def version_offset() -> int:
         probe.value = value
         hasattr(probe, "value")  # A lookup gives it a tag.
         seen.append([word_at(probe, at) for at in range(FIRST_FIELD, type.__basicsize__, WORD)])
-    (position,) = (i for i, (old, new) in enumerate(zip(*seen)) if old != new)
+    # Since Python 3.13, a later field changes too: it counts the tags that the class has had.
+    position = next(i for i, (old, new) in enumerate(zip(*seen)) if old != new)
     return FIRST_FIELD + position * WORD
