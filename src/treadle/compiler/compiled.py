@@ -16,8 +16,9 @@ from treadle.compiler.capture.recorder import Recorder
 from treadle.compiler.capture.session import Obstacle, Session
 from treadle.compiler.capture.stretch import LOCK
 from treadle.compiler.capture.trie import Trie
+from treadle.compiler.guards.miss import FAILED, Miss
 from treadle.compiler.guards.proof import Proof
-from treadle.compiler.guards.replay import FAILED, Miss, Replay, Writer
+from treadle.compiler.guards.replay import Replay, Writer
 from treadle.core import settings
 from treadle.core.execution import context
 from treadle.core.source import warn_user
@@ -164,8 +165,8 @@ class Compiled(Generic[Parameters, Result]):
         stretch, plan = session.last_stretch()
         writer = None
         if isinstance(session, Proof):
-            writer = Writer(session, stretch, plan)
-            session.attempt(writer.describe, result)
+            writer = Writer(session, plan)
+            session.attempt(writer.describe, stretch, result)
             self._refuse(session.obstacle)
         self._count_recordings(miss)
         if isinstance(session, Proof):

@@ -111,7 +111,7 @@ def rehearse(function: Callable[..., Any], args: Any, kwargs: Any) -> Rehearsal:
         result = rehearsal.run(function, Arguments(args, kwargs), args, kwargs)
         stretch, plan = rehearsal.last_stretch()
         if rehearsal.obstacle is None:
-            rehearsal.attempt(Writer(rehearsal, stretch, plan).describe, result)
+            rehearsal.attempt(Writer(rehearsal, plan).describe, stretch, result)
         if stretch is not None and plan is not None:
             rehearsal.add_program(stretch, plan, Obstacle("the return", ""))
         del result

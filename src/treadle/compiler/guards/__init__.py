@@ -6,5 +6,6 @@ call left it as it found it, the Python would only make the same recorded calls 
 `watch` lists the lines that run, and `bytecode` says which names each spells. Before a line runs,
 `reach` follows those names from all that the call could already get at. Each value must be
 `allowed`, and becomes a guard in a `table` that native code checks. `proof` puts these together,
-and `replay` writes the function that makes a later call without the Python.
+and `replay` writes the function that makes a later call without the Python, from its `inputs` and
+`results`.
 """

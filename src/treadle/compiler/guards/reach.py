@@ -16,7 +16,7 @@ import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,9 +35,6 @@ from treadle.compiler.guards.table import (
 )
 from treadle.core.random import Generator
 from treadle.core.state import TensorState
-
-if TYPE_CHECKING:
-    pass
 
 MAX_NESTING = 100
 
