@@ -27,6 +27,7 @@ MAX_BODIES = 256
 MAX_LAYOUTS = 1024
 
 _DIGEST_BYTES = 16
+_RESULT = -1
 
 
 class Block(NamedTuple):
@@ -62,7 +63,7 @@ class Loop(Primitive):
 
         A state has one more row, for its initial value. In `reverse` that is the last.
         """
-        return _blocks(self, trips)
+        return _layout(self, trips).blocks
 
     def rows_of_states(self, trips: int) -> tuple[range, range]:
         """The rows of a state's block that the trips read, and those that they write."""
@@ -76,55 +77,80 @@ class Loop(Primitive):
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         result = aligned_empty(*self.infer(*operands))
         runner = _runner(self, settings.counts_version[0])
-        is_hot = runner.warm_up(len(operands[self.carried]))
-        run = runner.natively if is_hot else runner.in_numpy
+        layout = _layout(self, len(operands[self.carried]))
+        run = runner.natively if runner.warm_up(layout.trips) else runner.in_numpy
         outer = context.numpy
         try:
             context.numpy = NumpyExecutor()  # The one that called this cannot be entered again.
-            self._run(run, result, [*map(packed, operands)])
+            run(layout, [*map(packed, operands), result])
         finally:
             context.numpy = outer
         return result
 
     def fill(self, result: np.ndarray, *operands: np.ndarray) -> None:
-        self._run(_runner(self, settings.counts_version[0]).natively, result, operands)
+        layout = _layout(self, len(operands[self.carried]))
+        _runner(self, settings.counts_version[0]).natively(layout, [*operands, result])
 
-    def _run(
-        self,
-        run: Callable[[list[np.ndarray], range, range], None],
-        result: np.ndarray,
-        operands: Sequence[np.ndarray],
-    ) -> None:
-        carried, trips = self.carried, len(operands[self.carried])
-        read, written = self.rows_of_states(trips)
-        blocks = [result[x.start : x.stop].reshape(shape) for x, shape in self.blocks(trips)]
-        for block, initial in zip(blocks[:carried], operands):
-            block[trips if self.reverse else 0] = initial
-        outputs, totals = blocks[: len(self.body.outputs)], blocks[len(self.body.outputs) :]
-        for total in totals:
-            total.fill(0)
-        arrays = [
-            *[block[read.start : read.stop] for block in outputs[:carried]],
-            *operands[carried:],
-            *totals,
-            *[block[written.start : written.stop] for block in outputs[:carried]],
-            *outputs[carried:],
+
+class _Cursor(NamedTuple):
+    """Where an input or output of the body is on the first trip, and how far it moves, in bytes."""
+
+    array: int  # The position of an operand, or `_RESULT`.
+    start: int
+    step: int
+    type: TensorType
+
+
+class _Layout:
+    """Where everything is, for so many trips. `arrays` are the operands, then the result."""
+
+    def __init__(self, loop: Loop, trips: int) -> None:
+        body, carried = loop.body, loop.carried
+        shapes = [(trips + (i < carried), *x.shape) for i, x in enumerate(body.outputs)]
+        shapes += [total.shape for total in body.stores.values()]
+        bounds = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+        self.trips = trips
+        self.blocks = [Block(range(*ends), shape) for ends, shape in zip(bounds, shapes)]
+
+        def cursor(array: int, element: int, type: TensorType, rows: range | None) -> _Cursor:
+            start, width = element * type.dtype.itemsize, type.size * type.dtype.itemsize
+            if rows is None:
+                return _Cursor(array, start, 0, type)
+            rows = rows[::-1] if loop.reverse else rows
+            return _Cursor(array, start + rows[0] * width, rows.step * width, type)
+
+        (read, written), every = loop.rows_of_states(trips), range(trips)
+        starts = [block.elements.start for block in self.blocks]
+        states = [cursor(_RESULT, at, x, read) for at, x in zip(starts, body.inputs[:carried])]
+        given = [
+            cursor(i, 0, body.inputs[i], every if i < carried + loop.stepped else None)
+            for i in range(carried, len(body.inputs) - len(body.stores))
         ]
-        invariants = range(carried + self.stepped, len(self.body.inputs))
-        run(arrays, invariants, range(trips)[:: -1 if self.reverse else 1])
+        of_totals = zip(starts[len(body.outputs) :], body.stores.values())
+        totals = [cursor(_RESULT, at, x.type, None) for at, x in of_totals]
+        outputs = [
+            cursor(_RESULT, at, x.type, written if i < carried else every)
+            for i, (at, x) in enumerate(zip(starts, body.outputs))
+        ]
+        self.cursors = [*states, *given, *totals, *outputs]
+        # What the built-in `repeat` takes.
+        self.words = np.array([trips, len(self.cursors), *[x.step for x in self.cursors]], np.int64)
+        self._states = states
+        self._first_total = self.blocks[len(body.outputs) - 1].elements.stop
+
+    def begin(self, arrays: Sequence[np.ndarray]) -> None:
+        """Sets the initial states and the totals."""
+        result = arrays[_RESULT]
+        for (_, start, _, (shape, dtype)), initial in zip(self._states, arrays):
+            np.ndarray(shape, dtype, result, start)[...] = initial
+        result[self._first_total :] = 0
 
 
-@functools.lru_cache(MAX_LAYOUTS)
-def _blocks(loop: Loop, trips: int) -> list[Block]:
-    outputs = enumerate(loop.body.outputs)
-    shapes = [(trips + (position < loop.carried), *x.shape) for position, x in outputs]
-    shapes += [total.shape for total in loop.body.stores.values()]
-    bounds = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
-    return [Block(range(*ends), shape) for ends, shape in zip(bounds, shapes)]
+_layout = functools.lru_cache(MAX_LAYOUTS)(_Layout)
 
 
 class _Runner:
-    """Runs a body on the given rows of its inputs and outputs, and on the whole of `invariants`."""
+    """Runs the trips of a body, and counts them."""
 
     def __init__(self, body: Graph) -> None:
         self._executable = executable_for(body)
@@ -135,19 +161,23 @@ class _Runner:
         self._heat += trips * self._heat_of_trip
         return self._heat >= settings.hot_threshold
 
-    def in_numpy(self, arrays: list[np.ndarray], invariants: range, rows: range) -> None:
-        interpret = self._executable.interpret
-        for row in rows:
-            interpret([x if i in invariants else x[row, ...] for i, x in enumerate(arrays)])
+    def in_numpy(self, layout: _Layout, arrays: Sequence[np.ndarray]) -> None:
+        layout.begin(arrays)
+        for trip in range(layout.trips):
+            self._executable.interpret(
+                [
+                    np.ndarray(*x.type, arrays[x.array], x.start + trip * x.step)
+                    for x in layout.cursors
+                ]
+            )
 
-    def natively(self, arrays: list[np.ndarray], invariants: range, rows: range) -> None:
-        steps = [0 if i in invariants else x.nbytes // len(rows) for i, x in enumerate(arrays)]
-        starts = [address(x) + rows[0] * step for x, step in zip(arrays, steps)]
-        trips = np.array([len(rows), len(steps), *[rows.step * step for step in steps]], np.int64)
-        repeat = self._repeat
+    def natively(self, layout: _Layout, arrays: Sequence[np.ndarray]) -> None:
+        layout.begin(arrays)
+        bases, repeat = [*map(address, arrays)], self._repeat
+        starts = [bases[array] + start for array, start, _, _ in layout.cursors]
         with self._executable.lock:
             self._executable.program.addresses[: len(starts)] = starts
-            repeat(trips)
+            repeat(layout.words)
 
     @functools.cached_property
     def _repeat(self) -> Callable[[np.ndarray], object]:
