@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -48,6 +49,13 @@ def test_fashion_mnist_names_a_missing_file(run, tmp_path, capsys):
 )
 def test_classifiers(run, name, percent):
     assert last_number_after("held-out accuracy", run(name)) >= percent
+
+
+@pytest.mark.skipif(shutil.which("cc") is None, reason="needs a C compiler")
+def test_digits_in_c(run, tmp_path):
+    output = run("digits_in_c", tmp_path)
+    assert last_number_after("agreement with treadle", output) == 100
+    assert last_number_after("held-out accuracy", output) >= 96
 
 
 def test_heat_equation(run):
