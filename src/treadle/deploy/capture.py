@@ -13,7 +13,8 @@ import numpy as np
 import treadle
 from treadle.compiler.capture.exporting import trace_only
 from treadle.compiler.capture.trace import extract
-from treadle.compiler.graph import Graph, Input, Node
+from treadle.compiler.graph import Graph, Input, Node, operands_first
+from treadle.compiler.graph.interpreter import Interpreter
 from treadle.compiler.program import packed
 from treadle.core.primitives import TensorType
 from treadle.core.random import get_default_generator
@@ -52,7 +53,7 @@ class Function:
         _refuse_gpu(self.examples)
         self.types = [TensorType(tuple(x.shape), x.dtype.numpy) for x in self.examples]
 
-    def capture(self, types: Sequence[TensorType], must_repeat: bool = False) -> Capture:
+    def capture(self, types: Sequence[TensorType]) -> Capture:
         """Traces a call with tensors of these `types` in place of the example's."""
         finish_all(f"{NAME}()")
         blanks = [treadle.from_numpy(np.zeros(*type_)) for type_ in types]  # They are never read.
@@ -69,7 +70,7 @@ class Function:
             return [tensor for _, tensor in results]
 
         with _undisturbed(self._function):
-            graph, arrays, _ = trace_only(NAME, call, with_stores=True, must_repeat=must_repeat)
+            graph, arrays, _ = trace_only(NAME, call, with_stores=True)
         _refuse_gpu(graph.nodes)
         if not graph.outputs and not graph.stores:
             raise TypeError(f"{NAME}: the function must return tensors, or update some")
@@ -86,11 +87,19 @@ class Function:
                 kept.append(array)
         stores = {nodes[position]: value for position, value in graph.stores.items()}
         return Capture(
-            extract(inputs, graph.outputs, stores, graph.checks),
+            extract(inputs, graph.outputs, stores, filter(_can_fail, graph.checks)),
             [packed(array) for array in kept],
             [name for name, _ in results],
             [names.get(id(array), "") for array in kept],
         )
+
+
+def _can_fail(check: Node) -> bool:
+    """A check of constants, such as the indices from `arange`, is made here instead."""
+    if any(isinstance(node.primitive, Input) for node in operands_first([check])):
+        return True
+    Interpreter(Graph((), (), {}, (check,))).run([])
+    return False
 
 
 def _leaves(nest: object, name: str) -> list[tuple[str, Tensor]]:

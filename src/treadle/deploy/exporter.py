@@ -40,7 +40,7 @@ def export(
         raise TypeError(f"{NAME}: expected a function or a module, got {type(fn).__name__}")
     stem, platform = _stem(path), platform_for(target)
     function = Function(fn, args if isinstance(args, tuple) else (args,))
-    example = function.capture(function.types, must_repeat=True)
+    example = function.capture(function.types)
     blocks = choose_blocks(function, example, platform.block_sizes)
     interface = interface_of(stem.name, function.argument_names, example, blocks)
     with collector_paused():

@@ -65,8 +65,7 @@ class RowwiseGraph:
 
     def matches(self, graph: Graph, rows: int) -> bool:
         """Whether `graph`, which is the function traced with `rows` rows, is this one."""
-        ours, theirs = simplify(self.at(rows), SHRINKING), simplify(graph, SHRINKING)
-        return ours.fingerprint() == theirs.fingerprint()
+        return _fingerprint(self.at(rows)) == _fingerprint(graph)
 
     def _follow(self, node: Node, other_shape: Shape) -> None:
         """Notes where the node has its rows, if it has any."""
@@ -140,6 +139,12 @@ class RowwiseGraph:
                 assert isinstance(resized, p.View)
                 return p.Update(resized, combine)
         return primitive
+
+
+def _fingerprint(graph: Graph) -> bytes:
+    """Results count as flat, as they are to C, since `squeeze` takes away a single row's axis."""
+    flat = tuple(Node(p.Reshape((node.type.size,)), (node,)) for node in graph.outputs)
+    return simplify(replace(graph, outputs=flat), SHRINKING).fingerprint()
 
 
 def with_rows(type_: TensorType, rows: int) -> TensorType:

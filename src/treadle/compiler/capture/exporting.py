@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -12,11 +13,12 @@ from treadle.compiler.capture.session import Session
 from treadle.compiler.capture.trace import extract
 from treadle.compiler.capture.trie import Trie
 from treadle.compiler.graph import Graph, Node, operands_first
+from treadle.core.devices import CPU
 from treadle.core.execution import NotDeferrable, NumpyExecutor, context
 from treadle.core.source import user_line
 
 if TYPE_CHECKING:
-    from treadle.compiler.capture.tracer import Tracer
+    from treadle.compiler.capture.tracer import Memory, Tracer
     from treadle.core.tensor import Tensor
 
 _DOES_NOT_REPEAT = (
@@ -67,15 +69,12 @@ def _refuse(cause: str) -> NoReturn:
 
 
 def trace_only(
-    name: str,
-    function: Callable[[], Sequence[Tensor]],
-    with_stores: bool = False,
-    must_repeat: bool = False,
+    name: str, function: Callable[[], Sequence[Tensor]], with_stores: bool = False
 ) -> Traced:
     """The graph of the tensors that `function` returns, for `name`. No tensor changes.
 
-    The graph has the function's writes only `with_stores`. If it `must_repeat`, the function is
-    called again, and must do to the tensors that the first call left what the graph would do.
+    A graph `with_stores` also has the function's writes. Then the function is called twice, and
+    the second call must do just what the graph would do to the tensors that the first one left.
     """
     outer = context.recorder, context.executor, context.detects_anomalies
     if outer[0] is not None:
@@ -86,11 +85,9 @@ def trace_only(
     recorder.enter_session(session)
     context.recorder, context.executor, context.detects_anomalies = recorder, _Executor(), False
     try:
-        first = _call(function, recorder, with_stores)
-        traced = _graph_of(first, recorder)
-        if must_repeat and not _is_repeat(first, _call(function, recorder, with_stores), recorder):
-            raise _Refusal(_DOES_NOT_REPEAT)
-        return traced
+        if with_stores:
+            return _graph_of(_repeated_call(function, recorder), recorder)
+        return _graph_of(_call(function, recorder)._replace(stores={}), recorder)
     except _Refusal as refusal:
         raise RuntimeError(f"{name}: {refusal}") from None
     finally:
@@ -106,7 +103,7 @@ class _Call(NamedTuple):
     checks: list[Node]
 
 
-def _call(function: Callable[[], Sequence[Tensor]], recorder: Recorder, with_stores: bool) -> _Call:
+def _call(function: Callable[[], Sequence[Tensor]], recorder: Recorder) -> _Call:
     results = [result.clone() for result in function()]
     stretch = recorder.stretch
     if not stretch.is_open:
@@ -117,7 +114,7 @@ def _call(function: Callable[[], Sequence[Tensor]], recorder: Recorder, with_sto
     stores = {
         memory.initial: tracer.current[storage]
         for storage, memory in tracer.memories.items()
-        if with_stores and storage in tracer.current
+        if storage in tracer.current
     }
     call = _Call(outputs, stores, list(tracer.checks))
     # An optimizer's settings are inputs, which no later call can give other values.
@@ -143,11 +140,38 @@ def _substituted(call: _Call, replacements: dict[Node, Node], tracer: Tracer) ->
     )
 
 
-def _is_repeat(first: _Call, second: _Call, recorder: Recorder) -> bool:
-    if not recorder.stretch.is_open:
-        return True
-    expected = _substituted(first, first.stores, recorder.stretch.current_trace().tracer)
-    return (expected.outputs, expected.stores) == (second.outputs, second.stores)
+def _repeated_call(function: Callable[[], Sequence[Tensor]], recorder: Recorder) -> _Call:
+    """The first of two calls, without its stores to tensors that each call makes anew."""
+    first, stretch = _call(function, recorder), recorder.stretch
+    if not stretch.is_open:
+        return first
+    trace = stretch.current_trace()
+    depth, older = trace.step.depth, list(trace.tracer.memories.values())
+    second = _call(function, recorder)
+    trace = stretch.current_trace()
+    outcomes = [step.outcome for step in trace.step.path()[depth:]]
+    used = {slot for outcome in outcomes if outcome is not None for slot in outcome.used}
+
+    # A tensor that is made from a list or from NumPy comes from outside, like a parameter.
+    def content(memory: Memory) -> object:
+        return memory.initial.type, np.asarray(stretch.arrays[memory.slot]).tobytes()
+
+    dropped = defaultdict(list)
+    for memory in older:
+        if memory.slot not in used and memory.traits.device is CPU:
+            dropped[content(memory)].append(memory.initial)
+    remade = {
+        twins.pop(0): memory.initial
+        for memory in list(trace.tracer.memories.values())[len(older) :]
+        if memory.traits.device is CPU and (twins := dropped[content(memory)])
+    }
+    first = first._replace(stores={x: new for x, new in first.stores.items() if x not in remade})
+    temporary = {*remade, *remade.values()}
+    stores = {x: new for x, new in second.stores.items() if x not in temporary}
+    expected = _substituted(first, first.stores | remade, trace.tracer)
+    if (expected.outputs, expected.stores) != (second.outputs, stores):
+        raise _Refusal(_DOES_NOT_REPEAT)
+    return first
 
 
 def _graph_of(call: _Call, recorder: Recorder) -> Traced:
