@@ -78,7 +78,7 @@ int main(void) {
         printf("%g %g %zu\n", seconds_per_call(run_ours), seconds_per_call(run_theirs),
             sizeof scratch);
     for (int i = 0; i < MODEL_OUT_ROW_SIZE; i++)
-        if (!(fabsf(ours[i] - theirs[i]) < 1e-4f)) { fputs("the outputs differ\n", stderr); exit(1); }
+        if (!(fabsf(ours[i] - theirs[i]) < 1e-4f)) { fputs("outputs differ\n", stderr); exit(1); }
 }
 """
 

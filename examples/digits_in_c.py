@@ -59,7 +59,9 @@ def classify(pixels):
 folder.mkdir(parents=True, exist_ok=True)
 treadle.deploy.export(classify, images[:1], folder / "digits")
 (folder / "main.c").write_text(PROGRAM)
-subprocess.run(["cc", "-Wall", "-Werror", "main.c", "digits.o", "-o", "main"], cwd=folder, check=True)
+subprocess.run(
+    ["cc", "-Wall", "-Werror", "main.c", "digits.o", "-o", "main"], cwd=folder, check=True
+)
 
 text = "\n".join(" ".join(map(str, image)) for image in held_out_images.tolist())
 answers = subprocess.check_output([folder / "main"], input=text, text=True)

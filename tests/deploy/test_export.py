@@ -51,6 +51,9 @@ ROWWISE = {
     "one_hot": lambda x: F.one_hot(x.argmax(1), 6),
     "outer": lambda x: (x[:, :, None] @ x[:, None, :]).diagonal(0, 1, 2),
     "positive": lambda x: x.sum(1) > 0,
+    "squeezed": lambda x: x[:, :1].squeeze(),
+    "listed": lambda x: x[:, [0, 2]] * treadle.tensor([2.0, 3.0]),
+    "by_arange": lambda x: x[treadle.arange(len(x)), x.argmax(1)],
     "edited": edits_a_copy,
     "in_place": lambda x: x.mul_(2) + 1,
 }
@@ -71,6 +74,7 @@ MIXING = {
     "first": lambda x: x - x[0],
     "branch": lambda x: x * 2 if len(x) == 1 else x * 3,
     "loop": lambda x: treadle.stack([row * 2 for row in x]),
+    "temporary": lambda x: treadle.tensor([1.0] * 6).add_(x.sum(0)),
     "columns": lambda x: x.t(),
     "sorted_rows": lambda x: x.sort(0).values,
 }
@@ -91,6 +95,7 @@ def test_functions_that_mix_rows_take_only_the_examples(tmp_path):
     for name, function in MIXING.items():
         export(function, treadle.randn(6, 6), tmp_path / name)
         assert f"#define {name.upper()}_ROWS 6" in header_of(tmp_path, name)
+        assert "_state" not in header_of(tmp_path, name)
         calls.append(call_of(name, function, treadle.randn(6, 6)))
     results = machines.run(tmp_path, [*calls, *(call._replace(rows=5) for call in calls)])
     for call, result, refused in zip(calls, results, results[len(calls) :]):

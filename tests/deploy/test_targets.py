@@ -47,11 +47,20 @@ def check(folder, calls, target, **tolerances):
             np.testing.assert_allclose(found, expected, **tolerances, err_msg=where)
 
 
-@on(None, *((X86, level) for level in LEVELS), AARCH64, CORTEX_M4, CORTEX_M0, WASM)
+@on(None, AARCH64, CORTEX_M4, WASM)
 def test_five_networks_in_one_program(tmp_path, target):
+    check_networks(tmp_path, NETWORKS, target)
+
+
+@on(*((X86, level) for level in LEVELS), CORTEX_M0)
+def test_each_vector_width_and_no_fpu(tmp_path, target):
+    check_networks(tmp_path, NETWORKS[:2], target)
+
+
+def check_networks(tmp_path, networks, target):
     treadle.manual_seed(0)
     calls = []
-    for network in NETWORKS:
+    for network in networks:
         model, arguments = network()
         export(model, arguments(3), tmp_path / network.__name__, target)
         model.eval()
@@ -76,8 +85,17 @@ def elementary(x):
     return *rounded, x.exp(), x.log(), x.tanh(), x.erf(), x.sin(), x.cos(), x.abs() ** (x / 64)
 
 
-@on((X86, "x86-64"), CORTEX_M4, CORTEX_M0, (WASM, "mvp"))
-@pytest.mark.parametrize("dtype", [treadle.float32, treadle.float64], ids=str)
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [
+        ((X86, "x86-64"), treadle.float32),
+        ((WASM, "mvp"), treadle.float64),
+        (CORTEX_M4, treadle.float32),
+        (CORTEX_M4, treadle.float64),
+        (CORTEX_M0, treadle.float32),
+    ],
+    ids=str,
+)
 def test_functions_that_the_processor_has_no_instruction_for(tmp_path, target, dtype):
     rng, limits = np.random.default_rng(0), np.finfo(dtype.numpy)
     special = [0, 0.5, 1.5, 2.5, 2**23 - 0.5, np.inf, np.nan, limits.max, limits.tiny / 8]

@@ -155,7 +155,7 @@ class _Program:
         reports_at = (self.first_kernel_slot + len(linker.kernels)) * WORD
         reports = len(fixtures) - len(self.constants)
         arena_at = round_up(reports_at + reports * WORD, module.alignment)
-        self.nbytes = arena_at + linker.arena_bytes
+        self.nbytes = arena_at + _used_bytes(linker)
         self.reports = [scratch + (reports_at + i * WORD) for i in range(reports)]
         self.arena = scratch + arena_at
         self.failed = self.builder.inttoptr(self.reports[-1].llvm, POINTER)
@@ -212,6 +212,16 @@ class _Program:
             return code.loop([done], block)
 
         return code.when(rows - done >= size, [done], blocks)[0]
+
+
+def _used_bytes(linker: Linker) -> int:
+    """Of the arena, which ends with a whole page: more than a microcontroller can spare."""
+    layouts = linker.plan.layouts
+    ends = (
+        offset + layouts.nbytes(buffer) + (linker.scratch_start if buffer in layouts.scratch else 0)
+        for buffer, offset in linker.offsets.items()
+    )
+    return round_up(max(ends, default=0), CACHE_LINE)
 
 
 def _address(builder: ir.IRBuilder, pointer: ir.Value) -> Value:
