@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from treadle.compiler.capture.exporting import is_exporting
 from treadle.compiler.capture.trace import extract
 from treadle.compiler.capture.tracer import Tracer
 from treadle.compiler.graph import Node, operands_first
@@ -33,6 +34,8 @@ FEWEST_ROWS_IN_LOOP = 8
 
 def multiplies_in_loop(weight: Tensor | Node, rows: int) -> bool:
     """Whether a product for each step is as quick as one for all, given the rows of a step."""
+    if is_exporting():  # Its graph must be the same for every number of rows.
+        return False
     size = math.prod(weight.shape) * weight.dtype.itemsize
     return rows >= FEWEST_ROWS_IN_LOOP and size <= MOST_BYTES_IN_LOOP
 
