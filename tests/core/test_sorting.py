@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import treadle
 
@@ -12,3 +13,12 @@ def test_the_order_is_stable_with_nan_last(axis):
     x = np.random.default_rng(0).choice(np.array(special, np.float32), (37, 5, 41))
     order = treadle.from_numpy(x).argsort(axis)
     np.testing.assert_array_equal(order.numpy(), np.argsort(x, axis, kind="stable"))
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_a_few_of_a_long_row_come_in_stable_order(largest):
+    values = np.random.default_rng(0).normal(size=(20, 300)).round().astype(np.float32)
+    values[3, 4], values[5, :9] = np.nan, -0.0
+    expected = torch.from_numpy(values).sort(descending=largest, stable=True).indices[:, :7]
+    found = treadle.tensor(values).topk(7, largest=largest).indices
+    np.testing.assert_array_equal(found.numpy(), expected.numpy())

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from treadle.core.execution import context
+from treadle.core.out import call_with_out
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -52,19 +53,23 @@ def recorded(
         entry = Entry(function, **traits)
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            if kwargs and "out" in kwargs:
+                return call_with_out(wrapper, args, kwargs)
             recorder = context.recorder
             if recorder is None:
                 return function(*args, **kwargs)
             return recorder.call(entry, args, kwargs)
 
         def call_or_cut_short(*args: Any, **kwargs: Any) -> Any:
+            if kwargs:
+                return call(*args, **kwargs)
             recorder = context.recorder
-            if not kwargs and (recorder is None or not recorder.records_all):
+            if recorder is None or not recorder.records_all:
                 result = short(*args)  # type: ignore[misc]
                 if result is not NotImplemented:
                     return result
             if recorder is None:
-                return function(*args, **kwargs)
+                return function(*args)
             return recorder.call(entry, args, kwargs)
 
         wrapper: Any = functools.wraps(function)(call if short is None else call_or_cut_short)

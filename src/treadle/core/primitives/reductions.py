@@ -82,20 +82,24 @@ class ArgSort(Primitive):
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         lines = np.moveaxis(x, self.axis, -1)
-        if self.descending:  # Reversing before as well as after keeps equal values in their order.
-            order = lines.shape[-1] - 1 - self._ascending(lines[..., ::-1])[..., ::-1]
+        if lines.dtype == np.float32 and lines.size >= 1000 and lines.shape[-1] <= 1 << 32:
+            order = self._by_keys(lines)
+        elif self.descending:  # Reversing before as well as after keeps ties in their order.
+            order = lines.shape[-1] - 1 - np.argsort(lines[..., ::-1], kind="stable")[..., ::-1]
         else:
-            order = self._ascending(lines)
+            order = np.argsort(lines, kind="stable")
         return np.ascontiguousarray(np.moveaxis(order[..., : self.count], -1, self.axis), np.int64)
 
-    @staticmethod
-    def _ascending(lines: np.ndarray) -> np.ndarray:
-        if lines.dtype != np.float32 or lines.size < 1000 or lines.shape[-1] > 1 << 32:
-            return np.argsort(lines, kind="stable")
-        # NumPy's unstable sort is vectorised, and a position in the low bits leaves it no ties.
+    def _by_keys(self, lines: np.ndarray) -> np.ndarray:
+        """NumPy's unstable sort is vectorised, and a position in the low bits leaves it no ties."""
         bits = np.where(np.isnan(lines), np.float32("nan"), lines + 0).view(np.int32)
-        ranks = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-        keys = ranks.astype(np.int64, order="C") << 32 | np.arange(lines.shape[-1])
+        bits ^= (bits >> 31) & 0x7FFFFFFF
+        keys = (~bits if self.descending else bits).astype(np.int64, order="C")
+        keys <<= 32
+        keys |= np.arange(lines.shape[-1])
+        if self.count and self.count < lines.shape[-1] // 2:
+            keys.partition(self.count - 1)
+            keys = keys[..., : self.count]
         keys.sort()
         return keys & 0xFFFFFFFF
 
