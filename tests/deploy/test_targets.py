@@ -81,8 +81,11 @@ def test_a_training_step_goes_on_learning(tmp_path, target):
 
 
 def elementary(x):
-    rounded = x.floor(), x.round(), x.ceil(), x.sqrt(), x.fmod(0.37)
-    return *rounded, x.exp(), x.log(), x.tanh(), x.erf(), x.sin(), x.cos(), x.abs() ** (x / 64)
+    """No two results have one shape, so that no two functions share a kernel."""
+    unary = "floor", "round", "ceil", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin"
+    functions = [getattr(treadle, name) for name in (*unary, "cos")]
+    functions += [lambda x: x.fmod(0.37), lambda x: x.abs() ** (x / 64), treadle.atan]
+    return tuple(function(x[i:]) for i, function in enumerate(functions))
 
 
 @pytest.mark.parametrize(
@@ -99,9 +102,9 @@ def elementary(x):
 def test_functions_that_the_processor_has_no_instruction_for(tmp_path, target, dtype):
     rng, limits = np.random.default_rng(0), np.finfo(dtype.numpy)
     special = [0, 0.5, 1.5, 2.5, 2**23 - 0.5, np.inf, np.nan, limits.max, limits.tiny / 8]
-    sizes = np.concatenate([special, 10 ** rng.uniform(-3, 3, 150), 10 ** rng.uniform(3, 30, 40)])
+    sizes = np.concatenate([10 ** rng.uniform(-3, 3, 150), 10 ** rng.uniform(3, 30, 40), special])
     x = treadle.tensor(np.concatenate([sizes, -sizes]), dtype=dtype)
-    export(elementary, x[:3], tmp_path / "functions", target)
+    export(elementary, x, tmp_path / "functions", target)
     call = expected_call("functions", elementary, [x])
     check(tmp_path, [call], target, rtol=6 * limits.eps, atol=limits.tiny)
 

@@ -26,8 +26,7 @@ class Family(NamedTuple):
 
 # A Cortex-M has no vectors. LLVM spells out each one in four of its 32 float registers.
 _SCALAR = Processor(lanes=4, registers=8)
-_FUSING = _SCALAR._replace(features="-slowfpvfmx")  # Or else LLVM rounds each product.
-_SINGLE_PRECISION = _SCALAR._replace(features="-fp64")  # Double precision is optional there.
+_SINGLE_PRECISION = _SCALAR._replace(features="-fp64")  # Float64 is optional there.
 
 # LLVM ignores a processor that it does not know, or ends the process, so they are listed.
 FAMILIES = (
@@ -43,8 +42,8 @@ FAMILIES = (
     Family("aarch64|arm64", {"generic": Processor(4, 32)}),
     Family("thumbv6m", {"cortex-m0": _SCALAR, "cortex-m0plus": _SCALAR}, 32),
     Family("thumbv7m", {"cortex-m3": _SCALAR}, 32),
-    Family("thumbv7em", {"cortex-m4": _FUSING, "cortex-m7": _SINGLE_PRECISION}, 32),
-    Family(r"thumbv8m\.main", {"cortex-m33": _FUSING}, 32),
+    Family("thumbv7em", {"cortex-m4": _SCALAR, "cortex-m7": _SINGLE_PRECISION}, 32),
+    Family(r"thumbv8m\.main", {"cortex-m33": _SCALAR}, 32),
     Family("wasm32", {"generic": Processor(4, 16, "+simd128"), "mvp": _SCALAR}, 32),
 )
 
