@@ -445,7 +445,8 @@ def _why_cut(parent: Step, step: Step) -> str:
         return ""
     if slot is not None and (step.key[1] != grad_enabled or slot not in step.key[2:]):
         return ""
-    may_be_cell = slot is None or grad_enabled
+    repeats_a_lead = entry.may_lead and step.key[:3] == parent.first.key[:3]
+    may_be_cell = (slot is None or grad_enabled) and not repeats_a_lead
     return "" if may_be_cell and step.depth < RECURS_FROM else "a loop that came round"
 
 
