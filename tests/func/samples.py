@@ -81,8 +81,8 @@ def check(name, transform, limit=None):
         functions = entry.op, function
         if adapt := ADAPTED.get(last := name.removeprefix("nn.functional.")):
             functions = adapt(getattr(torch.nn.functional, last)), adapt(function)
-        dtype = next(x for x in DTYPES if entry.supports_dtype(x, "cpu"))
-        samples = samples_of(entry, dtype)
+        dtypes = [x for x in DTYPES if entry.supports_dtype(x, "cpu")]
+        samples = samples_of(entry, dtypes[0]) if dtypes else []
         random.Random(name).shuffle(samples)
         for sample in samples[:limit]:
             if name == "roll" and not sample.input.ndim:  # PyTorch rolls the batch itself.
@@ -125,7 +125,9 @@ if __name__ == "__main__":
         total = 0
         for name in sys.argv[1:]:
             try:
-                total += check(name, transform)
+                total += (count := check(name, transform))
+                if not count:
+                    print(name, transform.__name__, "has no case that PyTorch takes")
             except Exception as error:
-                print(name, transform.__name__, repr(error)[:400], *error.__notes__, flush=True)
+                print(name, transform.__name__, repr(error), *getattr(error, "__notes__", ()))
         print(f"{transform.__name__}: {total} cases agree")
