@@ -102,3 +102,8 @@ def test_new_floats_and_short_batches_build_nothing_more(monkeypatch):
         4,
         4,
     )  # For each size, before and after it varies.
+
+
+def test_a_slice_of_a_compiled_sequence_is_an_ordinary_one():
+    model = treadle.nn.Sequential(treadle.nn.Linear(4, 8), treadle.nn.Linear(8, 3))
+    assert treadle.compile(model)[:1](treadle.ones(4)).shape == (8,)

@@ -309,3 +309,15 @@ def test_no_target_calls_a_maths_library(triple, cpu, lanes, call, dtype):
     assembly = machine.emit_assembly(parse(module))
     assert "sqrt" in assembly
     assert call not in assembly
+
+
+@pytest.mark.skipif(not llvm.get_process_triple().startswith("x86_64"), reason="needs x86-64")
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_processor_without_fused_multiply_add_is_as_accurate(dtype, monkeypatch):
+    monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "nehalem")
+    monkeypatch.setattr(llvm, "get_host_cpu_features", llvm.FeatureMap)
+    for name in APPROXIMATE:
+        test_elementary_functions(name, dtype)
+    test_exact_primitives("Fmod", dtype)
+    test_angles_next_to_multiples_of_a_quarter_turn("Sin", dtype)
+    test_powers_with_large_exponents(dtype)

@@ -276,6 +276,7 @@ def _twin(module: Any, fullgraph: bool = False, dynamic: bool | None = None) -> 
     compiled, kind = Compiled(module, fullgraph, dynamic), type(module)
     members = {
         "__module__": kind.__module__,
+        "__new__": lambda cls, *args, **kwargs: kind(*args, **kwargs),  # A slice, for example.
         "__wrapped__": staticmethod(compiled),
         "__call__": staticmethod(compiled),
         "__reduce_ex__": lambda self, protocol: (_twin, (module, fullgraph, dynamic)),

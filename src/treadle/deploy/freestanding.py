@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 from llvmlite import binding as llvm
@@ -19,28 +19,14 @@ from treadle.compiler.codegen import instructions as code
 from treadle.compiler.codegen.builder import TextBuilder
 from treadle.compiler.codegen.floats import exact_sum, exponent_bias, mantissa_bits
 from treadle.compiler.codegen.values import Value, call, select
-from treadle.compiler.cpu.templates import Form, Groups, Loops, Sifted
-from treadle.compiler.loops.kernels import Compute
-from treadle.core import primitives as p
 from treadle.deploy.targets import Platform
 
 NEWTON_STEPS = 4  # Each doubles the 4 bits that the first guess of a square root has right.
 _HUGE, _HEADROOM = 2.0**1000, 2.0**8  # Above the one, a product is scaled down by the other.
 
-# Their formulas subtract a product that must not be rounded. Other kernels, such as a matrix
-# product's, multiply and then add, which is many times quicker than a fused operation in software.
-_NEED_FUSING = p.Exp, p.Expm1, p.Power, p.Sin, p.Cos, p.Fmod
-_MAY_FUSE, _MUST_FUSE = "llvm.fmuladd.", "llvm.fma."
 
-
-def freestanding_source(module: ir.Module, forms: Mapping[str, Form], platform: Platform) -> str:
-    """The module's IR, with its own definition of each intrinsic that would need a library.
-
-    `forms` are those of its kernels, by name.
-    """
-    fusing = {name for name, form in forms.items() if _needs_fusing(form)}
-    for function in [x for x in module.functions if x.name.startswith(_MAY_FUSE) and fusing]:
-        ir.Function(module, function.function_type, function.name.replace(_MAY_FUSE, _MUST_FUSE))
+def freestanding_source(module: ir.Module, platform: Platform) -> str:
+    """The module's IR, with its own definition of each intrinsic that would need a library."""
     replaced = []
     for intrinsic in [x for x in module.functions if x.name.startswith("llvm.")]:
         operation = intrinsic.name.split(".")[1]
@@ -53,19 +39,13 @@ def freestanding_source(module: ir.Module, forms: Mapping[str, Form], platform: 
         replaced.append(intrinsic.name)
 
     def source_of(value: ir.GlobalValue) -> str:
-        text = str(value).replace(_MAY_FUSE, _MUST_FUSE) if value.name in fusing else str(value)
+        text = str(value)
         for name in replaced:
             text = text.replace(f'@"{name}"', f'@"own.{name}"')
         return text
 
     kept = [value for value in module.global_values if value.name not in replaced]
     return "\n".join([*map(source_of, kept), *map(str, module.metadata)])
-
-
-def _needs_fusing(form: Form) -> bool:
-    loops = form.plain if isinstance(form, Groups | Sifted) else form
-    operations = loops.kernel.operations if isinstance(loops, Loops) else ()
-    return any(isinstance(x, Compute) and isinstance(x.primitive, _NEED_FUSING) for x in operations)
 
 
 def _substitute_for(intrinsic: ir.Function) -> ir.Function:

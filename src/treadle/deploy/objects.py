@@ -22,7 +22,7 @@ from treadle.compiler.cpu import table
 from treadle.compiler.cpu.functions import define
 from treadle.compiler.cpu.linker import Linker
 from treadle.compiler.cpu.protocol import WORD
-from treadle.compiler.cpu.templates import Form, Template
+from treadle.compiler.cpu.templates import Template
 from treadle.compiler.schedule.arena import round_up
 from treadle.core.memory import CACHE_LINE
 from treadle.deploy.freestanding import freestanding_source
@@ -51,7 +51,7 @@ def object_file(
             raise ValueError(
                 f"deploy.export: the {what} would take {size:,} bytes; the most is {MOST_BYTES:,}"
             )
-    source = freestanding_source(module.ir, module.forms, platform) + module.constants_source()
+    source = freestanding_source(module.ir, platform) + module.constants_source()
     machine, parsed = platform.machine(), llvm.parse_assembly(source, llvm.create_context())
     parsed.triple, parsed.data_layout = platform.target.triple, str(machine.target_data)
     parsed.name = interface.prefix
@@ -66,13 +66,12 @@ class _Module:
         self.ir = ir.Module()
         self.run_job = table.job_function(self.ir)
         self.kernels: dict[bytes, ir.Function] = {}
-        self.forms: dict[str, Form] = {}  # By the kernel's name.
         self.constants: dict[bytes, ir.Value] = {}
 
     def kernel(self, template: Template) -> ir.Function:
         if template.digest not in self.kernels:
             name = f"kernel.{len(self.kernels)}"
-            define(self.ir, name, self.forms.setdefault(name, template.form))
+            define(self.ir, name, template.form)
             function = self.kernels[template.digest] = self.ir.get_global(name)
             function.linkage = "internal"
         return self.kernels[template.digest]

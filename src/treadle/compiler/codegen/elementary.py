@@ -22,7 +22,7 @@ from treadle.compiler.codegen.floats import (
     polynomial,
     power_of_two,
 )
-from treadle.compiler.codegen.values import Value, call, fma, select
+from treadle.compiler.codegen.values import Value, call, exact_fma, fma, select
 
 LN2 = math.log(2)
 
@@ -30,7 +30,7 @@ LN2 = math.log(2)
 def _subtract_ln2(x: Value, n: Value) -> Value:
     """`x - n ln 2`, with ln 2 to twice the working precision."""
     for part in coefficients.LN2_PARTS[x.dtype.itemsize]:
-        x = fma(n, -part, x)
+        x = exact_fma(n, -part, x)
     return x
 
 
@@ -66,7 +66,7 @@ def _saturating_expm1(x: Value, factor: int) -> Value:
     The product must be under 80 in size. A factor of ± a power of two folds into the constants.
     """
     n, exponent = nearest_integer(x, factor / LN2, offset=exponent_bias(x))
-    r = fma(n, -LN2 / factor, x)
+    r = exact_fma(n, -LN2 / factor, x)
     series = (1, *coefficients.EXPM1[x.dtype.itemsize])
     expm1_r = r * polynomial(r, [c * factor**degree for degree, c in enumerate(series, 1)])
     scale = power_of_two(exponent)
@@ -123,13 +123,13 @@ def _long_log(x: Value) -> tuple[Value, Value]:
     divisor_tail = m - (divisor - 1)
     reciprocal = 1 / divisor
     s = f * reciprocal
-    s_tail = fma(-s, divisor_tail, fma(-s, divisor, f)) * reciprocal
+    s_tail = fma(-s, divisor_tail, exact_fma(-s, divisor, f)) * reciprocal
 
     square, square_tail = exact_product(s, s)
     cube, cube_tail = exact_product(square, s)
     cube_tail = fma(square_tail, s, cube_tail)
     third = cube * (1 / 3)
-    third_tail = (fma(third, -3, cube) + cube_tail) * (1 / 3)
+    third_tail = (exact_fma(third, -3, cube) + cube_tail) * (1 / 3)
 
     atanh, tail = exact_ordered_sum(s, third)
     tail = tail + fma(s_tail, 1 + square, third_tail)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treadle.compiler.codegen.values import Operand, Value, fma, select
+from treadle.compiler.codegen.values import Operand, Value, exact_fma, fma, select
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -79,4 +79,4 @@ def exact_ordered_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
 def exact_product(a: Value, b: Operand) -> tuple[Value, Value]:
     """The rounded product, and what rounding lost."""
     product = a * b
-    return product, fma(a, b, -product)
+    return product, exact_fma(a, b, -product)

@@ -21,7 +21,7 @@ from treadle.compiler.codegen.floats import (
     nearest_integer,
     polynomial,
 )
-from treadle.compiler.codegen.values import Value, call, constant, fma, llvm_type, select
+from treadle.compiler.codegen.values import Value, call, constant, exact_fma, fma, llvm_type, select
 
 FLOAT64 = np.dtype(np.float64)
 
@@ -50,7 +50,7 @@ def _reduce_angle(x: Value) -> Sequence[Value]:
     n, quadrant = nearest_integer(x, 2 / math.pi)
     r = x
     for part in coefficients.HALF_PI_PARTS[x.dtype.itemsize]:
-        r = fma(n, -part, r)
+        r = exact_fma(n, -part, r)
 
     builder = x.builder
     huge = (abs(x) > 2.0 ** (mantissa_bits(x) * 3 // 4)) & (abs(x) < math.inf)
@@ -127,7 +127,7 @@ def fmod(x: Value, y: Value) -> Value:
         leading_bit = (rest.bits() & x.like(math.inf).bits()).view(x.dtype)
         step = leading_bit * small_divisor
         step = select(step > divisor, step, divisor)
-        reduced = fma(-call("floor", rest / step), step, rest)
+        reduced = exact_fma(-call("floor", rest / step), step, rest)
         reduced = select(reduced < 0, reduced + step, reduced)  # The quotient was rounded up.
         rest = select(rest < divisor, rest, reduced)
         return (rest >= divisor).any(), [rest]

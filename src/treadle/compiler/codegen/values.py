@@ -224,6 +224,11 @@ def fma(a: Value, b: Operand, c: Operand) -> Value:
     return call("fmuladd", a, b, c)
 
 
+def exact_fma(a: Value, b: Operand, c: Operand) -> Value:
+    """`fma` where the product must not be rounded. Without the instruction it is far slower."""
+    return call("fma", a, b, c)
+
+
 def call(name: str, first: Value, *others: Operand) -> Value:
     """The intrinsic `llvm.<name>`, whose operands and result all have the type of `first`."""
     arguments = [first.llvm, *(first.like(other).llvm for other in others)]
