@@ -234,3 +234,11 @@ def test_padding(dtype, side, batch_first):
         return library.nn.utils.rnn.pad_sequence(parts, batch_first, -1.0, side)
 
     assert_close(program(treadle), program(torch))
+
+
+def test_the_backward_loop_reads_the_history_in_place():
+    layer = nn.LSTM(2, 3)
+    step = treadle.compile(lambda x: layer(x)[0].square().sum().backward())
+    nests = step.explain(treadle.ones(10, 8, 2)).pipeline.nests.nests
+    forward, backward = (nest for nest in nests if nest.on_host)
+    assert forward.writes[0].buffer in [access.buffer for access in backward.reads]

@@ -202,7 +202,7 @@ class Nest:
     """At each point, every value is computed and then every target written.
 
     Only elementwise nests have several statements. A nest `on_host` applies one primitive to whole
-    buffers, by calling its NumPy evaluation.
+    buffers, or to runs of flat ones, by calling its NumPy evaluation.
     """
 
     variables: tuple[Var, ...]

@@ -217,19 +217,34 @@ class Operations(NestBuilder):
         def everything(x: Formula) -> Access:
             return x.access(loops_over(x.factors)[1])
 
-        def laid_out(x: Formula) -> Formula:
-            if x.owned is not None and x.owned.shape == x.shape and len(x.shape) == 1:
-                x.owned.row_major = True
-                return x
+        def laid_out(x: Formula) -> Access:
+            if (run := _consecutive_run(x)) is not None:
+                run.buffer.row_major = True
+                return run
             copy = anchored(x.shape, x.dtype)
             self.assign(copy, x)
-            return copy
+            return everything(copy)
 
-        copies = [laid_out(x) for x in operands]
+        accesses = tuple(map(laid_out, operands))
         result = anchored(*type_)
-        call = Apply(primitive, tuple(map(everything, copies)), type_.dtype)
+        call = Apply(primitive, accesses, type_.dtype)
         self.add((), Statement(everything(result), call), on_host=True)
         return result
+
+
+def _consecutive_run(x: Formula) -> Access | None:
+    """`x` with a variable for each axis, if it lies in row-major order in a flat arena buffer."""
+    variables, point = loops_over(x.factors)
+    match x.at(point):
+        case Access(Buffer(slot=None) as buffer, [Index(terms, offset)], []) if x.shape:
+            if len(terms) == len(variables) and set(terms) == set(_row_major(variables)):
+                return Access(buffer, (Index(_row_major([*map(Var, x.shape)]), offset),))
+    return None
+
+
+def _row_major(variables: Sequence[Var]) -> tuple[tuple[Var, int], ...]:
+    extents = [variable.extent for variable in variables]
+    return tuple((v, math.prod(extents[i + 1 :])) for i, v in enumerate(variables))
 
 
 def _row(table: Formula, axis: int, index: Expr, before: Point, after: Point) -> Access:

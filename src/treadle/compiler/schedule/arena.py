@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from treadle.compiler.graph import Graph, HostCall
-from treadle.compiler.loops.nests import Apply, Buffer
+from treadle.compiler.loops.nests import Access, Apply, Buffer
 from treadle.compiler.schedule.regions import Region
 from treadle.core.memory import CACHE_LINE
 
@@ -63,5 +63,13 @@ def host_call(graph: Graph, region: Region, offsets: Mapping[Buffer, int]) -> Ho
     call = nest.statements[0].value
     assert isinstance(call, Apply)
     number = [node.primitive for node in graph.nodes].index(call.primitive)
-    buffers = [access.buffer for access in nest.accesses]
-    return number, [(offsets[b], b.shape, b.dtype.name) for b in buffers]
+    return number, [_place(access, offsets[access.buffer]) for access in nest.accesses]
+
+
+def _place(access: Access, offset: int) -> tuple[int, tuple[int, ...], str]:
+    """An operand of a host call is a whole buffer, or a run of a flat one."""
+    shape, dtype = access.buffer.shape, access.dtype
+    if len(shape) == 1 and access.axes:
+        offset += access.indices[0].offset * dtype.itemsize
+        shape = tuple(axis.extent for axis in access.axes)
+    return offset, shape, dtype.name
