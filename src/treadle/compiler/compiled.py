@@ -137,7 +137,7 @@ class Compiled(Generic[Parameters, Result]):
 
     def _run_python(self, miss: Miss, recorder: Recorder, args: Any, kwargs: Any) -> Any:
         if not self._trie.serves(settings.version[0]):
-            self._trie = Trie(settings.version[0])
+            self._trie = Trie(settings.version[0], is_static=self._dynamic is False)
         self._calls_until_proof -= 1
         proves = miss is not FAILED and (self._calls_until_proof <= 0 or self._fullgraph)
         session = (Proof if proves else Session)(recorder, self._trie, self._note_plan)

@@ -149,13 +149,20 @@ class Step:
 
 
 class Trie:
-    """`version` is that of the settings when it began."""
+    """`version` is that of the settings when it began. If `is_static`, all sizes are fixed ones."""
 
-    def __init__(self, version: object) -> None:
-        self.version = version
+    def __init__(self, version: object, is_static: bool = False) -> None:
+        self.version, self._is_static = version, is_static
+        self._first_sizes: set[int] = set()
         self.root = Step(None, (), [], "")
         self.steps = 0
         self.plans = 0
+
+    def keeps_to(self, size: int) -> bool:
+        """Whether this size is taken to be a fixed one: it was met before the first flush."""
+        if not self.plans:
+            self._first_sizes.add(size)
+        return self._is_static or size in self._first_sizes
 
     def serves(self, version: object) -> bool:
         return self.version is version and self.steps < MAX_STEPS and self.plans < MAX_PLANS

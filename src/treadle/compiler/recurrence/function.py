@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from treadle.compiler.capture.exporting import is_exporting
+from treadle.compiler.capture.recorder import Recorder
 from treadle.compiler.graph import Node
 from treadle.compiler.recurrence.bodies import Bodies, Body, Operands, Step, traced, with_gaps
 from treadle.compiler.recurrence.loop import Block
@@ -24,7 +25,9 @@ from treadle.core.recording import recorded
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
-MOST_UNROLLED = 2  # So few steps are quicker as part of the program around them.
+# Few steps are quicker as part of the program around them, but that has to be compiled for each
+# length. So more are unrolled only where a compiled function is taken to keep to one.
+MOST_UNROLLED, MOST_UNROLLED_IF_FIXED = 2, 32
 
 _TIME = -1  # A label that no contraction of a step has.
 
@@ -41,12 +44,20 @@ def recur(
     If `reverse`, it starts from the last row. The backward pass reads the results' memory, so copy
     one before handing it to code that may change it.
     """
-    is_loop = len(sequences[0]) > MOST_UNROLLED and not is_exporting()
+    is_loop = not _is_short(len(sequences[0])) and not is_exporting()
     if is_loop and all(x.numel() and not x.is_cuda for x in (*states, *sequences)):
         return _looped(step, list(states), list(sequences), list(weights), reverse)
-    return _unrolled(step, states, sequences, weights, reverse)
+    return _unrolled(step, list(states), list(sequences), list(weights), reverse)
 
 
+def _is_short(length: int) -> bool:
+    recorder = context.recorder
+    if length <= MOST_UNROLLED_IF_FIXED and isinstance(recorder, Recorder) and recorder.session:
+        return length <= MOST_UNROLLED or recorder.session.trie.keeps_to(length)
+    return length <= MOST_UNROLLED
+
+
+@recorded()
 def _unrolled(
     step: Step,
     states: Sequence[Tensor],
