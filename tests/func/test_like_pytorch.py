@@ -141,6 +141,43 @@ def reads(t, x, w):
 
 
 @program
+def an_index_for_each_example(t, x, w):
+    def function(row, i):
+        out = row.new_zeros(2, 3)
+        out[:, i] = row[i] * w[:, i]
+        return out + x[i] + x[i, i]
+
+    return t.vmap(function)(x, t.tensor([2, 0, -1, 2]))
+
+
+@program
+def own_gradient(t, x, w):
+    class Scaled(t.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(a, b, factor):
+            return (a * b).exp(), a.argmax()
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.save_for_backward(*inputs[:2], output[0])
+            ctx.mark_non_differentiable(output[1])
+            ctx.factor = inputs[2]
+
+        @staticmethod
+        def backward(ctx, grad, _):
+            a, b, result = ctx.saved_tensors
+            return grad * result * b * ctx.factor, (grad * result * a).sum(0, keepdim=True), None
+
+    def function(a, b):
+        return Scaled.apply(a.expand(2, 3), b[None], 3)[0].sum()
+
+    pairs = t.vmap(t.vmap(function, (None, 0)), (0, None))(x, w)
+    return pairs, t.vmap(t.func.grad(function, (0, 1)), (0, None))(x, w[0])
+
+
+@program
 def batched_backward(t, x, w):
     leaf = x.detach().requires_grad_()
     y = (leaf @ w.detach().T).sigmoid().sum(0)
@@ -194,7 +231,7 @@ def test_deferred(function, requires_grad, soon_hot):
 
 
 @pytest.mark.parametrize(
-    ("function", "requires_grad"), [(nested_maps, True), (jacobians, False), (writes, True)]
+    ("function", "requires_grad"), [(nested_maps, True), (jacobians, False), (own_gradient, True)]
 )
 def test_compiled(function, requires_grad):
     compiled = treadle.compile(lambda x, w: run(treadle, function, x, w))

@@ -119,7 +119,6 @@ def escape(x):
         (lambda x: vmap(treadle.zeros(3).add_)(x), RuntimeError, "in place"),
         (lambda x: vmap(lambda a: a.requires_grad_())(x), RuntimeError, "func.grad"),
         (lambda x: vmap(lambda a: a.sum().backward())(x.requires_grad_()), RuntimeError, "func.gr"),
-        (lambda x: vmap(Cube.apply)(x.requires_grad_()), RuntimeError, "autograd.Function"),
         (lambda x: vmap(lambda i: x[i])(treadle.tensor([[0], [5]])), IndexError, "5"),
         (lambda x: jacfwd(treadle.no_grad(grad(treadle.sum)))(x), NotImplementedError, "no_grad"),
         (escape, RuntimeError, "outside its function"),

@@ -74,18 +74,26 @@ class Function:
     @classmethod
     def apply(cls, *args: Any) -> Any:
         needed = [context.grad_enabled and isinstance(x, Tensor) and needs_grad(x) for x in args]
+        if any(needed) and any(isinstance(x, Tensor) and x._is_batched for x in args):
+            interceptor: Any = context.recorder
+            return interceptor.apply_function(cls, args)
         ctx = FunctionCtx(tuple(needed))
-        with no_grad():
-            if cls.setup_context is Function.setup_context:
-                output = cls.forward(ctx, *args)
-            else:
-                output = cls.forward(*args)
-                cls.setup_context(ctx, args, output)
+        output = run_forward(cls, ctx, args)
         if not any(needed):
             return output
         if isinstance(output, tuple):
             return tuple(_record(cls, ctx, args, output))
         return _record(cls, ctx, args, (output,))[0]
+
+
+def run_forward(function: type[Function], ctx: FunctionCtx, args: Sequence[Any]) -> Any:
+    """The results of `forward`, without a history. It fills `ctx`."""
+    with no_grad():
+        if function.setup_context is Function.setup_context:
+            return function.forward(ctx, *args)
+        output = function.forward(*args)
+        function.setup_context(ctx, tuple(args), output)
+        return output
 
 
 def _record(

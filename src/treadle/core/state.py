@@ -145,6 +145,7 @@ class TensorState:
     # Few tensors set these, so they cost nothing until then.
     _hooks: Hooks | None = None  # A leaf's; those of other tensors are on their `grad_fn`.
     _is_saved_result = False
+    _is_batched = False  # Whether it stands for one example of a batch, under `vmap`.
 
     _concrete: ClassVar[type[Tensor]]
 

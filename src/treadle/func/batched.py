@@ -56,8 +56,8 @@ def _in_place_view(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def refuse_autograd(*_: object) -> NoReturn:
     raise RuntimeError(
-        "vmap: backward(), requires_grad_(), hooks and the gradient of an autograd.Function do not "
-        "work on batched tensors; use treadle.func.grad, or differentiate outside vmap"
+        "vmap: backward(), requires_grad_() and hooks do not work on batched tensors; "
+        "use treadle.func.grad, or differentiate outside vmap"
     )
 
 
@@ -72,6 +72,7 @@ class Batched(Tensor):
 
     inner: Tensor
     level: Level
+    _is_batched = True
 
     def __new__(cls, inner: Tensor, level: Level) -> Batched:
         tensor = object.__new__(cls)

@@ -9,11 +9,11 @@ from typing import Any
 from treadle.core.dispatch import CustomEntry, record
 from treadle.core.execution import context
 from treadle.core.grad_mode import recording
-from treadle.core.primitives import Pullback, Pullbacks
+from treadle.core.primitives import Pullback, Pullbacks, Shape
 from treadle.core.sparse import SparseRows
-from treadle.core.state import is_tensor, saved_by
+from treadle.core.state import saved_by
 from treadle.core.tensor import Tensor
-from treadle.func.batched import Level, hide_axes, is_batched, show_axis, spread, unwrapped
+from treadle.func.batched import Level, hide_axes, show_axis, spread, unwrapped
 
 Within = Callable[..., Any]  # Calls a function where batched tensors work.
 
@@ -47,8 +47,7 @@ class _BatchedPullback:
         self, pullback: Pullback, levels: Sequence[Level], operand: Tensor, within: Within
     ) -> None:
         self.pullback, self.levels, self.within = pullback, levels, within
-        self.shape = operand.shape
-        self.is_shared = [not is_batched(operand, level) for level in levels]
+        self.shape, self.own = operand.shape, unwrapped(operand)[1]
         # Autograd looks here for the tensors that a pullback needs.
         self.__closure__ = [types.CellType(unwrapped(x)[0]) for x in saved_by(pullback)]
 
@@ -59,10 +58,16 @@ class _BatchedPullback:
         pulled: Any = self.pullback(hide_axes(grad, self.levels))
         if isinstance(pulled, SparseRows):
             pulled = pulled.to_dense()
-        assert is_tensor(pulled)
-        if pulled.shape != self.shape:
-            pulled = pulled.sum_to_size(self.shape)
-        for level, is_shared in reversed(list(zip(self.levels, self.is_shared))):
-            pulled = show_axis(pulled, level)
-            pulled = pulled.sum(0) if is_shared else pulled
-        return pulled
+        return gradient_of_whole(pulled, self.shape, self.own, self.levels)
+
+
+def gradient_of_whole(
+    grad: Tensor, shape: Shape, own: Sequence[Level], levels: Sequence[Level]
+) -> Tensor:
+    """For an operand of this shape and these `own` levels, from a call that had `levels`."""
+    if grad.shape != shape:
+        grad = grad.sum_to_size(shape)
+    for level in reversed(levels):
+        grad = show_axis(grad, level)
+        grad = grad if level in own else grad.sum(0)
+    return grad

@@ -40,6 +40,7 @@ from treadle.func.batched import (
     unwrapped,
 )
 from treadle.func.composites import call_composite
+from treadle.func.functions import apply_function
 from treadle.func.trees import leaves_of, map_leaves
 
 MOST_BATCHED_ENTRIES = 4096
@@ -110,6 +111,9 @@ class Interceptor:
             return operand if operand is not None and is_operand else hide_axes(whole, own)
 
         return _map_tensors(wrap, result)
+
+    def apply_function(self, function: Any, args: Sequence[Any]) -> Any:
+        return apply_function(function, args, _within)
 
     # The rest of a recorder's work is the real one's. Within a recorded call there is none.
 

@@ -70,7 +70,7 @@ def _entry(entry: Any) -> Any:
         return convert(index, dtypes.bool_)
     if index.dtype.is_floating_point:
         raise IndexError(f"an index must hold integers or booleans, got {describe(index)}")
-    return index if index.ndim or _is_mask(index) else operator.index(index)
+    return index if index.ndim or _is_mask(index) or index._is_batched else operator.index(index)
 
 
 def _is_mask(entry: object) -> bool:
@@ -243,7 +243,7 @@ def _assign(x: Tensor, key: Any, value: Any, combine: Combine) -> None:
         write(view, view.masked_fill(spaced, values.reshape(())))
         return
     rows = _rows(view, indices)
-    rest, start = rows.table_shape[rows.batch_axes + 1 :], rows.picked_axes[0]
+    rest, start = rows.table_shape[rows.batch_axes + 1 :], min(rows.picked_axes, default=0)
     values = _spread(values, (*rest[:start], *rows.positions.shape, *rest[start:]))
     values = movedim(values, rows.picked_axes, range(rows.positions.ndim))
     scatter = Scatter(combine, rows.batch_axes)
