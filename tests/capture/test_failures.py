@@ -1,6 +1,7 @@
 """What prevents skipping is named with its line, and a call that fails changes no tensor."""
 
 import collections
+import gc
 import itertools
 import queue
 import random
@@ -261,3 +262,16 @@ def test_an_interrupted_trace_leaves_no_mark():
         treadle.compile(interrupted)(tensor([0, 1, 2]))
     assert_same(run.state(), before)
     assert dict(vars(nn.Embedding)) == members
+
+
+def test_a_collection_does_not_prevent_skipping():
+    threshold = gc.get_threshold()
+    gc.callbacks.append(lambda phase, info: None)
+    gc.set_threshold(1)
+    try:
+        double = treadle.compile(lambda x: [[x], [x]][0][0] * 2, fullgraph=True)
+        assert double(treadle.ones(1)).item() == 2
+    finally:
+        gc.set_threshold(*threshold)
+        gc.callbacks.pop()
+    assert gc.isenabled()

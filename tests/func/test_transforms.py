@@ -136,3 +136,13 @@ def test_refusals(call, error, words):
     with pytest.raises(error, match=words):
         call(treadle.ones(2, 3))
     assert (treadle.rand(2) < 1).all()  # No transform is left in force.
+
+
+def test_forward_mode_refuses_a_backward_that_leaves_autograd():
+    class Doubled(treadle.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: treadle.from_numpy(grad.detach().numpy() * 2))
+
+    x = treadle.ones(3)
+    with pytest.raises(NotImplementedError, match="DoubledBackward"):
+        treadle.func.jvp(Doubled.apply, (x,), (x,))

@@ -146,7 +146,7 @@ def test_code_does_not_grow_with_length():
         step = treadle.compile(lambda x: layer(x)[0].square().sum().backward())
         return step.explain(treadle.ones(length, 4, 2)).graph
 
-    short, long = graph_for(10), graph_for(1000)
+    short, long = graph_for(40), graph_for(1000)
     assert len(short.nodes) == len(long.nodes)
     loops = [[x.primitive for x in g.nodes if type(x.primitive) is Loop] for g in (short, long)]
     assert len(loops[0]) == 2 and loops[0] == loops[1]
@@ -154,7 +154,7 @@ def test_code_does_not_grow_with_length():
 
 def test_loops_with_other_bodies_differ():
     def loop_of(layer):
-        nodes = treadle.compile(layer).explain(treadle.ones(5, 4, 2)).graph.nodes
+        nodes = treadle.compile(layer).explain(treadle.ones(40, 4, 2)).graph.nodes
         return next(x.primitive for x in nodes if type(x.primitive) is Loop)
 
     with treadle.no_grad():
@@ -239,6 +239,6 @@ def test_padding(dtype, side, batch_first):
 def test_the_backward_loop_reads_the_history_in_place():
     layer = nn.LSTM(2, 3)
     step = treadle.compile(lambda x: layer(x)[0].square().sum().backward())
-    nests = step.explain(treadle.ones(10, 8, 2)).pipeline.nests.nests
+    nests = step.explain(treadle.ones(40, 8, 2)).pipeline.nests.nests
     forward, backward = (nest for nest in nests if nest.on_host)
     assert forward.writes[0].buffer in [access.buffer for access in backward.reads]

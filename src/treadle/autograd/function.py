@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import treadle
@@ -18,6 +19,9 @@ from treadle.core.grad_mode import no_grad
 from treadle.core.identity import before_altering
 from treadle.core.joint import Joint
 from treadle.core.tensor import Tensor
+
+# Whether forward mode is running the backward pass that it will differentiate.
+is_transposing = ContextVar("is_transposing", default=False)
 
 
 class FunctionCtx:
@@ -168,7 +172,17 @@ class _Rule:
             returned = self.function.backward(self.ctx, *map(presentable, grads))
         finally:
             self.ctx.saved_tensors = self.saved
-        return self.checked(joint.name(), returned if isinstance(returned, tuple) else (returned,))
+        pulled = self.checked(
+            joint.name(), returned if isinstance(returned, tuple) else (returned,)
+        )
+        if is_transposing.get() and any(grad.requires_grad for grad in arrived.values()):
+            given = (pulled[i] for i in joint.differentiated)
+            if any(grad is not None and not grad.requires_grad for grad in given):
+                raise NotImplementedError(
+                    f"forward mode differentiates {joint.name()}, so its results must be made "
+                    "from its arguments by tensor operations; return None for a zero gradient"
+                )
+        return pulled
 
     def checked(self, name: str, grads: tuple[Any, ...]) -> list[Tensor | None]:
         """The gradients of the arguments that are tensors."""

@@ -66,7 +66,7 @@ class Explanation:
             for routine in phase:
                 region, where = routine.region, str(routine.region)
                 if region.on_host:
-                    where = f"NumPy: {self.printer.statements(*region.nests)[0]}"
+                    where = f"host call: {self.printer.statements(*region.nests)[0]}"
                 yield f"phase {number}, {where}", routine
 
     def describe(self, step: Step, routine: Routine) -> str:

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from treadle.autograd.function import Function
+from treadle.autograd.function import Function, is_transposing
 from treadle.core.dispatch import needs_grad
 from treadle.core.execution import context
 from treadle.core.functions.arguments import describe
@@ -142,7 +142,11 @@ def forward(
         ]
 
     def pull(cotangents: list[Tensor]) -> tuple[list[Tensor], None]:
-        return tape.pull(in_place_of_floats(cotangents), has_history=True, keep=True), None
+        token = is_transposing.set(True)
+        try:
+            return tape.pull(in_place_of_floats(cotangents), has_history=True, keep=True), None
+        finally:
+            is_transposing.reset(token)
 
     transposed = Tape(pull, floats)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
+from treadle.compiler.collector import collector_paused
 from treadle.compiler.guards import allowed
 from treadle.compiler.guards.bytecode import lines_of
 from treadle.compiler.guards.reach import Reach, Unprovable
@@ -23,22 +25,24 @@ class Watch:
         self._outer: Any = None  # A debugger's or a coverage tool's.
         self._tracer = self._on_call  # One object, to recognise it by.
         self.is_on = False
-        self.stores: dict[
-            str, str
-        ] = {}  # The line that assigns to each name; "." is any attribute.
+        self._pause = contextlib.ExitStack()
+        # The line that assigns to each name; "." is any attribute.
+        self.stores: dict[str, str] = {}
         self.first_line = ""
 
     def start(self) -> None:
         self._outer, self.is_on = sys.gettrace(), True
+        # A collection would run finalisers and callbacks that the call has nothing to do with.
+        self._pause.enter_context(collector_paused())
         sys.settrace(self._tracer)
 
     def stop(self) -> bool:
         """Returns whether it had seen everything."""
         was_on, self.is_on = self.is_on, False
-        if not was_on or sys.gettrace() is not self._tracer:
-            return False
-        sys.settrace(self._outer)
-        return True
+        if saw_all := was_on and sys.gettrace() is self._tracer:
+            sys.settrace(self._outer)
+        self._pause.close()
+        return saw_all
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         code = frame.f_code
