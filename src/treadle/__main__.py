@@ -1,30 +1,49 @@
-"""`python -m treadle script.py [arguments]` runs a PyTorch program with `torch` meaning treadle."""
+"""`python -m treadle script.py [arguments]` runs a PyTorch program without changing it."""
 
 from __future__ import annotations
 
+import argparse
+import contextlib
 import runpy
 import sys
 from pathlib import Path
 
-from treadle import alias
+from treadle import Flushes, alias
 
-USAGE = "usage: python -m treadle script.py [arguments]"
+USAGE = "python -m treadle [--explain] script.py [arguments]"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "treadle",
+        USAGE,
+        "Runs a PyTorch program on treadle, without changing its imports.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--explain",
+        action="store_true",
+        help="when it ends, print where it needed values and what ran as native code",
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
+    return parser
 
 
 def main(arguments: list[str]) -> None:
-    if arguments[:1] in (["-h"], ["--help"]):
-        print(f"{USAGE}\n\nRuns a PyTorch program on treadle, without changing its imports.")
-        return
-    if not arguments:
-        sys.exit(USAGE)
-    script = Path(arguments[0])
+    options = _parser().parse_args(arguments)
+    if not options.command:
+        sys.exit(f"usage: {USAGE}")
+    script = Path(options.command[0])
     if not script.is_file():
-        sys.exit(f"treadle: there is no file {str(script)!r}\n{USAGE}")
-    sys.argv = arguments
+        sys.exit(f"treadle: there is no file {str(script)!r}\nusage: {USAGE}")
+    sys.argv = options.command
     if not sys.flags.safe_path:
         sys.path[0] = str(script.resolve().parent)  # What `python script.py` would put there.
-    alias.install()
-    runpy.run_path(arguments[0], run_name="__main__")
+    with contextlib.ExitStack() as stack:
+        if options.explain:
+            stack.callback(print, stack.enter_context(Flushes()), file=sys.stderr)
+        alias.install()
+        runpy.run_path(options.command[0], run_name="__main__")
 
 
 if __name__ == "__main__":
