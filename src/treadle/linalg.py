@@ -24,6 +24,7 @@ from treadle.core.functions.joining import cat
 from treadle.core.functions.reductions import finish, vector_norm
 from treadle.core.functions.solving import det, inverse, lstsq, matrix_rank, pinv, slogdet, solve
 from treadle.core.primitives.matrices import LinAlgError
+from treadle.core.recording import recorded
 from treadle.core.tensor import Tensor
 
 __all__ = [
@@ -92,6 +93,7 @@ def norm(
     return vector_norm(A, 2 if ord is None else ord, axes, keepdim, dtype=dtype)
 
 
+@recorded(is_often_caught=True)
 def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     """The triangular `L` with `L @ L.mT == A`. It reads one triangle of `A`."""
     check_matrices("cholesky", A, square=True)

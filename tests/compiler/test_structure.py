@@ -206,7 +206,7 @@ def test_every_stage_prints():
     forward = treadle.compile(treadle.no_grad()(lambda x: model(x).softmax(1).sort(0)[0]))
     x = treadle.randn(2000, 30)
     explanation = forward.explain(x)
-    for part in ("Contract", "2000 rows in tiles of", "tanh(", "lanes", "NumPy", "Arena:"):
+    for part in ("Contract", "2000 rows in tiles of", "tanh(", "lanes", "host call", "Arena:"):
         assert part in str(explanation)
     assert "define" in explanation.llvm_ir()
     assert "kernel_0" in explanation.assembly()

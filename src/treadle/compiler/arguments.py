@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.core.functions.creation import from_numpy
+from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -23,9 +24,7 @@ class Arguments:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.tensors: dict[int, Tensor] = {}  # By the `id` of their arrays.
-        self._copies: list[
-            tuple[Any, Any, Any]
-        ] = []  # Each original, its copy, and what that held.
+        self._copies: list[tuple[Any, Any, Any]] = []  # An original, its copy, and what that held.
         self._converted: dict[int, Any] = {}
         self.args = self._convert(args, 0)
         self.kwargs = {name: self._convert(value, 1) for name, value in kwargs.items()}
@@ -38,10 +37,17 @@ class Arguments:
                 continue
             old = _contents(original)
             kept = {key: old[key] if before.get(key, self) is x else x for key, x in now.items()}
+            for key, item in kept.items():  # What was an array stays one.
+                if id(old.get(key)) in self.tensors and is_tensor(item) and not item.requires_grad:
+                    kept[key] = item.numpy(force=True)
             _fill(original, kept)
 
     def _convert(self, value: Any, depth: int) -> Any:
-        if isinstance(value, np.ndarray) and not hasattr(value, "mask"):
+        if (
+            isinstance(value, np.ndarray)
+            and value.dtype.kind in "biuf"
+            and not hasattr(value, "mask")
+        ):
             if id(value) not in self.tensors:
                 self.tensors[id(value)] = from_numpy(value)
             return self.tensors[id(value)]

@@ -141,6 +141,7 @@ class Compiled(Generic[Parameters, Result]):
         self._calls_until_proof -= 1
         proves = miss is not FAILED and (self._calls_until_proof <= 0 or self._fullgraph)
         session = (Proof if proves else Session)(recorder, self._trie, self._note_plan)
+        session.checks_all = miss is FAILED  # So that its own `except` sees the error.
         arguments = Arguments(args, kwargs)
         recorder.enter_session(session)
         try:

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 from treadle.core.backward import accumulate, grad_fn_of
 from treadle.core.dispatch import needs_grad
 from treadle.core.execution import context
+from treadle.core.joint import Outlet
 from treadle.core.state import RETAINING_HOOK, UNSEALED, tick
+from treadle.core.stretch import finish_uses
 
 if TYPE_CHECKING:
     from treadle.core.state import Hooks
@@ -41,6 +43,8 @@ def register_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Re
 
 def retain_grad(tensor: Tensor) -> None:
     """Makes backward passes fill the `.grad` of a tensor that is not a leaf."""
+    if tensor._base is not None:  # Its hook must follow a write to its base, which a trace hides.
+        finish_uses(tensor, "retain_grad() on a view")
     hooks = _hooks_of(tensor, "retain_grad")
     if tensor._grad_fn is None:
         return
@@ -69,6 +73,8 @@ def _hooks_of(tensor: Tensor, call: str) -> Hooks:
     if node is not None:
         if node.hooks is None:
             node.hooks = {}
+            if isinstance(node, Outlet) and node.joint is not None:
+                node.joint.note_hooks(node.position, node.hooks)
         return node.hooks
     if tensor._hooks is None:
         tensor._hooks = {}

@@ -116,6 +116,7 @@ def in_place_view(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
         has_history = needs_grad(input)
         if has_history and input._grad_fn is None and context.grad_enabled:
             raise RuntimeError(f"{view.__name__}_: cannot change a leaf that requires grad")
+        input._storage.written_at = tick()  # A gradient rule that saved it must not go on.
         old = detach(input)
         old._grad_fn, old._requires_grad, old._base = input._grad_fn, has_history, input._base
         old._viewed_at = tick()

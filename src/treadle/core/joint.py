@@ -15,7 +15,7 @@ from treadle.core.execution import context
 from treadle.core.state import Backward
 
 if TYPE_CHECKING:
-    from treadle.core.state import Data
+    from treadle.core.state import Data, Hooks
     from treadle.core.tensor import Tensor
 
 # From the gradients that arrived, by the position of their result, to one gradient per operand.
@@ -50,6 +50,9 @@ class Joint(Backward):
         alias = result.detach()
         set_grad_fn(alias, Outlet(self, position, result._data))
         return alias
+
+    def note_hooks(self, position: int, hooks: Hooks) -> None:
+        """The result at this position has been given hooks."""
 
     def prepare(self, is_detailed: bool) -> None:
         """Called before a backward pass, which `is_detailed` if it has targets or makes a graph."""

@@ -28,6 +28,7 @@ from treadle.core.state import Backward, tick, wrap
 from treadle.core.stretch import NEVER
 
 if TYPE_CHECKING:
+    from treadle.core.state import Hooks
     from treadle.core.tensor import Tensor
 
 _EDITED = -1  # As the number of a saved value: it was overwritten after it was saved.
@@ -191,7 +192,7 @@ def _pull(
 class StretchBackward(Joint):
     """The one autograd node of a sealed stretch."""
 
-    __slots__ = ("floats", "outlets", "released", "template", "values")
+    __slots__ = ("floats", "hooked", "outlets", "released", "template", "values")
 
     gives_private_gradients = True
     hides_nodes = True
@@ -211,6 +212,7 @@ class StretchBackward(Joint):
                 values[number] = leaf
         self.operation, self.pullbacks, self.hooks, self.origin = None, (), None, None
         self.recorded_at = tick()
+        self.hooked: dict[int, Hooks] = {}  # By position. They outlive an outlet that is dropped.
         self.outlets: list[Callable[[], Outlet | None]] = [_nothing] * len(template.outlets)
 
     def outlet(self, position: int) -> Outlet:
@@ -221,10 +223,12 @@ class StretchBackward(Joint):
         self.outlets[position] = weakref.ref(outlet)
         return outlet
 
+    def note_hooks(self, position: int, hooks: Hooks) -> None:
+        self.hooked[position] = hooks
+
     def prepare(self, is_detailed: bool) -> None:
-        for position in self.template.interior:
-            outlet = self.outlets[position]()
-            is_detailed |= outlet is not None and bool(outlet.hooks)
+        if self.hooked:
+            is_detailed |= any(map(self.hooked.get, self.template.interior))
         if is_detailed or context.detects_anomalies or self._is_edited():
             self._unfold()
 
@@ -250,12 +254,14 @@ class StretchBackward(Joint):
 
     def _unfold(self) -> None:
         outlets = dict(zip(self.template.outlets, (outlet() for outlet in self.outlets)))
+        hooks = {self.template.outlets[position]: x for position, x in self.hooked.items()}
         count = len(self.template.nodes)
 
         def take_place(number: int, node: Backward) -> Backward:
             if (outlet := outlets.get(number)) is not None:
                 outlet.joint, outlet.edges, outlet.pullbacks = None, node.edges, node.pullbacks
                 node = outlet
+            node.hooks = hooks.get(number, node.hooks)
             # They all come after the older nodes, and before the next tick of the clock.
             node.recorded_at = self.recorded_at + (number + 1) / (count + 1)
             return node
@@ -283,7 +289,9 @@ def plan_sealing(trace: Trace, slots: Sequence[int], saved: list[Tensor]) -> Sea
         if needs_grad(tensor) and tensor._grad_fn and type(tensor._grad_fn) is not Boundary:
             nodes[slot] = tensor._grad_fn
     live = set(nodes.values())
-    spent = {slot: _spent_like(node) for slot, node in nodes.items() if _is_spent(node, live)}
+    # A spent node that an unspent one leads to can still be asked for its gradient.
+    kept = set(in_recorded_order(node for node in live if not _is_spent(node, live)))
+    spent = {slot: _spent_like(node) for slot, node in nodes.items() if node not in kept}
     roots = list(dict.fromkeys(node for slot, node in nodes.items() if slot not in spent))
     outlets = {slot: roots.index(node) for slot, node in nodes.items() if slot not in spent}
     return Sealing(Template(trace, roots, saved) if roots else None, outlets, spent)

@@ -147,6 +147,8 @@ class Recorder:
         self, stretch: Stretch, step: Step, outcome: Outcome, counts: tuple[int, int, int]
     ) -> Any:
         cause = "a collective" if outcome.has_effect and self.session is None else ""
+        if outcome.late_checks and step.entry.is_often_caught and not self._may_skip():
+            cause = "a check whose error may be caught"
         if stretch.exposed and not (self.session and self.session.trusts_exposed):
             if stretch.is_outdated(outcome.used):
                 stretch.rewind(*counts)
@@ -157,18 +159,40 @@ class Recorder:
             most = 0 if cause else MOST_COPIED_TO_MOVE if step.entry.only_moves else MOST_COPIED
             if not stretch.secure(outcome.used, most):
                 cause = cause or "a large operand that NumPy can reach"
-        if outcome.early_checks is not None and (not self.session or self.session.checks_early):
+        if self.session is not None:
+            self._check_in_session(self.session, stretch, step, outcome)
+        elif outcome.early_checks is not None:
             stretch.check_now(outcome)
         result = stretch.defer(step, outcome)
         if cause:
             stretch.end(cause)
         elif not stretch.exposed.keys() & outcome.used:
+            if self.session and outcome.early_runner and not outcome.early_runner.is_native:
+                return result  # A shortcut would compile its check while a proof was watching.
             step.hits += 1
             if step.hits == SHORTCUT_AFTER and step.parent is not None:
                 others = step.parent.shortcuts
                 if shortcut := write_shortcut(step, counts[0], LOCK, others.get(step.entry)):
                     others[step.entry] = shortcut
         return result
+
+    def _check_in_session(
+        self, session: Session, stretch: Stretch, step: Step, outcome: Outcome
+    ) -> None:
+        is_early = outcome.early_checks is not None and session.checks_early
+        is_late = bool(outcome.late_checks) and session.checks_all
+        if is_early or is_late:
+            resume = session.pause()
+            try:
+                if is_early:
+                    stretch.check_now(outcome)
+                if is_late:
+                    stretch.check_late_ones_now(step)
+            finally:
+                resume()
+
+    def _may_skip(self) -> bool:
+        return self.session is not None and self.session.may_skip
 
     def _find(
         self, stretch: Stretch, step: Step | None, key: tuple[Any, ...], slots: int, floats: int

@@ -43,8 +43,14 @@ class Session:
         self.obstacle: Obstacle | None = None
         self.trusts_exposed = False  # Whether it is proved, so far, that NumPy changes nothing.
         self.checks_early = True
+        self.checks_all = False  # Whether even checks that need parameters are made at their line.
         self.flushes: float = 0
         self.optimizer_steps: Counter[int] = Counter()
+
+    @property
+    def may_skip(self) -> bool:
+        """Whether the call may yet be made again without its Python."""
+        return self.trusts_exposed and self.obstacle is None
 
     @property
     def holds_a_loop(self) -> bool:

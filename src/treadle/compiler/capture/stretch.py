@@ -231,6 +231,12 @@ class Stretch(StretchState):
         arrays = self.arrays | self.snapshots if self.snapshots else self.arrays
         outcome.early_runner([packed(arrays[slot]) for slot in slots])
 
+    def check_late_ones_now(self, step: Step) -> None:
+        """Raises the error, if any, that this call would give at the flush. It stores nothing."""
+        trace = Trace.of(step, self.floats)
+        if not trace.has_effect and (error := self._first_error(trace, trace.late_checks)):
+            raise error
+
     def defer(self, step: Step, outcome: Outcome) -> Any:
         """Does what a call does at once, and returns its pending results."""
         references, journal = self.references, self.recorder.journal

@@ -184,6 +184,7 @@ class Trace:
         traits = (token if isinstance(token, Signature) else token.signature).traits
         if isinstance(token, keys.Alias):
             memory = self._memory(token.slot)
+            memory.storage.is_partial |= traits.is_view
         else:
             memory = self.tracer.new_memory(len(self.tensors), traits)
         if isinstance(token, keys.Neighbour):

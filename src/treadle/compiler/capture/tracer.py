@@ -39,10 +39,8 @@ if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
 
-class _PartialStorage(Storage):
-    __slots__ = ()
-
-    is_partial = True
+class OperandStorage(Storage):
+    __slots__ = ("is_partial",)
 
 
 @dataclass(eq=False)
@@ -51,7 +49,7 @@ class Memory:
 
     slot: int
     traits: Traits
-    storage: Storage
+    storage: OperandStorage
     overlaps: list[Memory] = field(default_factory=list)
     same_storage: list[Memory] = field(default_factory=list)  # One list, shared by its members.
 
@@ -179,7 +177,8 @@ class Tracer:
         return Node(Input(self._input_count - 1, type, device=device), (), self.source)
 
     def new_memory(self, slot: int, traits: Traits) -> Memory:
-        storage = _PartialStorage() if traits.is_view else Storage()
+        storage = OperandStorage()
+        storage.is_partial = traits.is_view
         template = wrap(self.input(TensorType(traits.shape, traits.dtype), traits.device))._storage
         storage.root, storage.stretch = template.root, template.stretch
         storage.written_at, storage.is_exposed = 0, False

@@ -200,6 +200,8 @@ class Reach:
         elif type(value) is float:
             self.has_type(value, place, origin)
             table.expect(place, FIRST_FIELD, origin, word_at(value, FIRST_FIELD))
+        elif isinstance(value, np.floating) and not value:  # The two zeros are equal.
+            table.require(place, origin, Test.SAME, table.hold(value))
         elif allowed.is_number(value) or _is_names(value):
             table.require(place, origin, Test.EQUAL, table.hold(value))
         elif allowed.is_constant(value):

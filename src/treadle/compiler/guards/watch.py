@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
+from treadle.compiler.capture.stretch import LOCK
 from treadle.compiler.collector import collector_paused
 from treadle.compiler.guards import allowed
 from treadle.compiler.guards.bytecode import lines_of
@@ -61,6 +62,8 @@ class Watch:
         return None
 
     def _serves_library(self, frame: FrameType | None) -> bool:
+        if LOCK._is_owned():  # type: ignore[attr-defined]
+            return True  # The recorder is at work, compiling perhaps, and calls no user's code.
         while frame is not None and allowed.is_support(frame):
             if allowed.is_housekeeping(frame):
                 return True
