@@ -19,6 +19,7 @@ from benchmarks.workload import normal
 
 TITLE = "Small calls"
 TARGET = 2  # Our time over PyTorch's, at most.
+WARM_UP_CALLS = 1000  # Enough for what repeats to have been compiled.
 LIBRARIES = ("treadle", "torch")
 CALLS_PER_TIMING = 200
 FEWEST_TIMINGS = 3
@@ -81,6 +82,7 @@ def time_call(name: str, library: str, seconds: float) -> tuple[float, list[floa
     statement, result = CALLS[name]
     names = operands(library)
     timer, timings = timeit.Timer(statement, "import gc; gc.enable()", thread_time, names), []
+    timer.timeit(WARM_UP_CALLS)
     while len(timings) < FEWEST_TIMINGS or sum(timings) < seconds:
         timings.append(timer.timeit(CALLS_PER_TIMING))
     exec(statement, names)
