@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
+from treadle.compiler import foreign
 from treadle.compiler.arguments import Arguments
 from treadle.compiler.capture.plan import Plan
 from treadle.compiler.capture.recorder import Recorder
@@ -71,6 +72,7 @@ class Compiled(Generic[Parameters, Result]):
         self._new_plans: list[Plan] = []
         self._causes: Counter[str] = Counter()
         self._is_loop = False
+        self._adapted: foreign.Adapted | None = None  # Set if it works on real PyTorch objects.
         self._fruitless = self._calls_until_proof = 0
         _ALL.add(self)
 
@@ -86,10 +88,13 @@ class Compiled(Generic[Parameters, Result]):
     def explain(self, /, *args: Any, **kwargs: Any) -> Any:
         """How a call with these arguments is compiled, and whether it skips the Python. Print it.
 
-        The Python runs, but tensors and generators are left as they were.
+        The Python runs, but tensors and generators are left as they were. A function of real
+        PyTorch objects is not run: the report is of its calls so far.
         """
         from treadle.compiler.explaining import explain
 
+        if (adapted := self._adapt(args, kwargs)) is not None:
+            return adapted.report
         return explain(self.__wrapped__, args, kwargs)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -99,6 +104,8 @@ class Compiled(Generic[Parameters, Result]):
         """
         from treadle.compiler.explaining import profile
 
+        if self._adapt(args, kwargs) is not None:
+            raise NotImplementedError("profile: this works on PyTorch's tensors; try explain()")
         return profile(self.__wrapped__, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -116,14 +123,23 @@ class Compiled(Generic[Parameters, Result]):
         return f"<compiled {self.__wrapped__!r}>"
 
     def _call_plainly(self, args: Any, kwargs: Any) -> Any:
+        if self._adapted is not None:
+            return self.__wrapped__(*args, **kwargs)
         arguments = Arguments(args, kwargs)
         try:
             return self.__wrapped__(*arguments.args, **arguments.kwargs)
         finally:
             arguments.pass_changes_back()
 
+    def _adapt(self, args: Any, kwargs: Any) -> foreign.Adapted | None:
+        self._adapted = self._adapted or foreign.adapt(self.__wrapped__, args, kwargs)
+        return self._adapted
+
     def _after_miss(self, miss: Miss, recorder: Recorder, args: Any, kwargs: Any) -> Any:
         with self._lock:
+            if adapted := self._adapted or (not self.trace_count and self._adapt(args, kwargs)):
+                self._refuse(Obstacle("its use of real PyTorch objects", ""))
+                return adapted(args, kwargs)
             for replay in () if miss is FAILED else list(self._replays):
                 if replay.call is not self._latest or miss is _NEVER_CALLED:
                     if type(result := replay.call(args, kwargs)) is not Miss:
