@@ -3,6 +3,8 @@
 Each engine runs in its own process, from the same weights and data. A step is zero_grad, forward,
 backward, AdamW and reading the loss. Its time counts only if the first steps' losses and weight
 changes agree with PyTorch's. The ratio is the fastest peer's median time over treadle's.
+
+With --against, it times the working tree against a commit instead, and flags what has lost.
 """
 
 import argparse
@@ -18,9 +20,11 @@ from benchmarks import (
     machine,
     neighbors,
     ranks,
+    regressions,
     search,
     small_calls,
     tables,
+    turns,
     unchanged,
     undecorated,
     whole_run,
@@ -43,6 +47,7 @@ STUDIES = {
     "search": search,
 }
 EVERYTHING = (*GROUPS, SCRIPTS, KNN, CHESS, *STUDIES, IMPORTS)
+COMPARED = {**GROUPS, CHESS: turns.CHESS}
 LIBRARIES = ("treadle", "numpy", "torch", "jax")
 
 
@@ -51,6 +56,7 @@ def argument_parser() -> argparse.ArgumentParser:
         f"{group}:\n" + "\n".join(f"  {name}:{describe_sizes(name)}" for name in members)
         for group, members in GROUPS.items()
     ]
+    listing.append(f"{CHESS}, with --against:\n" + "\n".join(f"  {name}" for name in turns.CHESS))
     listing.append(f"{SCRIPTS}:\n" + "\n".join(f"  {name}" for name in unchanged.SCRIPTS))
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
@@ -62,7 +68,6 @@ def argument_parser() -> argparse.ArgumentParser:
     add(
         "names",
         nargs="*",
-        default=list(EVERYTHING),
         metavar="workload",
         help=f"a name with any sizes to change, such as tabular:batch=1000,hidden=100; a group; "
         f"'{SCRIPTS}' for whole PyTorch scripts, or only those whose names or paths follow it; "
@@ -74,6 +79,15 @@ def argument_parser() -> argparse.ArgumentParser:
         f"'{CHESS}' for training from chess data files; "
         f"or '{IMPORTS}' for import times (default: everything)",
     )
+    add(
+        "--against",
+        nargs="?",
+        const="",
+        metavar="COMMIT",
+        help=f"compare {', '.join(COMPARED)}, or the names given before it, with a commit "
+        "(default: HEAD if src has been edited, or else its parent); exit with 1 if any has lost",
+    )
+    add("--quick", action="store_true", help="with --against, take one trial unless it loses")
     add("--engines", type=lambda text: text.split(","), help=f"some of {','.join(ENGINES)}")
     add("--seconds", type=float, default=2, help="how long to time each engine (default: 2)")
     add("--scale", type=float, default=1, help="the share of their steps that scripts take")
@@ -96,9 +110,17 @@ def split_scripts(words: list[str]) -> tuple[list[str], list[str]]:
 
 def check(options: argparse.Namespace) -> None:
     """Finds mistakes before the minutes of timing, not after them."""
+    known = EVERYTHING if options.against is None else (*COMPARED, *turns.CHESS)
     for name in options.names:
-        if name not in EVERYTHING:
+        if name in EVERYTHING and name not in known:
+            raise ValueError(f"--against compares {', '.join(COMPARED)}, but not {name}")
+        if name not in known:
             parse(name)
+    if options.against is None and options.quick:
+        raise ValueError("--quick needs --against")
+    for option in ("engines", "json", "chart", "load") if options.against is not None else ():
+        if getattr(options, option):
+            raise ValueError(f"--against takes no --{option}")
     for name in options.scripts:
         unchanged.find(name)
     if not 0 < options.scale < math.inf:
@@ -119,11 +141,29 @@ def check(options: argparse.Namespace) -> None:
             raise ValueError(f"cannot write {path}: there is no such folder")
 
 
-def run(names: list[str], scripts: list[str], settings: Settings, games: Path) -> Report:
+def claim_machine(settings: Settings) -> None:
     if (load := os.getloadavg()[0]) > machine.usable_cores() / 2:
         print(f"warning: the load average is {load:.1f}, so times may be wrong", file=sys.stderr)
     if settings.threads < machine.usable_cores():
         machine.keep_to_cores(settings.threads)
+
+
+def compare(options: argparse.Namespace, commit: str, settings: Settings) -> int:
+    claim_machine(settings)
+    names = [member for name in options.names for member in COMPARED.get(name, [name])]
+    if not options.games.is_file() and turns.CHESS.keys() & names:
+        print(f"{CHESS} skipped: there is no {options.games}; see --games", file=sys.stderr)
+        names = [name for name in names if name not in turns.CHESS]
+    effort = regressions.QUICK if options.quick else regressions.THOROUGH
+    text, has_lost = regressions.report(names, commit, settings, options.games.resolve(), effort)
+    print(text, end="")
+    if options.markdown:
+        options.markdown.write_text(text, encoding="utf-8")
+    return int(has_lost)
+
+
+def run(names: list[str], scripts: list[str], settings: Settings, games: Path) -> Report:
+    claim_machine(settings)
     report = Report(
         machine.describe(settings.threads, settings.avx2),
         {name: found.version for name in LIBRARIES for found in metadata.distributions(name=name)},
@@ -162,18 +202,23 @@ def run(names: list[str], scripts: list[str], settings: Settings, games: Path) -
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """The exit status is 1 if a workload or script failed. A missed target is only reported."""
+    """The exit status is 1 if something failed, or lost to a commit. Targets are only reported."""
     parser = argument_parser()
     options = parser.parse_args(arguments)
-    options.names, options.scripts = split_scripts(options.names)
+    options.names, options.scripts = split_scripts(
+        options.names or list(EVERYTHING if options.against is None else COMPARED)
+    )
     try:
         check(options)
+        commit = options.against is not None and regressions.find_commit(options.against)
         saved = options.load and Report.from_json(options.load.read_text())
     except (ValueError, OSError) as error:
         parser.error(str(error))
     settings = Settings(
         options.threads, options.seconds, options.avx2, options.engines, scale=options.scale
     )
+    if commit:
+        return compare(options, commit, settings)
     scripts = options.scripts or list(unchanged.SCRIPTS)
     report = saved or run(options.names, scripts, settings, options.games)
 

@@ -50,15 +50,33 @@ def measure(games: Path, settings: Settings, networks: list[str] | None = None) 
     return [Throughput(*row) for row in json.loads(run_python(["-m", __name__, job], settings))]
 
 
-def _write_files(games: str, folder: Path) -> dict[str, Path]:
+def data_file(games: str, folder: Path, format: str) -> Path:
+    """The games in that format, repeated. It is written unless the folder has it already."""
     from treadle import chess
 
-    paths = {format: folder / f"data{suffix}" for format, suffix in FORMATS.items()}
-    copies = -(-FEWEST_POSITIONS // chess.summarise(chess.DataFile(games)).kept)
-    for path in paths.values():
+    if not (path := folder / f"data{FORMATS[format]}").exists():
+        copies = -(-FEWEST_POSITIONS // chess.summarise(chess.DataFile(games)).kept)
         chess.convert(games, path)
         path.write_bytes(path.read_bytes() * copies)
-    return paths
+    return path
+
+
+def train_in_rounds(
+    path: Path,
+    sizes: dict[str, Any],
+    out: Path,
+    steps: int,
+    end_round: Callable[[Any], object],
+    device: str = "cpu",
+) -> Any:
+    """Trains until `end_round`, which gets the trainer, stops it. Returns the history."""
+    from treadle import chess
+
+    network, batches = chess.Network(chess.Architecture(**sizes)), chess.Batches(path, BATCH)
+    plan = chess.Plan(10**6, steps, save_rate=10**6)  # It is stopped long before.
+    return chess.train(
+        network.to(device), batches, out, plan, callbacks=[end_round], progress=False
+    )
 
 
 def _round(step: Callable[[], object]) -> float:
@@ -111,8 +129,6 @@ def _bare_step(path: Path, sizes: dict[str, Any], device: str) -> Callable[[], f
 def _training(
     path: Path, sizes: dict[str, Any], seconds: float, device: str
 ) -> tuple[float, float]:
-    from treadle import chess
-
     bare_step, bare = _bare_step(path, sizes, device), []
 
     def take_turn(trainer: Any) -> None:
@@ -120,11 +136,7 @@ def _training(
         if len(bare) > 1 and sum(bare[1:]) >= seconds:
             trainer.stop()
 
-    network, batches = chess.Network(chess.Architecture(**sizes)), chess.Batches(path, BATCH)
-    plan = chess.Plan(10**6, STEPS, save_rate=10**6)  # It is stopped long before.
-    history = chess.train(
-        network.to(device), batches, path.parent, plan, callbacks=[take_turn], progress=False
-    )
+    history = train_in_rounds(path, sizes, path.parent, STEPS, take_turn, device)
     return _rate([record["seconds"] for record in history.epochs]), _rate(bare)
 
 
@@ -136,7 +148,7 @@ def _work(
     treadle.set_num_threads(threads)
     rows = []
     with tempfile.TemporaryDirectory(prefix="treadle-benchmark-") as folder:
-        paths = _write_files(games, Path(folder))
+        paths = {format: data_file(games, Path(folder), format) for format in FORMATS}
         for name in networks or NETWORKS:
             sizes = NETWORKS[name]
             for format, path in paths.items():

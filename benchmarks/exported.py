@@ -17,7 +17,7 @@ import onnxruntime
 
 import treadle
 from benchmarks.catalogue import parse
-from benchmarks.tables import Row, _table, duration, times
+from benchmarks.tables import Row, duration, table, times
 
 TARGET = 3  # ONNX Runtime's time over ours.
 WORKLOADS = ("tiny_inference", "tabular_inference", "mnist", "lenet")
@@ -132,7 +132,7 @@ def main() -> None:
     for name in arguments.workloads:
         with tempfile.TemporaryDirectory() as folder:
             rows.append(measure(name, arguments.headers.resolve(), Path(folder)))
-    print(_table(rows))
+    print(table(rows))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from benchmarks.engines.run import Weights
 from benchmarks.results import Result, Timing
 from benchmarks.worker import Job
 
+ROOT = Path(__file__).parent.parent
 REFERENCE = "pytorch"
 LOSS_TOLERANCE = 1e-4
 # Adam makes a full-sized step from any gradient, so rounding can reverse the step of a weight
@@ -110,25 +111,32 @@ def find_mpiexec() -> str | None:
     return shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
 
 
-def run_python(
-    arguments: list[str], settings: Settings, launcher: Sequence[str] = (), **variables: str
-) -> str:
-    environment = {name: value for name, value in os.environ.items() if name not in UNSET}
-    environment |= {
+def environment(settings: Settings, **variables: str) -> dict[str, str]:
+    """That of a process that is timed."""
+    return {name: value for name, value in os.environ.items() if name not in UNSET} | {
         "JAX_PLATFORMS": settings.device,
         **variables,
         **(ONLY_AVX2 if settings.avx2 else {}),
     }
+
+
+def failure(stderr: str, status: int) -> str:
+    """Why a process failed, in one line."""
+    return stderr.strip().rpartition("\n")[2] or f"the process ended with status {status}"
+
+
+def run_python(
+    arguments: list[str], settings: Settings, launcher: Sequence[str] = (), **variables: str
+) -> str:
     process = subprocess.run(
         [*launcher, sys.executable, *arguments],
-        cwd=Path(__file__).parent.parent,
-        env=environment,
+        cwd=ROOT,
+        env=environment(settings, **variables),
         capture_output=True,
         text=True,
     )
     if process.returncode != 0:
-        last_line = process.stderr.strip().rpartition("\n")[2]
-        raise BenchmarkError(last_line or f"the process ended with status {process.returncode}")
+        raise BenchmarkError(failure(process.stderr, process.returncode))
     return process.stdout
 
 

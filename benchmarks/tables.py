@@ -34,19 +34,19 @@ def markdown(report: Report) -> str:
     blocks = [f"{report.machine}; {peak}. {versions}."]
     for group, title in TITLES.items():
         if results := report.group(group):
-            blocks += [f"### {title}", _table([_speed(result, report) for result in results])]
+            blocks += [f"### {title}", table([_speed(result, report) for result in results])]
             blocks += _means(results)
     if costs := [_costs(result) for result in report.results if result.timings]:
-        blocks += ["### First call and peak memory", _table(costs)]
+        blocks += ["### First call and peak memory", table(costs)]
     if report.searches:
-        blocks += ["### Nearest neighbours", _table(list(map(_search, report.searches)))]
+        blocks += ["### Nearest neighbours", table(list(map(_search, report.searches)))]
     if report.chess:
-        blocks += ["### Chess, in positions per second", _table(list(map(_chess, report.chess)))]
+        blocks += ["### Chess, in positions per second", table(list(map(_chess, report.chess)))]
     for title, rows in report.studies.items():
-        blocks += [f"### {title}", _table(rows)]
+        blocks += [f"### {title}", table(rows)]
     if report.import_times:
         rows = [{"Module": name, "Time": duration(t)} for name, t in report.import_times.items()]
-        blocks += ["### Import", _table(rows)]
+        blocks += ["### Import", table(rows)]
     failures = [
         f"- {result.name} on {LABELS[engine]}: {_code(reason)}"
         for result in report.results
@@ -130,7 +130,7 @@ def _means(results: list[Result]) -> Iterator[str]:
             yield f"Speed of {name}: geometric mean {mean} over {len(known)}, lowest {lowest}."
 
 
-def _table(rows: list[Row]) -> str:
+def table(rows: list[Row]) -> str:
     """Leaves out the columns that are empty, and aligns all but the first to the right."""
     columns = []
     for heading in rows[0]:

@@ -97,6 +97,9 @@ def test_sizes_can_be_changed():
         (["--engines", "jaxx"], "no engine is named"),
         (["--threads", "0"], "--threads must be"),
         (["--chart", "speed.txt"], "must end in"),
+        (["--quick"], "needs --against"),
+        (["knn", "--against"], "but not knn"),
+        (["--against", "no-such-commit"], "no commit named"),
     ],
 )
 def test_mistakes_are_named(arguments, message, capsys):
