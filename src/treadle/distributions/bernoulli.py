@@ -13,7 +13,7 @@ from treadle.nn import functional as F
 
 
 class Bernoulli(Distribution):
-    """1 with probability `probs`, and otherwise 0."""
+    """Draws 1 with probability `probs`, and otherwise 0. Give either `probs` or `logits`."""
 
     _shown = ("probs",)
 
@@ -33,10 +33,12 @@ class Bernoulli(Distribution):
 
     @property
     def probs(self) -> Tensor:
+        """The probability of a 1."""
         return self._param.sigmoid() if self._is_logits else self._param
 
     @property
     def logits(self) -> Tensor:
+        """The log-odds of a 1: `log(probs / (1 - probs))`."""
         return self._param if self._is_logits else off_the_ends(self._param).logit()
 
     @property

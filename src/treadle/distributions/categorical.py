@@ -14,7 +14,15 @@ from treadle.distributions.utils import broadcast_all, off_the_ends, the_one_giv
 
 
 class Categorical(Distribution):
-    """A position along the last axis of `probs` or `logits`, which need not be normalised."""
+    """Draws an index along the last axis of `probs` or `logits`, which need not be normalised.
+
+    Examples:
+        >>> policy = treadle.distributions.Categorical(probs=treadle.tensor([1.0, 3.0]))
+        >>> policy.log_prob(treadle.tensor(1)).exp()
+        tensor(0.7500)
+        >>> policy.sample((5,)).shape
+        treadle.Size([5])
+    """
 
     _shown = ("probs",)
 
@@ -33,10 +41,12 @@ class Categorical(Distribution):
 
     @property
     def probs(self) -> Tensor:
+        """The probability of each outcome. They add up to 1 along the last axis."""
         return _probs(self._param, self._is_logits)
 
     @property
     def logits(self) -> Tensor:
+        """The logarithms of `probs`."""
         return _logits(self._param, self._is_logits)
 
     @property

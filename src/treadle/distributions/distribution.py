@@ -13,9 +13,11 @@ from treadle.core.tensor import Tensor
 
 
 class Distribution:
-    """A sample has the shape `sample_shape + batch_shape + event_shape`.
+    """The base class of probability distributions.
 
-    Draws are independent along the batch axes, and the event axes have one joint probability.
+    A sample has the shape `sample_shape + batch_shape + event_shape`. Draws are independent along
+    the batch axes, and the event axes have one joint probability. Parameters and values are checked
+    unless `validate_args` is false.
     """
 
     has_rsample = False  # Whether gradients can flow through samples.
@@ -35,39 +37,48 @@ class Distribution:
 
     @staticmethod
     def set_default_validate_args(value: bool) -> None:
+        """Sets whether distributions made without `validate_args` check their arguments."""
         Distribution._validate_args = value
 
     @property
     def mean(self) -> Tensor:
+        """The expected value, of shape `batch_shape + event_shape`."""
         raise NotImplementedError
 
     @property
     def mode(self) -> Tensor:
+        """The most probable value, or NaN where no value stands out."""
         raise NotImplementedError
 
     @property
     def variance(self) -> Tensor:
+        """The variance of each element of a sample."""
         raise NotImplementedError
 
     @property
     def stddev(self) -> Tensor:
+        """The square root of `variance`."""
         return self.variance.sqrt()
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Draws values of shape `sample_shape + batch_shape + event_shape`, with no gradient."""
         with treadle.no_grad():
             return self.rsample(sample_shape)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """A sample that is a differentiable function of the parameters."""
+        """Draws as `sample` does, but gradients flow from the values to the parameters."""
         raise NotImplementedError(f"{type(self).__name__} has no differentiable sample")
 
     def log_prob(self, value: Tensor) -> Tensor:
+        """The logarithm of the probability, or the density, of each event in `value`."""
         raise NotImplementedError
 
     def entropy(self) -> Tensor:
+        """The expected value of `-log_prob`, in nats, of shape `batch_shape`."""
         raise NotImplementedError
 
     def perplexity(self) -> Tensor:
+        """`exp(entropy())`."""
         return self.entropy().exp()
 
     def __repr__(self) -> str:
@@ -87,7 +98,7 @@ class Distribution:
 
 
 def check_value(name: str, value: Tensor, shape: tuple[int, ...]) -> None:
-    """That it is a tensor which broadcasts against a sample of this shape."""
+    """Raises unless `value` is a tensor that broadcasts against a sample of this shape."""
     if not isinstance(value, Tensor):
         raise ValueError(f"{name}: the value must be a tensor, not {type(value).__name__}")
     try:

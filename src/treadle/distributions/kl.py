@@ -32,7 +32,11 @@ def register_kl(type_p: type[Distribution], type_q: type[Distribution]) -> Calla
 
 
 def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
-    """The mean of `p.log_prob(x) - q.log_prob(x)` for `x` drawn from `p`."""
+    """The Kullback-Leibler divergence: the mean of `p.log_prob(x) - q.log_prob(x)` under `p`.
+
+    It is computed in closed form. A pair of types that has no rule raises `NotImplementedError`;
+    `register_kl` adds one.
+    """
     for pair in itertools.product(type(p).__mro__, type(q).__mro__):
         if pair in _RULES:
             return _RULES[pair](p, q)

@@ -14,6 +14,12 @@ from treadle.linalg import cholesky, solve_triangular
 
 
 class MultivariateNormal(Distribution):
+    """The normal distribution over vectors, with mean `loc` of shape `(..., n)`.
+
+    Give exactly one matrix of shape `(..., n, n)`: the covariance, its inverse (the precision), or
+    its lower Cholesky factor `scale_tril`, which is the cheapest.
+    """
+
     has_rsample = True
     _shown = ("loc", "scale_tril")
 
@@ -52,14 +58,17 @@ class MultivariateNormal(Distribution):
 
     @property
     def scale_tril(self) -> Tensor:
+        """The lower triangular `L` for which the covariance is `L @ L.mT`."""
         return self._factor.expand(*self.batch_shape, -1, -1)
 
     @property
     def covariance_matrix(self) -> Tensor:
+        """The covariance, of shape `(..., n, n)`."""
         return self.scale_tril @ self.scale_tril.mT
 
     @property
     def precision_matrix(self) -> Tensor:
+        """The inverse of the covariance."""
         inverse = _inverse(self.scale_tril)
         return inverse.mT @ inverse
 

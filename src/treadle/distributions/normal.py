@@ -16,6 +16,16 @@ _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
 class Normal(Distribution):
+    """The normal distribution with mean `loc` and standard deviation `scale`, which broadcast.
+
+        log_prob(x) = -((x - loc) / scale)**2 / 2 - log(scale) - log(2 * pi) / 2
+
+    Examples:
+        >>> normal = treadle.distributions.Normal(treadle.zeros(2), 1.0)
+        >>> normal.log_prob(treadle.tensor([0.0, 1.0]))
+        tensor([-0.9189, -1.4189])
+    """
+
     has_rsample = True
     _shown = ("loc", "scale")
 
@@ -49,6 +59,7 @@ class Normal(Distribution):
         return _log_prob(self.loc, self.scale, value, self._validate_args)
 
     def cdf(self, value: Tensor) -> Tensor:
+        """The probability that a draw is at most `value`."""
         standard = _standardized(self.loc, self.scale, value, self._validate_args)
         return (1 + (standard / math.sqrt(2)).erf()) / 2
 

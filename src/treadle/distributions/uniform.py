@@ -12,7 +12,7 @@ from treadle.distributions.utils import broadcast_all
 
 
 class Uniform(Distribution):
-    """Over the half-open interval from `low` to `high`."""
+    """The uniform distribution from `low` up to, but not including, `high`."""
 
     has_rsample = True
     _shown = ("low", "high")
@@ -44,10 +44,12 @@ class Uniform(Distribution):
         return (-self.entropy()).where((self.low <= value) & (value < self.high), -math.inf)
 
     def cdf(self, value: Tensor) -> Tensor:
+        """The probability that a draw is at most `value`."""
         self._check_support(value)
         return ((value - self.low) / (self.high - self.low)).clamp(0, 1)
 
     def icdf(self, value: Tensor) -> Tensor:
+        """The inverse of `cdf`: the point below which a draw falls with probability `value`."""
         return self.low + value * (self.high - self.low)
 
     def entropy(self) -> Tensor:

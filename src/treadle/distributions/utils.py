@@ -31,6 +31,6 @@ def the_one_given(name: str, probs: Tensor | float | None, logits: Tensor | floa
 
 
 def off_the_ends(probs: Tensor) -> Tensor:
-    """Probabilities whose logarithms, and those of their complements, are finite."""
+    """Clamps probabilities away from 0 and 1, so that `log(p)` and `log(1 - p)` are finite."""
     margin = treadle.finfo(probs.dtype).eps
     return probs.clamp(margin, 1 - margin)

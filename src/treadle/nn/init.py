@@ -20,7 +20,12 @@ _GAINS = {
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
-    """The factor that makes up for what a nonlinearity takes from the standard deviation."""
+    """The factor on the weights' scale that makes up for the nonlinearity that follows them.
+
+    It is `sqrt(2)` for `"relu"`, 5/3 for `"tanh"`, 3/4 for `"selu"`, and 1 for `"sigmoid"`,
+    `"linear"` and the convolutions. For `"leaky_relu"` it is `sqrt(2 / (1 + param**2))`, where
+    `param` is the slope.
+    """
     if nonlinearity == "leaky_relu":
         return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
     if nonlinearity not in _GAINS:
@@ -38,19 +43,23 @@ def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
 
 @no_grad()
 def constant_(tensor: Tensor, val: float) -> Tensor:
+    """Fills the tensor with `val`."""
     return tensor.fill_(val)
 
 
 def zeros_(tensor: Tensor) -> Tensor:
+    """Fills the tensor with 0."""
     return constant_(tensor, 0)
 
 
 def ones_(tensor: Tensor) -> Tensor:
+    """Fills the tensor with 1."""
     return constant_(tensor, 1)
 
 
 @no_grad()
 def eye_(tensor: Tensor) -> Tensor:
+    """Fills a matrix with 1 on its diagonal and 0 elsewhere."""
     if tensor.ndim != 2:
         raise ValueError(f"eye_: expected a matrix, got shape {list(tensor.shape)}")
     return tensor.copy_(treadle.eye(*tensor.shape))
@@ -60,6 +69,7 @@ def eye_(tensor: Tensor) -> Tensor:
 def uniform_(
     tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
+    """Fills the tensor with uniform draws from `a` to `b`."""
     return tensor.uniform_(a, b, generator=generator)
 
 
@@ -67,6 +77,7 @@ def uniform_(
 def normal_(
     tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
+    """Fills the tensor with normal draws."""
     return tensor.normal_(mean, std, generator=generator)
 
 
@@ -79,7 +90,7 @@ def trunc_normal_(
     b: float = 2.0,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Normal draws, given that they lie between `a` and `b`."""
+    """Fills the tensor with normal draws that are restricted to lie between `a` and `b`."""
     if not (std > 0 and a <= b):
         raise ValueError(f"trunc_normal_: expected std > 0 and a <= b, got {std}, {a} and {b}")
     # Inverts the distribution function, in the lower tail, where probabilities keep their digits.
@@ -105,11 +116,17 @@ def _xavier_std(tensor: Tensor, gain: float) -> float:
 def xavier_uniform_(
     tensor: Tensor, gain: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
+    """Fills a weight with uniform draws within `gain * sqrt(6 / (fan_in + fan_out))` of zero.
+
+    For a weight of shape `(outputs, inputs, *kernel)`, `fan_in` is `inputs * prod(kernel)` and
+    `fan_out` is `outputs * prod(kernel)`.
+    """
     bound = math.sqrt(3) * _xavier_std(tensor, gain)
     return uniform_(tensor, -bound, bound, generator)
 
 
 def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+    """Fills a weight with normal draws of deviation `gain * sqrt(2 / (fan_in + fan_out))`."""
     return normal_(tensor, 0, _xavier_std(tensor, gain), generator)
 
 
@@ -127,6 +144,11 @@ def kaiming_uniform_(
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> Tensor:
+    """Fills a weight with uniform draws within `gain * sqrt(3 / fan)` of zero.
+
+    The gain is `calculate_gain(nonlinearity, a)`. `mode="fan_in"` keeps the scale of activations
+    from layer to layer, and `"fan_out"` that of gradients.
+    """
     bound = math.sqrt(3) * _kaiming_std(tensor, a, mode, nonlinearity)
     return uniform_(tensor, -bound, bound, generator)
 
@@ -138,12 +160,17 @@ def kaiming_normal_(
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> Tensor:
+    """Fills a weight with normal draws of deviation `gain / sqrt(fan)`; see `kaiming_uniform_`."""
     return normal_(tensor, 0, _kaiming_std(tensor, a, mode, nonlinearity), generator)
 
 
 @no_grad()
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
-    """Orthonormal rows or columns, whichever are fewer, with later axes flattened into one."""
+    """Fills a weight with a random orthogonal matrix, times `gain`.
+
+    The axes after the first count as one. Its rows or its columns are orthonormal, whichever are
+    fewer.
+    """
     if tensor.ndim < 2:
         raise ValueError(f"orthogonal_: expected at least 2 axes, got shape {list(tensor.shape)}")
     rows, columns = tensor.shape[0], math.prod(tensor.shape[1:])

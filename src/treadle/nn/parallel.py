@@ -19,10 +19,11 @@ __all__ = ["DataParallel", "DistributedDataParallel"]
 
 
 class DistributedDataParallel(Module):
-    """Starts every rank from rank 0's weights, and averages gradients when `backward` ends.
+    """Trains one model in several processes, by averaging gradients when `backward` ends.
 
-    With `broadcast_buffers`, buffers take rank 0's values at the same moment. Unused parameters are
-    always allowed for, so the last four options change nothing.
+    Every rank starts from rank 0's weights. With `broadcast_buffers`, buffers take rank 0's values
+    after each backward pass. Unused parameters are always allowed, so the last four options change
+    nothing.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class DistributedDataParallel(Module):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes in this block only add to this rank's gradients."""
+        """A context in which backward passes add to this rank's gradients, with no averaging."""
         previous, self.require_backward_grad_sync = self.require_backward_grad_sync, False
         try:
             yield

@@ -22,7 +22,15 @@ def _alias(kind: type[Kind], data: Tensor | None) -> Kind:
 
 
 class Parameter(Tensor):
-    """A tensor that is trained."""
+    """A tensor that is trained. A module lists it in `parameters()` once it is an attribute.
+
+    It shares the memory of `data`, and requires grad by default.
+
+    Examples:
+        >>> nn.Parameter(treadle.zeros(2))
+        Parameter containing:
+        tensor([0., 0.], requires_grad=True)
+    """
 
     __slots__ = ()
 
@@ -36,7 +44,10 @@ class Parameter(Tensor):
 
 
 class Buffer(Tensor):
-    """State that is not trained. It is in the `state_dict` if it is `persistent`."""
+    """A tensor that a module keeps but does not train, such as a running mean.
+
+    Assign it as an attribute. It is in the `state_dict` if it is `persistent`.
+    """
 
     __slots__ = ()
 

@@ -27,6 +27,7 @@ def adadelta(
     weight_decay: float,
     maximize: bool,
 ) -> None:
+    """Updates one parameter and its state in place, by the rule that `Adadelta` states."""
     step.add_(1)
     grad = penalized(grad, parameter, weight_decay, maximize)
     store(mean_square, rho * mean_square + (1 - rho) * grad * grad)
@@ -41,6 +42,16 @@ def _buffers(parameter: Tensor, state: State, group: Group) -> Buffers:
 
 
 class Adadelta(ElementwiseOptimizer):
+    """Scales each gradient by the ratio of recent steps' size to recent gradients' size.
+
+    With the gradient `g`, to which `weight_decay * parameter` is added first:
+
+        v = rho * v + (1 - rho) * g**2
+        change = g * sqrt((u + eps) / (v + eps))
+        u = rho * u + (1 - rho) * change**2
+        parameter -= lr * change
+    """
+
     _rule = Rule(_buffers, adadelta, ("lr", "rho", "eps", "weight_decay", "maximize"))
 
     def __init__(

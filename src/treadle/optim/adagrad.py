@@ -29,6 +29,7 @@ def adagrad(
     eps: float,
     maximize: bool,
 ) -> None:
+    """Updates one parameter and its state in place, by the rule that `Adagrad` states."""
     size = lr / (1 + step * lr_decay)
     step.add_(1)
     grad = penalized(grad, parameter, weight_decay, maximize)
@@ -54,6 +55,16 @@ def _update(parameter: Tensor, grad: Any, squares: Tensor, step: Tensor, **optio
 
 
 class Adagrad(ElementwiseOptimizer):
+    """Divides each step by the root of the sum of all squared gradients so far.
+
+    With the gradient `g`, to which `weight_decay * parameter` is added first, after `t` steps:
+
+        total += g**2
+        parameter -= lr / (1 + t * lr_decay) * g / (sqrt(total) + eps)
+
+    `total` starts at `initial_accumulator_value`. Sparse gradients are accepted.
+    """
+
     _rule = Rule(
         _buffers, _update, ("lr", "lr_decay", "weight_decay", "eps", "maximize"), takes="both"
     )

@@ -20,6 +20,7 @@ Pair = tuple[float, float]
 
 
 def moments(state: State, parameter: Tensor) -> tuple[Tensor, Tensor]:
+    """The running means of the gradient and of its square, which start as zeros."""
     return buffer(state, "exp_avg", parameter), buffer(state, "exp_avg_sq", parameter)
 
 
@@ -29,7 +30,10 @@ def update_moments(grad: Tensor, mean: Tensor, mean_square: Tensor, betas: Pair)
 
 
 def corrections(step: Tensor, betas: Pair) -> tuple[Tensor, Tensor]:
-    """By what factors the mean and the root mean square fall short, for having started at zero."""
+    """The bias corrections of the mean and of the root mean square, after `step` steps.
+
+    Both running means start at zero, so they are too small by these factors.
+    """
     return 1 - betas[0] ** step, (1 - betas[1] ** step).sqrt()
 
 
@@ -58,6 +62,7 @@ def adam(
     bias_correction: bool,
     clip: Pair | None,
 ) -> None:
+    """Updates one parameter and its state in place, by the rule that `Adam` states."""
     step.add_(1)
     grad = penalized(grad, parameter, 0 if decoupled_weight_decay else weight_decay, maximize)
     update_moments(grad, mean, mean_square, betas)
@@ -81,7 +86,11 @@ def sparse_adam(
     eps: float,
     maximize: bool,
 ) -> None:
-    """As in PyTorch, `eps` joins the root before its correction here, and after it in Adam."""
+    """Updates some rows of a table, and their moments, in place.
+
+    As in PyTorch, `eps` is added to the root before its bias correction here, and after it in
+    `adam`.
+    """
     update_moments(-grad if maximize else grad, mean, mean_square, betas)
     first, second = corrections(step.add_(1), betas)
     rows.sub_((lr * second / first) * mean / (mean_square.sqrt() + eps))
@@ -94,7 +103,28 @@ def _adam_buffers(parameter: Tensor, state: State, group: Group) -> Buffers:
 
 
 class Adam(ElementwiseOptimizer):
-    """Beyond PyTorch's: `bias_correction` can be off, and `clip=(low, high)` clamps the weights."""
+    """Steps along a running mean of the gradient, divided by its running root mean square.
+
+    With the gradient `g` at step `t`, and `betas = (b1, b2)`:
+
+        m = b1 * m + (1 - b1) * g
+        v = b2 * v + (1 - b2) * g**2
+        parameter -= lr * (m / (1 - b1**t)) / (sqrt(v / (1 - b2**t)) + eps)
+
+    - `weight_decay` adds that multiple of the parameter to `g`. With `decoupled_weight_decay` it
+      acts as in `AdamW`.
+    - `amsgrad` divides by the largest `v` so far.
+    - `bias_correction=False` leaves out the divisions by `1 - b**t`. PyTorch lacks this option.
+    - `clip=(low, high)` clamps the weights after each update. PyTorch lacks this one too.
+
+    Examples:
+        >>> weight = nn.Parameter(treadle.ones(2))
+        >>> optimizer = optim.Adam([weight], lr=0.1)
+        >>> (weight * treadle.tensor([5.0, -0.5])).sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()  # The first step has size lr, whatever the gradient's size.
+        tensor([0.9000, 1.1000])
+    """
 
     _rule = Rule(
         _adam_buffers,
@@ -144,7 +174,10 @@ class Adam(ElementwiseOptimizer):
 
 
 class AdamW(Adam):
-    """Adam whose weight decay shrinks the weights directly, and not through the gradient."""
+    """`Adam` whose weight decay shrinks the weights directly, and not through the gradient.
+
+    Each step first multiplies the parameter by `1 - lr * weight_decay`.
+    """
 
     def __init__(
         self,
@@ -193,7 +226,11 @@ def _update_sparse(
 
 
 class SparseAdam(ElementwiseOptimizer):
-    """Adam for `sparse=True` tables. A row and its moments change only when it is looked up."""
+    """Adam for embedding tables with `sparse=True`.
+
+    A row and its moments change only in the steps that look it up, so a step's cost does not grow
+    with the table. The results differ from those of `Adam`, where momentum keeps every row moving.
+    """
 
     _rule = Rule(
         moments_and_counter, _update_sparse, ("lr", "betas", "eps", "maximize"), takes="sparse"

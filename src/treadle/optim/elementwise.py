@@ -33,6 +33,8 @@ _NON_NEGATIVE = (
 
 
 class ElementwiseOptimizer(Optimizer):
+    """An optimizer whose `_rule` says which state a parameter has, and how both are updated."""
+
     _rule: ClassVar[Rule]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -85,7 +87,10 @@ def counter(state: State, parameter: Tensor, initial: int = 0) -> Tensor:
 
 
 def store(state: Tensor, value: Tensor) -> Tensor:
-    """Saves decaying state, with subnormals as zero: they never decay away, and are slow."""
+    """Copies `value` into `state`, with subnormal numbers replaced by zero.
+
+    Decaying state would otherwise get stuck among the subnormals, where arithmetic is slow.
+    """
     smallest = float(np.finfo(state.dtype.numpy).smallest_normal)
     return state.copy_(value.masked_fill(value.abs() < smallest, 0))
 

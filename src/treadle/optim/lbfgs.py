@@ -22,6 +22,27 @@ _LEAST_CURVATURE = 1e-10
 
 
 class LBFGS(Optimizer):
+    """Limited-memory BFGS: a quasi-Newton method for smooth losses on a whole dataset.
+
+    It estimates the curvature from the last `history_size` moves. `step` needs a closure, since it
+    evaluates the loss many times. It stops after `max_iter` iterations or `max_eval` evaluations,
+    when no gradient exceeds `tolerance_grad`, or when the loss or the weights change by less than
+    `tolerance_change`. `line_search_fn="strong_wolfe"` searches for the length of each move, which
+    is otherwise `lr`. All parameters must be in one group.
+
+    Examples:
+        >>> x = nn.Parameter(treadle.zeros(1))
+        >>> optimizer = optim.LBFGS([x])
+        >>> def closure():
+        ...     optimizer.zero_grad()
+        ...     loss = (x - 3).square().sum()
+        ...     loss.backward()
+        ...     return loss
+        >>> first_loss = optimizer.step(closure)
+        >>> round(x.item(), 3)
+        3.0
+    """
+
     def __init__(
         self,
         params: Params,

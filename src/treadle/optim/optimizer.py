@@ -20,7 +20,21 @@ required: Any = object()  # The default of a setting that every group must give.
 
 
 class Optimizer:
-    """The base class. A subclass passes its default settings, and defines `step`."""
+    """The base class of optimizers. A subclass passes its default settings, and defines `step`.
+
+    `params` holds tensors, pairs of a name and a tensor, or parameter groups. A group is a dict
+    with its tensors under `"params"`, and any settings of its own. `param_groups` lists the groups,
+    whose settings can be changed between steps, and `state` maps each parameter to a dict.
+
+    In the built-in optimizers, `maximize=True` climbs the gradient, and `foreach` and `fused` are
+    accepted but change nothing.
+
+    Examples:
+        >>> body, head = nn.Linear(4, 4), nn.Linear(4, 1)
+        >>> groups = [{"params": body.parameters(), "lr": 0.01}, {"params": head.parameters()}]
+        >>> [group["lr"] for group in optim.SGD(groups, lr=0.1).param_groups]
+        [0.01, 0.1]
+    """
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor):
@@ -61,11 +75,15 @@ class Optimizer:
         self.param_groups.append(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates the parameters. `closure`, if given, works out the gradients and the loss."""
+        """Updates each parameter that has a gradient.
+
+        `closure`, if given, is called first to compute the gradients, and the loss that it returns
+        is returned.
+        """
         raise NotImplementedError
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the parameters' gradients, or else fills them with zeros."""
+        """Sets the parameters' gradients to None, or to zeros if `set_to_none` is false."""
         if set_to_none:
             return drop_gradients(self)
         for group in self.param_groups:
@@ -76,7 +94,10 @@ class Optimizer:
                     parameter.grad = (grad.detach() if grad.requires_grad else grad).zero_()
 
     def state_dict(self) -> dict[str, Any]:
-        """The settings and the live state, with each parameter replaced by its position."""
+        """The settings and the state, with each parameter replaced by its position.
+
+        The tensors are the optimizer's own and not copies, so later steps change them.
+        """
         positions = {id(parameter): i for i, parameter in enumerate(self._parameters())}
         return {
             "state": {positions.get(id(key), key): dict(own) for key, own in self.state.items()},
@@ -87,7 +108,7 @@ class Optimizer:
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes a copy of a `state_dict`. One that does not fit raises, and changes nothing."""
+        """Copies in what `state_dict` gave. If it does not fit, this raises and changes nothing."""
         saved_groups = copy.deepcopy(state_dict["param_groups"])
         saved_sizes = [len(group["params"]) for group in saved_groups]
         sizes = [len(group["params"]) for group in self.param_groups]

@@ -81,6 +81,13 @@ def ranger(
 
 
 class RAdam(ElementwiseOptimizer):
+    """Rectified Adam, which needs no warm-up of the learning rate.
+
+    The first few steps use momentum alone, since the mean square of the gradient rests on too few
+    samples to divide by. Later steps are those of `Adam`, times a factor that rises towards 1. The
+    arguments mean what they do in `Adam`.
+    """
+
     _rule = Rule(
         moments_and_counter,
         radam,
@@ -118,11 +125,12 @@ def _ranger_buffers(parameter: Tensor, state: State, group: Group) -> Buffers:
 
 
 class Ranger(ElementwiseOptimizer):
-    """RAdam with lookahead, by the rules of the chess trainer bullet.
+    """`RAdam` with lookahead, by the rules of the chess trainer bullet. PyTorch lacks it.
 
-    Every `k` steps the slow weights move `alpha` of the way to the weights, and replace them.
-    As in bullet, they start at zero, so step `k` scales the weights by `alpha`; and weight decay
-    goes by the rectified step size. `clip=(low, high)` clamps the weights: bullet uses 1.98.
+    Every `k` steps, a slow copy of the weights moves `alpha` of the way to the weights, and
+    replaces them. As in bullet, the slow copy starts at zero, so step `k` scales the weights by
+    `alpha`, and weight decay is multiplied by the rectified step size and not by `lr`.
+    `clip=(low, high)` clamps the weights after each update: bullet uses `(-1.98, 1.98)`.
     """
 
     _rule = Rule(

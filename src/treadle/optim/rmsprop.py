@@ -29,6 +29,7 @@ def rmsprop(
     momentum: float,
     maximize: bool,
 ) -> None:
+    """Updates one parameter and its state in place, by the rule that `RMSprop` states."""
     step.add_(1)
     grad = penalized(grad, parameter, weight_decay, maximize)
     spread = store(mean_square, alpha * mean_square + (1 - alpha) * grad * grad)
@@ -50,6 +51,17 @@ def _buffers(parameter: Tensor, state: State, group: Group) -> Buffers:
 
 
 class RMSprop(ElementwiseOptimizer):
+    """Divides each step by the root of a running mean of squared gradients.
+
+    With the gradient `g`, to which `weight_decay * parameter` is added first:
+
+        v = alpha * v + (1 - alpha) * g**2
+        velocity = momentum * velocity + g / (sqrt(v) + eps)
+        parameter -= lr * velocity
+
+    `centered` subtracts the square of the gradient's running mean from `v` under the root.
+    """
+
     _rule = Rule(
         _buffers,
         rmsprop,

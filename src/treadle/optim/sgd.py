@@ -31,7 +31,10 @@ def sgd(
     nesterov: bool,
     maximize: bool,
 ) -> None:
-    """`step` is needed only for dampening, which spares the first gradient."""
+    """Updates one parameter and its state in place, by the rule that `SGD` states.
+
+    `step` is needed only for dampening, which does not apply to the first gradient.
+    """
     grad = penalized(grad, parameter, weight_decay, maximize)
     direction = grad
     if velocity is not None:
@@ -63,6 +66,25 @@ def _update(
 
 
 class SGD(ElementwiseOptimizer):
+    """Stochastic gradient descent, with optional momentum.
+
+    With the gradient `g`, to which `weight_decay * parameter` is added first:
+
+        velocity = momentum * velocity + (1 - dampening) * g
+        parameter -= lr * velocity
+
+    The first velocity is `g` itself, and without momentum so is every one. With `nesterov` the step
+    is along `g + momentum * velocity`. Sparse gradients are accepted.
+
+    Examples:
+        >>> weight = nn.Parameter(treadle.tensor([1.0, 2.0]))
+        >>> optimizer = optim.SGD([weight], lr=0.25)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.5000, 1.0000])
+    """
+
     _rule = Rule(
         _buffers,
         _update,

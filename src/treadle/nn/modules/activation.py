@@ -14,6 +14,8 @@ from treadle.nn.parameter import blank
 
 @settings
 class ReLU(Layer):
+    """`max(x, 0)` for each element; see `F.relu`."""
+
     inplace: bool = False
 
     def forward(self, input: Tensor) -> Tensor:
@@ -22,6 +24,8 @@ class ReLU(Layer):
 
 @settings
 class ReLU6(Layer):
+    """`clamp(x, 0, 6)` for each element; see `F.relu6`."""
+
     inplace: bool = False
 
     def forward(self, input: Tensor) -> Tensor:
@@ -30,6 +34,8 @@ class ReLU6(Layer):
 
 @settings
 class LeakyReLU(Layer):
+    """`x` where it is positive, and `negative_slope * x` elsewhere; see `F.leaky_relu`."""
+
     negative_slope: float = 0.01
     inplace: bool = False
 
@@ -39,6 +45,8 @@ class LeakyReLU(Layer):
 
 @settings
 class ELU(Layer):
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere; see `F.elu`."""
+
     alpha: float = 1.0
     inplace: bool = False
 
@@ -48,6 +56,8 @@ class ELU(Layer):
 
 @settings
 class CELU(Layer):
+    """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere; see `F.celu`."""
+
     alpha: float = 1.0
     inplace: bool = False
 
@@ -57,6 +67,8 @@ class CELU(Layer):
 
 @settings
 class SELU(Layer):
+    """An ELU scaled to keep a mean of 0 and a variance of 1; see `F.selu`."""
+
     inplace: bool = False
 
     def forward(self, input: Tensor) -> Tensor:
@@ -65,6 +77,8 @@ class SELU(Layer):
 
 @settings
 class GELU(Layer):
+    """`x` times the standard normal distribution function of `x`; see `F.gelu`."""
+
     approximate: str = "none"
 
     def forward(self, input: Tensor) -> Tensor:
@@ -73,6 +87,8 @@ class GELU(Layer):
 
 @settings
 class SiLU(Layer):
+    """`x * sigmoid(x)` for each element; see `F.silu`."""
+
     inplace: bool = False
 
     def forward(self, input: Tensor) -> Tensor:
@@ -81,6 +97,8 @@ class SiLU(Layer):
 
 @settings
 class Mish(Layer):
+    """`x * tanh(softplus(x))` for each element; see `F.mish`."""
+
     inplace: bool = False
 
     def forward(self, input: Tensor) -> Tensor:
@@ -89,6 +107,8 @@ class Mish(Layer):
 
 @settings
 class Hardtanh(Layer):
+    """`clamp(x, min_val, max_val)` for each element; see `F.hardtanh`."""
+
     min_val: float = -1.0
     max_val: float = 1.0
     inplace: bool = False
@@ -99,6 +119,8 @@ class Hardtanh(Layer):
 
 @settings
 class Hardsigmoid(Layer):
+    """`clamp(x / 6 + 1 / 2, 0, 1)` for each element; see `F.hardsigmoid`."""
+
     inplace: bool = False
 
     def forward(self, input: Tensor) -> Tensor:
@@ -107,6 +129,8 @@ class Hardsigmoid(Layer):
 
 @settings
 class Hardswish(Layer):
+    """`x * hardsigmoid(x)` for each element; see `F.hardswish`."""
+
     inplace: bool = False
 
     def forward(self, input: Tensor) -> Tensor:
@@ -115,6 +139,8 @@ class Hardswish(Layer):
 
 @settings
 class Softplus(Layer):
+    """`log(1 + exp(beta * x)) / beta`, a smooth ReLU; see `F.softplus`."""
+
     beta: float = 1.0
     threshold: float = 20.0
 
@@ -124,6 +150,8 @@ class Softplus(Layer):
 
 @settings
 class GLU(Layer):
+    """Halves the input along `dim` into `a` and `b`, and gives `a * sigmoid(b)`; see `F.glu`."""
+
     dim: int = -1
 
     def forward(self, input: Tensor) -> Tensor:
@@ -132,6 +160,8 @@ class GLU(Layer):
 
 @settings
 class Softmax(Layer):
+    """`exp(x) / sum(exp(x))` along `dim`, which gives probabilities; see `F.softmax`."""
+
     dim: int | None = None
 
     def forward(self, input: Tensor) -> Tensor:
@@ -140,6 +170,8 @@ class Softmax(Layer):
 
 @settings
 class LogSoftmax(Layer):
+    """The logarithm of `Softmax`, computed without overflow; see `F.log_softmax`."""
+
     dim: int | None = None
 
     def forward(self, input: Tensor) -> Tensor:
@@ -147,51 +179,74 @@ class LogSoftmax(Layer):
 
 
 class Sigmoid(Layer):
+    """`1 / (1 + exp(-x))` for each element."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.sigmoid(input)
 
 
 class LogSigmoid(Layer):
+    """`log(sigmoid(x))` for each element, computed without overflow."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.logsigmoid(input)
 
 
 class Tanh(Layer):
+    """The hyperbolic tangent of each element."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.tanh(input)
 
 
 class Tanhshrink(Layer):
+    """`x - tanh(x)` for each element."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.tanhshrink(input)
 
 
 class Softsign(Layer):
+    """`x / (1 + abs(x))` for each element."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.softsign(input)
 
 
 class CReLU(Layer):
+    """The clipped ReLU, `clamp(x, 0, 1)`. PyTorch lacks it."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.crelu(input)
 
 
 class SCReLU(Layer):
+    """The squared clipped ReLU, `clamp(x, 0, 1) ** 2`. PyTorch lacks it."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.screlu(input)
 
 
 class SqrReLU(Layer):
+    """The squared ReLU, `max(x, 0) ** 2`. PyTorch lacks it."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.sqrrelu(input)
 
 
 class PairwiseMul(Layer):
+    """Multiplies the first half of the last axis by the second half. PyTorch lacks it."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.pairwise_mul(input)
 
 
 class PReLU(Layer):
+    """A leaky ReLU whose slope below zero is learned, starting from `init`.
+
+    `num_parameters` is 1 for a single slope, or the size of axis 1 for a slope per channel.
+    """
+
     def __init__(
         self,
         num_parameters: int = 1,
@@ -204,6 +259,7 @@ class PReLU(Layer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Sets every slope to `init`."""
         constant_(self.weight, self.init)
 
     def forward(self, input: Tensor) -> Tensor:

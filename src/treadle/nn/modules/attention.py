@@ -24,6 +24,25 @@ _NAME = "MultiheadAttention"
 
 
 class MultiheadAttention(Module):
+    """Attention in `num_heads` heads, with learned projections of its inputs and its output.
+
+    Each head takes `embed_dim // num_heads` of the projected features, and computes:
+
+        softmax(q @ k.mT / sqrt(features) + mask) @ v
+
+    Inputs are `(length, batch, features)`, or with `batch_first` `(batch, length, features)`, or
+    have no batch axis. Keys have `kdim` features and values `vdim`, by default `embed_dim`.
+    `dropout` acts on the attention weights. `add_bias_kv` appends a learned key and value to each
+    sequence, and `add_zero_attn` a key and value of zeros.
+
+    Examples:
+        >>> attention = nn.MultiheadAttention(8, num_heads=2, batch_first=True)
+        >>> x = treadle.randn(3, 5, 8)
+        >>> output, weights = attention(x, x, x)
+        >>> output.shape, weights.shape
+        (treadle.Size([3, 5, 8]), treadle.Size([3, 5, 5]))
+    """
+
     def __init__(
         self,
         embed_dim: int,
@@ -82,10 +101,13 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The output, and the attention weights if they are needed.
+        """Returns the output, shaped like `query`, and the attention weights or None.
 
-        A boolean mask is true where attention is *not* allowed. `is_causal` only describes
-        `attn_mask`, which is what counts.
+        The weights are `(batch, queries, keys)`, or `(batch, heads, queries, keys)` if they are not
+        averaged. `key_padding_mask` is `(batch, keys)`, and `attn_mask` is `(queries, keys)` or
+        `(batch * heads, queries, keys)`. A boolean mask is true where attention is *not* allowed,
+        and a float mask is added to the scores. `is_causal` only describes `attn_mask`, which must
+        still be given.
         """
         if is_causal and attn_mask is None:
             raise RuntimeError(f"{_NAME}: is_causal needs the causal attn_mask too")

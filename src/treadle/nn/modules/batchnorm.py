@@ -15,6 +15,8 @@ from treadle.nn.modules.normalization import Rescaling
 
 
 class _Tracking(Rescaling):
+    """A normalisation by channel that can keep a running mean and variance."""
+
     ranks: ClassVar[tuple[int, ...]]  # How many axes an input may have.
 
     running_mean: Tensor | None
@@ -45,11 +47,13 @@ class _Tracking(Rescaling):
         super().__init__((num_features,), affine, bias, device, dtype)
 
     def reset_running_stats(self) -> None:
+        """Sets the running mean and the count of batches to 0, and the running variance to 1."""
         for name, buffer in self.named_buffers(recurse=False):
             if name in ("running_mean", "running_var", "num_batches_tracked"):
                 init.constant_(buffer, int(name == "running_var"))
 
     def reset_parameters(self) -> None:
+        """Resets the running statistics, and sets the scale to 1 and the shift to 0."""
         self.reset_running_stats()
         super().reset_parameters()
 
@@ -111,24 +115,56 @@ class _InstanceNorm(_Tracking):
 
 
 class BatchNorm1d(_BatchNorm):
+    """Normalises each channel of `(batch, channels)` or `(batch, channels, length)` over the batch.
+
+        output = (x - mean) / sqrt(variance + eps) * weight + bias
+
+    In training mode it uses the batch's mean and variance, and moves the running statistics the
+    fraction `momentum` of the way towards them. With a `momentum` of None they are the plain mean
+    over all batches. In evaluation mode it uses the running statistics, unless
+    `track_running_stats` is false. `affine=False` leaves out `weight` and `bias`.
+
+    Examples:
+        >>> norm = nn.BatchNorm1d(1)
+        >>> norm(treadle.tensor([[2.0], [6.0]])).detach()
+        tensor([[-1.0000],
+                [ 1.0000]])
+        >>> norm.running_mean
+        tensor([0.4000])
+    """
+
     ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
+    """`BatchNorm1d` for inputs of shape `(batch, channels, height, width)`."""
+
     ranks = (4,)
 
 
 class BatchNorm3d(_BatchNorm):
+    """`BatchNorm1d` for inputs of shape `(batch, channels, depth, height, width)`."""
+
     ranks = (5,)
 
 
 class InstanceNorm1d(_InstanceNorm):
+    """Normalises each channel of each sample of `([batch,] channels, length)` by itself.
+
+    The arguments are those of `BatchNorm1d`, but by default there is no learned scale or shift, and
+    there are no running statistics.
+    """
+
     ranks = (2, 3)
 
 
 class InstanceNorm2d(_InstanceNorm):
+    """`InstanceNorm1d` for inputs of shape `([batch,] channels, height, width)`."""
+
     ranks = (3, 4)
 
 
 class InstanceNorm3d(_InstanceNorm):
+    """`InstanceNorm1d` for inputs of shape `([batch,] channels, depth, height, width)`."""
+
     ranks = (4, 5)

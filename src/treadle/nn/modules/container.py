@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 
 
 class _Container(Module, Generic[Item]):
-    """Its items are its children, unless a subclass keeps them as other members."""
+    """A module that holds items: as its children, unless a subclass stores them otherwise."""
 
     def _keys(self) -> tuple[str, ...]:
         return self._child_names
@@ -83,6 +83,7 @@ class _List(_Container[Item]):
         return self._part({}).extend([*self, *items])
 
     def append(self, item: Item) -> Self:
+        """Adds an item at the end, and returns the container."""
         number = len(self)
         while str(number) in vars(self):  # A slice of a `Sequential` keeps its keys.
             number += 1
@@ -90,34 +91,52 @@ class _List(_Container[Item]):
         return self
 
     def extend(self, items: Iterable[Item]) -> Self:
+        """Adds the items at the end, and returns the container."""
         for item in list(items):
             self.append(item)
         return self
 
     def insert(self, index: int, item: Item) -> Self:
+        """Adds an item before position `index`, and returns the container."""
         *items, item = self.append(item)  # Appending checks it before anything moves.
         items.insert(index, item)
         self._renumber(items)
         return self
 
     def pop(self, index: int) -> Item:
+        """Removes and returns the item at `index`. The others are numbered again from 0."""
         item = self[index]
         del self[index]
         return item
 
 
 class ModuleList(_List[Module]):
+    """A list of modules whose parameters belong to the module that holds the list.
+
+    A plain Python list would hide them from `parameters`, `state_dict` and `to`.
+    """
+
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         self.extend(() if modules is None else modules)
 
 
 class ParameterList(_OfParameters, _List[Parameter]):
+    """A list of parameters that its owner can see. A plain tensor becomes a `Parameter`."""
+
     def __init__(self, values: Iterable[Any] | None = None) -> None:
         self.extend(() if values is None else values)
 
 
 class Sequential(_List[Module]):
-    """Passes its input through each module in turn. It takes modules, or one mapping of them."""
+    """Passes its input through each module in turn. It takes modules, or one mapping of them.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> model(treadle.zeros(5, 4)).shape
+        treadle.Size([5, 2])
+        >>> model[-1]
+        Linear(in_features=8, out_features=2)
+    """
 
     def __init__(self, *modules: Module | Mapping[str, Module]) -> None:
         named = modules[0] if len(modules) == 1 else None
@@ -152,34 +171,44 @@ class _Dict(_Container[Item]):
         return key in self._keys()
 
     def keys(self) -> KeysView[str]:
+        """The keys, in order."""
         return self._members(self).keys()
 
     def values(self) -> ValuesView[Item]:
+        """The items, in the order of their keys."""
         return self._members(self).values()
 
     def items(self) -> ItemsView[str, Item]:
+        """Pairs of a key and its item."""
         return self._members(self).items()
 
     def pop(self, key: str) -> Item:
+        """Removes and returns the item under `key`."""
         item = self[key]
         delattr(self, key)
         return item
 
     def clear(self) -> None:
+        """Removes every item."""
         for key in self:
             delattr(self, key)
 
     def update(self, items: Mapping[str, Item] | Iterable[tuple[str, Item]]) -> None:
+        """Adds or replaces items, from a mapping or from pairs of a key and an item."""
         for key, item in dict(items).items():
             self._store(key, item)
 
 
 class ModuleDict(_Dict[Module]):
+    """A dict of modules whose parameters belong to the module that holds the dict."""
+
     def __init__(self, modules: Mapping[str, Module] | None = None) -> None:
         self.update(modules or {})
 
 
 class ParameterDict(_OfParameters, _Dict[Parameter]):
+    """A dict of parameters that its owner can see. A plain `dict` is taken in sorted order."""
+
     def __init__(self, parameters: Mapping[str, Any] | None = None) -> None:
         # PyTorch sorts a plain dict, and the order of parameters is that of optimizer state.
         is_plain = type(parameters) is dict

@@ -62,6 +62,7 @@ class _ConvNd(Layer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws the weight and bias uniformly within `1 / sqrt(weight[0].numel())` of zero."""
         fill_uniformly(math.prod(self.weight.shape[1:]), self.weight, self.bias)
 
     def _kernel(self) -> Kernel:
@@ -106,6 +107,7 @@ class _ConvTranspose(_ConvNd):
         self.output_padding = per_axis(name, "output_padding", output_padding, self.axes, least=0)
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        """Applies the layer. `output_size`, if given, decides the output padding."""
         extras = self.output_padding if output_size is None else self._extras(input, output_size)
         convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[self.axes - 1]
         sizes = self.stride, self.padding, extras
@@ -127,24 +129,50 @@ class _ConvTranspose(_ConvNd):
 
 
 class Conv1d(_Conv):
+    """`Conv2d` over one axis: from `([batch,] in_channels, length)` to `out_channels` channels."""
+
     axes = 1
 
 
 class Conv2d(_Conv):
+    """A learned convolution, from `([batch,] in_channels, height, width)` to `out_channels`.
+
+    `weight` is `(out_channels, in_channels // groups, *kernel_size)`. `F.conv2d` explains the
+    arguments and gives the output's size. `padding_mode` is `"zeros"`, `"reflect"`, `"replicate"`
+    or `"circular"`.
+
+    Examples:
+        >>> layer = nn.Conv2d(3, 16, kernel_size=3, stride=2, padding=1)
+        >>> layer(treadle.zeros(8, 3, 32, 32)).shape
+        treadle.Size([8, 16, 16, 16])
+    """
+
     axes = 2
 
 
 class Conv3d(_Conv):
+    """`Conv2d` over three axes, for inputs of `([batch,] in_channels, depth, height, width)`."""
+
     axes = 3
 
 
 class ConvTranspose1d(_ConvTranspose):
+    """`ConvTranspose2d` over one axis, for inputs of `([batch,] in_channels, length)`."""
+
     axes = 1
 
 
 class ConvTranspose2d(_ConvTranspose):
+    """A learned transposed convolution, which enlarges `([batch,] in_channels, height, width)`.
+
+    `weight` is `(in_channels, out_channels // groups, *kernel_size)`. `F.conv_transpose2d` explains
+    the arguments and gives the output's size.
+    """
+
     axes = 2
 
 
 class ConvTranspose3d(_ConvTranspose):
+    """`ConvTranspose2d` over three axes: `([batch,] in_channels, depth, height, width)`."""
+
     axes = 3

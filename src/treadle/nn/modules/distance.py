@@ -9,6 +9,8 @@ from treadle.nn.modules.layer import Layer, settings
 
 @settings
 class CosineSimilarity(Layer):
+    """The cosine of the angle between vectors along `dim`; see `F.cosine_similarity`."""
+
     dim: int = 1
     eps: float = 1e-8
 
@@ -18,6 +20,8 @@ class CosineSimilarity(Layer):
 
 @settings
 class PairwiseDistance(Layer):
+    """The `p`-norm of `x1 - x2 + eps` along the last axis; see `F.pairwise_distance`."""
+
     p: float = 2.0
     eps: float = 1e-6
     keepdim: bool = False

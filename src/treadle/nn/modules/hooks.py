@@ -33,11 +33,12 @@ class _Hook:
 
 
 class Hooked:
-    """The part of `Module` that runs it. A hook that returns None replaces nothing."""
+    """The part of `Module` that calls `forward`, and runs the hooks around it."""
 
     _hooks: dict[int, _Hook] | None = None
 
     def _undefined(self, *args: Any, **kwargs: Any) -> Any:
+        """Computes the module's output. Call the module itself, so that its hooks run too."""
         raise NotImplementedError(f"{type(self).__name__} does not define 'forward'")
 
     forward: Callable[..., Any] = _undefined
@@ -50,7 +51,13 @@ class Hooked:
     def register_forward_pre_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
-        """`hook(module, args)` gives new args; `hook(module, args, kwargs)` gives both anew."""
+        """Calls `hook(module, args)` before each `forward`.
+
+        A result other than None replaces `args`.
+
+        With `with_kwargs` it is `hook(module, args, kwargs)`, and may return both. `prepend` runs
+        it before the earlier hooks. The handle's `remove()` takes it away.
+        """
         return self._register(_Hook(_Moment.BEFORE_FORWARD, hook, prepend, with_kwargs))
 
     def register_forward_hook(
@@ -61,19 +68,38 @@ class Hooked:
         with_kwargs: bool = False,
         always_call: bool = False,
     ) -> RemovableHandle:
-        """`hook(module, args, [kwargs,] output)` gives a new output."""
+        """Calls `hook(module, args, output)` after each `forward`, until the handle's `remove()`.
+
+        A result other than None replaces the output. With `with_kwargs` it is
+        `hook(module, args, kwargs, output)`. `prepend` runs it before the earlier hooks, and
+        `always_call` runs it even if `forward` raises.
+
+        Examples:
+            >>> layer = nn.Linear(4, 2)
+            >>> handle = layer.register_forward_hook(lambda _, args, output: print(output.shape))
+            >>> y = layer(treadle.zeros(3, 4))
+            treadle.Size([3, 2])
+            >>> handle.remove()
+        """
         return self._register(_Hook(_Moment.AFTER_FORWARD, hook, prepend, with_kwargs, always_call))
 
     def register_full_backward_pre_hook(
         self, hook: Callable[..., Any], prepend: bool = False
     ) -> RemovableHandle:
-        """`hook(module, grad_output)` gives new gradients of the outputs."""
+        """Calls `hook(module, grad_output)` when the gradients of the outputs are known.
+
+        A tuple that it returns replaces them. The handle's `remove()` takes the hook away.
+        """
         return self._register(_Hook(_Moment.BEFORE_BACKWARD, hook, prepend))
 
     def register_full_backward_hook(
         self, hook: Callable[..., Any], prepend: bool = False
     ) -> RemovableHandle:
-        """`hook(module, grad_input, grad_output)` gives new gradients of the positional inputs."""
+        """Calls `hook(module, grad_input, grad_output)` when the gradients of the inputs are known.
+
+        `grad_input` has an entry for each positional argument, and a tuple that the hook returns
+        replaces it. The handle's `remove()` takes the hook away.
+        """
         return self._register(_Hook(_Moment.AFTER_BACKWARD, hook, prepend))
 
     def _register(self, hook: _Hook) -> RemovableHandle:
@@ -115,7 +141,7 @@ Gradients = tuple[Tensor | None, ...]
 
 
 class _Tap(Function):
-    """The identity. On the way back a function sees all its gradients, and may edit them."""
+    """The identity. In the backward pass, `edit` sees all the gradients and may replace them."""
 
     @staticmethod
     def forward(ctx: Any, edit: Callable[[Gradients], Gradients], *values: Any) -> Any:

@@ -16,7 +16,7 @@ from treadle.nn.parameter import blank
 
 
 def fill_uniformly(fan: int, *tensors: Tensor | None) -> None:
-    """PyTorch's default for most layers: uniform within `1 / sqrt(fan)` of zero."""
+    """Draws each tensor uniformly within `1 / sqrt(fan)` of zero, as PyTorch's layers do."""
     bound = 1 / math.sqrt(fan) if fan else 0
     for tensor in tensors:
         if tensor is not None:
@@ -24,7 +24,7 @@ def fill_uniformly(fan: int, *tensors: Tensor | None) -> None:
 
 
 class Identity(Module):
-    """A placeholder. It takes any arguments, so that it can stand in for any layer."""
+    """Returns its input. The constructor ignores its arguments, so it can replace any layer."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -34,7 +34,15 @@ class Identity(Module):
 
 
 class Linear(Layer):
-    """`input @ weight.T + bias`, with `weight` of `(out_features, in_features)`."""
+    """A dense layer, `input @ weight.T + bias`, from `(..., in_features)` to `(..., out_features)`.
+
+    `weight` is `(out_features, in_features)` and `bias` is `(out_features,)`.
+
+    Examples:
+        >>> layer = nn.Linear(20, 5)
+        >>> layer(treadle.zeros(64, 20)).shape
+        treadle.Size([64, 5])
+    """
 
     def __init__(
         self,
@@ -50,6 +58,7 @@ class Linear(Layer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws the weight and bias uniformly within `1 / sqrt(in_features)` of zero."""
         fill_uniformly(self.in_features, self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -57,9 +66,15 @@ class Linear(Layer):
 
 
 class SparseLinear(Layer):
-    """A `Linear` whose input is a list of the active features; see `F.sparse_linear`.
+    """A `Linear` whose input lists the active features; see `F.sparse_linear`. PyTorch lacks it.
 
-    It starts from the same distribution, but `weight` is `(inputs, outputs)`.
+    It is called as `layer(indices, values=None)`, and maps `(..., slots)` to `(..., outputs)`.
+    `weight` is `(inputs, outputs)`, the transpose of `Linear`'s.
+
+    Examples:
+        >>> layer = nn.SparseLinear(768, 32)
+        >>> layer(treadle.tensor([[3, 700, -1], [5, 6, 7]])).shape  # -1 is an empty slot.
+        treadle.Size([2, 32])
     """
 
     def __init__(
@@ -76,6 +91,7 @@ class SparseLinear(Layer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws the weight and bias uniformly within `1 / sqrt(inputs)` of zero."""
         fill_uniformly(self.inputs, self.weight, self.bias)
 
     def forward(self, indices: Tensor, values: Tensor | None = None) -> Tensor:

@@ -32,16 +32,22 @@ class _WeightedLoss(_Loss):
 
 
 class MSELoss(_Loss):
+    """The mean of `(input - target) ** 2`; see `F.mse_loss`."""
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.mse_loss(input, target, reduction=self.reduction)
 
 
 class L1Loss(_Loss):
+    """The mean of `abs(input - target)`; see `F.l1_loss`."""
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.l1_loss(input, target, reduction=self.reduction)
 
 
 class SmoothL1Loss(_Loss):
+    """The absolute error, made quadratic within `beta` of zero; see `F.smooth_l1_loss`."""
+
     def __init__(
         self,
         size_average: bool | None = None,
@@ -58,6 +64,8 @@ class SmoothL1Loss(_Loss):
 
 @settings
 class HuberLoss(_Loss):
+    """Half the squared error, continued as a straight line beyond `delta`; see `F.huber_loss`."""
+
     reduction: str = "mean"
     delta: float = 1.0
 
@@ -67,6 +75,8 @@ class HuberLoss(_Loss):
 
 @settings
 class GaussianNLLLoss(_Loss):
+    """The negative log-likelihood of a predicted mean and variance; see `F.gaussian_nll_loss`."""
+
     _: KW_ONLY
     full: bool = False
     eps: float = 1e-6
@@ -77,6 +87,8 @@ class GaussianNLLLoss(_Loss):
 
 
 class KLDivLoss(_Loss):
+    """The divergence of predicted log-probabilities from target probabilities; see `F.kl_div`."""
+
     def __init__(
         self,
         size_average: bool | None = None,
@@ -92,11 +104,15 @@ class KLDivLoss(_Loss):
 
 
 class BCELoss(_WeightedLoss):
+    """The cross-entropy of predicted probabilities of yes or no; see `F.binary_cross_entropy`."""
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
 
 
 class BCEWithLogitsLoss(_WeightedLoss):
+    """A sigmoid and `BCELoss` in one stable step; see `F.binary_cross_entropy_with_logits`."""
+
     pos_weight: Tensor | None
 
     def __init__(
@@ -117,6 +133,8 @@ class BCEWithLogitsLoss(_WeightedLoss):
 
 
 class NLLLoss(_WeightedLoss):
+    """The negative log-probability of each target class; see `F.nll_loss`."""
+
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -135,6 +153,14 @@ class NLLLoss(_WeightedLoss):
 
 
 class CrossEntropyLoss(_WeightedLoss):
+    """The usual loss of a classifier, from its unnormalised scores; see `F.cross_entropy`.
+
+    Examples:
+        >>> scores, classes = treadle.zeros(3, 2), treadle.tensor([0, 1, 1])
+        >>> nn.CrossEntropyLoss()(scores, classes)  # log(2)
+        tensor(0.6931)
+    """
+
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -160,6 +186,8 @@ class CrossEntropyLoss(_WeightedLoss):
 
 @settings
 class MarginRankingLoss(_Loss):
+    """Penalises pairs that are not in order by `margin`; see `F.margin_ranking_loss`."""
+
     margin: float = 0.0
     _: KW_ONLY
     reduction: str = "mean"
@@ -170,6 +198,8 @@ class MarginRankingLoss(_Loss):
 
 @settings
 class TripletMarginLoss(_Loss):
+    """Pulls an anchor nearer to a positive than to a negative; see `F.triplet_margin_loss`."""
+
     margin: float = 1.0
     p: float = 2.0
     eps: float = 1e-6

@@ -1,7 +1,7 @@
 """The base of all layers: a tree of parameters, buffers and other modules.
 
 Members are ordinary instance attributes, so reading one costs nothing extra. Assigning one also
-notes its name, in a tuple for its kind.
+adds its name to the tuple of parameter, buffer or child names.
 """
 
 from __future__ import annotations
@@ -27,7 +27,22 @@ _REGISTERS = ("_parameter_names", "_buffer_names", "_child_names", "_transient_n
 
 
 class Module(Hooked):
-    """Subclass it, assign its parameters and layers in `__init__`, and define `forward`."""
+    """The base class of layers and models.
+
+    Subclass it, assign parameters and layers as attributes in `__init__`, and define `forward`. The
+    module then finds them for `parameters`, `state_dict`, `to` and `train`.
+
+    Examples:
+        >>> class Residual(nn.Module):
+        ...     def __init__(self, width):
+        ...         super().__init__()
+        ...         self.layer = nn.Linear(width, width)
+        ...
+        ...     def forward(self, x):
+        ...         return x + self.layer(x).relu()
+        >>> list(Residual(4).state_dict())
+        ['layer.weight', 'layer.bias']
+    """
 
     training: bool
 
@@ -71,6 +86,7 @@ class Module(Hooked):
         def __getattr__(self, name: str) -> Any: ...
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Adds a parameter under `name`, as assigning it would. None reserves the name."""
         self._check_member("_parameter_names", name, param, Parameter)
         self._adopt("_parameter_names", name, param)
 
@@ -82,6 +98,7 @@ class Module(Hooked):
             self._transient_names += (name,)
 
     def add_module(self, name: str, module: Module | None) -> None:
+        """Adds a child module under `name`, as assigning it would. None reserves the name."""
         self._check_member("_child_names", name, module, Module)
         self._adopt("_child_names", name, module)
 
@@ -133,11 +150,17 @@ class Module(Hooked):
     # Walking the tree. A member that is shared appears once, under its first name.
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
+        """Yields the name of each direct child and the child. A shared one comes once."""
         return _present(self._modules.items(), remove_duplicate=True)
 
     def named_modules(
         self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Module]]:
+        """Yields the dotted path of each module in the tree and the module, this one first.
+
+        Paths start with `prefix`, and modules in `memo` are skipped. A shared module comes once,
+        unless `remove_duplicate` is false.
+        """
         memo = set() if memo is None else memo
         if self in memo:
             return
@@ -161,37 +184,55 @@ class Module(Hooked):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
+        """Yields the dotted path of each parameter, such as `"0.weight"`, and the parameter.
+
+        `recurse=False` leaves out those of the children. A shared parameter comes once, unless
+        `remove_duplicate` is false.
+        """
         return self._named_tensors("_parameter_names", prefix, recurse, remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
+        """Yields the dotted path of each buffer and the buffer, as `named_parameters` does."""
         return self._named_tensors("_buffer_names", prefix, recurse, remove_duplicate)
 
     def children(self) -> Iterator[Module]:
+        """Yields each direct child once."""
         return (child for _, child in self.named_children())
 
     def modules(self) -> Iterator[Module]:
+        """Yields each module in the tree once, this one first."""
         return (module for _, module in self.named_modules())
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """Yields each parameter once. `recurse=False` leaves out those of the children.
+
+        Examples:
+            >>> sum(parameter.numel() for parameter in nn.Linear(4, 2).parameters())
+            10
+        """
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """Yields each buffer once. `recurse=False` leaves out those of the children."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def get_submodule(self, target: str) -> Module:
+        """The module at a dotted path, such as `"encoder.layers.0"`, or an `AttributeError`."""
         module = self
         for name in target.split(".") if target else ():
             module = module._member(name, module._child_names, "module")
         return module
 
     def get_parameter(self, target: str) -> Parameter:
+        """The parameter at a dotted path, such as `"head.weight"`, or an `AttributeError`."""
         path, _, name = target.rpartition(".")
         owner = self.get_submodule(path)
         return owner._member(name, owner._parameter_names, "parameter")
 
     def get_buffer(self, target: str) -> Tensor:
+        """The buffer at a dotted path, such as `"norm.running_mean"`, or an `AttributeError`."""
         path, _, name = target.rpartition(".")
         owner = self.get_submodule(path)
         return owner._member(name, owner._buffer_names, "buffer")
@@ -211,6 +252,11 @@ class Module(Hooked):
         return self
 
     def train(self, mode: bool = True) -> Self:
+        """Puts the whole tree in training mode, or with `mode=False` in evaluation mode.
+
+        The mode is the attribute `training`, which layers such as dropout and batch normalisation
+        read. It has no effect on whether gradients are recorded.
+        """
         if not isinstance(mode, bool):
             raise ValueError(f"train: mode must be True or False, got {mode!r}")
         self.training = mode
@@ -219,14 +265,17 @@ class Module(Hooked):
         return self
 
     def eval(self) -> Self:
+        """Puts the whole tree in evaluation mode: `train(False)`."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Sets `requires_grad` on every parameter. False freezes the module."""
         for parameter in self.parameters():
             parameter.requires_grad_(requires_grad)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Sets the parameters' gradients to None, or to zeros if `set_to_none` is false."""
         for parameter in self.parameters():
             grad = parameter.grad
             if set_to_none or not isinstance(grad, Tensor):
@@ -235,7 +284,11 @@ class Module(Hooked):
                 parameter.grad = grad.detach().zero_()
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Moves the state and converts its floats as `Tensor.to` would, in the same objects."""
+        """Moves the parameters and buffers to a device, or converts their floats, in place.
+
+        It takes the arguments of `Tensor.to`. The tensors stay the same objects, so an optimizer
+        that holds them goes on working.
+        """
         if not treadle.empty(0).to(*args, **kwargs).dtype.is_floating_point:
             raise TypeError("Module.to: expected a floating-point dtype")
 
@@ -259,15 +312,19 @@ class Module(Hooked):
         return self
 
     def cpu(self) -> Self:
+        """Moves the parameters and buffers to the CPU, in place."""
         return self.to("cpu")
 
     def cuda(self, device: int | None = None) -> Self:
+        """Moves the parameters and buffers to the GPU, in place."""
         return self.to("cuda" if device is None else device)
 
     def float(self) -> Self:
+        """Converts the floating-point parameters and buffers to `float32`, in place."""
         return self.to(treadle.float32)
 
     def double(self) -> Self:
+        """Converts the floating-point parameters and buffers to `float64`, in place."""
         return self.to(treadle.float64)
 
     # Saving and loading.
@@ -279,7 +336,12 @@ class Module(Hooked):
         prefix: str = "",
         keep_vars: bool = False,
     ) -> dict[str, Any]:
-        """The parameters and persistent buffers by path. They share the module's memory."""
+        """A dict of the parameters and persistent buffers, by dotted path.
+
+        The tensors share the module's memory, so copy them to keep a snapshot. They are detached
+        unless `keep_vars` is set. Each key starts with `prefix`, and `destination` is a dict to
+        fill.
+        """
         destination = OrderedDict() if destination is None else destination
         for name, tensor in state.own_state(self):
             destination[prefix + name] = tensor if keep_vars else tensor.detach()
@@ -294,6 +356,10 @@ class Module(Hooked):
     # Printing.
 
     def extra_repr(self) -> str:
+        """The text between the brackets when the module is printed.
+
+        Override it to show settings.
+        """
         return ""
 
     def __repr__(self) -> str:
@@ -305,6 +371,7 @@ class Module(Hooked):
         return f"{type(self).__name__}(\n{body}\n)"
 
     def type(self, dst_type: DType) -> Self:
+        """Converts the floating-point parameters and buffers to `dst_type`, in place."""
         return self.to(dst_type)
 
 

@@ -29,6 +29,7 @@ class Rescaling(Layer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Sets the scale to 1 and the shift to 0."""
         if self.weight is not None:
             init.ones_(self.weight)
         if self.bias is not None:
@@ -36,6 +37,17 @@ class Rescaling(Layer):
 
 
 class LayerNorm(Rescaling):
+    """Normalises each sample over its last axes, whose sizes are `normalized_shape`.
+
+        output = (x - mean) / sqrt(variance + eps) * weight + bias
+
+    `weight` and `bias` have that shape too. `elementwise_affine=False` leaves both out.
+
+    Examples:
+        >>> nn.LayerNorm(3)(treadle.tensor([1.0, 2.0, 3.0])).detach()
+        tensor([-1.2247,  0.0000,  1.2247])
+    """
+
     def __init__(
         self,
         normalized_shape: Sizes,
@@ -54,6 +66,8 @@ class LayerNorm(Rescaling):
 
 
 class RMSNorm(Rescaling):
+    """`x / sqrt(mean(x**2) + eps) * weight`, over last axes of the sizes `normalized_shape`."""
+
     def __init__(
         self,
         normalized_shape: Sizes,
@@ -71,6 +85,11 @@ class RMSNorm(Rescaling):
 
 
 class GroupNorm(Rescaling):
+    """Normalises each sample of `(batch, channels, ...)` within each group of channels.
+
+    With `affine`, each channel then has a learned scale and shift. See `F.group_norm`.
+    """
+
     def __init__(
         self,
         num_groups: int,
@@ -96,6 +115,11 @@ class GroupNorm(Rescaling):
 
 @settings
 class LocalResponseNorm(Layer):
+    """Scales each element down by the activity of `size` nearby channels.
+
+    `F.local_response_norm` has the formula.
+    """
+
     size: int
     alpha: float = 1e-4
     beta: float = 0.75

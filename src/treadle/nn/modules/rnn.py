@@ -102,6 +102,7 @@ class _Recurrent(Layer):
             self.register_parameter(name + suffix, blank(shape, device, dtype) if shape else None)
 
     def reset_parameters(self) -> None:
+        """Draws every weight and bias uniformly within `1 / sqrt(hidden_size)` of zero."""
         fill_uniformly(self.hidden_size, *self.parameters(recurse=False))
 
     def _weights(self, suffix: str) -> list[Any]:
@@ -161,7 +162,7 @@ class _LSTM(_Recurrent):
 
 
 class RNNCellBase(_Recurrent):
-    """One step: from `(batch, input_size)` and a state, which starts as zeros, to the next."""
+    """The base class of cells, which take one time step of a recurrent layer."""
 
     def __init__(
         self,
@@ -176,13 +177,23 @@ class RNNCellBase(_Recurrent):
         self.reset_parameters()
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
+        """Returns the next state, from `input` of `([batch,] input_size)` and the state `hx`.
+
+        A state is `([batch,] hidden_size)`, or for an LSTM a pair `(h, c)` of those. None is zeros.
+        """
         self._check_input(input, unbatched_axes=1)
         state = self._initial_state(input, hx, input.shape[:-1])
         return self._returned(_step(self._cell(), input, list(state), self._weights("")))
 
 
 class RNNBase(_Recurrent):
-    """A stack of layers over a whole sequence. It gives the top's outputs and all final states."""
+    """The base class of `RNN`, `GRU` and `LSTM`: `num_layers` layers over a whole sequence.
+
+    `batch_first` swaps the first two axes of the input and the output, but not of the state.
+    `dropout` acts between layers. `bidirectional` also runs each layer backwards, with weights of
+    its own, and joins the two outputs. Layer 0 has the parameters `weight_ih_l0`, `weight_hh_l0`,
+    `bias_ih_l0` and `bias_hh_l0`, and the backward direction adds `_reverse` to each name.
+    """
 
     def __init__(
         self,
@@ -216,9 +227,16 @@ class RNNBase(_Recurrent):
         return ["", "_reverse"] if self.bidirectional else [""]
 
     def flatten_parameters(self) -> None:
-        """Scripts call this to lay the weights out for cuDNN. Any layout serves here."""
+        """Does nothing. PyTorch scripts call it to lay the weights out for cuDNN."""
 
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+        """Returns the last layer's output at every step, and every layer's final state.
+
+        - `input` is `(steps, [batch,] input_size)`, or a `PackedSequence`.
+        - The output is `(steps, [batch,] directions * hidden_size)`, or packed if the input is.
+        - The initial state `hx` and the final state are `(num_layers * directions, [batch,]
+          hidden_size)`, or for an LSTM a pair `(h, c)` of those. None is zeros.
+        """
         if isinstance(input, PackedSequence):
             return self._forward_packed(input, hx)
         self._check_input(input, unbatched_axes=2)
@@ -262,6 +280,8 @@ class RNNBase(_Recurrent):
 
 
 class RNNCell(_Elman, RNNCellBase):
+    """One step of an `RNN`: `cell(x, h)` gives the next `h`."""
+
     def __init__(
         self,
         input_size: int,
@@ -276,14 +296,21 @@ class RNNCell(_Elman, RNNCellBase):
 
 
 class GRUCell(_GRU, RNNCellBase):
-    pass
+    """One step of a `GRU`: `cell(x, h)` gives the next `h`."""
 
 
 class LSTMCell(_LSTM, RNNCellBase):
-    pass
+    """One step of an `LSTM`: `cell(x, (h, c))` gives the next `(h, c)`."""
 
 
 class RNN(_Elman, RNNBase):
+    """The plain recurrent layer. `RNNBase` explains the arguments and shapes.
+
+        h = tanh(linear(x, weight_ih, bias_ih) + linear(h, weight_hh, bias_hh))
+
+    `nonlinearity="relu"` replaces the `tanh`.
+    """
+
     def __init__(
         self,
         input_size: int,
@@ -299,8 +326,30 @@ class RNN(_Elman, RNNBase):
 
 
 class GRU(_GRU, RNNBase):
-    pass
+    """A layer of gated recurrent units. `RNNBase` explains the arguments and shapes.
+
+    ```
+    r_x, z_x, n_x = linear(x, weight_ih, bias_ih).chunk(3, -1)
+    r_h, z_h, n_h = linear(h, weight_hh, bias_hh).chunk(3, -1)
+    reset, update = sigmoid(r_x + r_h), sigmoid(z_x + z_h)
+    h = update * h + (1 - update) * tanh(n_x + reset * n_h)
+    ```
+    """
 
 
 class LSTM(_LSTM, RNNBase):
-    pass
+    """A long short-term memory layer. `RNNBase` explains the arguments and shapes.
+
+        gates = linear(x, weight_ih, bias_ih) + linear(h, weight_hh, bias_hh)
+        i, f, g, o = gates.chunk(4, -1)  # Input, forget, candidate and output.
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)
+
+    With `proj_size`, a further matrix maps `h` to that many features.
+
+    Examples:
+        >>> lstm = nn.LSTM(input_size=4, hidden_size=8, batch_first=True)
+        >>> output, (h, c) = lstm(treadle.zeros(3, 10, 4))
+        >>> output.shape, h.shape
+        (treadle.Size([3, 10, 8]), treadle.Size([1, 3, 8]))
+    """

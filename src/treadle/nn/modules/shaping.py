@@ -14,6 +14,8 @@ from treadle.nn.modules.layer import Layer, settings
 
 @settings
 class Flatten(Layer):
+    """Merges the axes from `start_dim` to `end_dim`: by default, all but the batch axis."""
+
     start_dim: int = 1
     end_dim: int = -1
 
@@ -23,6 +25,8 @@ class Flatten(Layer):
 
 @settings
 class Unflatten(Layer):
+    """Splits axis `dim` into axes of the sizes `unflattened_size`."""
+
     dim: int
     unflattened_size: Sequence[int]
 
@@ -32,6 +36,8 @@ class Unflatten(Layer):
 
 @settings
 class Unfold(Layer):
+    """Lays each sliding window of an image out as a column; see `F.unfold`."""
+
     kernel_size: Sizes
     dilation: Sizes = 1
     padding: Sizes = 0
@@ -43,6 +49,8 @@ class Unfold(Layer):
 
 @settings
 class Upsample(Layer):
+    """Resizes the axes after the batch and the channels; see `F.interpolate`."""
+
     size: Sizes | None = None
     scale_factor: Factors | None = None
     mode: str = "nearest"
@@ -75,60 +83,90 @@ class _ConstantPad(_Pad):
 
 
 class ConstantPad1d(_ConstantPad):
+    """Pads the last axis with `value`, by one width or by `(left, right)`."""
+
     axes = 1
 
 
 class ConstantPad2d(_ConstantPad):
+    """Pads the last two axes with `value`, by one width or by `(left, right, top, bottom)`."""
+
     axes = 2
 
 
 class ConstantPad3d(_ConstantPad):
+    """Pads the last three axes with `value`, by one width or by six in the order of `F.pad`."""
+
     axes = 3
 
 
 class ZeroPad1d(_Pad):
+    """Pads the last axis with zeros, by one width or by `(left, right)`."""
+
     axes = 1
 
 
 class ZeroPad2d(_Pad):
+    """Pads the last two axes with zeros, by one width or by `(left, right, top, bottom)`."""
+
     axes = 2
 
 
 class ZeroPad3d(_Pad):
+    """Pads the last three axes with zeros, by one width or by six in the order of `F.pad`."""
+
     axes = 3
 
 
 class ReflectionPad1d(_Pad):
+    """Pads the last axis with its mirror image: by 2, `abc` becomes `cbabcba`."""
+
     axes, mode = 1, "reflect"
 
 
 class ReflectionPad2d(_Pad):
+    """`ReflectionPad1d` for the last two axes, with widths in the order of `F.pad`."""
+
     axes, mode = 2, "reflect"
 
 
 class ReflectionPad3d(_Pad):
+    """`ReflectionPad1d` for the last three axes, with widths in the order of `F.pad`."""
+
     axes, mode = 3, "reflect"
 
 
 class ReplicationPad1d(_Pad):
+    """Pads the last axis by repeating its ends: by 2, `abc` becomes `aaabccc`."""
+
     axes, mode = 1, "replicate"
 
 
 class ReplicationPad2d(_Pad):
+    """`ReplicationPad1d` for the last two axes, with widths in the order of `F.pad`."""
+
     axes, mode = 2, "replicate"
 
 
 class ReplicationPad3d(_Pad):
+    """`ReplicationPad1d` for the last three axes, with widths in the order of `F.pad`."""
+
     axes, mode = 3, "replicate"
 
 
 class CircularPad1d(_Pad):
+    """Pads the last axis by wrapping around: by 2, `abc` becomes `bcabcab`."""
+
     axes, mode = 1, "circular"
 
 
 class CircularPad2d(_Pad):
+    """`CircularPad1d` for the last two axes, with widths in the order of `F.pad`."""
+
     axes, mode = 2, "circular"
 
 
 class CircularPad3d(_Pad):
+    """`CircularPad1d` for the last three axes, with widths in the order of `F.pad`."""
+
     axes, mode = 3, "circular"

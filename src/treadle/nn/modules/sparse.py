@@ -44,13 +44,17 @@ class _Table(Layer):
         self.weight.requires_grad_(not _freeze)
 
     def reset_parameters(self) -> None:
+        """Draws the table from the standard normal distribution, and zeroes the padding row."""
         init.normal_(self.weight)
         if self.padding_idx is not None:
             init.zeros_(self.weight.detach()[self.padding_idx])
 
     @classmethod
     def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, **options: Any) -> Self:
-        """A table on the memory of `embeddings`. The options are the constructor's."""
+        """Makes a table that shares the memory of the matrix `embeddings`.
+
+        It is not trained unless `freeze` is false. The options are the constructor's.
+        """
         if embeddings.ndim != 2:
             raise AssertionError(
                 f"from_pretrained: expected a matrix, got {list(embeddings.shape)}"
@@ -60,7 +64,15 @@ class _Table(Layer):
 
 
 class Embedding(_Table):
-    """Looks up a row for each index; see `F.embedding`."""
+    """A learned table, which maps indices of shape `(...)` to rows `(..., embedding_dim)`.
+
+    `weight` is `(num_embeddings, embedding_dim)`. `F.embedding` explains the options.
+
+    Examples:
+        >>> table = nn.Embedding(1000, 16)
+        >>> table(treadle.tensor([[4, 7, 7]])).shape
+        treadle.Size([1, 3, 16])
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(
@@ -75,7 +87,10 @@ class Embedding(_Table):
 
 
 class EmbeddingBag(_Table):
-    """Combines the rows of each bag of indices; see `F.embedding_bag`."""
+    """A learned table that gives the sum, mean or maximum of the rows in each bag of indices.
+
+    `F.embedding_bag` explains the options and the two ways to give the bags.
+    """
 
     def __init__(
         self,

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class IncompatibleKeys(NamedTuple):
+    """The keys that only the module has, and those that only the `state_dict` has."""
+
     missing_keys: list[str]
     unexpected_keys: list[str]
 
@@ -32,9 +34,10 @@ def own_state(module: Module) -> Iterator[tuple[str, Tensor]]:
 def load_state_dict(
     module: Module, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
 ) -> IncompatibleKeys:
-    """Copies in the given tensors, or with `assign` adopts them. If it raises, nothing has changed.
+    """Copies the tensors of `state_dict` into the module. If it raises, nothing has changed.
 
-    Unless `strict`, missing and unexpected keys are returned rather than refused.
+    With `assign`, the module keeps the given tensors and not copies. Unless `strict`, missing and
+    unexpected keys are returned and are no error.
     """
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"load_state_dict: expected a mapping, got {type(state_dict).__name__}")

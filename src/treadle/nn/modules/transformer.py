@@ -92,6 +92,22 @@ def _attending(
 
 
 class TransformerEncoderLayer(_Block):
+    """Self-attention and then a two-layer network on each position, each in a residual branch.
+
+        x = norm1(x + self_attn(x))
+        x = norm2(x + linear2(activation(linear1(x))))
+
+    With `norm_first`, each branch normalises its own input instead. `dropout` acts on the attention
+    weights, after the activation and at the end of each branch. The input and output are
+    `(length, batch, d_model)`, or with `batch_first` `(batch, length, d_model)`. The masks are
+    those of `MultiheadAttention`.
+
+    Examples:
+        >>> layer = nn.TransformerEncoderLayer(16, nhead=2, dim_feedforward=32, batch_first=True)
+        >>> layer(treadle.zeros(3, 10, 16)).shape
+        treadle.Size([3, 10, 16])
+    """
+
     _attentions = ("self_attn",)
 
     def forward(
@@ -106,6 +122,11 @@ class TransformerEncoderLayer(_Block):
 
 
 class TransformerDecoderLayer(_Block):
+    """A `TransformerEncoderLayer` that also attends to `memory`, after attending to itself.
+
+    `memory` is usually an encoder's output. The result has the shape of `tgt`.
+    """
+
     _attentions = ("self_attn", "multihead_attn")
 
     def forward(
@@ -140,6 +161,11 @@ class _Stack(Module):
 
 
 class TransformerEncoder(_Stack):
+    """`num_layers` copies of `encoder_layer` in a row, and then `norm` if it is given.
+
+    Every copy starts with the same weights.
+    """
+
     def __init__(
         self,
         encoder_layer: Module,
@@ -148,7 +174,7 @@ class TransformerEncoder(_Stack):
         enable_nested_tensor: bool = True,
         mask_check: bool = True,
     ) -> None:
-        """The last two arguments tune a shortcut of PyTorch's that skips padded positions."""
+        """`enable_nested_tensor` and `mask_check` are accepted, and change nothing."""
         super().__init__(encoder_layer, num_layers, norm)
 
     def forward(
@@ -164,16 +190,25 @@ class TransformerEncoder(_Stack):
 
 
 class TransformerDecoder(_Stack):
+    """`num_layers` copies of `decoder_layer` in a row, and then `norm` if it is given.
+
+    Every copy starts with the same weights, and attends to the same `memory`.
+    """
+
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
         super().__init__(decoder_layer, num_layers, norm)
 
     def forward(self, tgt: Tensor, memory: Tensor, *args: Any, **options: Any) -> Tensor:
-        """The masks are those of `TransformerDecoderLayer`."""
+        """Applies the layers. The other arguments are the masks of `TransformerDecoderLayer`."""
         return self._through_layers(tgt, memory, *args, **options)
 
 
 class Transformer(Module):
-    """An encoder, and a decoder that attends to its output."""
+    """An encoder of `src`, and a decoder of `tgt` that attends to the encoder's output.
+
+    The result has the shape of `tgt`. `TransformerEncoderLayer` explains the arguments. Embeddings
+    and positional encodings are not included.
+    """
 
     def __init__(
         self,

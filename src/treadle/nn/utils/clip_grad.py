@@ -57,7 +57,18 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Scales the gradients so that their total norm is at most `max_norm`. Returns the old norm."""
+    """Scales the gradients in place, so that their norm as one vector is at most `max_norm`.
+
+    Returns the norm from before. With `error_if_nonfinite`, a NaN or infinite norm raises.
+
+    Examples:
+        >>> weight = nn.Parameter(treadle.zeros(2))
+        >>> weight.grad = treadle.tensor([3.0, 4.0])
+        >>> nn.utils.clip_grad_norm_([weight], max_norm=1.0)
+        tensor(5.)
+        >>> weight.grad
+        tensor([0.6000, 0.8000])
+    """
     return _clip_norm(_gradients(parameters), max_norm, float(norm_type), error_if_nonfinite)
 
 
@@ -77,5 +88,6 @@ def _clip_norm(
 def clip_grad_value_(
     parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
 ) -> None:
+    """Clamps each element of the gradients to within `clip_value` of zero, in place."""
     for grad in _gradients(parameters):
         grad.clamp_(-clip_value, clip_value)

@@ -9,6 +9,7 @@ from treadle import Tensor, no_grad
 
 
 def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
+    """The elements of all the parameters, end to end, as one new vector."""
     return treadle.cat([parameter.reshape(-1) for parameter in parameters])
 
 

@@ -45,7 +45,7 @@ class Row:
 
 @dataclass(repr=False)
 class Summary:
-    """Prints as a table. The totals count a shared parameter once."""
+    """A table of a model's layers, for printing. The totals count a shared parameter once."""
 
     rows: list[Row]
     parameters: int
@@ -64,7 +64,11 @@ class Summary:
 
 
 def summary(model: Module, *args: Any, **kwargs: Any) -> Summary:
-    """Runs the model once in evaluation mode on these arguments, and notes each layer's output."""
+    """A printable table of each layer's type, output shapes and number of parameters.
+
+    It runs the model once on these arguments, in evaluation mode and without gradients. PyTorch
+    lacks it.
+    """
     if not isinstance(model, Module):
         raise TypeError(f"summary: expected a module, got {type(model).__name__}")
     rows = {

@@ -27,7 +27,16 @@ def pad_sequence(
     padding_value: float = 0.0,
     padding_side: str = "right",
 ) -> Tensor:
-    """Stacks tensors of `(length, ...)`, each padded to the greatest length."""
+    """Stacks tensors of shape `(length, ...)`, each padded to the greatest length.
+
+    The result is `(longest, batch, ...)`, or with `batch_first` `(batch, longest, ...)`.
+
+    Examples:
+        >>> sequences = [treadle.tensor([1, 2, 3]), treadle.tensor([4])]
+        >>> nn.utils.rnn.pad_sequence(sequences, batch_first=True)
+        tensor([[1, 2, 3],
+                [4, 0, 0]])
+    """
     if padding_side not in ("left", "right"):
         raise RuntimeError(f"pad_sequence: padding_side cannot be {padding_side!r}")
     return _pad(list(sequences), bool(batch_first), padding_value, padding_side == "left")
@@ -62,9 +71,11 @@ def _pad(sequences: list[Tensor], batch_first: bool, value: float, on_left: bool
 
 
 class PackedSequence(NamedTuple):
-    """Time steps end to end. Each has only the sequences that are still running, longest first.
+    """A batch of sequences without their padding, which a recurrent layer takes as its input.
 
-    Its shape depends on the lengths, so packing is for eager code.
+    `data` holds the time steps end to end. Step `t` has a row for each of the `batch_sizes[t]`
+    sequences that are still running, longest first. The indices map between that order and the
+    batch's own. Make one with `pack_padded_sequence` or `pack_sequence`.
     """
 
     data: Tensor
@@ -73,6 +84,7 @@ class PackedSequence(NamedTuple):
     unsorted_indices: Tensor | None = None
 
     def to(self, *args: Any, **kwargs: Any) -> PackedSequence:
+        """A packed sequence whose data is moved or converted as by `Tensor.to`."""
         return self._replace(data=self.data.to(*args, **kwargs))
 
 
@@ -139,6 +151,11 @@ def pack_padded_sequence(
     batch_first: bool = False,
     enforce_sorted: bool = True,
 ) -> PackedSequence:
+    """Packs a padded batch of `(steps, batch, ...)`, given the length of each sequence.
+
+    A recurrent layer then stops each sequence at its own end. The lengths must not rise, unless
+    `enforce_sorted` is false. `batch_first` swaps the input's first two axes.
+    """
     name = "pack_padded_sequence"
     given = treadle.as_tensor(lengths, dtype=treadle.int64, device="cpu")
     counts = np.array(given.tolist(), np.int64)
@@ -157,6 +174,7 @@ def pack_padded_sequence(
 
 
 def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
+    """Packs tensors of shape `(length, ...)`, longest first unless `enforce_sorted` is false."""
     lengths = list(map(len, sequences))
     return pack_padded_sequence(pad_sequence(sequences), lengths, enforce_sorted=enforce_sorted)
 
@@ -167,7 +185,10 @@ def pad_packed_sequence(
     padding_value: float = 0.0,
     total_length: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The padded batch, in its first order, and the length of each sequence."""
+    """Undoes `pack_padded_sequence`: returns the padded batch, in its own order, and the lengths.
+
+    `total_length` pads to that many steps, and not just to the longest sequence.
+    """
     data, batch_sizes, *_ = sequence
     if total_length is not None and total_length < len(batch_sizes):
         raise ValueError(f"pad_packed_sequence: total_length is below {len(batch_sizes)}")

@@ -33,7 +33,11 @@ class _WeightNorm:
 
 
 def weight_norm(module: Kind, name: str = "weight", dim: int | None = 0) -> Kind:
-    """Replaces a parameter with `name_g`, the length of each slice along `dim`, and `name_v`."""
+    """Makes a module train a weight's length and its direction as separate parameters.
+
+    `weight` is replaced by `weight_g`, the norm of each slice along `dim`, and `weight_v`. Before
+    each call it is computed as `weight_g * weight_v / norm(weight_v)`. Returns the module.
+    """
     hook, weight = _WeightNorm(name, dim), module.get_parameter(name).detach()
     delattr(module, name)
     module.register_parameter(f"{name}_g", Parameter(hook.length(weight)))

@@ -12,7 +12,12 @@ from treadle.optim.optimizer import Optimizer
 
 
 class LRScheduler:
-    """The base class. A subclass defines `get_lr`, from `last_epoch` and `base_lrs`."""
+    """The base class of schedules, which set an optimizer's learning rates as training goes on.
+
+    Call `step` after the optimizer's. An "epoch" is one such call, whether you make it for each
+    batch or for each pass over the data. A subclass defines `get_lr`, from the count `last_epoch`
+    and the initial rates `base_lrs`.
+    """
 
     _function_lists: ClassVar[tuple[str, ...]] = ()  # Attributes that hold the user's callables.
     _is_initial = False
@@ -41,7 +46,10 @@ class LRScheduler:
         self._move(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the optimizer, as plain values. Of a callable object, its attributes."""
+        """The schedule's state as plain values, without the optimizer.
+
+        A function that it was given is left out. Of a callable object, the attributes are kept.
+        """
         state = {name: value for name, value in vars(self).items() if name != "optimizer"}
         for name in self._function_lists:
             state[name] = [
@@ -51,6 +59,7 @@ class LRScheduler:
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores what `state_dict` gave. Load the optimizer's own state too."""
         state = copy.deepcopy(state_dict)
         for name in self._function_lists:
             for function, attributes in zip(getattr(self, name), state.pop(name)):

@@ -38,7 +38,7 @@ class Combination(LRScheduler):
 
 
 class SequentialLR(Combination):
-    """Hands over to the next schedule, from its own beginning, at each milestone."""
+    """Follows one schedule after another. At each milestone the next starts from its epoch 0."""
 
     def __init__(
         self,

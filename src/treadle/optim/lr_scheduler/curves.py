@@ -19,7 +19,11 @@ Factor = Callable[[int], float]
 
 
 class Curve(LRScheduler):
-    """Follows `_height` by scaling the current rate, so that it combines with other changes."""
+    """A schedule whose rate is the initial one times `_height(epoch)`.
+
+    Each step scales the current rate by the change in height, so other changes to the rate are
+    kept.
+    """
 
     eta_min = 0.0  # The rate at height zero.
     _scales_on_resuming: ClassVar[bool] = False  # PyTorch's staircases do, and its slopes do not.
@@ -41,7 +45,19 @@ class Curve(LRScheduler):
 
 
 class StepLR(Curve):
-    """Multiplies the rate by `gamma` every `step_size` epochs."""
+    """Multiplies the rate by `gamma` every `step_size` epochs.
+
+    Examples:
+        >>> optimizer = optim.SGD(nn.Linear(1, 1).parameters(), lr=1.0)
+        >>> schedule = optim.lr_scheduler.StepLR(optimizer, step_size=2, gamma=0.5)
+        >>> for epoch in range(3):
+        ...     print(schedule.get_last_lr())
+        ...     optimizer.step()
+        ...     schedule.step()
+        [1.0]
+        [1.0]
+        [0.5]
+    """
 
     _scales_on_resuming = True
 
@@ -127,7 +143,7 @@ class ExponentialLR(Curve):
 
 
 class PolynomialLR(Curve):
-    """Takes the rate to zero in `total_iters` epochs, as a power of the time that is left."""
+    """Lowers the rate to zero: it is `initial_lr * (1 - epoch / total_iters) ** power`."""
 
     def __init__(
         self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1
@@ -140,7 +156,12 @@ class PolynomialLR(Curve):
 
 
 class CosineAnnealingLR(Curve):
-    """Takes the rate down to `eta_min` in `T_max` epochs along a cosine, which then rises again."""
+    """Lowers the rate to `eta_min` in `T_max` epochs along a cosine, which then rises again.
+
+    ```
+    lr = eta_min + (initial_lr - eta_min) * (1 + cos(pi * epoch / T_max)) / 2
+    ```
+    """
 
     def __init__(
         self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1
@@ -155,7 +176,10 @@ class CosineAnnealingLR(Curve):
 
 
 class LambdaLR(LRScheduler):
-    """Sets the rate to the first one times `lr_lambda(epoch)`."""
+    """Sets the rate to `initial_lr * lr_lambda(epoch)`.
+
+    Give one function, or one for each group.
+    """
 
     _function_lists = ("lr_lambdas",)
 

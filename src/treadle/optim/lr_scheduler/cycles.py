@@ -21,7 +21,10 @@ PerGroup = float | Sequence[float]
 
 
 class CosineAnnealingWarmRestarts(LRScheduler):
-    """Cosine descents to `eta_min`: one of `T_0` epochs, and each next `T_mult` times as long."""
+    """Lowers the rate to `eta_min` along a cosine, and then restarts from the initial rate.
+
+    The first descent takes `T_0` epochs, and each later one is `T_mult` times as long as the last.
+    """
 
     def __init__(
         self,
@@ -102,7 +105,13 @@ class MomentumCycle(LRScheduler):
 
 
 class CyclicLR(MomentumCycle):
-    """Triangles between `base_lr` and `max_lr`, whose height `mode` or `scale_fn` shrinks."""
+    """Moves the rate from `base_lr` up to `max_lr` and back, in straight lines, again and again.
+
+    `mode="triangular2"` halves the height after each cycle, and `"exp_range"` multiplies it by
+    `gamma` at each step. `scale_fn` replaces `mode`: it gives the height from the number of the
+    cycle, or with `scale_mode="iterations"` that of the step. With `cycle_momentum`, the momentum
+    falls as the rate rises. Call `step` after each batch.
+    """
 
     _function_lists = ("scale_fns",)
 
@@ -153,7 +162,13 @@ class CyclicLR(MomentumCycle):
 
 
 class OneCycleLR(MomentumCycle):
-    """One rise to `max_lr` and one fall to far below the first rate, over the whole run."""
+    """Raises the rate to `max_lr` and then lowers it to almost nothing, once in the whole run.
+
+    The run has `total_steps` steps, or `epochs * steps_per_epoch`, and the rise takes the fraction
+    `pct_start` of them. The rate starts at `max_lr / div_factor`, and ends `final_div_factor` times
+    lower than that. `three_phase` first falls back to the initial rate as quickly as it rose. With
+    `cycle_momentum`, the momentum falls as the rate rises. Call `step` after each batch.
+    """
 
     def __init__(
         self,

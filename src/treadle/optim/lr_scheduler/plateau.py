@@ -1,4 +1,4 @@
-"""The schedule that watches a metric and not the clock."""
+"""The schedule that follows a metric, and not the count of epochs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,13 @@ from treadle.optim.optimizer import Optimizer
 
 
 class ReduceLROnPlateau(LRScheduler):
-    """Multiplies the rate by `factor` after more than `patience` epochs without improvement."""
+    """Multiplies the rate by `factor` after more than `patience` epochs without improvement.
+
+    `mode` says whether lower (`"min"`) or higher (`"max"`) is better. An improvement must beat the
+    best value by `threshold`, as a fraction (`"rel"`) or an amount (`"abs"`). After a cut,
+    `cooldown` epochs are not counted. The rate stays at or above `min_lr`, and a cut of at most
+    `eps` is skipped.
+    """
 
     def __init__(
         self,
@@ -39,6 +45,7 @@ class ReduceLROnPlateau(LRScheduler):
         self._last_lr = self._rates()
 
     def step(self, metrics: SupportsFloat, epoch: int | None = None) -> None:  # type: ignore[override]
+        """Takes this epoch's value of the metric, and lowers the rates if it is time to."""
         value = float(metrics)
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self.num_bad_epochs += 1
