@@ -1,11 +1,10 @@
-"""Each stage prints and verifies, and the simplifier takes other people's rules."""
+"""Each stage prints and verifies."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from treadle.compiler.cpu.program import Program
 from treadle.compiler.cpu.target import current
 from treadle.compiler.graph import Graph, Input, Node
 from treadle.compiler.graph.verify import VerificationError, verify_graph
@@ -41,38 +40,6 @@ def test_each_stage_prints():
     assert "cycles\nphase 0, untiled, on worker 0\n  for a<4" in str(pipeline.schedule)
     on_gpu = CudaPipeline(giving(apply(p.Transfer(device=CUDA), centred())), processors=4)
     assert "exp(in0[a, b])" in str(on_gpu.schedule)
-
-
-def test_a_rule_of_ones_own_fires_and_is_counted():
-    def exp_to_abs(node):
-        return Node(p.Abs(), node.operands) if node.primitive == p.Exp() else None
-
-    graph = giving(centred())
-    assert Pipeline(graph, [exp_to_abs]).fired == {"drop_identity": 1, "exp_to_abs": 1}
-    x, result = np.arange(-6, 6, dtype="f4").reshape(4, 3), np.empty((4, 3), "f4")
-    for rewrites, function in (([], np.exp), ([exp_to_abs], abs)):
-        program = Program(graph, rewrites=rewrites)
-        program.addresses[0], program.addresses[2] = x.ctypes.data, result.ctypes.data
-        program.run()
-        np.testing.assert_allclose(result, function(x) - x.sum(1, keepdims=True), rtol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("replacement", "message"),
-    [
-        (lambda x: apply(p.Cast(INT64), x), r"replaced Exp.*model.py:7.*by int64\[4, 3\]"),
-        (lambda x: apply(p.Permute((1, 0)), x), r"replaced .* by float32\[3, 4\]"),
-        (lambda x: 3, "replaced .* by 3"),
-        (lambda x: apply(p.Add(), apply(p.Cast(INT64), x), x), "made Add.*differ in dtype"),
-        (lambda x: apply(p.Exp(), x), "keeps firing"),
-    ],
-)
-def test_a_faulty_rule_is_named(replacement, message):
-    def my_rule(node):
-        return replacement(*node.operands) if node.primitive == p.Exp() else None
-
-    with pytest.raises(VerificationError, match=f"rewrite my_rule {message}"):
-        Pipeline(giving(centred()), [my_rule])
 
 
 def made_too_early():

@@ -58,6 +58,12 @@ def test_digits_in_c(run, tmp_path):
     assert last_number_after("held-out accuracy", output) >= 96
 
 
+def test_own_rewrite(run):
+    output = run("own_rewrite")
+    assert "'diagonal_of_product': 1" in output
+    assert last_number_after("largest difference", output) < 1e-5
+
+
 def test_heat_equation(run):
     assert last_number_after("exact solution", run("heat_equation")) < 0.002
 

@@ -7,7 +7,7 @@ import threading
 import types
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from treadle.compiler import foreign
@@ -17,6 +17,7 @@ from treadle.compiler.capture.recorder import Recorder
 from treadle.compiler.capture.session import Obstacle, Session
 from treadle.compiler.capture.stretch import LOCK
 from treadle.compiler.capture.trie import Trie
+from treadle.compiler.graph.simplify import Rule
 from treadle.compiler.guards.miss import FAILED, Miss
 from treadle.compiler.guards.proof import Proof
 from treadle.compiler.guards.replay import Replay, Writer
@@ -61,10 +62,11 @@ class Compiled(Generic[Parameters, Result]):
         function: Callable[Parameters, Result],
         fullgraph: bool = False,
         dynamic: bool | None = None,
+        rewrites: Sequence[Rule] = (),
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.trace_count = 0
-        self._fullgraph, self._dynamic = fullgraph, dynamic
+        self._fullgraph, self._dynamic, self._rewrites = fullgraph, dynamic, tuple(rewrites)
         self._lock = threading.RLock()
         self._latest: Callable[[Any, Any], Any] = _no_replay
         self._replays: list[Replay] = []  # The most recently used comes first.
@@ -95,7 +97,7 @@ class Compiled(Generic[Parameters, Result]):
 
         if (adapted := self._adapt(args, kwargs)) is not None:
             return adapted.report
-        return explain(self.__wrapped__, args, kwargs)
+        return explain(self.__wrapped__, args, kwargs, self._rewrites)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Any:
         """Where a call with these arguments spends its time. Print it.
@@ -106,7 +108,7 @@ class Compiled(Generic[Parameters, Result]):
 
         if self._adapt(args, kwargs) is not None:
             raise NotImplementedError("profile: this works on PyTorch's tensors; try explain()")
-        return profile(self.__wrapped__, args, kwargs)
+        return profile(self.__wrapped__, args, kwargs, self._rewrites)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -117,12 +119,17 @@ class Compiled(Generic[Parameters, Result]):
             name = self.__wrapped__.__qualname__
             if self.__wrapped__.__globals__.get(name) is self:
                 return name
-        return Compiled, (self.__wrapped__, self._fullgraph, self._dynamic)
+        return Compiled, (self.__wrapped__, self._fullgraph, self._dynamic, self._rewrites)
 
     def __repr__(self) -> str:
         return f"<compiled {self.__wrapped__!r}>"
 
+    def _warn_of_unused_rewrites(self, cause: str) -> None:
+        if self._rewrites:
+            warn_user(f"the rewrites of {self._name} are not applied, because {cause}")
+
     def _call_plainly(self, args: Any, kwargs: Any) -> Any:
+        self._warn_of_unused_rewrites("it runs as a part of the code that calls it")
         if self._adapted is not None:
             return self.__wrapped__(*args, **kwargs)
         arguments = Arguments(args, kwargs)
@@ -139,6 +146,7 @@ class Compiled(Generic[Parameters, Result]):
         with self._lock:
             if adapted := self._adapted or (not self.trace_count and self._adapt(args, kwargs)):
                 self._refuse(Obstacle("its use of real PyTorch objects", ""))
+                self._warn_of_unused_rewrites("it works on real PyTorch objects")
                 return adapted(args, kwargs)
             for replay in () if miss is FAILED else list(self._replays):
                 if replay.call is not self._latest or miss is _NEVER_CALLED:
@@ -153,7 +161,7 @@ class Compiled(Generic[Parameters, Result]):
 
     def _run_python(self, miss: Miss, recorder: Recorder, args: Any, kwargs: Any) -> Any:
         if not self._trie.serves(settings.version[0]):
-            self._trie = Trie(settings.version[0], is_static=self._dynamic is False)
+            self._trie = Trie(settings.version[0], self._dynamic is False, self._rewrites)
         self._calls_until_proof -= 1
         proves = miss is not FAILED and (self._calls_until_proof <= 0 or self._fullgraph)
         session = (Proof if proves else Session)(recorder, self._trie, self._note_plan)
@@ -165,6 +173,7 @@ class Compiled(Generic[Parameters, Result]):
             if recorder.session is None:  # It holds a loop, which has gone on as eager code.
                 self._is_loop = not self._fullgraph
                 self._refuse(session.obstacle)
+                self._warn_of_unused_rewrites("it holds a whole training loop")
                 return result
             with LOCK:
                 self._conclude(session, result, miss)
@@ -288,15 +297,15 @@ class _Method(functools.partial[Any]):
         return self.func.profile(*self.args, *args, **kwargs)
 
 
-def _twin(module: Any, fullgraph: bool = False, dynamic: bool | None = None) -> Any:
+def _twin(module: Any, *options: Any) -> Any:
     """A module of the same class and with the very same attributes, whose call is compiled."""
-    compiled, kind = Compiled(module, fullgraph, dynamic), type(module)
+    compiled, kind = Compiled(module, *options), type(module)
     members = {
         "__module__": kind.__module__,
         "__new__": lambda cls, *args, **kwargs: kind(*args, **kwargs),  # A slice, for example.
         "__wrapped__": staticmethod(compiled),
         "__call__": staticmethod(compiled),
-        "__reduce_ex__": lambda self, protocol: (_twin, (module, fullgraph, dynamic)),
+        "__reduce_ex__": lambda self, protocol: (_twin, (module, *options)),
         "explain": staticmethod(compiled.explain),
         "profile": staticmethod(compiled.profile),
         "trace_count": property(lambda self: compiled.trace_count),
@@ -308,10 +317,11 @@ def _twin(module: Any, fullgraph: bool = False, dynamic: bool | None = None) -> 
 
 
 class Options(TypedDict, total=False):
-    """Those of `torch.compile`. `backend`, `mode` and `options` have no effect."""
+    """Those of `torch.compile`, and `rewrites`. `backend`, `mode` and `options` have no effect."""
 
     fullgraph: bool
     dynamic: bool | None
+    rewrites: Sequence[Rule]
     backend: object
     mode: str | None
     options: dict[str, Any] | None
@@ -338,10 +348,13 @@ def compile(model: Callable[..., Any] | None = None, **options: Unpack[Options])
 
     `fullgraph=True` raises, naming the line, where the Python cannot be skipped. `dynamic=False`
     compiles every new recording at once, however many there have been. `disable=True` returns the
-    function as it is.
+    function as it is. `rewrites` are your own rules for its graph; see `treadle.graph`.
     """
     for name in options.keys() - Options.__optional_keys__:
         raise TypeError(f"compile: unexpected keyword argument {name!r}")
+    rewrites = options.get("rewrites", ())
+    if not isinstance(rewrites, Sequence) or not all(map(callable, rewrites)):
+        raise TypeError(f"compile: rewrites must be a list of functions, got {rewrites!r}")
     if model is None:
         return functools.partial(compile, **options)
     if not callable(model):
@@ -350,4 +363,4 @@ def compile(model: Callable[..., Any] | None = None, **options: Unpack[Options])
         return model
     is_module = hasattr(type(model), "forward") and hasattr(model, "__dict__")
     make = _twin if is_module else Compiled
-    return make(model, bool(options.get("fullgraph")), options.get("dynamic"))
+    return make(model, bool(options.get("fullgraph")), options.get("dynamic"), tuple(rewrites))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from treadle.compiler.capture.session import Obstacle
 from treadle.compiler.capture.stretch import Stretch
 from treadle.compiler.capture.trie import Trie
 from treadle.compiler.graph import Graph
+from treadle.compiler.graph.simplify import Rule
 from treadle.compiler.guards.proof import Proof
 from treadle.compiler.guards.replay import Writer
 from treadle.compiler.program import packed
@@ -37,6 +39,7 @@ class Program(NamedTuple):
     names: list[str]
     arrays: list[Any]  # Its inputs.
     ending: Obstacle
+    fired: Counter[str]  # How often each rule was applied before the pipeline.
 
 
 class Rehearsal(Proof):
@@ -44,8 +47,10 @@ class Rehearsal(Proof):
 
     holds_a_loop = False
 
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder, Trie(None), lambda plan: None, is_thorough=True)
+    def __init__(self, recorder: Recorder, rewrites: Sequence[Rule]) -> None:
+        super().__init__(
+            recorder, Trie(None, rewrites=rewrites), lambda plan: None, is_thorough=True
+        )
         self.programs: list[Program] = []
         self.backups: list[tuple[Any, Any]] = []
         self.journal.is_kept = True
@@ -86,7 +91,8 @@ class Rehearsal(Proof):
         arrays = [packed(stretch.arrays[slot]) for slot in plan.memories]
         arrays += [np.array(stretch.floats[i]) for i in plan.float_positions]
         arrays += [np.zeros(*type_) for type_ in plan.graph.inputs[len(arrays) :]]
-        self.programs.append(Program(plan.graph, [*inputs, *floats, "done", *made], arrays, ending))
+        labelled = [*inputs, *floats, "done", *made]
+        self.programs.append(Program(plan.graph, labelled, arrays, ending, plan.fired))
 
 
 class _BackingUp(NumpyExecutor):
@@ -99,12 +105,14 @@ class _BackingUp(NumpyExecutor):
         self._rehearsal.back_up(target._data)
 
 
-def rehearse(function: Callable[..., Any], args: Any, kwargs: Any) -> Rehearsal:
+def rehearse(
+    function: Callable[..., Any], args: Any, kwargs: Any, rewrites: Sequence[Rule] = ()
+) -> Rehearsal:
     outer = context.recorder, context.executor
     if outer[0] is not None:
         outer[0].stretch.end("explain()")
     recorder = Recorder()
-    rehearsal = Rehearsal(recorder)
+    rehearsal = Rehearsal(recorder, rewrites)
     recorder.enter_session(rehearsal)
     context.recorder, context.executor = recorder, _BackingUp(rehearsal)
     try:
@@ -127,8 +135,8 @@ class Explanation:
     """Prints as a summary, and then the graph and schedule of each program that a call runs.
 
     `skips_python` is whether later calls can; if not, `obstacle` has the cause and the line.
-    `guards` names what such a call checks. `dot()`, `llvm_ir()` and `assembly()` are of the last
-    program.
+    `guards` names what such a call checks, and `rewrites` counts how often each rule fired.
+    `graph`, `dot()`, `llvm_ir()` and `assembly()` are of the last program.
     """
 
     def __init__(self, name: str, rehearsal: Rehearsal) -> None:
@@ -138,6 +146,7 @@ class Explanation:
         labels = (guard.origin.label.partition("'s ")[0] for guard in rehearsal.table.guards[1:])
         self.guards = list(dict.fromkeys(filter(None, labels))) if self.skips_python else []
         self.programs = [_stages(program) for program in self._programs]
+        self.rewrites: Counter[str] = sum((x.rewrites for x in self.programs), Counter())
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not self.programs:
@@ -166,19 +175,23 @@ class Explanation:
     __repr__ = __str__
 
 
-def explain(function: Callable[..., Any], args: Any, kwargs: Any) -> Explanation:
+def explain(
+    function: Callable[..., Any], args: Any, kwargs: Any, rewrites: Sequence[Rule] = ()
+) -> Explanation:
     name = getattr(function, "__name__", type(function).__name__)
-    return Explanation(name, rehearse(function, args, kwargs))
+    return Explanation(name, rehearse(function, args, kwargs, rewrites))
 
 
-def profile(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def profile(
+    function: Callable[..., Any], args: Any, kwargs: Any, rewrites: Sequence[Rule] = ()
+) -> Any:
     """Of the call's largest program."""
     from treadle.compiler.report import Profile
 
-    programs = rehearse(function, args, kwargs).programs
+    programs = rehearse(function, args, kwargs, rewrites).programs
     if not programs:
         raise RuntimeError("profile: the call computes nothing")
-    graph, names, arrays, _ = max(programs, key=lambda program: len(program.graph.nodes))
+    graph, names, arrays, *_ = max(programs, key=lambda program: len(program.graph.nodes))
     if graph.device is not CPU:
         raise NotImplementedError("profile: this runs on the GPU; time it with Nsight Systems")
     return Profile(graph, arrays, names=names)
@@ -194,6 +207,7 @@ def _stages(program: Program) -> Any:
 
         stages = explain(program.graph)
     stages.printer.names = program.names
+    stages.rewrites.update(program.fired)
     return stages
 
 

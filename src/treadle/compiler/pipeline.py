@@ -30,16 +30,15 @@ if TYPE_CHECKING:
 class Pipeline:
     """The stages that both back ends share.
 
-    `rewrites` are tried on each node after the built-in rules. `fired` counts, by name, how often
-    each rule replaced a node.
+    `rules` simplify the graph. `fired` counts, by name, how often each of them replaced a node.
     """
 
-    def __init__(self, traced: Graph, rewrites: Sequence[Rule] = ()) -> None:
+    def __init__(self, traced: Graph, rules: Sequence[Rule] = RULES) -> None:
         verify_graph(traced)
         self.traced = traced
         self.fired: Counter[str] = Counter()
         # The simplifier verifies each node that a rule makes, so that it can name the rule.
-        self.graph = simplify(traced, [*RULES, *rewrites], self.fired)
+        self.graph = simplify(traced, rules, self.fired)
 
     @cached_property
     def nests(self) -> Lowered:
@@ -55,10 +54,8 @@ class Pipeline:
 class CpuPipeline(Pipeline):
     """The stages down to machine code for `target`, on at most `threads` threads."""
 
-    def __init__(
-        self, traced: Graph, target: Target, threads: int, rewrites: Sequence[Rule] = ()
-    ) -> None:
-        super().__init__(traced, rewrites)
+    def __init__(self, traced: Graph, target: Target, threads: int) -> None:
+        super().__init__(traced)
         self.target, self.threads = target, threads
 
     @cached_property
@@ -90,10 +87,10 @@ class CpuPipeline(Pipeline):
 class CudaPipeline(Pipeline):
     """The stages down to PTX, for the part of a graph that ends on the GPU."""
 
-    def __init__(self, traced: Graph, processors: int, rewrites: Sequence[Rule] = ()) -> None:
+    def __init__(self, traced: Graph, processors: int) -> None:
         from treadle.compiler.cuda.scatters import keep_last_picks
 
-        super().__init__(traced.ending_on(CUDA), [*rewrites, keep_last_picks])
+        super().__init__(traced.ending_on(CUDA), [*RULES, keep_last_picks])
         self.processors = processors
 
     @cached_property

@@ -17,7 +17,6 @@ from treadle.compiler.cpu.plan import Routine, Step
 from treadle.compiler.cpu.program import Program
 from treadle.compiler.cpu.target import current
 from treadle.compiler.graph import Graph, drawing
-from treadle.compiler.graph.simplify import Rule
 from treadle.compiler.loops.nests import Apply
 from treadle.compiler.pipeline import CpuPipeline
 from treadle.core.memory import aligned_empty
@@ -31,11 +30,11 @@ HEAVY_SHARE = 0.02
 class Explanation:
     """Prints as the graph and its schedule. The later stages are there on request."""
 
-    def __init__(self, traced: Graph, stamped: bool = False, rewrites: Sequence[Rule] = ()) -> None:
+    def __init__(self, traced: Graph, stamped: bool = False) -> None:
         self.target = current()
-        self.pipeline = CpuPipeline(traced, self.target, get_num_threads(), rewrites)
+        self.pipeline = CpuPipeline(traced, self.target, get_num_threads())
         self.traced, self.graph, self.plan = traced, self.pipeline.graph, self.pipeline.plan
-        self.fired = self.pipeline.fired
+        self.rewrites = self.pipeline.fired
         self.linker = self.pipeline.link(stamped)
         self.routines = list(itertools.chain(*self.plan.phases))
         self.arena_bytes = self.linker.arena_bytes
@@ -87,10 +86,11 @@ class Explanation:
         )
 
     def __str__(self) -> str:
+        fired = ", ".join(f"{count} {rule}" for rule, count in self.rewrites.items())
         return (
             f"Graph: {len(self.traced.nodes)} nodes traced, {len(self.graph.nodes)} simplified\n"
             f"{self.graph}\n"
-            f"Rewrites: {', '.join(f'{n} {rule}' for rule, n in self.fired.items()) or 'none'}\n\n"
+            f"Rewrites: {fired or 'none'}\n\n"
             f"Schedule: {len(self.routines)} regions in {len(self.plan.phases)} phases\n"
             f"{self.schedule()}\n\n"
             f"Code: {len(self.linker.kernels)} kernels for {self.target.cpu}, "
@@ -109,10 +109,9 @@ class Profile:
         self,
         graph: Graph,
         inputs: Sequence[np.ndarray],
-        rewrites: Sequence[Rule] = (),
         names: Sequence[str] = (),
     ) -> None:
-        self._explanation = explanation = Explanation(graph, stamped=True, rewrites=rewrites)
+        self._explanation = explanation = Explanation(graph, stamped=True)
         explanation.printer.names, linker = names, explanation.linker
 
         class Stamped(Program):
@@ -122,7 +121,7 @@ class Profile:
             def _filler(self, primitive: Primitive) -> Callable[..., None]:
                 return primitive.rehearse
 
-        program = Stamped(graph, rewrites=rewrites)
+        program = Stamped(graph)
         arrays = [
             aligned_empty(*type_) for type_ in (*graph.inputs, *(x.type for x in graph.outputs))
         ]

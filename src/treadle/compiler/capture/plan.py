@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +13,8 @@ from treadle.compiler.capture.gradients import grad_fns, plan_sealing
 from treadle.compiler.capture.trace import Trace, extract
 from treadle.compiler.capture.trie import heat_of_run
 from treadle.compiler.graph import Graph, Node, operands_first
+from treadle.compiler.graph.rewriting import rewrite
+from treadle.compiler.graph.simplify import Rule
 from treadle.compiler.program import allocator, executable_for, packed
 from treadle.core import settings
 from treadle.core.devices import CPU, Device, DeviceArray
@@ -75,6 +78,7 @@ class Plan:
         buffered: Collection[int] = (),
         stores_nothing: bool = False,
         checks: Sequence[Node] | None = None,
+        rewrites: Sequence[Rule] = (),
     ) -> None:
         self.live = sorted(trace.changed.intersection(live))
         self.dead = sorted(trace.changed.difference(live))
@@ -119,7 +123,9 @@ class Plan:
         arrays = [node for node in memories if node in needed]
         floats = [node for node in trace.float_inputs if node in needed]
         inputs = [*arrays, *floats, flag, *buffers.values()]
-        self.graph = extract(inputs, list(outputs.values()), stores, checks)
+        traced = extract(inputs, list(outputs.values()), stores, checks)
+        self.fired: Counter[str] = Counter()
+        self.graph = rewrite(traced, rewrites, self.fired)
         self.is_empty = not (stores or outputs or checks)
         self.runner = Runner(self.graph, heat)
 

@@ -384,6 +384,7 @@ class Stretch(StretchState):
                 step.heat if plan is None else plan.runner.heat,
                 keeps_checks=session is not None,
                 buffered=buffered(),
+                rewrites=self.trie.rewrites,
             )
         new.runner.discount = discount
         step.plan, step.trace = new, None

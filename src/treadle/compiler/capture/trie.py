@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle.compiler.graph import Graph
+from treadle.compiler.graph.simplify import Rule
 from treadle.core.primitives import Contract, View
 from treadle.core.recording import Entry
 
@@ -149,10 +150,16 @@ class Step:
 
 
 class Trie:
-    """`version` is that of the settings when it began. If `is_static`, all sizes are fixed ones."""
+    """The paths of one compiled function, or of all undecorated code.
 
-    def __init__(self, version: object, is_static: bool = False) -> None:
-        self.version, self._is_static = version, is_static
+    `version` is that of the settings when it began. If `is_static`, all sizes are fixed ones.
+    `rewrites` are the user's rules, which are applied to the graph of each plan.
+    """
+
+    def __init__(
+        self, version: object, is_static: bool = False, rewrites: Sequence[Rule] = ()
+    ) -> None:
+        self.version, self._is_static, self.rewrites = version, is_static, rewrites
         self._first_sizes: set[int] = set()
         self.root = Step(None, (), [], "")
         self.steps = 0

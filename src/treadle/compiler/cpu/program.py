@@ -16,7 +16,6 @@ from treadle.compiler.cpu.protocol import Call
 from treadle.compiler.cpu.target import Target, current
 from treadle.compiler.cpu.together import together
 from treadle.compiler.graph import PASSED, Graph, HostCall
-from treadle.compiler.graph.simplify import Rule
 from treadle.compiler.pipeline import CpuPipeline
 from treadle.core.memory import aligned_empty
 from treadle.core.primitives import Primitive
@@ -30,12 +29,10 @@ class Program:
     must not run on two threads at once.
     """
 
-    def __init__(
-        self, graph: Graph, target: Target | None = None, rewrites: Sequence[Rule] = ()
-    ) -> None:
+    def __init__(self, graph: Graph, target: Target | None = None) -> None:
         target = target or current()
         with collector_paused():
-            pipeline = CpuPipeline(graph, target, get_num_threads(), rewrites)
+            pipeline = CpuPipeline(graph, target, get_num_threads())
             image = self._image(pipeline)
         self._graph = pipeline.graph
         self._libraries = {code: store.loaded(code, target) for code in image.objects}

@@ -11,7 +11,7 @@ import itertools
 import marshal
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,6 @@ from treadle.compiler.cuda.driver import Gpu, Module
 from treadle.compiler.cuda.hardware import THREADS
 from treadle.compiler.cuda.image import WORD, Image
 from treadle.compiler.graph import PASSED, Graph, HostCall
-from treadle.compiler.graph.simplify import Rule
 from treadle.compiler.pipeline import CudaPipeline
 from treadle.compiler.program import address
 from treadle.core import devices
@@ -93,12 +92,12 @@ class Program:
     random generator, a second program computes there.
     """
 
-    def __init__(self, graph: Graph, rewrites: Sequence[Rule] = ()) -> None:
+    def __init__(self, graph: Graph) -> None:
         self._runtime = shared = runtime()
         on_cpu = graph.ending_on(CPU)
         has_work = on_cpu.stores or any(node.type.size for node in on_cpu.outputs)
-        self._on_cpu = CpuProgram(on_cpu, rewrites=rewrites) if has_work else None
-        pipeline = CudaPipeline(graph, shared.gpu.processors, rewrites)
+        self._on_cpu = CpuProgram(on_cpu) if has_work else None
+        pipeline = CudaPipeline(graph, shared.gpu.processors)
         self._graph = pipeline.graph
         self._image = image = _load_image(pipeline)
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from treadle.compiler.cuda.linker import ptx_of
 from treadle.compiler.cuda.mapping import Task, map_threads
 from treadle.compiler.cuda.plan import Routine
 from treadle.compiler.graph import Graph, drawing
-from treadle.compiler.graph.simplify import Rule
 from treadle.compiler.pipeline import CudaPipeline
 from treadle.core.devices import CUDA
 
@@ -17,9 +16,9 @@ from treadle.core.devices import CUDA
 class Explanation:
     """Prints as the graph and its launches. It needs no GPU, only how many processors one has."""
 
-    def __init__(self, traced: Graph, processors: int, rewrites: Sequence[Rule] = ()) -> None:
-        self.pipeline = CudaPipeline(traced, processors, rewrites)
-        self.graph, self.fired = self.pipeline.graph, self.pipeline.fired
+    def __init__(self, traced: Graph, processors: int) -> None:
+        self.pipeline = CudaPipeline(traced, processors)
+        self.graph, self.rewrites = self.pipeline.graph, self.pipeline.fired
         self.plan, self.linker = self.pipeline.plan, self.pipeline.link()
         self.printer = self.pipeline.nests.printer()
 
@@ -59,8 +58,10 @@ class Explanation:
         return f"{len(self.graph.nodes)} nodes in {len(self.plan.phases)} phases on {CUDA}"
 
     def __str__(self) -> str:
+        fired = ", ".join(f"{count} {rule}" for rule, count in self.rewrites.items())
         return (
-            f"Graph: {len(self.graph.nodes)} nodes simplified\n{self.graph}\n\n"
+            f"Graph: {len(self.graph.nodes)} nodes simplified\n{self.graph}\n"
+            f"Rewrites: {fired or 'none'}\n\n"
             f"Schedule: {len(self.plan.phases)} phases\n{self.schedule()}\n\n"
             f"Code: {len(self.linker.functions)} functions for {CUDA}\n"
             f"Workspace: {self.plan.workspace_bytes} bytes"
@@ -80,7 +81,7 @@ def _summary(task: Task) -> str:
     return ", ".join(loops + ["atomic"] * task.is_atomic) or "one thread"
 
 
-def explain(graph: Graph, rewrites: Sequence[Rule] = ()) -> Explanation:
+def explain(graph: Graph) -> Explanation:
     from treadle.compiler.cuda.program import runtime
 
-    return Explanation(graph, runtime().gpu.processors, rewrites)
+    return Explanation(graph, runtime().gpu.processors)

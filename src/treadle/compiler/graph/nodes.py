@@ -57,17 +57,21 @@ class Strided(View):
 
 
 class Node:
-    """A primitive applied to other nodes. `source` is the user's line, as `file:line`."""
+    """A primitive applied to other nodes, its `operands`.
+
+    `source` is the user's line, as `file:line`. `type` and `device` are inferred, and `serial`
+    counts nodes in the order that they were made. A node is never changed.
+    """
 
     __match_args__ = ("primitive", "operands")
     __slots__ = ("device", "operands", "primitive", "serial", "source", "type")
     _serials = itertools.count()
 
     def __init__(
-        self, primitive: Primitive, operands: tuple[Node, ...] = (), source: str = ""
+        self, primitive: Primitive, operands: Sequence[Node] = (), source: str = ""
     ) -> None:
         self.primitive = primitive
-        self.operands = operands
+        self.operands = operands = tuple(operands)
         self.source = source
         self.serial = next(self._serials)
         self.type: TensorType = primitive.infer(*(operand.type for operand in operands))
@@ -78,11 +82,16 @@ class Node:
 
     @property
     def shape(self) -> Shape:
+        """The shape of its result."""
         return self.type.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype of its result."""
         return self.type.dtype
+
+    def __repr__(self) -> str:
+        return f"<Node {self.primitive}: {self.type}>"
 
 
 @dataclass(frozen=True, eq=False)

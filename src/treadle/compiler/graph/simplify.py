@@ -125,6 +125,11 @@ SHRINKING: list[Rule] = [drop_empty_work, drop_identity, merge_views, expand_las
 RULES = [*SHRINKING, spell_out_sort]
 
 
+def rule_name(rule: Rule) -> str:
+    """What errors and `explain` call a rule."""
+    return getattr(rule, "__name__", None) or repr(rule)
+
+
 def simplify(
     graph: Graph, rules: Sequence[Rule] = RULES, fired: Counter[str] | None = None
 ) -> Graph:
@@ -136,6 +141,11 @@ def simplify(
     def rebuild(node: Node, source: str) -> Node:
         if node in simple:
             return simple[node]
+        if under_way and (fault := fault_of(node, graph)):
+            where = f" at {source}" if source and not node.source else ""
+            raise VerificationError(
+                f"rewrite {under_way[-1]} made {describe(node)}{where}: {fault}"
+            )
         key = node.primitive, tuple([rebuild(operand, source) for operand in node.operands])
         if (found := known.get(key)) is None:
             found = known[key] = rewritten(Node(*key, source))
@@ -144,14 +154,16 @@ def simplify(
         return found
 
     def rewritten(node: Node) -> Node:
-        if under_way and (fault := fault_of(node, graph)):
-            raise VerificationError(f"rewrite {under_way[-1]} made {describe(node)}: {fault}")
-        for rule in rules:
-            if (better := rule(node)) is not None and better is not node:
-                break
-        else:
-            return node
-        name = getattr(rule, "__name__", repr(rule))
+        try:
+            for rule in rules:
+                if (better := rule(node)) is not None and better is not node:
+                    break
+            else:
+                return node
+        except Exception as error:
+            error.add_note(f"raised by rewrite {rule_name(rule)}, on {describe(node)}")
+            raise
+        name = rule_name(rule)
         if not isinstance(better, Node) or better.type != node.type:
             made = better.type if isinstance(better, Node) else repr(better)
             raise VerificationError(

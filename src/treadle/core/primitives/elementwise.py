@@ -21,7 +21,15 @@ if TYPE_CHECKING:
 
 
 class Elementwise(Primitive):
+    """The family of primitives whose operands broadcast, and are combined element by element."""
+
     ufunc: ClassVar[np.ufunc]
+    excluded_kinds: ClassVar[str] = ""  # The `dtype.kind`s of operands that it is not defined for.
+
+    @property
+    def operand_count(self) -> int:
+        """How many operands it takes."""
+        return self.ufunc.nin
 
     def infer(self, *operands: Any, **_: Any) -> TensorType:
         shape = np.broadcast_shapes(*(operand.shape for operand in operands))
@@ -45,6 +53,7 @@ class Cast(Elementwise):
     """A copy in `dtype`, which may be the operand's own."""
 
     dtype: np.dtype[Any]
+    operand_count = 1
 
     def result_dtype(self, operand: np.dtype[Any]) -> np.dtype[Any]:
         return self.dtype
@@ -62,6 +71,10 @@ class Cast(Elementwise):
 
 
 class Where(Elementwise):
+    """`x` where `condition` holds, and `y` elsewhere."""
+
+    operand_count = 3
+
     def evaluate(self, condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         if condition.size < 1024:
             return np.asarray(np.where(condition, x, y), order="C")
@@ -75,17 +88,40 @@ class Where(Elementwise):
         return [None, lambda grad: grad.where(condition, 0), lambda grad: grad.where(~condition, 0)]
 
 
+class FloatFunction(Elementwise):
+    """The family that is defined for floats alone."""
+
+    excluded_kinds = "biu"
+
+
+class IntegerFunction(Elementwise):
+    """The family that is defined for integers alone."""
+
+    excluded_kinds = "bf"
+
+
+class Bitwise(Elementwise):
+    """The family that is defined for integers and booleans."""
+
+    excluded_kinds = "f"
+
+
 # Arithmetic. Integers wrap around; on booleans, Add is "or" and Multiply is "and".
 
 
 class Negate(Elementwise):
+    """`-x`."""
+
     ufunc = np.negative
+    excluded_kinds = "b"
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
         return [lambda grad: -grad]
 
 
 class Abs(Elementwise):
+    """`abs(x)`."""
+
     ufunc = np.absolute
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
@@ -93,6 +129,8 @@ class Abs(Elementwise):
 
 
 class Add(Elementwise):
+    """`x + y`."""
+
     ufunc = np.add
 
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
@@ -100,21 +138,26 @@ class Add(Elementwise):
 
 
 class Subtract(Elementwise):
+    """`x - y`."""
+
     ufunc = np.subtract
+    excluded_kinds = "b"
 
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
         return [lambda grad: grad, lambda grad: -grad]
 
 
 class Multiply(Elementwise):
+    """`x * y`."""
+
     ufunc = np.multiply
 
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
         return [lambda grad: grad * y, lambda grad: grad * x]
 
 
-class Divide(Elementwise):
-    """Floats only."""
+class Divide(FloatFunction):
+    """`x / y`."""
 
     ufunc = np.divide
 
@@ -122,8 +165,8 @@ class Divide(Elementwise):
         return [lambda grad: grad / y, lambda grad: -grad * (x / y / y)]
 
 
-class FloorDivide(Elementwise):
-    """Integers only. Dividing by zero gives zero, so the caller checks for it."""
+class FloorDivide(IntegerFunction):
+    """`x // y`. Dividing by zero gives zero, so the caller checks for it."""
 
     ufunc = np.floor_divide
 
@@ -132,19 +175,22 @@ class Fmod(Elementwise):
     """The remainder with the dividend's sign. An integer modulo zero is zero."""
 
     ufunc = np.fmod
+    excluded_kinds = "b"
 
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
         return [lambda grad: grad, lambda grad: -grad * (x / y).trunc()]
 
 
 class Extremum(Elementwise):
-    """NaN wins, and a tie shares the gradient."""
+    """The family of `Maximum` and `Minimum`. NaN wins, and a tie shares the gradient."""
 
     def share(self, grad: Tensor, loses: Tensor, tied: Tensor) -> Tensor:
         return (grad / 2).where(tied, grad).where(~loses, 0)
 
 
 class Maximum(Extremum):
+    """The larger of `x` and `y`."""
+
     ufunc = np.maximum
 
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
@@ -155,6 +201,8 @@ class Maximum(Extremum):
 
 
 class Minimum(Extremum):
+    """The smaller of `x` and `y`."""
+
     ufunc = np.minimum
 
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
@@ -167,57 +215,73 @@ class Minimum(Extremum):
 # Functions of floats.
 
 
-class Rounding(Elementwise):
+class Rounding(FloatFunction):
+    """The family that rounds a float to a whole number. Its gradient is zero."""
+
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
         return [lambda grad: grad.new_zeros(grad.shape)]
 
 
 class Floor(Rounding):
+    """The largest whole number that is not above `x`."""
+
     ufunc = np.floor
 
 
 class Round(Rounding):
-    """Ties go to the even neighbour."""
+    """The nearest whole number. Ties go to the even neighbour."""
 
     ufunc = np.rint
 
 
-class Sqrt(Elementwise):
+class Sqrt(FloatFunction):
+    """The square root of `x`."""
+
     ufunc = np.sqrt
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
         return [lambda grad: grad / (2 * result)]
 
 
-class Exp(Elementwise):
+class Exp(FloatFunction):
+    """`e ** x`."""
+
     ufunc = np.exp
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
         return [lambda grad: grad * result]
 
 
-class Expm1(Elementwise):
+class Expm1(FloatFunction):
+    """`e ** x - 1`, accurate for small `x`."""
+
     ufunc = np.expm1
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
         return [lambda grad: grad * (result + 1)]
 
 
-class Log(Elementwise):
+class Log(FloatFunction):
+    """The natural logarithm of `x`."""
+
     ufunc = np.log
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
         return [lambda grad: grad / x]
 
 
-class Log1p(Elementwise):
+class Log1p(FloatFunction):
+    """`log(1 + x)`, accurate for small `x`."""
+
     ufunc = np.log1p
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
         return [lambda grad: grad / (x + 1)]
 
 
-class Power(Elementwise):
+class Power(FloatFunction):
+    """`x ** y`."""
+
     ufunc = np.power
 
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
@@ -228,14 +292,20 @@ class Power(Elementwise):
         ]
 
 
-class Tanh(Elementwise):
+class Tanh(FloatFunction):
+    """The hyperbolic tangent of `x`."""
+
     ufunc = np.tanh
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
         return [lambda grad: grad * (1 - result * result)]
 
 
-class Erf(Elementwise):
+class Erf(FloatFunction):
+    """The error function of `x`."""
+
+    operand_count = 1
+
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         return erf(x)
 
@@ -243,21 +313,27 @@ class Erf(Elementwise):
         return [lambda grad: grad * (2 / math.sqrt(math.pi) * (-x * x).exp())]
 
 
-class Sin(Elementwise):
+class Sin(FloatFunction):
+    """The sine of `x`, in radians."""
+
     ufunc = np.sin
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
         return [lambda grad: grad * x.cos()]
 
 
-class Cos(Elementwise):
+class Cos(FloatFunction):
+    """The cosine of `x`, in radians."""
+
     ufunc = np.cos
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
         return [lambda grad: grad * -x.sin()]
 
 
-class Atan2(Elementwise):
+class Atan2(FloatFunction):
+    """The angle of the point `(x, y)`. The operands are `y` and then `x`."""
+
     ufunc = np.arctan2
 
     def vjp(self, result: Tensor, y: Tensor, x: Tensor) -> Pullbacks:
@@ -268,23 +344,31 @@ class Atan2(Elementwise):
         return along / squared_radius.where(squared_radius != 0, 1)
 
 
-# Comparisons, which are false of NaN.
+# Comparisons.
 
 
 class Comparison(Elementwise):
+    """The family that gives booleans. Each is false if an operand is NaN."""
+
     def result_dtype(self, operand: np.dtype[Any]) -> np.dtype[Any]:
         return np.dtype(np.bool_)
 
 
 class Less(Comparison):
+    """`x < y`."""
+
     ufunc = np.less
 
 
 class LessEqual(Comparison):
+    """`x <= y`."""
+
     ufunc = np.less_equal
 
 
 class Equal(Comparison):
+    """`x == y`."""
+
     ufunc = np.equal
 
 
@@ -292,25 +376,37 @@ class Equal(Comparison):
 # every bit out.
 
 
-class Not(Elementwise):
+class Not(Bitwise):
+    """`~x`."""
+
     ufunc = np.invert
 
 
-class And(Elementwise):
+class And(Bitwise):
+    """`x & y`."""
+
     ufunc = np.bitwise_and
 
 
-class Or(Elementwise):
+class Or(Bitwise):
+    """`x | y`."""
+
     ufunc = np.bitwise_or
 
 
-class Xor(Elementwise):
+class Xor(Bitwise):
+    """`x ^ y`."""
+
     ufunc = np.bitwise_xor
 
 
-class ShiftLeft(Elementwise):
+class ShiftLeft(IntegerFunction):
+    """`x << y`."""
+
     ufunc = np.left_shift
 
 
-class ShiftRight(Elementwise):
+class ShiftRight(IntegerFunction):
+    """`x >> y`, which keeps the sign."""
+
     ufunc = np.right_shift
