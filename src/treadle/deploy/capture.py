@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from treadle.core.primitives import TensorType
 from treadle.core.random import get_default_generator
 from treadle.core.stretch import finish_all
 from treadle.core.tensor import Tensor
+from treadle.core.trees import named_leaves, with_leaves
 from treadle.nn import Module
 from treadle.nn.utils.inspection import evaluating
 
@@ -64,8 +65,7 @@ class Function:
         results: list[tuple[str, Tensor]] = []
 
         def call() -> list[Tensor]:
-            waiting = iter(blanks)
-            args = _replacing(self._args, "", lambda *_: next(waiting))
+            args = with_leaves(self._args, blanks, Tensor | np.ndarray)
             results[:] = _leaves(self._function(*args), "")
             return [tensor for _, tensor in results]
 
@@ -104,23 +104,10 @@ def _can_fail(check: Node) -> bool:
 
 def _leaves(nest: object, name: str) -> list[tuple[str, Tensor]]:
     """The tensors and arrays in nested tuples, lists and dicts, each with its path."""
-    found: list[tuple[str, Tensor]] = []
-    _replacing(nest, name, lambda path, leaf: found.append((path, treadle.as_tensor(leaf))))
-    return found
-
-
-def _replacing(nest: Any, path: str, replace: Callable[[str, Any], object]) -> Any:
-    def inside(key: object, item: object) -> Any:
-        return _replacing(item, f"{path}.{key}" if path else str(key), replace)
-
-    if isinstance(nest, Tensor | np.ndarray):
-        return replace(path, nest)
-    if isinstance(nest, Mapping):
-        return {key: inside(key, item) for key, item in nest.items()}
-    if isinstance(nest, list | tuple):
-        items = list(map(inside, getattr(nest, "_fields", range(len(nest))), nest))
-        return items if isinstance(nest, list) else tuple.__new__(type(nest), items)
-    return nest
+    leaves = named_leaves(nest, name)
+    return [
+        (path, treadle.as_tensor(x)) for path, x in leaves if isinstance(x, Tensor | np.ndarray)
+    ]
 
 
 def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:

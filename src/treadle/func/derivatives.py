@@ -21,11 +21,11 @@ from treadle.core.primitives import Primitive
 from treadle.core.recording import Entry, unrecorded
 from treadle.core.state import is_tensor
 from treadle.core.tensor import Tensor
+from treadle.core.trees import broadcast_prefix, leaves_of, with_leaves
 from treadle.func.batched import unwrapped
 from treadle.func.interception import Interceptor
 from treadle.func.rules import refuse_effect
 from treadle.func.tape import Tape, released
-from treadle.func.trees import leaves_of, matched, with_leaves
 
 Argnums = int | tuple[int, ...]
 
@@ -235,7 +235,7 @@ def _tensors(name: str, what: str, tree: Any) -> list[Tensor]:
 
 def _like(name: str, what: str, given: Any, tree: Any) -> list[Tensor]:
     """The leaves of `given`, which must have the structure and shapes of `tree`."""
-    count, leaves = len(_tensors(name, what, given)), matched(given, tree)
+    count, leaves = len(_tensors(name, what, given)), broadcast_prefix(given, tree)
     if leaves is None or len(leaves) != count:
         raise RuntimeError(f"{name}: the {what} are not nested as the tensors that they are for")
     for x, other in zip(leaves, leaves_of(tree)):

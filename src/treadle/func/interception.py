@@ -28,6 +28,7 @@ from treadle.core.recording import Entry, unrecorded
 from treadle.core.state import is_tensor
 from treadle.core.stretch import NO_STRETCH
 from treadle.core.tensor import Tensor
+from treadle.core.trees import leaves_of, map_leaves
 from treadle.func import rules
 from treadle.func.batched import (
     Batched,
@@ -41,7 +42,6 @@ from treadle.func.batched import (
 )
 from treadle.func.composites import call_composite
 from treadle.func.functions import apply_function
-from treadle.func.trees import leaves_of, map_leaves
 
 MOST_BATCHED_ENTRIES = 4096
 

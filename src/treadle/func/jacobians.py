@@ -8,11 +8,11 @@ from typing import Any
 
 from treadle.core.functions.creation import eye
 from treadle.core.tensor import Tensor
+from treadle.core.trees import leaves_of, map_leaves, with_leaves
 from treadle.func.batched import Level
 from treadle.func.derivatives import Argnums, by_arguments, differentiable, forward, reverse
 from treadle.func.interception import Interceptor
 from treadle.func.mapping import vmap
-from treadle.func.trees import leaves_of, map_leaves, with_leaves
 
 
 def jacrev(

@@ -10,9 +10,9 @@ from treadle.core import random
 from treadle.core.functions.joining import cat
 from treadle.core.state import is_tensor
 from treadle.core.tensor import Tensor
+from treadle.core.trees import broadcast_prefix, leaves_of, map_leaves, with_leaves
 from treadle.func.batched import Level, hide_axis, is_batched, show_axis
 from treadle.func.interception import Interceptor
-from treadle.func.trees import leaves_of, map_leaves, matched, with_leaves
 
 RANDOMNESS = ("error", "different", "same")
 
@@ -77,7 +77,7 @@ def _checked_dim(dim: object) -> object:
 
 def _batches(args: tuple[Any, ...], in_dims: Any) -> tuple[int, list[Tensor | None]]:
     """The number of examples, and each leaf with its mapped axis first, or None if it has none."""
-    if (dims := matched(in_dims, args)) is None:
+    if (dims := broadcast_prefix(in_dims, args)) is None:
         raise ValueError(f"vmap: in_dims={in_dims} does not match the structure of the arguments")
     batches: list[Tensor | None] = []
     for x, dim in zip(leaves_of(args), dims):
@@ -99,7 +99,9 @@ def _part(batch: Tensor, start: int, count: int) -> Tensor:
 
 
 def _output_dims(out_dims: Any, result: Any) -> list[Any]:
-    if (dims := matched(out_dims, (result,) if _is_alone(out_dims, result) else result)) is None:
+    if (
+        dims := broadcast_prefix(out_dims, (result,) if _is_alone(out_dims, result) else result)
+    ) is None:
         raise ValueError(f"vmap: out_dims={out_dims} does not match the structure of the result")
     return dims
 

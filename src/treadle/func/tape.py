@@ -19,9 +19,9 @@ from treadle.core.recording import Entry
 from treadle.core.sparse import SparseRows
 from treadle.core.state import Backward, is_tensor
 from treadle.core.tensor import Tensor
+from treadle.core.trees import leaves_of, map_leaves
 from treadle.func.batched import hide_axes, show_axes, unwrapped
 from treadle.func.interception import active_levels, uninspected
-from treadle.func.trees import leaves_of, map_leaves
 
 
 class _Running(threading.local):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from treadle.compiler.graph.simplify import SHRINKING, simplify
 from treadle.compiler.program import packed
 from treadle.core.primitives import TensorType
 from treadle.core.tensor import Tensor
+from treadle.core.trees import leaves_of, with_leaves
 from treadle.nn import Module
 
 
@@ -28,20 +29,7 @@ class Capture:
 
 def tensors_in(nest: object) -> list[Tensor]:
     """The tensors and arrays in nested tuples, lists and dicts, in order."""
-    found: list[Tensor] = []
-    _replacing(nest, lambda leaf: found.append(treadle.as_tensor(leaf)))
-    return found
-
-
-def _replacing(nest: Any, replace: Callable[[Any], object]) -> Any:
-    if isinstance(nest, Tensor | np.ndarray):
-        return replace(nest)
-    if isinstance(nest, Mapping):
-        return {key: _replacing(item, replace) for key, item in nest.items()}
-    if isinstance(nest, list | tuple):
-        items = [_replacing(item, replace) for item in nest]
-        return items if isinstance(nest, list) else tuple.__new__(type(nest), items)
-    return nest
+    return [treadle.as_tensor(x) for x in leaves_of(nest) if isinstance(x, Tensor | np.ndarray)]
 
 
 def capture(
@@ -50,8 +38,7 @@ def capture(
     """Traces the call, with tensors of these `types` in place of those in the arguments."""
     _refuse_gpu(tensors_in((args, kwargs)))
     blanks = [treadle.from_numpy(np.zeros(*type_)) for type_ in types]  # Never read, so never real.
-    waiting = iter(blanks)
-    args, kwargs = _replacing((args, kwargs), lambda _: next(waiting))
+    args, kwargs = with_leaves((args, kwargs), blanks, Tensor | np.ndarray)
     with treadle.no_grad():
         traced = trace_only("onnx.export", lambda: _results(model, args, kwargs))
     _refuse_gpu(traced.graph.nodes)

@@ -9,6 +9,7 @@ import numpy as np
 
 import treadle
 from treadle import Tensor
+from treadle.core.trees import map_leaves
 from treadle.utils.data.collate import WITHHELD, Shared, arrays_in, default_convert, is_numeric
 from treadle.utils.data.rows import Rows
 
@@ -36,9 +37,8 @@ class Staging:
     def _for_step(self, entry: Any) -> Any:
         if isinstance(entry, Shared):
             return default_convert(entry)
-        is_text = isinstance(entry, list | tuple) and {*map(type, entry)} in ({str}, {bytes})
         is_objects = isinstance(entry, np.ndarray) and not is_numeric(entry)
-        return WITHHELD if self.is_compiled and (is_text or is_objects) else entry
+        return WITHHELD if self.is_compiled and (_is_text(entry) or is_objects) else entry
 
     def _moved(self, entry: Any) -> Any:
         if isinstance(entry, Tensor) or _is_array(entry):
@@ -50,14 +50,17 @@ def _is_array(entry: Any) -> bool:
     return isinstance(entry, np.ndarray) and is_numeric(entry)
 
 
+def _is_text(entry: Any) -> bool:
+    return isinstance(entry, list | tuple) and {*map(type, entry)} in ({str}, {bytes})
+
+
 def replaced(change: Stage, batch: Any) -> Any:
-    """`batch` with its entries changed, at any depth; the same object if none is."""
-    if (changed := change(batch)) is not batch or not isinstance(batch, dict | list | tuple):
-        return changed
-    old = list(batch.values() if isinstance(batch, dict) else batch)
-    new = [replaced(change, entry) for entry in old]
-    if all(x is y for x, y in zip(new, old)):
-        return batch
-    if isinstance(batch, dict):
-        return dict(zip(batch, new))
-    return type(batch)(*new) if hasattr(batch, "_fields") else new
+    """`batch` with its entries changed, at any depth; the same object if none is.
+
+    A list of strings is one entry. So is a mapping that is no dict, which could not be rebuilt.
+    """
+    return map_leaves(change, batch, _is_entry)
+
+
+def _is_entry(branch: Any) -> bool:
+    return not isinstance(branch, dict | list | tuple) or _is_text(branch)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle import Tensor
+from treadle.core.trees import map_leaves
 from treadle.extras import needs
 
 with needs("treadle.utils.tensorboard", "tensorboardX"):
@@ -12,9 +13,7 @@ with needs("treadle.utils.tensorboard", "tensorboardX"):
 
 
 def _as_arrays(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _as_arrays(entry) for key, entry in value.items()}
-    return value.numpy(force=True) if isinstance(value, Tensor) else value
+    return map_leaves(lambda x: x.numpy(force=True) if isinstance(x, Tensor) else x, value)
 
 
 def _taking_tensors(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,27 +13,20 @@ from treadle.chess.data.files import BULLETFORMAT, new_file
 from treadle.chess.formats.positions import Array
 from treadle.chess.scoring import BATCH, MOST_SCORED
 from treadle.chess.weights import read_layers
+from treadle.cli.chess.network_options import (
+    NETWORK_OPTIONS,
+    QUANTISATION_OPTIONS,
+    network_changes,
+    opened,
+    takes,
+)
 from treadle.cli.chess.options import (
-    Activation,
     From,
-    Hidden,
-    KingBuckets,
-    Layers,
     LossPower,
-    OutputBuckets,
-    Pairwise,
-    Qa,
-    Qb,
-    Quantisation,
     Rules,
-    Scale,
-    Threats,
-    WdlHead,
     WinRateCurves,
     WinRateModel,
-    network_changes,
     open_data,
-    opened,
     option,
 )
 from treadle.cli.chess.settings import settings_from
@@ -43,15 +36,13 @@ Net = Annotated[
 ]
 
 
+@takes(QUANTISATION_OPTIONS)
 def export(
-    context: Context,
     weights: Annotated[Path, Argument(metavar="WEIGHTS", help="A checkpoint or a .wgts file.")],
     destination: Annotated[
         Path, Argument(metavar="DEST", help="The file to write. It must be new.")
     ],
-    qa: Qa = None,
-    qb: Qb = None,
-    quantisation: Quantisation = None,
+    **network_options: object,
 ) -> None:
     """Quantise a network into the file that an engine loads, and show its layout.
 
@@ -60,7 +51,7 @@ def export(
     """
     layers = read_layers(weights)
     noted = noted_architecture(weights, is_described=True) or chess.Architecture()
-    fields = vars(noted) | network_changes(context.params)
+    fields = vars(noted) | network_changes(network_options)
     layout = chess.usual_layout(layers, fields["qa"], fields["qb"], fields["quantisation"])
     data = chess.quantise(layers, layout)
     with new_file(destination) as file:
@@ -74,24 +65,13 @@ def export(
         offset += values.size * entry.dtype.itemsize
 
 
+@takes(NETWORK_OPTIONS)
 def evaluate(
-    context: Context,
     net: Net,
     fen: Annotated[
         list[str], Argument(metavar="FEN", help="The position, or a file of FENs or EPD.")
     ],
-    hidden: Hidden = None,
-    activation: Activation = None,
-    scale: Scale = None,
-    king_buckets: KingBuckets = None,
-    output_buckets: OutputBuckets = None,
-    layers: Layers = None,
-    pairwise: Pairwise = None,
-    threats: Threats = None,
-    wdl_head: WdlHead = None,
-    qa: Qa = None,
-    qb: Qb = None,
-    quantisation: Quantisation = None,
+    **network_options: object,
 ) -> None:
     """Print an engine's integer evaluation of each position, in centipawns for the side to move.
 
@@ -103,7 +83,7 @@ def evaluate(
     blocks = list(chess.read_fens(text)) if is_file else [chess.from_fens(text)]
     if not blocks:
         raise ValueError(f"{text}: the file has no position")
-    network = chess.IntegerNetwork.quantised(opened(net, network_changes(context.params)))
+    network = chess.IntegerNetwork.quantised(opened(net, network_changes(network_options)))
     for block in blocks:
         for start in range(0, len(block), BATCH):
             _print_evaluations(network, block[start : start + BATCH])
@@ -120,6 +100,7 @@ def _print_evaluations(network: chess.IntegerNetwork, positions: Array) -> None:
         print(f"{centipawns}  win {win:.3f}  draw {draw:.3f}  loss {loss:.3f}")
 
 
+@takes(NETWORK_OPTIONS)
 def score(
     context: Context,
     net: Net,
@@ -134,24 +115,13 @@ def score(
     loss_power: LossPower = None,
     win_rate_model: WinRateModel = None,
     win_rate_curves: WinRateCurves = None,
-    hidden: Hidden = None,
-    activation: Activation = None,
-    scale: Scale = None,
-    king_buckets: KingBuckets = None,
-    output_buckets: OutputBuckets = None,
-    layers: Layers = None,
-    pairwise: Pairwise = None,
-    threats: Threats = None,
-    wdl_head: WdlHead = None,
-    qa: Qa = None,
-    qb: Qb = None,
-    quantisation: Quantisation = None,
+    **network_options: object,
 ) -> None:
     """Print a network's loss on data files, as floats and as the integers that an engine uses.
 
     The loss and the filter are those of a checkpoint's run, unless they are given.
     """
-    network = opened(net, network_changes(context.params))
+    network = opened(net, network_changes(network_options))
     folder = (net if net.is_dir() else net.parent).resolve()
     is_ours = (folder / NOTES).is_file()
     settings = settings_from(context.params, folder if is_ours else None)

@@ -6,15 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Option, echo
+from typer import Option
 
-from treadle.chess import Architecture, DataFile, Filter, Network
-from treadle.chess.architecture import QA, QB
+from treadle.chess import DataFile, Filter
 from treadle.chess.data.files import FORMATS, UnknownFormatError, format_of
 from treadle.chess.formats.filters import MOST_PIECES
-from treadle.chess.loading import open_network
 from treadle.cli.chess.settings import Settings
-from treadle.cli.chess.tables import king_buckets, numbers
 
 FormatName = Literal[
     "bulletformat", "text", "marlinformat", "viriformat", "binpack", "plain", "pgn"
@@ -50,48 +47,6 @@ Rules = Annotated[
         "skip, a chance; and skip-by-pieces, chances such as 2-6:0.9,32:0.5.",
         "--filter",
         metavar="RULE=VALUE",
-    ),
-]
-
-Hidden = Annotated[
-    int | None,
-    option("The width of each side's accumulator.", default="a file's, or 128"),
-]
-Activation = Annotated[
-    str | None,
-    option("screlu, crelu, sqrrelu or relu.", default="screlu", metavar="NAME"),
-]
-Scale = Annotated[int | None, option("Centipawns for each unit of the output.", default=400)]
-KingBuckets = Annotated[
-    str | None,
-    option(
-        "The bucket for each square of the king, from a1 along the ranks: 32 numbers for files a "
-        "to d of a mirrored board, or 64. Paste them from an engine, or name a file of them.",
-        metavar="TABLE",
-    ),
-]
-OutputBuckets = Annotated[
-    int | None, option("Sets of later layers, chosen by the piece count.", default=1)
-]
-Layers = Annotated[
-    str | None,
-    option("Widths of layers before the output, such as 16,32.", metavar="WIDTHS"),
-]
-Pairwise = Annotated[
-    bool | None, option("Clamp each accumulator, and multiply its halves together.", default="no")
-]
-Threats = Annotated[bool | None, option("Add inputs for which piece attacks which.", default="no")]
-WdlHead = Annotated[
-    bool | None, option("Three outputs: the logits of a loss, a draw and a win.", default="no")
-]
-Qa = Annotated[int | None, option("The scale of the exported first layer.", default=QA)]
-Qb = Annotated[int | None, option("The scale of later integer layers.", default=QB)]
-Quantisation = Annotated[
-    str | None,
-    option(
-        "A type and scale for each layer after the first, such as i8:64,i16:256,f32.",
-        default="i16, or with --layers i8 and then f32",
-        metavar="TYPES",
     ),
 ]
 
@@ -179,24 +134,3 @@ def _chances_by_pieces(rule: str, text: str) -> tuple[float, ...]:
             raise ValueError(f"--filter {rule} takes entries like 2-6:0.9, up to 32, not {part!r}")
         chances[low : high + 1] = [_chance(rule, match[3])] * (high + 1 - low)
     return tuple(chances)
-
-
-def network_changes(given: dict[str, Any]) -> dict[str, Any]:
-    """The fields of an `Architecture` that a command's options set."""
-    names = [field.name for field in dataclasses.fields(Architecture)]
-    changes = {name: given[name] for name in names if given.get(name) is not None}
-    if "layers" in changes:
-        changes["layers"] = numbers("--layers", changes["layers"])
-    if "king_buckets" in changes:
-        changes["king_buckets"] = king_buckets(changes["king_buckets"])
-    if "quantisation" in changes:
-        changes["quantisation"] = tuple(re.findall(r"[^\s,]+", changes["quantisation"].lower()))
-    return changes
-
-
-def opened(path: Path, changes: dict[str, Any]) -> Network:
-    """The network in a file. If the file does not describe it, stderr says what was assumed."""
-    network, is_assumed = open_network(path, changes)
-    if is_assumed:
-        echo(f"note: assuming that {path} is {network.architecture}", err=True)
-    return network

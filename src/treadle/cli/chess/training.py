@@ -13,27 +13,19 @@ from treadle.chess.data.files import EXTENSIONS
 from treadle.chess.data.stream import DEFAULT_POOL
 from treadle.chess.loading import architecture_of
 from treadle.cli.chess.config import ConfigWriter, read_config
+from treadle.cli.chess.network_options import (
+    NETWORK_OPTIONS,
+    network_changes,
+    opened,
+    takes,
+)
 from treadle.cli.chess.options import (
-    Activation,
     From,
-    Hidden,
-    KingBuckets,
-    Layers,
     LossPower,
-    OutputBuckets,
-    Pairwise,
-    Qa,
-    Qb,
-    Quantisation,
     Rules,
-    Scale,
-    Threats,
-    WdlHead,
     WinRateCurves,
     WinRateModel,
-    network_changes,
     open_data,
-    opened,
     option,
 )
 from treadle.cli.chess.settings import (
@@ -45,6 +37,7 @@ from treadle.cli.chess.settings import (
 )
 
 
+@takes(NETWORK_OPTIONS)
 def train(
     context: Context,
     data: Annotated[list[Path], Argument(metavar="DATA...", help="The files to learn from.")],
@@ -91,22 +84,10 @@ def train(
         bool | None, option("Use every position that has a score.", "--no-filter")
     ] = None,
     rules: Rules = None,
-    hidden: Hidden = None,
-    activation: Activation = None,
-    scale: Scale = None,
-    king_buckets: KingBuckets = None,
     factoriser: Annotated[
         bool | None,
         option("Learn weights that all buckets share.", default="with king buckets"),
     ] = None,
-    output_buckets: OutputBuckets = None,
-    layers: Layers = None,
-    pairwise: Pairwise = None,
-    threats: Threats = None,
-    wdl_head: WdlHead = None,
-    qa: Qa = None,
-    qb: Qb = None,
-    quantisation: Quantisation = None,
     optimiser: Annotated[
         Literal["adamw", "ranger"] | None,
         option(
@@ -157,6 +138,7 @@ def train(
     seed: Annotated[
         int | None, option("For the first weights and the shuffle.", default=0, metavar="N", min=0)
     ] = None,
+    **network_options: object,
 ) -> None:
     """Train a network, and save checkpoints that hold the file for the engine.
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from treadle import Tensor, no_grad
+from treadle.core.trees import leaves_of
 from treadle.nn.modules.module import Module
 
 
@@ -83,7 +84,9 @@ def summary(model: Module, *args: Any, **kwargs: Any) -> Summary:
     }
 
     def note(part: Module, _: object, output: object) -> None:
-        rows[part].outputs.append(list(_shapes(output)))
+        rows[part].outputs.append(
+            [tuple(x.shape) for x in leaves_of(output) if isinstance(x, Tensor)]
+        )
 
     with contextlib.ExitStack() as hooks, evaluating(model), no_grad():
         for part in rows:
@@ -97,11 +100,3 @@ def summary(model: Module, *args: Any, **kwargs: Any) -> Summary:
         sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
         sum(parameter.numel() * parameter.element_size() for parameter in parameters),
     )
-
-
-def _shapes(output: object) -> Iterator[tuple[int, ...]]:
-    if isinstance(output, Tensor):
-        yield tuple(output.shape)
-    elif isinstance(output, Mapping | list | tuple):
-        for item in output.values() if isinstance(output, Mapping) else output:
-            yield from _shapes(item)

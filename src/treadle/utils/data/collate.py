@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -10,6 +10,7 @@ import numpy as np
 
 import treadle
 from treadle import Tensor
+from treadle.core.trees import leaves_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,13 +39,9 @@ def is_numeric(array: np.ndarray | np.generic) -> bool:
     return array.dtype.kind in "biuf"
 
 
-def arrays_in(batch: Any) -> Iterator[Any]:
+def arrays_in(batch: Any) -> list[Any]:
     """The tensors and arrays in nested dicts, lists and tuples."""
-    if isinstance(batch, Tensor | np.ndarray):
-        yield batch
-    elif isinstance(batch, Mapping | list | tuple):
-        for entry in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from arrays_in(entry)
+    return [entry for entry in leaves_of(batch) if isinstance(entry, Tensor | np.ndarray)]
 
 
 def default_convert(data: Any) -> Any:
