@@ -60,6 +60,13 @@ def matrix_norm(
     *,
     dtype: DType | None = None,
 ) -> Tensor:
+    """The norm of each matrix on the axes `dim`.
+
+    - `"fro"` is the root of the sum of squares, and `"nuc"` the sum of the singular values.
+    - 1 is the largest sum of magnitudes in a column, and `inf` the largest in a row.
+    - 2 is the largest singular value.
+    - -1, `-inf` and -2 take the smallest in place of the largest.
+    """
     axes = wrap_axes("matrix_norm", dim, A.ndim)
     if len(axes) != 2:
         raise RuntimeError(f"matrix_norm: dim {dim} must name two axes of {describe(A)}")
@@ -86,7 +93,10 @@ def norm(
     *,
     dtype: DType | None = None,
 ) -> Tensor:
-    """A vector norm over one axis, or a matrix norm over two."""
+    """`vector_norm` over one axis, or `matrix_norm` over two.
+
+    Without `ord` it is the root of the sum of squares, over `dim` or over everything.
+    """
     axes = wrap_axes("norm", range(A.ndim) if dim is None else dim, A.ndim)
     if ord is not None and (isinstance(ord, str) or len(axes) > 1):
         return matrix_norm(A, ord, axes, keepdim, dtype=dtype)
@@ -95,7 +105,11 @@ def norm(
 
 @recorded(is_often_caught=True)
 def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
-    """The triangular `L` with `L @ L.mT == A`. It reads one triangle of `A`."""
+    """The lower triangular `L` with `L @ L.mT == A`, for each positive-definite `(..., n, n)`.
+
+    Only the lower triangle of `A` is read. `upper` reads the upper one, and returns `L.mT`. Any
+    other matrix raises `LinAlgError`. It loops over the columns, so it suits small matrices.
+    """
     check_matrices("cholesky", A, square=True)
     if upper:
         return cholesky(A.mT).mT.contiguous()
@@ -115,7 +129,11 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
 def solve_triangular(
     A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
-    """The `X` with `A @ X == B`, or with `X @ A == B` if not `left`."""
+    """The `X` with `A @ X == B` for a triangular `A`, or with `X @ A == B` if not `left`.
+
+    `upper` says which triangle to read, and `unitriangular` takes the diagonal to be ones. It loops
+    over the rows, so it suits small matrices.
+    """
     check_matrices("solve_triangular", A, square=True)
     check_same_dtype("solve_triangular", A, B)
     if B.ndim < 2 or B.shape[-2 if left else -1] != A.shape[-1]:

@@ -9,7 +9,10 @@ from treadle.core.execution import context
 
 
 class set_detect_anomaly:
-    """Takes effect at once, on this thread. As a context manager it is undone at the end."""
+    """Turns anomaly detection on or off for this thread; see `detect_anomaly`.
+
+    It takes effect at once. Used as a context manager, it is undone at the end of the block.
+    """
 
     def __init__(self, mode: bool, check_nan: bool = True) -> None:
         self.previous = context.detects_anomalies
@@ -26,9 +29,14 @@ class set_detect_anomaly:
 
 @contextmanager
 def detect_anomaly(check_nan: bool = True) -> Iterator[None]:
+    """A context in which a NaN gradient raises, and names the line of the forward operation.
+
+    It makes training slow, so use it only to debug. With `check_nan=False` it does nothing.
+    """
     with set_detect_anomaly(True, check_nan):
         yield
 
 
 def is_anomaly_enabled() -> bool:
+    """Whether anomaly detection is on for this thread."""
     return context.detects_anomalies

@@ -16,7 +16,7 @@ from treadle.core.tensor import Tensor
 
 
 class GradcheckError(RuntimeError):
-    pass
+    """A gradient differs from its estimate by finite differences."""
 
 
 @enable_grad
@@ -30,9 +30,17 @@ def gradcheck(
     raise_exception: bool = True,
     fast_mode: bool = False,
 ) -> bool:
-    """Whether the derivative of each output by each input that requires grad is right.
+    """Compares the gradients of `func` with central finite differences of step `eps`.
 
-    Every element is checked, whatever `fast_mode` says.
+    It checks the derivative of each output by each input that requires grad, within
+    `atol + rtol * abs(estimate)`. A mismatch raises `GradcheckError`, or returns False if
+    `raise_exception` is false. Use `float64` inputs. Every element is checked, whatever `fast_mode`
+    says.
+
+    Examples:
+        >>> x = treadle.randn(3, dtype=treadle.float64, requires_grad=True)
+        >>> treadle.autograd.gradcheck(treadle.tanh, x)
+        True
     """
     args = as_tuple(inputs)
     variables = _variables(args)
@@ -60,7 +68,7 @@ def gradgradcheck(
     grad_outputs: Tensor | Sequence[Tensor] | None = None,
     **options: Any,
 ) -> bool:
-    """`gradcheck`, with the same options, of the function's backward pass."""
+    """Checks the second derivatives of `func`, by running `gradcheck` on its backward pass."""
     args = as_tuple(inputs)
     if grad_outputs is None:
         random = np.random.default_rng(0)

@@ -25,7 +25,10 @@ is_transposing = ContextVar("is_transposing", default=False)
 
 
 class FunctionCtx:
-    """What one call of `forward` leaves for `backward`. It takes any other attribute too."""
+    """The `ctx` in which `forward` leaves things for `backward`.
+
+    It takes any other attribute too.
+    """
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
@@ -49,34 +52,56 @@ class FunctionCtx:
         self._dirty = tensors
 
     def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        """Declares results of `forward` that have no gradient."""
         self._non_differentiable = tensors
 
     def set_materialize_grads(self, value: bool) -> None:
-        """Whether `backward` gets zeros, rather than None, for a result that was not used."""
+        """Sets whether `backward` gets zeros, or else None, for a result that was not used."""
         self._materializes_grads = value
 
 
 class Function:
-    """Subclass it with static `forward` and `backward` methods, and call `apply`.
+    """An operation with a gradient rule of your own.
 
-    `forward` takes a `ctx` first, unless the subclass fills that in `setup_context`.
+    Subclass it with static `forward` and `backward` methods, and call `apply`.
+
+    Examples:
+        >>> class RoundThrough(treadle.autograd.Function):
+        ...     @staticmethod
+        ...     def forward(ctx, x):
+        ...         return x.round()
+        ...
+        ...     @staticmethod
+        ...     def backward(ctx, grad):
+        ...         return grad
+        >>> x = treadle.tensor([0.4, 1.7], requires_grad=True)
+        >>> RoundThrough.apply(x).sum().backward()
+        >>> x.grad
+        tensor([1., 1.])
     """
 
     @staticmethod
     def forward(*args: Any, **kwargs: Any) -> Any:
+        """Computes the results, as `forward(ctx, *args)`. No gradient is recorded inside it.
+
+        Keep tensors for `backward` with `ctx.save_for_backward`. If the subclass defines
+        `setup_context`, this takes no `ctx`.
+        """
         raise NotImplementedError("a subclass of autograd.Function must define forward")
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        """Fills `ctx` from the arguments and results of a `forward` that does not take it."""
         raise NotImplementedError
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Any) -> Any:
-        """One gradient per argument of `forward`, from one per result."""
+        """Takes a gradient for each result, and returns one, or None, for each argument."""
         raise NotImplementedError("a subclass of autograd.Function must define backward")
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
+        """Calls `forward`, and puts `backward` in the autograd graph. Arguments are positional."""
         needed = [context.grad_enabled and isinstance(x, Tensor) and needs_grad(x) for x in args]
         if any(needed) and any(isinstance(x, Tensor) and x._is_batched for x in args):
             interceptor: Any = context.recorder
@@ -91,7 +116,7 @@ class Function:
 
 
 def run_forward(function: type[Function], ctx: FunctionCtx, args: Sequence[Any]) -> Any:
-    """The results of `forward`, without a history. It fills `ctx`."""
+    """Runs `forward` without recording gradients, and fills `ctx`."""
     with no_grad():
         if function.setup_context is Function.setup_context:
             return function.forward(ctx, *args)
@@ -217,7 +242,10 @@ def _expands_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 
 def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Marks a `backward` that is not tensor code: differentiating it raises, and is not zero."""
+    """Marks a `backward` that is not tensor code, so that differentiating it raises.
+
+    Without the mark, its second derivative would silently be zero.
+    """
 
     class OnceDifferentiable(Function):
         @staticmethod

@@ -25,6 +25,11 @@ def jacobian(
 
     Tuples of outputs and of inputs give tuples, nested in that order. `strict` refuses an output
     that does not depend on an input. `vectorize` and `strategy` do not change the result.
+
+    Examples:
+        >>> treadle.autograd.functional.jacobian(treadle.square, treadle.tensor([1.0, 2.0]))
+        tensor([[2., 0.],
+                [0., 4.]])
     """
     with enable_grad():
         variables = _variables(inputs, create_graph)

@@ -20,7 +20,10 @@ def backward(
     *,
     inputs: Tensor | Iterable[Tensor] | None = None,
 ) -> None:
-    """Adds the gradients of `tensors` to the `.grad` of each of `inputs`, or of every leaf."""
+    """Runs the backward pass from several tensors at once; see `Tensor.backward`.
+
+    Their gradients are added to the `.grad` of each of `inputs`, or of every leaf.
+    """
     outputs = as_tuple(tensors)
     seeds = _one_each("backward", outputs, grad_tensors)
     backward_from(outputs, seeds, retain_graph, create_graph, inputs)
@@ -37,10 +40,18 @@ def grad(
     is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
-    """The gradient of `outputs` by each of `inputs`, leaving their `.grad` alone.
+    """The gradient of `outputs` with respect to each of `inputs`. It leaves `.grad` alone.
 
-    An input that the outputs do not depend on is an error, or gives None with `allow_unused`, or
-    zeros with `materialize_grads`. With `create_graph` the results can be differentiated in turn.
+    `grad_outputs` weighs the outputs' elements, and is needed unless each output has just one. With
+    `create_graph` the results can be differentiated in turn. An input that the outputs do not
+    depend on is an error, or gives None with `allow_unused`, or zeros with `materialize_grads`.
+
+    Examples:
+        >>> x = treadle.tensor(3.0, requires_grad=True)
+        >>> (slope,) = treadle.autograd.grad(x**3, x, create_graph=True)
+        >>> (curvature,) = treadle.autograd.grad(slope, x)
+        >>> slope.item(), curvature.item()
+        (27.0, 18.0)
     """
     if is_grads_batched or not only_inputs:
         raise NotImplementedError("grad: is_grads_batched and only_inputs=False are not supported")

@@ -7,4 +7,5 @@ allow_tf32 = True
 
 
 def is_available() -> bool:
+    """False: treadle does not use cuDNN."""
     return False

@@ -4,7 +4,11 @@ from treadle.core import devices
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
-    """The CPU always repeats, at one thread count. On a GPU, this refuses atomic float sums."""
+    """Makes GPU operations whose results can vary between runs raise, or with `warn_only` warn.
+
+    Those are the sums of floats that use atomic additions. Results on the CPU always repeat, at one
+    thread count.
+    """
     devices.if_unrepeatable = ("warn" if warn_only else "raise") if mode else "allow"
 
 

@@ -18,7 +18,7 @@ OUTCOMES = 3  # A loss, a draw and a win.
 
 
 class Activation(NamedTuple):
-    """`max(x, 0)`, at most 1 if it `is_clipped`, to a `power`."""
+    """An activation of the form `max(x, 0) ** power`, with `x` at most 1 if it `is_clipped`."""
 
     is_clipped: bool
     power: int
@@ -40,7 +40,7 @@ class Storage(NamedTuple):
 
 
 def layer_storage(layers: int, qb: int = QB, quantisation: Sequence[str] = ()) -> list[Storage]:
-    """For each of the `layers` after the first, from texts such as `i8:64` and `f32`.
+    """How each layer after the first is stored, parsed from texts such as `i8:64` and `f32`.
 
     By default a lone layer is i16, and of several the first is i8 and the others are f32.
     """
@@ -63,12 +63,21 @@ def layer_storage(layers: int, qb: int = QB, quantisation: Sequence[str] = ()) -
 
 @dataclass(frozen=True)
 class Architecture:
-    """(features -> hidden) x 2 -> layers... -> 1, where the output times `scale` is centipawns.
+    """The shape of a `Network`, and how it is quantised for export.
 
-    With `pairwise`, each view is clamped and its first half multiplies its second, in place of the
-    first activation. `threats` adds those inputs. With `wdl_head` there are three outputs: the
-    logits of a loss, a draw and a win. `qa` scales the exported first layer; `quantisation` has
-    an entry such as `"i8:64"` or `"f32"` for each later one, where the scale defaults to `qb`.
+        (features -> hidden) x 2 -> layers... -> 1
+
+    The first layer is applied to both players' views of the board. The output times `scale` is in
+    centipawns.
+
+    - `king_buckets` has a bucket for each square of the king: 32 entries mirror the board, and 64
+      do not. `factoriser` adds weights that all those buckets share while training.
+    - `output_buckets` copies of the later layers are chosen among by the number of pieces.
+    - `pairwise` clamps each view and multiplies its halves, in place of the first activation.
+    - `threats` adds the `Threats` inputs.
+    - `wdl_head` makes three outputs: the logits of a loss, a draw and a win.
+    - `qa` scales the exported first layer. `quantisation` has an entry such as `"i8:64"` or `"f32"`
+      for each later one, where the scale defaults to `qb`.
     """
 
     hidden: int = 128
@@ -114,14 +123,14 @@ class Architecture:
 
     @property
     def dense_layers(self) -> dict[str, tuple[int, int]]:
-        """By name, the inputs and one bucket's outputs."""
+        """The numbers of inputs and of outputs per bucket of each later layer, by its name."""
         inputs = [self.hidden if self.pairwise else 2 * self.hidden, *self.layers]
         outputs = [*self.layers, OUTCOMES if self.wdl_head else 1]
         return {f"l{number}": pair for number, pair in enumerate(zip(inputs, outputs), 1)}
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the tensors by name, but for a factoriser."""
+        """The shape of each weight tensor, by its name. The factoriser is left out."""
         inputs = Chess768.inputs * (max(self.king_buckets, default=0) + 1)
         shapes: dict[str, tuple[int, ...]] = {"l0w": (inputs, self.hidden), "l0b": (self.hidden,)}
         if self.threats:

@@ -89,6 +89,7 @@ class Boards:
 
     @classmethod
     def from_fens(cls, *fens: str) -> Boards:
+        """Makes a batch with one position for each FEN."""
         return cls(BULLETFORMAT.pack(from_fens(*fens)))
 
     def __len__(self) -> int:
@@ -117,7 +118,10 @@ class Boards:
         )
 
     def refilled(self) -> Boards:
-        """The same boards, with another square, kind and side in each slot that is left over."""
+        """A copy with a different square, kind and side in each slot that holds no piece.
+
+        A feature that differs between the two comes from an empty slot, and so must be ignored.
+        """
         other = copy.copy(self)
         other.square = self.square.where(self.present, self.square ^ 63)
         other.kind = self.kind.where(self.present, KING)

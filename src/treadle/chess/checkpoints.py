@@ -52,7 +52,7 @@ class Checkpoint(NamedTuple):
 
 
 def find_checkpoints(directory: PathLike) -> list[Checkpoint]:
-    """The earliest first."""
+    """The superbatch and folder of each checkpoint in `directory`, the earliest first."""
     return sorted(
         Checkpoint(int(match[1]), folder)
         for folder in Path(directory).glob("*-*")
@@ -69,7 +69,11 @@ def save_checkpoint(
     log: Sequence[str] = (),
     notes: dict[str, Any] | None = None,
 ) -> None:
-    """The folder appears only once it is whole, and never in place of another."""
+    """Writes a checkpoint folder as bullet lays it out, with the export that `layout` describes.
+
+    `log` holds the lines of `log.txt`, and `notes` go in `treadle.json`. The folder appears only
+    once it is whole, and never replaces another.
+    """
     folder, weights = Path(folder), weights_of(network)
     refuse_existing(folder)
     draft = folder.with_name(f".{folder.name}.partial")
@@ -171,10 +175,10 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 def noted_architecture(folder: PathLike, is_described: bool = False) -> Architecture | None:
-    """None if the folder has no notes, as bullet's have not.
+    """The architecture that a checkpoint records, or None if it records none, as with bullet's.
 
-    A custom module's tensors do not tell what it computes. So its checkpoint is refused, unless
-    the user has described it as an `Architecture`.
+    A custom module's tensors do not tell what it computes. So its checkpoint is refused, unless the
+    user has described it as an `Architecture`.
     """
     with reading_notes(folder) as notes:
         if "architecture" in notes:

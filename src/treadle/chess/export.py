@@ -28,17 +28,17 @@ class QuantisationError(ValueError):
 
 
 def transpose(values: Array, weights: Weights) -> Array:
-    """Makes each output's weights contiguous, and so each output bucket's."""
+    """A transform for `Entry` that makes each output's weights, and each bucket's, contiguous."""
     return values.T
 
 
 def add_factoriser(name: str) -> Transform:
-    """Adds the matrix called `name` to every bucket."""
+    """Returns a transform for `Entry` that adds the matrix called `name` to every bucket."""
     return lambda values, weights: _added_to_buckets(values, weights[name])
 
 
 def merge_factorised(values: Array, weights: Weights) -> Array:
-    """Folds the shared rows of `Factorised` features into the rest."""
+    """A transform for `Entry` that adds the shared rows of `Factorised` features to the rest."""
     return _added_to_buckets(values[PIECE_SQUARES:], values[:PIECE_SQUARES])
 
 
@@ -50,9 +50,10 @@ def _added_to_buckets(buckets: Array, shared: Array) -> Array:
 
 @dataclass(frozen=True)
 class Entry:
-    """The tensor `name`: transformed, multiplied by `scale`, and stored as `type`.
+    """One tensor of an exported file: `name`, transformed, times `scale`, and stored as `type`.
 
-    An integer is the nearest one, with ties away from zero. Without `round` it is truncated.
+    `type` is `"i8"`, `"i16"`, `"i32"` or `"f32"`. Integers are rounded to the nearest, with ties
+    away from zero, or truncated if `round` is false.
     """
 
     name: str
@@ -68,6 +69,7 @@ class Entry:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The little-endian NumPy dtype for `type`."""
         return np.dtype(TYPES[self.type])
 
     @property
@@ -76,6 +78,7 @@ class Entry:
         return math.inf if self.type == "f32" else np.iinfo(self.dtype).max / self.scale
 
     def transformed(self, weights: Weights) -> Array:
+        """The tensor from `weights` after the transforms, as float32 and not yet scaled."""
         if self.name not in weights:
             raise ValueError(f"the layout names {self.name!r}, but there is {', '.join(weights)}")
         values = weights[self.name].astype(np.float32)
@@ -84,6 +87,7 @@ class Entry:
         return values
 
     def quantised(self, weights: Weights) -> Array:
+        """The numbers to store. One that does not fit the type raises `QuantisationError`."""
         values = self.transformed(weights).astype(np.float64)
         scaled = values * self.scale
         if self.type == "f32":
@@ -108,10 +112,10 @@ Layout: TypeAlias = Sequence[Entry | bytes]
 def usual_layout(
     names: Collection[str], qa: int = QA, qb: int = QB, quantisation: Sequence[str] = ()
 ) -> list[Entry]:
-    """For the layers `l0`, `l1` and so on among `names`. The options are `Architecture`'s.
+    """The standard layout for the layers `l0`, `l1` and so on, whose tensors are in `names`.
 
-    By default, with one layer after the first, all is i16. With more, `l1w` is i8 and what follows
-    is f32. A bias is an integer unless floats come next.
+    The options are those of `Architecture`. By default, with one layer after the first, all is i16.
+    With more, `l1w` is i8 and what follows is f32. A bias is an integer unless floats come next.
     """
     merge = [add_factoriser("l0f")] if "l0f" in names else []
     layout = [Entry("l0w", "i16", qa, transforms=merge)]
@@ -137,7 +141,7 @@ def layout_of(architecture: Architecture) -> list[Entry]:
 
 
 def raw_layout(layout: Layout) -> list[Entry]:
-    """That of `raw.bin`: the same tensors as f32, without transforms."""
+    """The layout of `raw.bin`: the same tensors as f32, without transforms."""
     return [Entry(entry.name) for entry in layout if isinstance(entry, Entry)]
 
 
@@ -148,7 +152,7 @@ def placeholders(architecture: Architecture) -> Weights:
 
 
 def quantise(weights: Weights, layout: Layout) -> bytes:
-    """The whole file, with its padding."""
+    """The bytes of the exported file, padded to a multiple of 64."""
     data = b"".join(
         entry if isinstance(entry, bytes) else entry.quantised(weights).tobytes()
         for entry in layout
@@ -157,19 +161,21 @@ def quantise(weights: Weights, layout: Layout) -> bytes:
 
 
 def padding(size: int) -> bytes:
-    """What bullet writes after so many bytes."""
+    """The padding that bullet writes after `size` bytes."""
     return (b"bullet" * 11)[: -size % ALIGNMENT]
 
 
 def write_quantised(path: PathLike, weights: Weights, layout: Layout) -> None:
+    """Writes `quantise(weights, layout)` to `path`, which appears only once it is whole."""
     with atomic_write(path) as file:
         file.write(quantise(weights, layout))
 
 
 def read_quantised(path: PathLike, layout: Layout, like: Weights) -> dict[str, Array]:
-    """The stored numbers, as transformed and scaled. Only the shapes of `like` are used.
+    """Reads an exported file's tensors by name, as they are stored: transformed and scaled.
 
-    The file may be padded as bullet does, with zeros, or not at all.
+    `like` gives the shapes of the weights. The file may be padded as bullet does, with zeros, or
+    not at all.
     """
     size = unpadded_size(layout, like)
     if (found := Path(path).stat().st_size) not in (size, size + len(padding(size))):

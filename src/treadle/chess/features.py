@@ -14,16 +14,19 @@ SCORE_CURVE = 270.0, 380.0  # The offset and scaling of a win rate that fits Sto
 
 
 class FeatureSet(ABC):
-    """A subclass sets `inputs`, the number of features, and defines `index`."""
+    """The base class of a network's inputs, which turn a position into active features.
+
+    A subclass sets `inputs`, the number of features, and defines `index`.
+    """
 
     inputs: int
 
     @abstractmethod
     def index(self, boards: Boards) -> Tensor:
-        """The features in each view, or -1 for none. Slots with no piece can hold anything.
+        """The active features in each player's view, or -1 for none.
 
-        It is `(N, 2, 32)` for a feature a piece, `(N, 2, 32, k)` for `k` a piece, or
-        `(N, 2, any)`, as from joining several with `cat`.
+        The shape is `(N, 2, 32)` for one feature per piece, `(N, 2, 32, k)` for `k` per piece, or
+        `(N, 2, any)`, as from joining several with `cat`. Slots without a piece are ignored.
         """
 
     def __call__(self, boards: Boards) -> Tensor:
@@ -39,7 +42,7 @@ class FeatureSet(ABC):
 
 
 class Chess768(FeatureSet):
-    """A feature for each side, kind of piece and square."""
+    """The 768 features `384 * side + 64 * kind + square`, one for each piece."""
 
     inputs = PIECE_SQUARES
 
@@ -62,6 +65,7 @@ class ChessBuckets(FeatureSet):
         self.inputs = PIECE_SQUARES * (max(table) + 1)
 
     def bucket(self, square: Tensor) -> Tensor:
+        """Looks squares up in the table of king buckets."""
         return self.table.to(square.device)[square]
 
     def index(self, boards: Boards) -> Tensor:
@@ -69,7 +73,7 @@ class ChessBuckets(FeatureSet):
 
 
 class ChessBucketsMirrored(ChessBuckets):
-    """Mirrors the board to keep the king on files a to d, which are all that `table` covers."""
+    """`ChessBuckets` that mirror the board to keep the king on files a to d. `table` has 32."""
 
     squares = 32
 
@@ -105,9 +109,11 @@ def material_bucket(boards: Boards, buckets: int) -> Tensor:
 def blended_target(
     boards: Boards, wdl: float | Tensor, scale: float = 400, *, win_rate: bool = False
 ) -> Tensor:
-    """The mover's expected points: `wdl` of the game's result, and the rest from the score.
+    """The training target for each position: the expected points of the side to move.
 
-    With `win_rate`, a model of Stockfish's games turns the score into points, and not `scale`.
+        wdl * result + (1 - wdl) * sigmoid(score / scale)
+
+    The result is 0, 0.5 or 1. With `win_rate`, a model of Stockfish's games replaces the sigmoid.
     """
     score = boards.score.float()
     return blend(
@@ -116,7 +122,7 @@ def blended_target(
 
 
 def blend(boards: Boards, wdl: float | Tensor, points: Tensor) -> Tensor:
-    """`wdl` of the game's result, and the rest of `points`."""
+    """`wdl * result + (1 - wdl) * points`, with the game's result as 0, 0.5 or 1."""
     return wdl * (boards.result / 2) + (1 - wdl) * points
 
 
@@ -128,5 +134,5 @@ def expected_points(score: Tensor, offset: float, scaling: float) -> Tensor:
 
 
 def result_target(boards: Boards) -> Tensor:
-    """One-hot in the order loss, draw, win, for networks with three outputs."""
+    """The game's result as one-hot rows `(N, 3)`, in the order loss, draw, win."""
     return (boards.result.unsqueeze(1) == treadle.arange(3, device=boards.result.device)).float()

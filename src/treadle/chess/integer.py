@@ -16,9 +16,10 @@ from treadle.chess.weights import Weights, weights_of
 
 
 class IntegerNetwork:
-    """Called on `Boards`, it gives whole centipawns for the mover.
+    """A quantised network, evaluated with the integer arithmetic that an engine uses.
 
-    For a win/draw/loss head they are the score whose sigmoid is the expected points.
+    Called on `Boards`, it gives whole centipawns for the side to move. For a win/draw/loss head
+    they are the score whose sigmoid is the expected points.
     """
 
     def __init__(self, architecture: Architecture, stored: Weights) -> None:
@@ -30,13 +31,13 @@ class IntegerNetwork:
 
     @classmethod
     def load(cls, path: PathLike, architecture: Architecture) -> IntegerNetwork:
-        """From an exported file."""
+        """Reads an exported file of this architecture."""
         like = placeholders(architecture)
         return cls(architecture, read_quantised(path, layout_of(architecture), like))
 
     @classmethod
     def quantised(cls, network: Network) -> IntegerNetwork:
-        """What `load` would give after an export."""
+        """Quantises a `Network` in memory, to what `load` would give after an export."""
         weights, layout = weights_of(network), layout_of(network.architecture)
         return cls(network.architecture, {entry.name: entry.quantised(weights) for entry in layout})
 

@@ -23,7 +23,7 @@ OUTPUT_CURVE = 270.0, 340.0  # nnue-pytorch's `in_offset` and `in_scaling`.
 
 
 def sigmoid_loss(scale: float = 400, *, win_rate: bool = False, power: float = 2) -> Loss:
-    """The difference between the output's sigmoid and the `blended_target`, to a power."""
+    """Returns the loss `mean(abs(sigmoid(output) - blended_target) ** power)`, for `train`."""
     mean_error = _mean_error(power)
 
     def loss(output: Tensor, boards: Boards, wdl: Tensor) -> Tensor:

@@ -17,7 +17,10 @@ from treadle.nn import functional as F
 
 
 class BulletLayer(nn.Module):
-    """As the attribute `l0`, its `w` and `b` are `l0w` and `l0b` in weight files."""
+    """A layer with a weight `w` and a bias `b`.
+
+    As `l0`, they are `l0w` and `l0b` in weight files.
+    """
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -26,7 +29,7 @@ class BulletLayer(nn.Module):
 
 
 class FeatureLayer(BulletLayer):
-    """From boards to each view's accumulator, `(N, 2, outputs)`.
+    """A network's first layer: from `Boards` to each player's accumulator, `(N, 2, outputs)`.
 
     The `factoriser` is a matrix `f` that is added to every bucket of 768 features, so that rare
     buckets learn from common ones. With `threats`, a table `t` adds a row for each of `Threats`.
@@ -54,7 +57,7 @@ class FeatureLayer(BulletLayer):
 
 
 class Affine(BulletLayer):
-    """A dense layer. With `buckets` it is that many, and each row uses the one that it names."""
+    """A dense layer, `x @ w + b`. With several `buckets`, call it with each row's bucket too."""
 
     def __init__(self, inputs: int, outputs: int, buckets: int = 1) -> None:
         super().__init__(inputs, buckets * outputs)
@@ -74,7 +77,11 @@ _ACTIVATIONS = {name: getattr(F, name) for name in ACTIVATIONS}
 
 
 class Network(nn.Module):
-    """From `Boards` to the mover's evaluation, `(N, 1)`, or to a win/draw/loss head's `(N, 3)`."""
+    """The evaluation network that an `Architecture` describes.
+
+    It maps `Boards` to the evaluation for the side to move, `(N, 1)`, or to the logits of a
+    win/draw/loss head, `(N, 3)`.
+    """
 
     def __init__(self, architecture: Architecture = _DEFAULT) -> None:
         super().__init__()

@@ -13,9 +13,10 @@ CLIP = 1.98
 
 
 def bullet_adamw(network: nn.Module) -> optim.AdamW:
-    """No bias correction, and weights within ±1.98: each half that where a factoriser adds two.
+    """AdamW as bullet has it: no bias correction, and weights clamped within ±1.98.
 
-    A `Network`'s limits are tighter where its quantisation holds less.
+    A factoriser and its table each get half that range, since they are added. A `Network`'s limits
+    are tighter where its quantised type holds less.
     """
     return optim.AdamW(_clipped(network), bias_correction=False)
 

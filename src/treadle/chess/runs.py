@@ -19,7 +19,10 @@ _MOST_MARKERS = 40
 
 
 def read_log(run: PathLike) -> list[dict[str, float]]:
-    """The rows of a run's folder or its `log.csv`. A figure that was not measured is left out."""
+    """Reads a run's `log.csv`, given it or its folder, as a dict for each superbatch.
+
+    A figure that was not measured is left out.
+    """
     path = Path(run, LOG) if Path(run).is_dir() else Path(run)
     rows = []
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:

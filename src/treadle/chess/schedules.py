@@ -11,6 +11,8 @@ from typing import NamedTuple, TypeAlias
 
 
 class Moment(NamedTuple):
+    """A point in a run: `superbatch` counts from 1, and `batch` from 0 within the superbatch."""
+
     superbatch: int  # From 1.
     batch: int = 0  # From 0, within the superbatch.
     last_superbatch: int = 1
@@ -20,6 +22,7 @@ Schedule: TypeAlias = Callable[[Moment], float] | float
 
 
 def value_at(schedule: Schedule, moment: Moment) -> float:
+    """A schedule's value at `moment`. A number is a constant schedule."""
     return float(schedule(moment) if callable(schedule) else schedule)
 
 
@@ -35,19 +38,22 @@ def step(start: float, gamma: float, every: int) -> Schedule:
 
 
 def linear(start: float, end: float, until: int | None = None) -> Schedule:
-    """Reaches `end` at the superbatch `until`, or the last. The first has moved from `start`."""
+    """`start + p * (end - start)`, where `p = min(superbatch / until, 1)`.
+
+    `until` is by default the last superbatch.
+    """
     progress = _progress("linear", until)
     return lambda now: start + progress(now) * (end - start)
 
 
 def cosine(start: float, end: float, until: int | None = None) -> Schedule:
-    """`linear`, along half a cosine."""
+    """`start + (1 - cos(pi * p)) / 2 * (end - start)`, with `p` as in `linear`."""
     progress = _progress("cosine", until)
     return lambda now: start + (1 - math.cos(math.pi * progress(now))) / 2 * (end - start)
 
 
 def exponential(start: float, end: float, until: int | None = None) -> Schedule:
-    """`linear`, in the logarithm."""
+    """`start * (end / start) ** p`, with `p` as in `linear`."""
     _check_positive("exponential", start=start, end=end)
     progress = _progress("exponential", until)
     return lambda now: start * (end / start) ** progress(now)

@@ -20,7 +20,7 @@ BATCH = 1024  # Small enough for the sums of a wide network to stay in cache.
 
 
 class Score(NamedTuple):
-    """The differences are between the float and the integer outputs, in centipawns."""
+    """A network's float and integer losses, and how far its two outputs differ in centipawns."""
 
     positions: int
     float_loss: float
@@ -37,7 +37,10 @@ def score(
     wdl: float = 0.2,
     limit: int = MOST_SCORED,
 ) -> Score:
-    """The losses on the first `limit` positions that pass the files' filters."""
+    """Measures a network's loss as floats and as exported integers, and how the two differ.
+
+    It uses the first `limit` positions that pass the files' filters.
+    """
     if not 0 <= wdl <= 1:
         raise ValueError(f"wdl must be from 0 to 1, not {wdl}")
     records, integers = first_records(sources, limit), IntegerNetwork.quantised(network)

@@ -39,7 +39,12 @@ MOST_VALIDATION = 1 << 20  # Positions.
 
 @dataclass(frozen=True)
 class Plan:
-    """`wdl` is the weight of the game's result in the target. The score has the rest."""
+    """The length and the schedules of a training run.
+
+    `lr` and `wdl` are numbers or `schedules`. `wdl` is the weight of the game's result in the
+    target, and the score has the rest. A checkpoint `<name>-<superbatch>` is saved every
+    `save_rate` superbatches, and at the end.
+    """
 
     superbatches: int = 40
     batches_per_superbatch: int = 6104
@@ -57,7 +62,7 @@ class Plan:
             self.at(superbatch, 0)
 
     def at(self, superbatch: int, batch: int) -> tuple[float, float]:
-        """The learning rate and `wdl`."""
+        """The learning rate and `wdl` for one batch of one superbatch."""
         moment = Moment(superbatch, batch, self.superbatches)
         try:
             lr, wdl = value_at(self.lr, moment), value_at(self.wdl, moment)

@@ -34,6 +34,7 @@ def named_tensors(network: nn.Module) -> dict[str, Tensor]:
 
 
 def weights_of(network: nn.Module) -> dict[str, Array]:
+    """A network's tensors as float32 arrays, under the names that weight files use."""
     return {name: as_array(tensor) for name, tensor in named_tensors(network).items()}
 
 
@@ -42,7 +43,7 @@ def as_array(tensor: Tensor) -> Array:
 
 
 def read_weights(path: PathLike) -> dict[str, Array]:
-    """The tensors by name, as vectors: the file records no shapes."""
+    """Reads a `.wgts` file's tensors by name. They are vectors, since it records no shapes."""
     weights: dict[str, Array] = {}
     with open(path, "rb") as file:
         size = size_of(file)
@@ -67,6 +68,7 @@ def read_weights(path: PathLike) -> dict[str, Array]:
 
 
 def write_weights(path: PathLike, weights: Weights) -> None:
+    """Writes arrays by name as a `.wgts` file, in float32."""
     with atomic_write(path) as file:
         for name, values in sorted(weights.items()):
             if not _NAME_LINE.fullmatch(line := name.encode() + b"\n"):
@@ -75,7 +77,7 @@ def write_weights(path: PathLike, weights: Weights) -> None:
 
 
 def fitted(path: PathLike, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A file's tensors, each with the shape and dtype of its namesake, which it must have."""
+    """A file's tensors, given the shapes and dtypes of those in `tensors` with the same names."""
     loaded = {}
     for name, values in read_weights(path).items():
         if name not in tensors:
@@ -89,7 +91,7 @@ def fitted(path: PathLike, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def load_weights(network: nn.Module, path: PathLike) -> None:
-    """Loads a weight file or a checkpoint's. As in bullet, a tensor that it lacks is left alone."""
+    """Loads a `.wgts` file or a checkpoint's weights. A tensor that it lacks is left alone."""
     tensors = named_tensors(network)
     with treadle.no_grad():
         for name, values in fitted(weights_file(path), tensors).items():
@@ -97,13 +99,14 @@ def load_weights(network: nn.Module, path: PathLike) -> None:
 
 
 def assign_weights(network: nn.Module, weights: Weights) -> None:
-    """Copies arrays into their namesakes, whose shapes they must have."""
+    """Copies each array into the network's tensor of the same name and shape."""
     tensors = named_tensors(network)
     for name, values in weights.items():
         tensors[name].detach().copy_(treadle.tensor(values))
 
 
 def save_weights(network: nn.Module, path: PathLike) -> None:
+    """Writes a network's tensors as a `.wgts` file."""
     write_weights(path, weights_of(network))
 
 

@@ -26,6 +26,8 @@ from treadle.distributed.world import World, current
 
 
 class ReduceOp(enum.Enum):
+    """How `all_reduce` and `reduce` combine the ranks' values. `AVG` is their mean."""
+
     SUM = "SUM"
     PRODUCT = "PROD"
     MIN = "MIN"
@@ -34,7 +36,10 @@ class ReduceOp(enum.Enum):
 
 
 class Work:
-    """What a call with `async_op` returns. The call has finished all the same."""
+    """What a call with `async_op` returns.
+
+    The call has already finished, so `wait` does nothing.
+    """
 
     def wait(self) -> bool:
         return True
@@ -44,7 +49,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Collective(Primitive):
-    """On a vector. A back end has no lowering for it, and so calls it in Python."""
+    """A primitive on a vector that all ranks evaluate together, as a call from Python to MPI."""
 
     has_effect = True
 
@@ -82,7 +87,7 @@ _tokens: dict[bool, Tensor] = {}  # For the CPU and the GPU, by `is_cuda`.
 
 
 def _together(collective: Collective, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The collective's result for each tensor, from one call for each dtype and device."""
+    """Applies a collective to each tensor, with one MPI call for each dtype and device."""
     tokens = {}
     for tensor in tensors:
         if tensor.is_cuda not in _tokens:
@@ -127,7 +132,7 @@ def broadcast_all(tensors: Iterable[Tensor]) -> None:
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:
-    """An expanded tensor cannot be written to, but this view of it can."""
+    """A view that can be written to: an expanded tensor's repeated axes are cut to length 1."""
     if 0 not in (strides := tensor.stride()):
         return tensor
     return tensor[tuple(slice(None if stride else 1) for stride in strides)]
@@ -137,7 +142,7 @@ def _without_repeats(tensor: Tensor) -> Tensor:
 def all_reduce(
     tensor: Tensor, op: ReduceOp = ReduceOp.SUM, group: None = None, async_op: bool = False
 ) -> Work | None:
-    """Overwrites `tensor`, on every rank, with the combination of all their values."""
+    """Combines `tensor` over all ranks, element by element, and writes the result to each."""
     if not isinstance(op, ReduceOp):
         raise TypeError(f"all_reduce: op must be a ReduceOp, got {op!r}")
     is_mean = op is ReduceOp.AVG
@@ -193,11 +198,13 @@ def barrier(
 
 
 def broadcast_object_list(object_list: list[Any], src: int = 0, group: None = None) -> None:
+    """Overwrites the entries of `object_list` with those of rank `src`. They must pickle."""
     source = _checked_rank("broadcast_object_list", src)
     object_list[:] = _eager_world("broadcast_object_list").call("bcast", object_list, source)
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: None = None) -> None:
+    """Overwrites `object_list[rank]` with that rank's `obj`, which must pickle."""
     _check_length("all_gather_object", object_list)
     object_list[:] = _eager_world("all_gather_object").call("allgather", obj)
 

@@ -142,13 +142,19 @@ def init_process_group(
 
 
 def destroy_process_group(group: None = None) -> None:
-    """It waits for nobody: called from a `finally`, it would hold up the exception's report."""
+    """Undoes `init_process_group`.
+
+    It does not wait for the other ranks: in a `finally`, that would hold up the report of an
+    exception.
+    """
     global _world
     current()
     _world = None
 
 
 class group:
+    """The process groups. `group.WORLD`, which holds every rank, is the only one."""
+
     WORLD = None  # The only one, and every call's default.
 
 

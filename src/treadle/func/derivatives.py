@@ -39,10 +39,14 @@ class Linearized(NamedTuple):
 
 
 def grad(func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Any:
-    """A function that gives the gradient of `func`'s single number by the arguments `argnums`.
+    """Returns a function that computes the gradient of `func`, whose result is one number.
 
-    The gradient is nested as those arguments are. With `has_aux`, `func` returns a pair, and so
-    does the new function: the gradient, and the second of that pair.
+    The gradient is with respect to the arguments at the positions `argnums`, and is nested as they
+    are. With `has_aux`, `func` returns `(value, extra)` and the new function `(gradient, extra)`.
+
+    Examples:
+        >>> treadle.func.grad(lambda x: x.square().sum())(treadle.tensor([1.0, 2.0]))
+        tensor([2., 4.])
     """
     both = grad_and_value(func, argnums, has_aux)
 

@@ -32,6 +32,11 @@ def vmap(
     the arguments and results are. Keyword arguments are not mapped. `randomness` says whether the
     examples get "different" random numbers or the "same", or whether a draw is an "error".
     `chunk_size` maps that many examples at a time, to save memory.
+
+    Examples:
+        >>> rows = treadle.tensor([[1.0, 2.0], [3.0, 4.0]])
+        >>> treadle.vmap(treadle.dot)(rows, rows)
+        tensor([ 5., 25.])
     """
     if randomness not in RANDOMNESS:
         raise RuntimeError(f"vmap: randomness must be one of {RANDOMNESS}, got {randomness!r}")

@@ -25,6 +25,8 @@ POINTS_AT_ONCE = 4096
 
 
 class Neighbors(NamedTuple):
+    """The `distances` to each query's nearest points, and those points' row `indices`."""
+
     distances: Tensor
     indices: Tensor
 
@@ -33,6 +35,11 @@ def knn(points: Any, queries: Any, k: int, metric: str = "minkowski", p: float =
     """The `k` rows of `points` nearest to each row of `queries`: nearest first, earlier if tied.
 
     Both results are `(queries, k)`, and have no gradient. `p` is the order of "minkowski".
+
+    Examples:
+        >>> points = treadle.tensor([[0.0, 0.0], [3.0, 4.0], [1.0, 0.0]])
+        >>> treadle.neighbors.knn(points, treadle.zeros(1, 2), k=2).indices
+        tensor([[0, 2]])
     """
     measure, k = Metric.named("knn", metric, p), operator.index(k)
     points, queries = as_matrix("knn", "points", points), as_matrix("knn", "queries", queries)

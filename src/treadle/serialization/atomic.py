@@ -19,11 +19,11 @@ _RETRY_SECONDS = 0.02
 
 @contextlib.contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A binary file that takes the place of `path` if the block ends without an error.
+    """Opens a binary file that replaces `path` if the block ends without an error.
 
-    Until then it is a hidden draft beside `path`, which only a killed process leaves behind.
-    Windows cannot rename onto a file that is open. If a reader does not close it soon, the
-    finished draft is copied over it instead, and is kept until the copy is on the disk.
+    Until then it is a hidden temporary file beside `path`, which only a killed process leaves
+    behind. Windows cannot rename onto a file that is open. If a reader does not close it soon, the
+    temporary file is copied over it instead, and is kept until the copy is on the disk.
     """
     if os.path.exists(path) and not os.path.isfile(path):
         # Renaming would destroy a pipe or a device, and opening a folder gives the right error.

@@ -11,36 +11,44 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Override any of these. They run on every rank, and `trainer.rank` says which."""
+    """Code that a `Trainer` calls during a run. Override any of the methods.
+
+    They run on every rank, and `trainer.rank` says which.
+    """
 
     # Set this to False, and a GPU's next batch may be loaded before `on_step_end`, during the step.
     changes_data = True
 
     def on_run_start(self, trainer: Trainer) -> None:
-        """Before a checkpoint, if there is one to resume, is loaded."""
+        """Called when `fit` starts, before any checkpoint is loaded."""
 
     def on_epoch_start(self, trainer: Trainer) -> None:
-        """Also on resuming in mid-epoch, when its changes to what is checkpointed are undone."""
+        """Called before each epoch.
+
+        It is also called on resuming in the middle of one. Any changes that it then makes to
+        checkpointed state are undone, since the checkpoint already has them.
+        """
 
     def on_step_end(self, trainer: Trainer) -> None:
-        """The step's loss is `trainer.history.losses[-1]`."""
+        """Called after each step, whose loss is `trainer.history.losses[-1]`."""
 
     def on_epoch_end(self, trainer: Trainer) -> None:
-        """The record is `trainer.history.epochs[-1]`. The checkpoint is written after this."""
+        """Called after each epoch, before its checkpoint. Its record is the history's last."""
 
     def on_run_end(self, trainer: Trainer) -> None:
-        """After the last epoch's checkpoint, unless the run was interrupted or failed."""
+        """Called after the last epoch's checkpoint, unless the run was interrupted or failed."""
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint keeps of this callback: tensors and plain values."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores what `state_dict` gave. By default each entry becomes an attribute."""
         vars(self).update(state)
 
 
 class EachEpoch(Callback):
-    """What a plain function stands for, among a trainer's callbacks."""
+    """Wraps a plain function that was given as a callback, and calls it after each epoch."""
 
     def __init__(self, function: Callable[[Trainer], object]) -> None:
         if not callable(function):

@@ -14,11 +14,11 @@ RECORDED = ("epoch", "step", "loss", "validation_loss", "lr", "seconds")  # Besi
 
 @dataclass
 class History:
-    """`losses` has one entry for each step of the run, and `epochs` one for each finished epoch.
+    """What a run has measured: `losses` for each step, and a record in `epochs` for each epoch.
 
-    An epoch's record holds `epoch`, `step` (the steps so far), its mean `loss`, `lr` and `seconds`;
-    with validation, also `validation_loss` and each metric. `kept_epoch` is the one whose weights
-    the model was left with, if `EarlyStopping` chose one.
+    A record holds `epoch`, `step` (the steps so far), its mean `loss`, `lr` and `seconds`; with
+    validation, also `validation_loss` and each metric. `kept_epoch` is the one whose weights the
+    model was left with, if `EarlyStopping` chose one.
     """
 
     losses: list[float] = field(default_factory=list, repr=False)
@@ -32,10 +32,12 @@ class History:
 
     @property
     def columns(self) -> list[str]:
+        """Every name that appears in an epoch's record."""
         return list(dict.fromkeys(name for record in self.epochs for name in record))
 
     @property
     def metrics(self) -> list[str]:
+        """The names of the metrics among `columns`."""
         return [name for name in self.columns if name not in RECORDED]
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:

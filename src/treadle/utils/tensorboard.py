@@ -25,10 +25,16 @@ def _taking_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class SummaryWriter(tensorboardX.SummaryWriter):  # type: ignore[misc]
+    """Writes logs for TensorBoard.
+
+    It is tensorboardX's writer, and also takes treadle's tensors.
+    """
+
     def __init__(self, log_dir: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(log_dir and str(log_dir), *args, **kwargs)
 
     def add_graph(self, *args: Any, **kwargs: Any) -> None:
+        """Raises `NotImplementedError`. Draw `treadle.compile(model).explain(x).dot()` instead."""
         raise NotImplementedError("add_graph: draw treadle.compile(model).explain(x).dot() instead")
 
 

@@ -32,9 +32,10 @@ class Place(NamedTuple):
 
 
 class Batches:
-    """Arrays of `batch_size` bulletformat records, for ever. One that ends a lap starts the next.
+    """An endless stream of training batches from data files, as arrays of `RECORD`.
 
-    Without `shuffle` the files are read in order. Otherwise about `pool` positions mix at a time.
+    When the files run out it starts again, so a batch can span two passes. Without `shuffle` they
+    are read in order. Otherwise about `pool` positions are mixed at a time.
     """
 
     _place: Place  # Where the present pool starts.
@@ -78,6 +79,7 @@ class Batches:
         self._move_to(self._place, self._taken)
 
     def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was drawn, as plain values."""
         return {"data": self._identity(), "place": list(self._place), "taken": self._taken}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

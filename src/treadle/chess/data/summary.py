@@ -19,7 +19,7 @@ SCORES = np.arange(-32768, 32769)
 
 @dataclass
 class Summary:
-    """Scores and results are the mover's."""
+    """Counts of what a data file holds. Scores and results are those of the side to move."""
 
     positions: int = 0
     games: int = 0
@@ -32,6 +32,7 @@ class Summary:
 
 
 def summarise(file: DataFile, tally: Tally | None = None) -> Summary:
+    """Reads a whole file, and counts its positions, games, results, scores and damaged records."""
     summary = Summary()
 
     def note(error: DataError) -> None:

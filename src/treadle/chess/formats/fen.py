@@ -134,7 +134,7 @@ def assemble(rows: Sequence[Fields]) -> tuple[Array, Array]:
 
 
 def from_fens(*fens: str) -> Array:
-    """A position for each FEN."""
+    """Parses FENs into an array of `POSITION`."""
     positions, faults = assemble([parse_fen(text) for text in fens])
     for index in np.flatnonzero(faults):
         raise ValueError(f"{shown(fens[index])}: {CAUSES[Fault(faults[index])]}")
@@ -170,7 +170,7 @@ def has_standard_castling(positions: Array) -> Array:
 
 
 def fens(positions: Array) -> list[str]:
-    """Chess960's castling rights are given as the files of the rooks."""
+    """The FEN of each position. Chess960's castling rights are given as the files of the rooks."""
     ranks = np.full((len(positions), 8, 9), ord("/"), np.uint8)
     letters = positions["board"].tobytes().translate(_TO_LETTERS)
     ranks[:, ::-1, :8] = np.frombuffer(letters, np.uint8).reshape(-1, 8, 8)
@@ -201,7 +201,7 @@ def _rights(rooks: int, is_standard: bool) -> str:
 
 
 def uci(move: int, chess960: bool = False) -> str:
-    """With `chess960`, castling is written as the king taking its rook."""
+    """A move as UCI text, such as `e2e4`. With `chess960`, castling is the king taking its rook."""
     move = int(move)
     if move == NO_MOVE:
         return "0000"

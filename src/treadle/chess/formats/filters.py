@@ -26,10 +26,12 @@ _UNLIMITED = 1 << 32
 
 @dataclass(frozen=True)
 class Filter:
-    """Called on positions, it says which to keep. By default, all that have a score.
+    """Chooses the positions to train on: called on an array of them, it returns a mask.
 
-    `skip` is the chance of dropping any position, and `skip_by_pieces[n]` a further chance of
-    dropping one with `n` pieces. Training draws them anew in each pass over the data.
+    By default it keeps all that have a score. `max_contradiction` limits how far the score may lie
+    on the wrong side of the result, and `drop_tactical` drops captures and promotions. `skip` is
+    the chance of dropping any position, and `skip_by_pieces[n]` a further chance of dropping one
+    with `n` pieces. Training draws those anew in each pass over the data.
     """
 
     min_ply: int = 0
@@ -59,7 +61,7 @@ class Filter:
         return keep
 
     def _chances(self, positions: Array) -> Array:
-        """Of not being skipped."""
+        """Each position's probability of not being skipped."""
         skips = np.zeros(MOST_PIECES + 1)
         skips[: len(self.skip_by_pieces)] = self.skip_by_pieces
         white, black = np.bitwise_count(positions["sides"].view(np.uint64)).T

@@ -58,11 +58,25 @@ class Position:
 
 
 class DataLoader(Generic[Sample]):
-    """Iterates over a dataset in batches. `pin_memory` changes nothing.
+    """Iterates over a dataset in batches.
 
-    Without worker processes the dataset is read on the caller's thread, when a batch is asked for.
-    With `background=True` a thread makes the next batch while the caller uses this one. With
-    `False` there is no thread at all, not even to prefetch the pages of a memory-mapped file.
+    - The order is the dataset's own, random with `shuffle`, or that of `sampler`. `batch_sampler`
+      gives each batch's indices itself.
+    - `collate_fn` makes a batch from a list of samples: by default, `default_collate`.
+      `batch_size=None` yields the samples as they are, and `drop_last` drops a short last batch.
+    - `num_workers` processes read the dataset, each up to `prefetch_factor` batches ahead. With
+      none, it is read on the caller's thread when a batch is asked for.
+    - With `background=True` a thread makes the next batch while the caller uses this one. With
+      `False` there is no thread at all, not even to prefetch the pages of a memory-mapped file.
+    - `pin_memory` changes nothing.
+
+    Examples:
+        >>> from treadle.utils.data import DataLoader, TensorDataset
+        >>> for (x,) in DataLoader(TensorDataset(treadle.arange(5)), batch_size=2):
+        ...     print(x)
+        tensor([0, 1])
+        tensor([2, 3])
+        tensor([4])
     """
 
     def __init__(
@@ -194,14 +208,14 @@ class DataLoader(Generic[Sample]):
     # Position.
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the batch that the caller got last, whatever has been read ahead."""
+        """The position after the last batch that the caller got, whatever has been read ahead."""
         state: dict[str, Any] = {"now": self._states(), "start": None}
         if position := self._position:
             state |= vars(position) | {"draws": np.array(position.draws, np.uint8)}
         return state | {"dataset": state.get("dataset") or self._dataset_state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass go on from there. This also sets the global generators."""
+        """Makes the next pass resume from a saved position. It also sets the global generators."""
         self.set_states(state["now"])
         if state["dataset"] is not None:
             self.dataset.load_state_dict(state["dataset"])
@@ -262,6 +276,7 @@ class DataLoader(Generic[Sample]):
         return states | {"generators": generator_states(*self._drawers())}
 
     def set_states(self, states: Mapping[str, Any]) -> None:
+        """Restores the random generators and the samplers from one entry of a `state_dict`."""
         set_generator_states(states["generators"], *self._drawers())
         for name, holder in self._holders().items():
             if name in states:

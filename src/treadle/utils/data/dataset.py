@@ -21,7 +21,7 @@ Sample = TypeVar("Sample", covariant=True)
 
 
 class Dataset(Generic[Sample]):
-    """A subclass defines `__getitem__`, and usually `__len__`.
+    """A collection of samples by index. A subclass defines `__getitem__`, and usually `__len__`.
 
     If it also has `__getitems__(indices)`, a loader asks that for a batch's list of samples.
     """
@@ -34,7 +34,7 @@ class Dataset(Generic[Sample]):
 
 
 class IterableDataset(Dataset[Sample]):
-    """A subclass defines `__iter__`, which may be endless."""
+    """A stream of samples. A subclass defines `__iter__`, which may be endless."""
 
     def __iter__(self) -> Iterator[Sample]:
         raise NotImplementedError(f"{type(self).__name__} must define __iter__")
@@ -44,9 +44,15 @@ class IterableDataset(Dataset[Sample]):
 
 
 class TensorDataset(Dataset[Any]):
-    """The rows of tensors or arrays: as a tuple, or as a dict if they are given by name.
+    """A dataset whose sample `i` is row `i` of each of some tensors or arrays.
 
-    Nothing is copied, so they may be memory-mapped. An entry may also be `Shared`, or hold text.
+    A sample is a tuple, or a dict if the entries are given by name. Nothing is copied, so they may
+    be memory-mapped. An entry may also be `Shared`, or hold text.
+
+    Examples:
+        >>> from treadle.utils.data import TensorDataset
+        >>> TensorDataset(x=treadle.eye(3), y=treadle.arange(3))[1]
+        {'x': tensor([0., 1., 0.]), 'y': tensor(1)}
     """
 
     def __init__(self, /, *tensors: Any, **named: Any) -> None:
@@ -90,6 +96,8 @@ def _column(name: object, entry: Any) -> Any:
 
 
 class Subset(Dataset[Sample]):
+    """The samples of `dataset` at `indices`, in that order."""
+
     _converted: tuple[list[int], np.ndarray] | None = None
 
     def __init__(self, dataset: Dataset[Sample], indices: Sequence[int]) -> None:
@@ -97,7 +105,7 @@ class Subset(Dataset[Sample]):
         self.indices = indices
 
     def index_array(self) -> np.ndarray:
-        """Converting a long list takes a tenth of an epoch, so it is only done when it changes."""
+        """`indices` as a NumPy array. It is kept, since converting a long list is slow."""
         if not isinstance(self.indices, list):
             return np.asarray(self.indices)
         if self._converted is None or self._converted[0] != self.indices:
@@ -114,6 +122,8 @@ class Subset(Dataset[Sample]):
 
 
 class ConcatDataset(Dataset[Sample]):
+    """Several datasets with indices, one after another."""
+
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = list(datasets)
         if not self.datasets:
@@ -130,6 +140,8 @@ class ConcatDataset(Dataset[Sample]):
 
 
 class ChainDataset(IterableDataset[Sample]):
+    """Several iterable datasets, one after another."""
+
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = list(datasets)
 
@@ -151,7 +163,13 @@ def samples_at(dataset: Any, indices: Sequence[Any]) -> Any:
 def random_split(
     dataset: Any, lengths: Sequence[float], generator: Generator | None = None
 ) -> list[Subset[Any]]:
-    """Disjoint random subsets. `lengths` are their sizes, or fractions that add up to 1."""
+    """Splits a dataset at random. `lengths` are the parts' sizes, or fractions that add up to 1.
+
+    Examples:
+        >>> parts = treadle.utils.data.random_split(range(10), [0.8, 0.2])
+        >>> [len(part) for part in parts]
+        [8, 2]
+    """
     total, sizes = len(dataset), list(lengths)
     if math.isclose(sum(lengths), 1):
         sizes = [math.floor(total * fraction) for fraction in lengths]

@@ -23,9 +23,15 @@ def pad_ragged(
 def pad_ragged(
     indices: Rows, values: Rows | None = None, *, width: int | None = None
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Lists of indices as one tensor, padded with -1; and their `values`, if given, padded with 0.
+    """Pads lists of indices with -1 to make one tensor, as `F.sparse_linear` takes it.
 
-    `width` is by default that of the longest row.
+    Given `values`, it returns those too, padded with 0. `width` is by default that of the longest
+    row.
+
+    Examples:
+        >>> treadle.utils.data.pad_ragged([[3, 7], [5]])
+        tensor([[ 3,  7],
+                [ 5, -1]], dtype=treadle.int32)
     """
     lengths = np.fromiter(map(len, indices), np.int64)
     filled = _filled("pad_ragged", lengths, width)
@@ -38,7 +44,10 @@ def pad_ragged(
 
 
 def pad_csr(matrix: Any, *, width: int | None = None) -> tuple[Tensor, Tensor]:
-    """Each row of a SciPy sparse matrix as its columns, padded with -1, and values, with 0."""
+    """Turns a SciPy sparse matrix into the indices and values that `F.sparse_linear` takes.
+
+    Each row lists its columns, padded with -1, and its values, padded with 0.
+    """
     if not hasattr(matrix, "tocsr") or matrix.ndim != 2:
         raise TypeError(f"pad_csr: expected a 2-D SciPy sparse matrix, got {type(matrix).__name__}")
     rows = matrix.tocsr()

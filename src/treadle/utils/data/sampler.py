@@ -36,7 +36,7 @@ def count_chunks(items: int, size: int, drop_last: bool) -> int:
 
 
 class Sampler(Generic[Index]):
-    """A subclass defines `__iter__`, and usually `__len__`."""
+    """The order in which a loader visits samples. A subclass defines `__iter__`, and `__len__`."""
 
     def __init__(self, data_source: Sized | None = None) -> None:
         pass
@@ -46,13 +46,14 @@ class Sampler(Generic[Index]):
 
 
 class ArraySampler(Sampler[int]):
-    """Makes a whole pass's order at once, so that no Python code runs for each row."""
+    """A sampler that makes a whole pass's order at once, so that no Python runs for each row."""
 
     def order(self) -> np.ndarray:
+        """The indices of one pass, as a NumPy array. A random order is drawn anew on each call."""
         raise NotImplementedError
 
     def pieces(self) -> Iterable[np.ndarray]:
-        """The order in parts, for a pass that may be too long to hold."""
+        """The indices of one pass as several arrays, in case it is too long to hold at once."""
         return [self.order()]
 
     def __iter__(self) -> Iterator[int]:
@@ -60,6 +61,8 @@ class ArraySampler(Sampler[int]):
 
 
 class SequentialSampler(ArraySampler):
+    """Yields the indices of `data_source` in order."""
+
     def __init__(self, data_source: Sized) -> None:
         self.data_source = data_source
 
@@ -71,6 +74,11 @@ class SequentialSampler(ArraySampler):
 
 
 class RandomSampler(ArraySampler):
+    """Yields `num_samples` indices of `data_source` at random: by default, each one once.
+
+    Without `replacement`, no index repeats until all have been used.
+    """
+
     def __init__(
         self,
         data_source: Sized,
@@ -86,6 +94,7 @@ class RandomSampler(ArraySampler):
 
     @property
     def num_samples(self) -> int:
+        """The number of indices in a pass."""
         return len(self.data_source) if self._num_samples is None else self._num_samples
 
     def __len__(self) -> int:
@@ -96,7 +105,7 @@ class RandomSampler(ArraySampler):
         return np.concatenate([first, *others]) if others else first
 
     def pieces(self) -> Iterable[np.ndarray]:
-        """Programs ask for ten billion samples, to make a loader that never ends."""
+        """Draws the pass in parts: programs ask for billions of samples, to loop for ever."""
         rng, rows, total = numpy_generator(self.generator), len(self.data_source), len(self)
         if self.replacement:
             starts = range(0, total, DRAWS_AT_ONCE)
@@ -106,6 +115,8 @@ class RandomSampler(ArraySampler):
 
 
 class SubsetRandomSampler(ArraySampler):
+    """Yields each of `indices` once, in a random order."""
+
     def __init__(self, indices: Sequence[int], generator: Generator | None = None) -> None:
         self.indices, self.generator = indices, generator
 
@@ -117,7 +128,7 @@ class SubsetRandomSampler(ArraySampler):
 
 
 class WeightedRandomSampler(ArraySampler):
-    """Draws row `i` with a probability in proportion to `weights[i]`."""
+    """Yields `num_samples` indices, where `i` is drawn in proportion to `weights[i]`."""
 
     def __init__(
         self,
@@ -169,6 +180,7 @@ class DistributedSampler(ArraySampler):
         self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
+        """Chooses the next pass's shuffle. Give every rank the same number."""
         self.epoch = epoch
 
     def __len__(self) -> int:
@@ -182,6 +194,11 @@ class DistributedSampler(ArraySampler):
 
 
 class BatchSampler(Sampler[list[int]]):
+    """Groups another sampler's indices into lists of `batch_size`.
+
+    `drop_last` drops a short one.
+    """
+
     def __init__(self, sampler: Any, batch_size: int, drop_last: bool) -> None:
         check_count("BatchSampler", "batch_size", batch_size)
         self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
