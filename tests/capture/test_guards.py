@@ -421,3 +421,10 @@ def test_the_warning_names_the_value_that_changed():
     with pytest.warns(compiled.RetraceWarning, match="because epoch changed"):
         for epoch in range(10):  # noqa: B007
             function(treadle.ones(10))
+
+
+def test_an_unchanged_dict_is_read_again_after_another_was_refused():
+    function = treadle.compile(lambda batch: batch["x"] + 1)
+    first, second = {"x": tensor(1.0), "y": 0}, {"x": tensor(5.0), "z": 0}
+    batches = [first, first, second, first, second] * 2
+    assert [function(batch).item() for batch in batches] == [2, 2, 6, 2, 6] * 2

@@ -15,7 +15,7 @@ from treadle.compiler.codegen import instructions as code
 from treadle.compiler.codegen.instructions import I64, POINTER
 from treadle.compiler.codegen.values import Value, intrinsic
 from treadle.compiler.cpu import driver, table
-from treadle.compiler.cpu.protocol import WORD, Call, GuardEntry, Pool, Test
+from treadle.compiler.cpu.protocol import NO_VERSION, WORD, Call, GuardEntry, Pool, Test
 from treadle.compiler.cpu.table import address_in, word
 from treadle.compiler.cpu.target import Target
 
@@ -24,6 +24,7 @@ _READER = ir.FunctionType(I64, [I64, I64])
 
 _PY_EQ = 2
 _SIZE = object.__basicsize__ // WORD  # The word of a dict that counts its entries.
+_VERSION = _SIZE + 1
 
 
 class _Array(IntEnum):
@@ -207,13 +208,14 @@ def _define_field_unless_none(module: ir.Module) -> None:
 def _define_check(module: ir.Module) -> None:
     """Goes through a table of guards. It gives None, or the number of the first that fails.
 
-    Its first word says where to put its two arguments, and its second is None.
+    Its words are where to put its two arguments, None, and the table. A guard of a dict that has
+    not changed since it passed is skipped, and its registers still hold what it found.
     """
     builder, bound, words, arguments = _built_in(module, "check")
     for number in range(2):
         place = code.advance(builder, address_in(builder, words, 0), number * WORD)
         code.store(word(builder, arguments, number), place)
-    first = bound.holding(builder.ptrtoint(words, I64)) + 2 * WORD
+    first = word(builder, words, 2)
     size = len(GuardEntry) * WORD
 
     def check(entry: ir.Value) -> ir.Value:
@@ -223,35 +225,56 @@ def _define_check(module: ir.Module) -> None:
         def release(found: Value) -> None:
             code.when(field(GuardEntry.IS_OWNED) > 0, [], lambda: _release(found))
 
-        def call() -> list[Value]:
-            reader = builder.inttoptr(function.llvm, _READER.as_pointer())
-            return [bound.holding(builder.call(reader, [subject.llvm, key.llvm]))]
+        def keep(found: Value) -> None:
+            """Returns from `check` unless the word passes its test."""
 
-        def look_closer() -> None:
-            by_value = test.equals(Test.EQUAL)
-            (is_equal,) = code.when(
-                by_value, [bound.like(0)], lambda: [_is_equal(module, found, expected)]
-            )
-            with builder.if_then(is_equal.equals(0).llvm):
-                release(found)
-                _api("PyErr_Clear", bound.like(0))
-                offset = bound.holding(builder.ptrtoint(entry, I64)) - first
-                number = bound.holding(builder.sdiv(offset.llvm, I64(size)))
-                builder.ret(_api("PyLong_FromLongLong", number).llvm)
+            def look_closer() -> None:
+                by_value = test.equals(Test.EQUAL)
+                (is_equal,) = code.when(
+                    by_value, [bound.like(0)], lambda: [_is_equal(module, found, expected)]
+                )
+                with builder.if_then(is_equal.equals(0).llvm):
+                    release(found)
+                    _api("PyErr_Clear", bound.like(0))
+                    offset = bound.holding(builder.ptrtoint(entry, I64)) - first
+                    number = bound.holding(builder.sdiv(offset.llvm, I64(size)))
+                    builder.ret(_api("PyLong_FromLongLong", number).llvm)
+
+            expected, test = field(GuardEntry.EXPECTED), field(GuardEntry.TEST)
+            differs = found.equals(expected) ^ ~test.equals(Test.DIFFERENT)
+            code.when(differs & ~test.equals(Test.ANY), [], look_closer)
+            code.store(found, address_in(builder, entry, GuardEntry.RESULT))
+
+        def read() -> None:
+            keep(word(builder, _pointer(subject + field(GuardEntry.KEY))))
+
+        def call() -> None:
+            reader = builder.inttoptr(function.llvm, _READER.as_pointer())
+            found = bound.holding(builder.call(reader, [subject.llvm, field(GuardEntry.KEY).llvm]))
+            keep(found)
+            release(found)
+
+        def call_if_changed() -> None:
+            place = code.advance(builder, entry, GuardEntry.PASSED_AT * WORD)
+            version = word(builder, _pointer(subject), _VERSION)
+
+            def renew() -> None:
+                code.store(bound.like(NO_VERSION), place)  # A failure spoils the registers.
+                call()
+                code.store(version, place)
+
+            code.when(~version.equals(passed_at), [], renew)
 
         subject = word(builder, address_in(builder, entry, GuardEntry.SUBJECT))
-        function, key = field(GuardEntry.FUNCTION), field(GuardEntry.KEY)
-        (found,) = code.when(
-            function.equals(0), [key], lambda: [word(builder, _pointer(subject + key))]
-        )
-        (found,) = code.when(~function.equals(0), [found], call)
-        expected, test = field(GuardEntry.EXPECTED), field(GuardEntry.TEST)
-        is_suspect = (found.equals(expected) ^ ~test.equals(Test.DIFFERENT)) & ~test.equals(
-            Test.ANY
-        )
-        code.when(is_suspect, [], look_closer)
-        code.store(found, address_in(builder, entry, GuardEntry.RESULT))
-        release(found)
+        function, passed_at = field(GuardEntry.FUNCTION), field(GuardEntry.PASSED_AT)
+        with builder.if_else(function.equals(0).llvm) as (if_plain, otherwise):
+            with if_plain:
+                read()
+            with otherwise, builder.if_else(passed_at.equals(0).llvm) as (if_any, if_versioned):
+                with if_any:
+                    call()
+                with if_versioned:
+                    call_if_changed()
         return code.advance(builder, entry, size)
 
     table.each_entry(first, check)

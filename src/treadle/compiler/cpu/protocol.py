@@ -72,3 +72,9 @@ class GuardEntry(IntEnum):
     TEST = 4
     RESULT = 5  # Likewise.
     IS_OWNED = 6  # Whether the function returns a new reference.
+    # If the subject is a dict that has a version: that at which the guard last passed, or else
+    # `NO_VERSION`. Zero for any other guard.
+    PASSED_AT = 7
+
+
+NO_VERSION = -1

@@ -85,7 +85,8 @@ class Writer:
             *running,
         ]
         locks = [lock] + ([] if plan is None else [plan.runner.executable.lock])
-        lines = [f"with {', '.join(map(name, locks))}:", *indented(body), *self._body.closing]
+        lines = [f"with {', '.join(name(_holder(x)) for x in locks)}:", *indented(body)]
+        lines += self._body.closing
         lines.append(f"return {self._returned}")
         call = self._proof.source.function("args, kwargs", lines, "<compiled call>")
         return Replay(call, table, plan)
@@ -168,6 +169,11 @@ class Writer:
             "if renews:",
             *indented(renewing),
         ]
+
+
+def _holder(lock: Any) -> object:
+    """Stands for the lock in a `with`, which then need not bind two methods on every call."""
+    return type("Holder", (), {"__enter__": lock.acquire, "__exit__": lock.__exit__})()
 
 
 def _pointing(arrays: dict[int, str], program: Any, name: Callable[[object], str]) -> list[str]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.compiler.cpu.protocol import WORD, Test
+from treadle.compiler.cpu.protocol import NO_VERSION, WORD, Test
 
 MAX_REGISTERS = 40_000  # Checking more would take longer than running the Python.
 
@@ -63,6 +64,9 @@ class Guard:
 _RETURN_NEW_REFERENCES = frozenset(
     {"PyObject_GenericGetDict", "PyObject_GetAttr", "PyObject_CallNoArgs", "PySequence_Tuple"}
 )
+# These depend only on a dict's entries. Before Python 3.13, any change to those gives the dict a
+# version that no other has had. Later ones set an object's attributes without that.
+_FOLLOW_VERSION = ("has_keys", "PyDict_GetItemWithError") if sys.version_info < (3, 13) else ()
 
 
 class Table:
@@ -186,13 +190,16 @@ class Table:
         """A function of `args` and `kwargs`, which gives the number of the first guard to fail."""
         from treadle.compiler.cpu import runtime  # LLVM loads only when it is needed.
 
-        words = [self.args.address, id(None)]
+        words: list[int] = []
         for guard in guards:
             function = 0 if guard.function is None else runtime.address(guard.function)
             is_owned = guard.function in _RETURN_NEW_REFERENCES
             words += guard.subject.address, function, guard.key, guard.expected
             words += guard.test, guard.result.address, is_owned
-        return runtime.built_in("check", [*words, 0], self._blocks, self._held, self._watchers)
+            words.append(NO_VERSION if guard.function in _FOLLOW_VERSION else 0)
+        entries = np.array([*words, 0], np.int64)
+        bound = self.args.address, id(None), entries.ctypes.data
+        return runtime.built_in("check", bound, entries, self._blocks, self._held, self._watchers)
 
 
 def _die(state: np.ndarray, callbacks: list[Callable[[], None]], reference: object) -> None:
