@@ -81,13 +81,14 @@ def _private_folder() -> Path | None:
 
 def _evict(folder: Path) -> None:
     """Removes the entries that were used longest ago, down to the limits."""
-    entries = [(entry.stat(), entry) for entry in folder.glob(f"*{SUFFIX}")]
+    with os.scandir(folder) as listing:  # On Windows it brings each file's size and time along.
+        entries = [(entry.stat(), entry.name) for entry in listing if entry.name.endswith(SUFFIX)]
     entries.sort(key=lambda entry: -entry[0].st_mtime)
     total = 0
-    for count, (status, path) in enumerate(entries):
+    for count, (status, name) in enumerate(entries):
         total += status.st_size
         if total > MOST_BYTES or count >= MOST_ENTRIES:
-            path.unlink(missing_ok=True)
+            (folder / name).unlink(missing_ok=True)
 
 
 @functools.cache
