@@ -18,6 +18,7 @@ from treadle.core.primitives import Constant, Primitive, Pullbacks, Reshape, Sli
 from treadle.core.recording import Entry, note_effect
 from treadle.core.state import RETAINING_HOOK, Backward, tick, wrap
 from treadle.core.stretch import finish_changes
+from treadle.core.versions import version_of, views_in
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -84,10 +85,14 @@ def _follow_base(view: Tensor) -> None:
     if view._stretch.is_deferred:
         return  # The trace of its stretch does that.
     base = base_of(view)
-    if base._requires_grad or view._requires_grad:
+    is_edited = version_of(view).edited_at > view._viewed_at
+    if is_edited and (base._requires_grad or view._requires_grad):
         note_effect("a view of a tensor that requires grad, made outside the function")
         if view._storage.stretch.is_deferred:
             finish_changes(view, "a view of a tensor that was changed in place")
+        if view._stretch.is_open and base._stretch is not view._stretch:
+            # Its gradient now goes to the base, where the stretch's graph is not known to end.
+            view._stretch.end("a view of a tensor that was changed in place")
         if base is not view:
             with recording(True):
                 fresh = base
@@ -101,7 +106,7 @@ def views_between(base: Tensor, view: Tensor) -> list[View]:
     """The views that lead from `base` to `view`."""
     views: list[View] = []
     type_ = base._data
-    for step in view._path[len(base._path) :]:
+    for step in views_in(view._path[len(base._path) :]):
         if isinstance(step, int):
             rest = type_.shape[1:]
             added = [Slice((range(step, step + 1), *map(range, rest))), Reshape(rest)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,9 @@ from treadle.core.functions.arguments import check_tensors, describe
 from treadle.core.grad_mode import recording
 from treadle.core.recording import Entry, note_effect, recorded
 from treadle.core.sparse import SparseRows
-from treadle.core.state import tick, wrap
+from treadle.core.state import note_edit, tick, wrap
 from treadle.core.stretch import finish_changes, finish_uses
+from treadle.core.versions import version_of, views_in, with_new_version
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -91,18 +93,60 @@ def assign_grad(tensor: Tensor, grad: Any) -> None:
     tensor._grad = grad
 
 
+def get_data(tensor: Tensor) -> Tensor:
+    """Like `detach`, but a backward pass does not mind edits through it, and sees their values."""
+    recorder = context.recorder
+    if not (tensor._stretch.is_open or (recorder is not None and recorder.records_all)):
+        return wrap(tensor._data, tensor._storage, with_new_version(tensor._path))
+    data = _data_in_stretch(tensor)
+    data._path = with_new_version(tensor._path)  # A deferred call gives the counter of its trace.
+    return data
+
+
+@recorded(only_moves=True)
+def _data_in_stretch(tensor: Tensor) -> Tensor:
+    data = _detach_in_stretch(tensor)
+    data._path = with_new_version(data._path)
+    return data
+
+
+class Follower(weakref.ref["Tensor"]):
+    """While it lives, `alias` stands for `tensor`, even if that is given other `.data`.
+
+    An autograd node can so save one of its own results without closing a reference cycle.
+    """
+
+    __slots__ = ("alias",)
+
+    alias: Callable[[], Tensor | None]
+
+    @classmethod
+    def of(cls, tensor: Tensor, alias: Tensor) -> Follower:
+        follower = cls(tensor)
+        follower.alias, alias._path = weakref.ref(alias), tensor._path
+        return follower
+
+
 def set_data(tensor: Tensor, data: Tensor) -> None:
-    """Moves `tensor` to the memory of `data`, and keeps its history."""
+    """Moves `tensor` to the memory of `data`, and keeps its history and its count of edits."""
     check_tensors("data", data)
-    if data._storage is tensor._storage and data._path == tensor._path:
+    if is_same_view(data, tensor):
         return  # `x.data += y` ends by assigning `x.data` to itself.
     if needs_grad(tensor) and data._data.dtype.kind != "f":
         raise RuntimeError(f"data: a tensor that requires grad cannot hold {describe(data)}")
     cause = "assigning to .data"
     finish_changes(data, cause)
     before_altering(tensor, cause)
-    _move(tensor, data)
-    tensor._base = None
+    path = with_new_version(data._path, version_of(tensor).edited_at)
+    followers = [x.alias() for x in weakref.getweakrefs(tensor) if type(x) is Follower]
+    for each in tensor, *followers:
+        if each is not None:
+            _move(each, data)
+            each._path, each._base, each._signature = path, None, None
+
+
+def is_same_view(first: Tensor, second: Tensor) -> bool:
+    return first._storage is second._storage and views_in(first._path) == views_in(second._path)
 
 
 def in_place_view(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -116,7 +160,7 @@ def in_place_view(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
         has_history = needs_grad(input)
         if has_history and input._grad_fn is None and context.grad_enabled:
             raise RuntimeError(f"{view.__name__}_: cannot change a leaf that requires grad")
-        input._storage.written_at = tick()  # A gradient rule that saved it must not go on.
+        note_edit(input)  # A gradient rule that saved it must not go on.
         old = detach(input)
         old._grad_fn, old._requires_grad, old._base = input._grad_fn, has_history, input._base
         old._viewed_at = tick()

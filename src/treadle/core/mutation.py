@@ -11,7 +11,7 @@ from treadle.core.execution import NotDeferrable, context
 from treadle.core.layout import overlap_in_part, repeats_elements
 from treadle.core.primitives import Cast, Combine, Expand, Iota, Scatter, View, Window
 from treadle.core.recording import recorded, unrecorded
-from treadle.core.state import is_tensor, tick
+from treadle.core.state import is_tensor, note_edit
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -53,7 +53,7 @@ def write(target: Tensor, value: Tensor) -> Tensor:
             target._storage.stretch.end("a write that runs at once")
         _rewrite_history(target, value)
     context.executor.write(target, value)
-    target._storage.written_at = tick()
+    note_edit(target)
     return target
 
 
@@ -69,7 +69,7 @@ def _scatter_into(table: Tensor, scatter: Scatter, index: Tensor, values: Tensor
         return
     _refuse_self_overlap(table)
     context.executor.scatter(scatter, table, index, values)
-    table._storage.written_at = tick()
+    note_edit(table)
 
 
 def in_place(

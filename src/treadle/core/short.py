@@ -17,7 +17,7 @@ from treadle.core.dtypes import get_default_dtype
 from treadle.core.execution import at_once, context
 from treadle.core.memory import ALIGNED_FROM, aligned_empty
 from treadle.core.primitives import Slice
-from treadle.core.state import TensorState, tick, wrap
+from treadle.core.state import TensorState, note_edit, wrap
 
 if TYPE_CHECKING:
     from treadle.core.state import Path
@@ -166,7 +166,7 @@ def copy(target: Any = None, source: Any = None, *rest: Any) -> Any:
     if values.shape != data.shape or values.dtype is not data.dtype:
         return NotImplemented
     data[...] = values
-    target._storage.written_at = tick()
+    note_edit(target)
     return target
 
 
@@ -208,7 +208,7 @@ def set_row(x: Any, index: int, value: Any) -> bool:
     if not -len(data) <= index < len(data):
         return False
     data[index] = value
-    x._storage.written_at = tick()
+    note_edit(x)
     return True
 
 

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeGuard
 import numpy as np
 
 from treadle.core.stretch import NO_STRETCH, StretchState
+from treadle.core.versions import VersionCounter, version_of
 
 if TYPE_CHECKING:
     from treadle.core.anomaly import Origin
     from treadle.core.primitives import Pullback, Pullbacks, Shape, View
     from treadle.core.tensor import Tensor
 
-    Path = tuple[View | int, ...]  # An integer picks that row: `x[i]` has no time for more.
+    # An integer picks that row: `x[i]` has no time for more.
+    Path = tuple[View | int | VersionCounter, ...]
     Hooks = dict[int, Callable[[Tensor], Tensor | None]]
 
 # One clock orders recorded operations and in-place writes. It gives the backward loop its order,
@@ -39,10 +41,19 @@ class Data(Protocol):
 class Storage:
     """The memory that a tensor shares with its views and detached aliases."""
 
-    __slots__ = ("first_array", "first_slot", "is_exposed", "root", "stretch", "written_at")
+    __slots__ = (
+        "edited_at",
+        "first_array",
+        "first_slot",
+        "is_exposed",
+        "root",
+        "stretch",
+        "written_at",
+    )
 
     root: Any  # A `Data`.
-    written_at: int
+    written_at: int  # When any tensor last wrote to it,
+    edited_at: int  # and when one without a `VersionCounter` did.
     is_exposed: Any  # Whether NumPy or DLPack may reach it; see `exposure`.
     stretch: StretchState  # The last one that used it,
     first_slot: int  # and by which of its operands,
@@ -95,7 +106,7 @@ class Backward:
                     return
 
     def check_unchanged(self, saved: Tensor) -> None:
-        if saved._storage.written_at > self.recorded_at:
+        if version_of(saved).edited_at > self.recorded_at:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 f"inplace operation: the {saved.dtype}{list(saved.shape)} saved by {self.name()}"
@@ -155,7 +166,7 @@ def wrap(data: Data, storage: Storage | None = None, path: Path = ()) -> Tensor:
     if storage is None:
         storage = Storage()  # An `__init__` would add a fifth to the time of making a tensor.
         storage.root = data
-        storage.written_at = 0
+        storage.written_at = storage.edited_at = 0
         storage.is_exposed = False
         storage.stretch = NO_STRETCH
     tensor = _allocate(TensorState._concrete)
@@ -169,6 +180,11 @@ def wrap(data: Data, storage: Storage | None = None, path: Path = ()) -> Tensor:
 
 
 _allocate = object.__new__
+
+
+def note_edit(tensor: Tensor) -> None:
+    """Call this after writing to a tensor."""
+    tensor._storage.written_at = version_of(tensor).edited_at = tick()
 
 
 def saved_by(pullback: Pullback | None) -> list[Tensor]:

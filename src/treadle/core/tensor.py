@@ -156,7 +156,7 @@ class Tensor(TensorState):
 
     @property
     def data(self) -> Tensor:
-        return identity.detach(self)
+        return identity.get_data(self)
 
     @data.setter
     def data(self, data: Tensor) -> None:

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from treadle.core.devices import device_of
 from treadle.core.dispatch import apply, needs_grad
+from treadle.core.identity import is_same_view
 from treadle.core.primitives import Expand
 from treadle.core.stretch import NO_STRETCH
 from treadle.core.tensor import Tensor
@@ -63,7 +64,7 @@ def refuse_autograd(*_: object) -> NoReturn:
 
 def _keep_data(tensor: Tensor, data: Tensor) -> None:
     """`x.data += y` ends by assigning `x.data` to itself, which is all that is allowed."""
-    if data._storage is not tensor._storage or data._path != tensor._path:
+    if not is_same_view(data, tensor):
         raise RuntimeError("vmap: cannot assign to .data of a batched tensor; use copy_()")
 
 

@@ -10,7 +10,7 @@ ordinary graph that running on NumPy would have left.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -21,11 +21,13 @@ from treadle.compiler.capture.trace import Boundary, Trace
 from treadle.core.backward import Arrival, in_recorded_order, pull_to
 from treadle.core.dispatch import needs_grad, set_grad_fn
 from treadle.core.execution import context
+from treadle.core.identity import Follower
 from treadle.core.joint import Joint, Outlet
 from treadle.core.primitives import Constant, Pullbacks, TensorType
 from treadle.core.recording import Entry, Opaque, recorded
 from treadle.core.state import Backward, tick, wrap
 from treadle.core.stretch import NEVER
+from treadle.core.versions import version_of
 
 if TYPE_CHECKING:
     from treadle.core.state import Hooks
@@ -56,8 +58,13 @@ class Template(Opaque):
     stretch's own edges.
     """
 
-    def __init__(self, trace: Trace, roots: Sequence[Backward], saved: list[Tensor]) -> None:
-        """It adds the traced tensors that it needs the values of to `saved`."""
+    def __init__(
+        self, trace: Trace, roots: Sequence[Backward], held: Collection[int], saved: list[Tensor]
+    ) -> None:
+        """It adds the traced tensors that it needs the values of to `saved`.
+
+        Of the results that require grad, users' code has only those in the `held` slots.
+        """
         nodes = [node for node in in_recorded_order(roots) if type(node) is not Boundary]
         numbers = {id(node): number for number, node in enumerate(nodes)}
         positions = {id(edge): i for i, edge in reversed(list(enumerate(trace.edges)))}
@@ -72,19 +79,27 @@ class Template(Opaque):
         self._needed: dict[frozenset[int], set[Any]] = {}
         self.formulas: list[Formula] = []  # Of the stretch's floats.
         self.leaf_values: dict[int, int] = {}  # The values that are leaves, with their edges.
+        self.held_values: dict[int, int] = {}  # Others that users' code may have, with their slots.
         values: dict[object, int] = {}
 
         def save(tensor: Tensor, node: Backward) -> int | np.ndarray:
-            if tensor._storage.written_at > node.recorded_at:
+            if version_of(tensor).edited_at > node.recorded_at:
                 return _EDITED
-            if isinstance(constant := trace.tracer.node(tensor).primitive, Constant):
+            constant = trace.tracer.node(tensor).primitive
+            if isinstance(constant, Constant) and tensor._storage not in trace.storage_slots:
                 return constant.array
-            key = id(tensor) if id(tensor) in numbers else (tensor._storage, tensor._path)
+            slot = trace.slot_of(tensor)
+            is_inner = tensor._grad_fn is not None and type(tensor._grad_fn) is not Boundary
+            if is_inner and slot not in held:
+                slot = None
+            key = (tensor._storage, tensor._path) if slot is None else slot
             if key not in values:
                 values[key] = len(saved)
                 saved.append(wrap(tensor._data, tensor._storage, tensor._path))
                 if id(tensor) in numbers:
                     self.leaf_values[values[key]] = ~numbers[id(tensor)]
+                elif slot is not None:
+                    self.held_values[values[key]] = slot
             return values[key]
 
         for node in nodes:
@@ -157,7 +172,7 @@ def _tensor(operand: _Operand, values: Sequence[Any], is_released: bool) -> Tens
     if operand.value != _EDITED:
         return values[operand.value].detach()
     edited = wrap(operand.blank)
-    edited._storage.written_at = NEVER
+    edited._storage.edited_at = NEVER
     return edited
 
 
@@ -192,15 +207,20 @@ def _pull(
 class StretchBackward(Joint):
     """The one autograd node of a sealed stretch."""
 
-    __slots__ = ("floats", "hooked", "outlets", "released", "template", "values")
+    __slots__ = ("floats", "followers", "hooked", "outlets", "released", "template", "values")
 
     gives_private_gradients = True
     hides_nodes = True
 
     def __init__(
-        self, template: Template, values: list[Any], floats: Sequence[float], edges: Sequence[Any]
+        self,
+        template: Template,
+        values: list[Any],
+        floats: Sequence[float],
+        edges: Sequence[Any],
+        references: Any,
     ) -> None:
-        """`floats` and `edges` are those of the whole stretch. None is a dropped leaf."""
+        """`floats`, `edges` and `references` are the whole stretch's. None is a dropped leaf."""
         self.template, self.values, self.released = template, values, template.released
         self.floats = [formula(floats) for formula in template.formulas]
         self.edges = [
@@ -210,6 +230,11 @@ class StretchBackward(Joint):
         for number, edge in template.leaf_values.items():  # It may get other `.data` meanwhile.
             if (leaf := edges[template.edges[edge]]) is not None:
                 values[number] = leaf
+        self.followers = [
+            Follower.of(tensor, values[number])
+            for number, slot in template.held_values.items()
+            if (tensor := references[slot]()) is not None
+        ]
         self.operation, self.pullbacks, self.hooks, self.origin = None, (), None, None
         self.recorded_at = tick()
         self.hooked: dict[int, Hooks] = {}  # By position. They outlive an outlet that is dropped.
@@ -250,7 +275,7 @@ class StretchBackward(Joint):
 
     def _is_edited(self) -> bool:
         at = self.recorded_at
-        return any(value is not None and value._storage.written_at > at for value in self.values)
+        return any(x is not None and version_of(x).edited_at > at for x in self.values)
 
     def _unfold(self) -> None:
         outlets = dict(zip(self.template.outlets, (outlet() for outlet in self.outlets)))
@@ -294,7 +319,7 @@ def plan_sealing(trace: Trace, slots: Sequence[int], saved: list[Tensor]) -> Sea
     spent = {slot: _spent_like(node) for slot, node in nodes.items() if node not in kept}
     roots = list(dict.fromkeys(node for slot, node in nodes.items() if slot not in spent))
     outlets = {slot: roots.index(node) for slot, node in nodes.items() if slot not in spent}
-    return Sealing(Template(trace, roots, saved) if roots else None, outlets, spent)
+    return Sealing(Template(trace, roots, set(slots), saved) if roots else None, outlets, spent)
 
 
 def _is_spent(root: Backward, live: set[Backward]) -> bool:
@@ -319,12 +344,16 @@ def _spent_like(node: Backward) -> Backward:
 
 
 def grad_fns(
-    sealing: Sealing, values: list[Any], floats: Sequence[float], edges: Sequence[Any]
+    sealing: Sealing,
+    values: list[Any],
+    floats: Sequence[float],
+    edges: Sequence[Any],
+    references: Any,
 ) -> dict[int, Backward]:
     """The real `grad_fn` for each slot."""
     if sealing.template is None:
         return sealing.spent
-    joint = StretchBackward(sealing.template, values, floats, edges)
+    joint = StretchBackward(sealing.template, values, floats, edges, references)
     outlets = [joint.outlet(position) for position in range(len(joint.outlets))]
     return sealing.spent | {slot: outlets[i] for slot, i in sealing.outlets.items()}
 

@@ -31,9 +31,12 @@ class Journal:
         """Call this before assigning to an attribute."""
         self._changes.append((self._calls_so_far(), setattr, owner, name, getattr(owner, name)))
 
-    def note_writes(self, storages: Sequence[Storage], call: int) -> None:
-        """This call is about to set the time at which these were written."""
-        self._changes.append((call, _set_times, storages, [x.written_at for x in storages], None))
+    def note_writes(self, storages: Sequence[Storage], versions: Sequence[Any], call: int) -> None:
+        """This call is about to set the time at which these were written, and edited."""
+        self._changes += (
+            (call, _set_times, storages, [x.written_at for x in storages], "written_at"),
+            (call, _set_times, versions, [x.edited_at for x in versions], "edited_at"),
+        )
 
     def undo(self, from_call: int = 0) -> None:
         """Takes back what was done by call number `from_call` of the stretch, and since."""
@@ -103,9 +106,9 @@ def _is_pending(grad: Any) -> bool:
     return type((grad if is_tensor(grad) else grad.rows)._data) is Placeholder
 
 
-def _set_times(storages: Sequence[Storage], times: Sequence[int], _: None) -> None:
-    for storage, time in zip(storages, times):
-        storage.written_at = time
+def _set_times(owners: Sequence[object], times: Sequence[int], name: str) -> None:
+    for owner, time in zip(owners, times):
+        setattr(owner, name, time)
 
 
 def _set_grads(tensors: Sequence[Tensor], grads: Sequence[Any], _: None) -> None:

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from treadle.core.devices import CPU, Device, device_of, layout_of
 from treadle.core.primitives import Shape, TensorType
 from treadle.core.state import TensorState
+from treadle.core.versions import has_own_version
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -45,6 +46,7 @@ class Traits(NamedTuple):
     has_grad_fn: bool
     is_view: bool
     is_parameter: bool
+    has_own_version: bool
 
 
 class Signature:
@@ -71,6 +73,7 @@ def signature_of(tensor: Tensor) -> Signature:
         tensor._grad_fn is not None,
         tensor._base is not None,
         type(tensor) is not TensorState._concrete,
+        has_own_version(tensor) if tensor._path else False,
     )
     return signature
 

@@ -18,10 +18,12 @@ from treadle.compiler.graph.simplify import Rule
 from treadle.compiler.program import allocator, executable_for, packed
 from treadle.core import settings
 from treadle.core.devices import CPU, Device, DeviceArray
-from treadle.core.primitives import Cast, Constant, Shape, View
+from treadle.core.primitives import Cast, Constant, Shape
 from treadle.core.state import Storage, tick, wrap
+from treadle.core.versions import version_of, views_in
 
 if TYPE_CHECKING:
+    from treadle.core.state import Path
     from treadle.core.tensor import Tensor
 
 
@@ -58,7 +60,7 @@ class Value(NamedTuple):
     """A tensor as views of the array in `slot`."""
 
     slot: int
-    path: tuple[View, ...]
+    path: Path
 
 
 class Plan:
@@ -136,6 +138,11 @@ class Plan:
             if slot not in trace.made and (first := trace.storage_slots[tensor._storage]) != slot
         }
         self.written = [memory.slot for memory in written]
+        self.edited = [  # The outside tensors whose count of edits goes up.
+            slot
+            for slot, tensor in enumerate(trace.tensors)
+            if slot not in trace.made and version_of(tensor).edited_at
+        ]
         self.strided = [memories[node].slot for node in arrays if memories[node].traits.strides]
         self.float_positions = [trace.float_inputs[node] for node in floats]
         self.buffers = [_output(slot, node) for slot, node in buffers.items()]
@@ -157,7 +164,7 @@ class Plan:
         if storage not in trace.tracer.memories:
             node = trace.tracer.root(storage)
             self._roots[slot] = node if node.operands else Node(Cast(node.dtype), (node,))
-        return Value(slot, tensor._path)  # type: ignore[arg-type]
+        return Value(slot, tensor._path)
 
     def run(
         self, arrays: dict[int, Any], snapshots: dict[int, Any], floats: Sequence[float]
@@ -202,7 +209,7 @@ class Plan:
                 arrays, dict(enumerate(storages[:count])) if self.saved else {}
             )
             ends = [edge() for edge in edges] if self.sealing.template is not None else ()
-            for slot, node in grad_fns(self.sealing, saved, floats, ends).items():
+            for slot, node in grad_fns(self.sealing, saved, floats, ends, references).items():
                 if (tensor := references[slot]()) is not None:
                     tensor._grad_fn, tensor._requires_grad, tensor._signature = node, True, None
         for slot in self.views:
@@ -223,8 +230,8 @@ def _output(slot: int, node: Node) -> Output:
     return Output(slot, allocator(node.type, node.device), node.shape, node.dtype, node.device)
 
 
-def viewed(array: Any, path: Sequence[View]) -> Any:
+def viewed(array: Any, path: Path) -> Any:
     """An array of either device, seen through these views."""
-    for view in path:
+    for view in views_in(path):
         array = array.viewed(view) if type(array) is DeviceArray else view.evaluate(array)
     return array

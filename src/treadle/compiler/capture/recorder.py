@@ -18,6 +18,7 @@ from treadle.compiler.capture.trace import Outcome
 from treadle.compiler.capture.trie import Action, Step, Trie
 from treadle.core import settings
 from treadle.core.backward import Edges
+from treadle.core.dispatch import needs_grad
 from treadle.core.execution import NotDeferrable, context
 from treadle.core.joint import Outlet
 from treadle.core.random import get_default_generator
@@ -370,6 +371,8 @@ class Recorder:
                 return None
             if output._signature is not None or output._grad_fn is None:
                 return None
+            if output._base is not None and not (needs_grad(output) and stretch.is_open):
+                return None
         edges = Edges([edge() for edge in stretch.edges])
         edges.stretch = stretch
         return edges
@@ -400,9 +403,8 @@ class Recorder:
             }
             if unsealed and (result := self._edit_trace(SEAL, frozenset(unsealed))) is not None:
                 box, saved = result
-                nodes = grad_fns(
-                    box.sealing, saved, stretch.floats, [edge() for edge in stretch.edges]
-                )
+                edges = [edge() for edge in stretch.edges]
+                nodes = grad_fns(box.sealing, saved, stretch.floats, edges, stretch.references)
                 for slot, tensor in unsealed.items():
                     tensor._grad_fn = nodes[slot]
                     stretch.add_edge(nodes[slot])

@@ -21,6 +21,7 @@ from treadle.core.backward import Edges
 from treadle.core.execution import context
 from treadle.core.random import Generator, get_default_generator
 from treadle.core.state import Storage, TensorState, tick
+from treadle.core.versions import version_of
 
 if TYPE_CHECKING:
     from treadle.compiler.capture.stretch import Stretch
@@ -236,7 +237,7 @@ class _Writer:
             lines += [
                 f"{storage} = {name(Storage)}()",
                 f"{storage}.root = {name(made.root)}; {storage}.stretch = stretch",
-                f"{storage}.written_at = 0; {storage}.is_exposed = False",
+                f"{storage}.written_at = {storage}.edited_at = 0; {storage}.is_exposed = False",
                 f"{storage}.first_array = None; {storage}.first_slot = -1",
             ]
         else:
@@ -292,10 +293,15 @@ class _Writer:
             )
         if outcome.written:
             written = [self._storage(slot) for slot in outcome.written]
-            depth = self._step.depth
+            edited = [self._storage(slot) for slot in outcome.edited]
+            for slot in outcome.edited_apart:
+                self._making.append(f"version{slot} = {name(version_of)}({self._tensors[slot]})")
+                edited.append(f"version{slot}")
+            lists = f"[{', '.join(written)}], [{', '.join(edited)}]"
             self._making += [
                 f"now = {name(tick)}()",
                 "if (journal := stretch.recorder.journal) is not None:",
-                f"    journal.note_writes(({', '.join(written)},), {depth})",
+                f"    journal.note_writes({lists}, {self._step.depth})",
             ]
             lines.append("".join(f"{storage}.written_at = " for storage in written) + "now")
+            lines += [f"{version}.edited_at = now" for version in edited]

@@ -33,6 +33,7 @@ from treadle.core.primitives import Require
 from treadle.core.source import warn_user
 from treadle.core.state import Storage, TensorState, tick, wrap
 from treadle.core.stretch import NEVER, NO_STRETCH, StretchState, deferred
+from treadle.core.versions import version_of
 
 if TYPE_CHECKING:
     from treadle.compiler.capture.recorder import Recorder
@@ -212,7 +213,8 @@ class Stretch(StretchState):
                     tensor._viewed_at = self.since
         else:
             storage = Storage()
-            storage.root, storage.stretch, storage.written_at = root, self, 0
+            storage.root, storage.stretch = root, self
+            storage.written_at = storage.edited_at = 0
             storage.is_exposed, storage.first_array, storage.first_slot = False, None, -1
         tensor._data, tensor._storage, tensor._path = placeholder, storage, path
         tensor._requires_grad, tensor._grad_fn, tensor._base = requires_grad, grad_fn, base
@@ -245,11 +247,15 @@ class Stretch(StretchState):
         if outcome.late_checks and journal is None:
             journal = self.recorder.start_journal()
         if outcome.written:
-            now = tick()
+            now, written = tick(), [self.storages[slot] for slot in outcome.written]
+            versions: list[Any] = [self.storages[slot] for slot in outcome.edited]
+            versions += [version_of(references[slot]()) for slot in outcome.edited_apart]
             if journal is not None:
-                journal.note_writes([self.storages[slot] for slot in outcome.written], step.depth)
-            for slot in outcome.written:
-                self.storages[slot].written_at = now
+                journal.note_writes(written, versions, step.depth)
+            for storage in written:
+                storage.written_at = now
+            for version in versions:
+                version.edited_at = now
         for slot, requires_grad, grad_fn in outcome.altered:
             if (tensor := references[slot]()) is not None:
                 if journal is not None and type(tensor._data) is not Placeholder:

@@ -21,6 +21,7 @@ from treadle.core.dispatch import needs_grad
 from treadle.core.execution import context
 from treadle.core.primitives import TensorType
 from treadle.core.state import UNSEALED, Backward, Storage, TensorState, is_tensor, wrap
+from treadle.core.versions import VersionCounter, version_of
 
 if TYPE_CHECKING:
     from treadle.core.state import Path
@@ -73,7 +74,9 @@ class Outcome:
     altered: list[tuple[int, bool, Backward | None]]  # Slots, with `requires_grad` and `grad_fn`.
     new_leaves: list[int]
     used: list[int]  # The slots of the outside memories that it reads or writes.
-    written: list[int]  # A slot for each storage.
+    written: list[int]  # A slot for each storage,
+    edited: list[int]  # and for each whose own count of edits goes up.
+    edited_apart: list[int]  # An operand for each `VersionCounter` that does.
     early_checks: Subgraph | None
     late_checks: list[Node]
     has_effect: bool
@@ -117,6 +120,7 @@ class Trace:
         entry, grad_enabled, *tokens = step.key
         tracer, conditions = self.tracer, list[Condition]()
         tracer.source, tracer.written, tracer.used, tracer.warnings = step.source, {}, {}, []
+        tracer.edited = {}
         checks_before, effects_before = len(tracer.checks), tracer.effects
         own = list(floats[self._float_count : self._float_count + len(step.floats)])
         call = Call(own, self._float_count, conditions)
@@ -150,6 +154,10 @@ class Trace:
             return function(*args)
         finally:
             context.executor, context.recorder = saved
+
+    def slot_of(self, tensor: Tensor) -> int | None:
+        """None for a tensor that stays within a call."""
+        return self._slots.get(id(tensor))
 
     def give_boundary(self, tensor: Tensor) -> None:
         """From now on the tensor's `grad_fn` is a real node, which is the next of the edges."""
@@ -196,7 +204,9 @@ class Trace:
                 other.overlaps.append(memory)
         if traits.requires_grad or traits.is_parameter or traits.device is not CPU:
             self._parameters.add(memory.initial)
-        tensor = wrap(memory.initial, memory.storage)
+        versions = [VersionCounter()] if traits.has_own_version else []
+        memory.versions += versions
+        tensor = wrap(memory.initial, memory.storage, tuple(versions))
         tensor._requires_grad = traits.requires_grad
         tensor._grad_fn = Boundary(tensor) if traits.has_grad_fn else None
         if traits.requires_grad:
@@ -219,6 +229,7 @@ class Trace:
     def _outcome(self, step: Step, result: Any, checks: list[Node]) -> Outcome:
         tracer, altered = self.tracer, self._altered()
         written = [self.storage_slots[s] for s in tracer.written if s in self.storage_slots]
+        versions = {version_of(self.tensors[slot]): slot for slot in self._operands}
         made, new_leaves = [], []
         for tensor in keys.tensors_in(result):
             is_new = id(tensor) not in self._slots
@@ -242,6 +253,8 @@ class Trace:
             new_leaves,
             [memory.slot for memory in tracer.used],
             written,
+            [slot for slot in written if self.tensors[slot]._storage in tracer.edited],
+            [versions[x] for x in tracer.edited if type(x) is VersionCounter and x in versions],
             self.subgraph(early) if early else None,
             late,
             False,

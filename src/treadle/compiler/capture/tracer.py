@@ -34,6 +34,7 @@ from treadle.core.primitives import (
     Transfer,
 )
 from treadle.core.state import Backward, Storage, saved_by, tick, wrap
+from treadle.core.versions import VersionCounter, version_of, views_in
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -52,6 +53,7 @@ class Memory:
     storage: OperandStorage
     overlaps: list[Memory] = field(default_factory=list)
     same_storage: list[Memory] = field(default_factory=list)  # One list, shared by its members.
+    versions: list[VersionCounter] = field(default_factory=list)  # Those that came with it.
 
     @property
     def initial(self) -> Node:
@@ -81,6 +83,7 @@ class Tracer:
         self.rules: dict[Backward, GradientRule] = {}
         self.current: dict[Storage, Node] = {}  # Of the storages that have been written.
         self.written: dict[Storage, None] = {}  # Since this was last cleared,
+        self.edited: dict[VersionCounter | Storage, None] = {}  # and likewise,
         self.used: dict[Memory, None] = {}  # and likewise.
         self._interned: dict[tuple[Primitive, tuple[Node, ...]], Node] = {}
         self._constants: set[Node] = set()  # The nodes on the CPU that depend on no input.
@@ -104,23 +107,35 @@ class Tracer:
         return self.intern(Constant(array), ())
 
     def write(self, target: Tensor, value: Tensor) -> None:
-        storage = target._storage
+        storage, version = target._storage, version_of(target)
         if value.device is not target.device:
             value = wrap(self.run(Transfer(device=target.device), [value]))
-        if target._path:
+        if views := views_in(target._path):
             with recording(False):
                 # On storage of its own, it can take any reshape on the way back as a view.
                 whole, packed = wrap(self.root(storage)), wrap(self.node(value))
-                value = put(whole, target._path, packed)  # type: ignore[arg-type]
+                value = put(whole, views, packed)
         node = self.node(value)
         if (memory := self.memories.get(storage)) is not None:
             _check_writable(memory)
+            if version in memory.versions:
+                self._check_version_known(memory, version)
             for neighbour in memory.same_storage:  # They count their edits together.
                 neighbour.storage.written_at = tick()
+                if version is storage:
+                    neighbour.storage.edited_at = neighbour.storage.written_at
             if node is memory.initial:  # Storing a value that is unchanged is still an edit.
                 node = self.intern(Cast(node.dtype), (node,))
         self.root(storage)
-        self.current[storage], self.written[storage] = node, None
+        self.current[storage], self.written[storage], self.edited[version] = node, None, None
+
+    def _check_version_known(self, memory: Memory, edited: object) -> None:
+        """No key says whether two operands with counters of their own have the same one."""
+        others = {x for each in memory.same_storage for x in each.versions if x is not edited}
+        for node in self.rules if others else ():
+            for pullback in node.pullbacks or ():
+                if not others.isdisjoint(map(version_of, saved_by(pullback))):
+                    raise NotDeferrable("a write through .data to what a gradient rule has saved")
 
     def scatter(self, scatter: Scatter, table: Tensor, index: Tensor, values: Tensor) -> None:
         self.write(table, apply(scatter, table, index, values))
@@ -145,8 +160,8 @@ class Tracer:
         if type(root) is not Node:
             raise NotDeferrable("a tensor that is not among the call's arguments")
         layout = hollow(root.type) if memory is None else memory.layout
-        for view in tensor._path:
-            layout = view.evaluate(layout)  # type: ignore[union-attr]
+        for view in views_in(tensor._path):
+            layout = view.evaluate(layout)
         return layout
 
     def is_iota(self, tensor: Tensor) -> bool:
@@ -181,7 +196,7 @@ class Tracer:
         storage.is_partial = traits.is_view
         template = wrap(self.input(TensorType(traits.shape, traits.dtype), traits.device))._storage
         storage.root, storage.stretch = template.root, template.stretch
-        storage.written_at, storage.is_exposed = 0, False
+        storage.written_at, storage.edited_at, storage.is_exposed = 0, 0, False
         memory = self.memories[storage] = Memory(slot, traits, storage)
         memory.same_storage.append(memory)
         return memory
@@ -194,8 +209,8 @@ class Tracer:
         node = self.root(storage)
         if node is storage.root:
             return tensor._data
-        for view in tensor._path:
-            node = self.intern(view, (node,))  # type: ignore[arg-type]
+        for view in views_in(tensor._path):
+            node = self.intern(view, (node,))
         return node
 
     def root(self, storage: Storage) -> Node:

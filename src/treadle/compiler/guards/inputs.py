@@ -21,6 +21,7 @@ from treadle.compiler.guards.table import (
 from treadle.compiler.program import address, packed
 from treadle.core.devices import layout_of
 from treadle.core.state import TensorState, is_tensor
+from treadle.core.versions import version_of
 
 if TYPE_CHECKING:
     pass
@@ -60,6 +61,8 @@ class Inputs:
                 starts[slot] = table.constant(address(layout_of(stretch.arrays[slot])))
             if slot in plan.memories:
                 self._describe_memory(plan, slot, outside, starts[slot])
+        for slot in plan.edited:
+            self._count_edit(slot)
         self._guard_aliasing(plan, starts)
         self._describe_floats(plan)
 
@@ -96,6 +99,16 @@ class Inputs:
             self._body.moving[position] = f"p{slot}{layout}"
             if is_written:
                 self._body.committing.append(f"{array}[...] = p{slot}")
+
+    def _count_edit(self, slot: int) -> None:
+        if (outside := self._results.outside(slot)) is None:
+            return
+        if outside.is_fixed:
+            version = self._name(version_of(outside.tensor))
+        else:
+            version, tensor = f"version{slot}", self._results.expression(outside.tensor)
+            self._body.opening.append(f"{version} = {self._name(version_of)}({tensor})")
+        self._body.committing.append(f"{version}.edited_at = now")
 
     def _guard_aliasing(self, plan: Plan, starts: dict[int, Register]) -> None:
         """Memory that is written must overlap no other, and two names for one must stay so."""

@@ -21,6 +21,7 @@ from treadle.core.devices import CPU
 from treadle.core.exposure import wrap_exposed
 from treadle.core.primitives import Reshape
 from treadle.core.state import UNSEALED, Backward, is_tensor, tick, wrap
+from treadle.core.versions import has_own_version, version_of, views_in, with_new_version
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -144,7 +145,7 @@ class Results:
         if tensor._grad_fn not in (None, UNSEALED):
             raise Unprovable("returning a result of a custom Function, or one with a hook", "")
         slot, path = plan.values[tensor._slot]
-        make, views = self._name(wrap), self._name(path)
+        make, views = self._name(wrap), self._name(views_in(path))
         if (output := next((x for x in plan.new if x.slot == slot), None)) is None:
             outside = self.outside(slot)
             if outside is None:
@@ -166,6 +167,8 @@ class Results:
                 lines.append(f"{name} = {make}({array}, {self._storages[slot]}._storage, {views})")
             if tensor._base is not None:
                 lines.append(f"{name}._base = {self.expression(tensor._base)}")
+        if has_own_version(tensor):
+            self._give_version(tensor, name, lines)
         if tensor._base is not None:
             self._body.closing.append(f"{name}._viewed_at = {self._name(tick)}()")
         if tensor._requires_grad:
@@ -173,6 +176,14 @@ class Results:
         if tensor._grad is not None:
             self._names[id(tensor)] = name
             lines.append(f"{name}._grad = {self.expression(tensor._grad)}")
+
+    def _give_version(self, tensor: Tensor, name: str, lines: list[str]) -> None:
+        """For a tensor that counts its edits apart from its storage, as `.data` does."""
+        kin = [x for x in self._tensors if x is not None and version_of(x) is version_of(tensor)]
+        if len(kin) == 1:
+            lines.append(f"{name}._path = {self._name(with_new_version)}({name}._path)")
+        else:
+            raise Unprovable("returning a view of .data", "")
 
     def _allocation(self, output: Output) -> str:
         return (
@@ -225,14 +236,20 @@ class Results:
             storages = ", ".join(f"{slot}: {x}" for slot, (_, x) in zip(slots, places) if x)
             saved = f"{self._name(plan.saved_tensors)}({{{arrays}}}, {{{storages}}})"
             floats = self._name(self._stretch.floats)
-            sealing = (
-                f"{self._name(grad_fns)}({self._name(plan.sealing)}, {saved}, {floats}, {{{ends}}})"
-            )
-            self._body.closing.append(f"nodes = {sealing}")
+            held = ", ".join(f"{x}: lambda: {self._held(x)}" for x in template.held_values.values())
+            arguments = f"{self._name(plan.sealing)}, {saved}, {floats}, {{{ends}}}, {{{held}}}"
+            self._body.closing.append(f"nodes = {self._name(grad_fns)}({arguments})")
         for slot in (*spent, *plan.sealing.outlets):
             if name := self._names.get(id(self._tensors[slot]), ""):
                 node = self._name(spent[slot]) if slot in spent else f"nodes[{slot}]"
                 self._body.closing.append(f"{name}._grad_fn = {node}")
+
+    def _held(self, slot: int) -> str:
+        """A name for the tensor in this slot, or for None if only the call had it."""
+        tensor = self._tensors[slot]
+        if id(tensor) in self._proof.outside:
+            return self.expression(tensor)
+        return self._names.get(id(tensor), "None")
 
     def _edge(self, edge: Any) -> str:
         if not isinstance(edge, Backward):

@@ -1,0 +1,106 @@
+"""Edits through aliases, between forward and backward, give PyTorch's gradients in every tier.
+
+A program is statements separated by semicolons, in two parts. Only the first is ever compiled.
+"""
+
+import math
+import textwrap
+
+import pytest
+import torch
+
+import treadle
+from treadle.compiler import compiled
+from treadle.compiler.capture import recorder
+
+pytestmark = pytest.mark.filterwarnings("ignore::treadle.compiler.compiled.RetraceWarning")
+
+# What the forward pass does, and what happens between it and the backward pass.
+PROGRAMS = [
+    ("y = k[:1] * w", "k.data[1] = 5.0"),
+    ("y = k * w", "k.data.mul_(3)"),
+    ("y = k * w", "k.data += 1"),
+    ("y = k * w", "k.data.detach()[0].zero_()"),
+    ("y = k * w", "k.data.data.t()[0].fill_(7)"),
+    ("y = k * w", "k.data.mul_(3); k.mul_(2)"),
+    ("y = k * w", "k.mul_(2); k.data.mul_(3)"),
+    ("y = k * w", "k.detach().mul_(2)"),
+    ("y = w * w", "w.data.clamp_(0, 1)"),
+    ("h = w.tanh(); y = h * h", "h.data.mul_(0.5)"),
+    ("h = T.tensor([1.0, 2.0]); y = h * w", "h.data.add_(1)"),
+    ("h = T.tensor([1.0, 2.0]); y = h * w", "h.add_(1)"),
+    ("y = k.data * w", "k.add_(1)"),
+    ("y = k.data * w", "k.data.add_(1)"),
+    ("h = k.data; y = h * w", "h.add_(1)"),
+    ("h = k.data; y = h[0] * w", "h[1].add_(1)"),
+    ("y = d * w", "k.add_(1)"),
+    ("y = d * w", "d.add_(1)"),
+    ("y = k * w", "d.add_(1)"),
+    ("y = k * w", "k.data = k * 3"),
+    ("y = k * w", "h = k.clone().mul_(3); k.data = h; h.add_(1)"),
+    ("y = k * w", "k.data = k * 3; k.add_(1)"),
+    ("h = k + 1; y = h * w", "h.data = k * 5"),
+    ("h = w.tanh(); y = h * h", "h.data = k * 5"),
+    ("h = w[0]; float(h.detach()[0])", "T.no_grad()(h.add_)(1); y = h * k"),
+]
+
+
+def outcomes(library, first, second, prepare=lambda function: function, runs=1):
+    """The gradient and the values that each run leaves, or nothing where it refuses."""
+    names = {"T": library}
+    for name, part in ("first", first), ("second", second):
+        body = textwrap.indent(part.replace("; ", "\n"), "    ")
+        exec(f"def {name}(w, k, d, h, y):\n{body}\n    return w, k, d, h, y", names)
+    forward, found = prepare(names["first"]), []
+    for _ in range(runs):
+        w = library.tensor([[0.5, -1.0], [2.0, 0.25]], requires_grad=True)
+        k = library.tensor([[1.0, 2.0], [3.0, 4.0]])
+        *_, y = names["second"](*forward(w, k, k.data, None, None))
+        try:
+            y.sum().backward()
+        except RuntimeError as error:
+            assert "modified by an inplace operation" in str(error)
+            found.append([])
+        else:
+            found.append([*w.grad.flatten().tolist(), *k.flatten().tolist()])
+    return found
+
+
+@pytest.fixture(autouse=True)
+def quick_tiers(monkeypatch):
+    monkeypatch.setattr(compiled, "COMPILED_AT_ONCE", 0)
+    monkeypatch.setattr(recorder, "SHORTCUT_AFTER", 2)
+    threshold = treadle.get_hot_threshold()
+    yield
+    treadle.set_hot_threshold(threshold)
+
+
+@pytest.mark.parametrize(("forward", "between"), PROGRAMS)
+def test_the_same_gradient_or_error_as_pytorch(forward, between):
+    (expected,) = outcomes(torch, forward, between)
+    ways = [
+        (math.inf, forward, between, lambda function: function),
+        (20, forward, between, lambda function: function),
+        (20, f"{forward}; float(w.detach().sum())", between, lambda function: function),
+        (100, f"{forward}; {between}", "pass", treadle.compile),
+        (0, forward, between, treadle.compile),
+        (0, f"{forward}; {between}", "pass", treadle.compile),
+    ]
+    for threshold, first, second, prepare in ways:
+        treadle.set_hot_threshold(threshold)
+        for found in outcomes(treadle, first, second, prepare, runs=7):
+            assert found == pytest.approx(expected, 1e-4), (threshold, first, second)
+
+
+def test_a_step_that_edits_through_data_skips_its_python_and_counts_no_edit():
+    w, k = treadle.ones(2, requires_grad=True), treadle.ones(2)
+    counted, uncounted = treadle.compile(lambda: k.add_(1)), treadle.compile(lambda: k.data.add_(1))
+    for count in range(1, 5):
+        w.grad, y = None, (k * w).sum()
+        uncounted()
+        y.backward(retain_graph=True)
+        assert w.grad.tolist() == [2 * count] * 2
+        counted()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.backward()
+    assert uncounted.explain().skips_python
