@@ -123,7 +123,7 @@ class Follower(weakref.ref["Tensor"]):
     @classmethod
     def of(cls, tensor: Tensor, alias: Tensor) -> Follower:
         follower = cls(tensor)
-        follower.alias, alias._path = weakref.ref(alias), tensor._path
+        follower.alias = weakref.ref(alias)
         return follower
 
 

@@ -38,6 +38,12 @@ def views_in(path: Path) -> tuple[Any, ...]:
     return tuple([step for step in path if type(step) is not VersionCounter])
 
 
+def share_version(tensor: Tensor, other: Tensor) -> None:
+    """Makes `tensor` count its edits with `other`, which is on the same storage."""
+    counters = [step for step in other._path if type(step) is VersionCounter]
+    tensor._path = (*views_in(tensor._path), *counters)
+
+
 def with_new_version(path: Path, edited_at: int = 0) -> Path:
     """The same views, for a tensor that counts its edits apart from all others."""
     return (*views_in(path), VersionCounter(edited_at))

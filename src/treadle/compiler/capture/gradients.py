@@ -10,6 +10,7 @@ ordinary graph that running on NumPy would have left.
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,7 +28,7 @@ from treadle.core.primitives import Constant, Pullbacks, TensorType
 from treadle.core.recording import Entry, Opaque, recorded
 from treadle.core.state import Backward, tick, wrap
 from treadle.core.stretch import NEVER
-from treadle.core.versions import version_of
+from treadle.core.versions import has_own_version, share_version, version_of
 
 if TYPE_CHECKING:
     from treadle.core.state import Hooks
@@ -80,7 +81,11 @@ class Template(Opaque):
         self.formulas: list[Formula] = []  # Of the stretch's floats.
         self.leaf_values: dict[int, int] = {}  # The values that are leaves, with their edges.
         self.held_values: dict[int, int] = {}  # Others that users' code may have, with their slots.
+        self.kin: dict[int, list[int]] = {}  # The slots that share a value's `VersionCounter`.
         values: dict[object, int] = {}
+        by_version = defaultdict(list)
+        for position, each in enumerate(trace.tensors):
+            by_version[version_of(each)].append(position)
 
         def save(tensor: Tensor, node: Backward) -> int | np.ndarray:
             if version_of(tensor).edited_at > node.recorded_at:
@@ -98,7 +103,10 @@ class Template(Opaque):
                 saved.append(wrap(tensor._data, tensor._storage, tensor._path))
                 if id(tensor) in numbers:
                     self.leaf_values[values[key]] = ~numbers[id(tensor)]
-                elif slot is not None:
+                    return values[key]
+                if has_own_version(tensor):
+                    self.kin[values[key]] = by_version[version_of(tensor)]
+                if slot is not None:
                     self.held_values[values[key]] = slot
             return values[key]
 
@@ -230,6 +238,10 @@ class StretchBackward(Joint):
         for number, edge in template.leaf_values.items():  # It may get other `.data` meanwhile.
             if (leaf := edges[template.edges[edge]]) is not None:
                 values[number] = leaf
+        for number, slots in template.kin.items():
+            for slot in slots:
+                if (tensor := references[slot]()) is not None:
+                    share_version(values[number], tensor)
         self.followers = [
             Follower.of(tensor, values[number])
             for number, slot in template.held_values.items()

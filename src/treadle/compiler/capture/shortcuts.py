@@ -192,6 +192,8 @@ class _Writer:
             self._committing.append(f"stretch.kept += {value}._grad_fn,")
         elif traits.requires_grad:
             self._making.append(f"e{slot} = r{slot}")
+        if traits.has_own_version:
+            self._committing.append(f"stretch.kept += {value},")
         self._edges += [slot] * traits.requires_grad
         self._committing += [
             f"{value}._stretch = {storage}.stretch = stretch",

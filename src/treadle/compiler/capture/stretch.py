@@ -33,7 +33,7 @@ from treadle.core.primitives import Require
 from treadle.core.source import warn_user
 from treadle.core.state import Storage, TensorState, tick, wrap
 from treadle.core.stretch import NEVER, NO_STRETCH, StretchState, deferred
-from treadle.core.versions import version_of
+from treadle.core.versions import has_own_version, version_of
 
 if TYPE_CHECKING:
     from treadle.compiler.capture.recorder import Recorder
@@ -133,6 +133,8 @@ class Stretch(StretchState):
         if self.is_deferred:
             self.storages.append(storage)
             self.arrays[slot] = tensor._data
+            if tensor._path and has_own_version(tensor):
+                self.kept.append(tensor)  # Sealing needs its counter.
         if tensor._requires_grad:
             if tensor._grad_fn is None and tensor._hooks is None:
                 self.edges.append(references[slot])

@@ -236,7 +236,8 @@ class Results:
             storages = ", ".join(f"{slot}: {x}" for slot, (_, x) in zip(slots, places) if x)
             saved = f"{self._name(plan.saved_tensors)}({{{arrays}}}, {{{storages}}})"
             floats = self._name(self._stretch.floats)
-            held = ", ".join(f"{x}: lambda: {self._held(x)}" for x in template.held_values.values())
+            wanted = set(template.held_values.values()).union(*template.kin.values())
+            held = ", ".join(f"{slot}: lambda: {self._held(slot)}" for slot in sorted(wanted))
             arguments = f"{self._name(plan.sealing)}, {saved}, {floats}, {{{ends}}}, {{{held}}}"
             self._body.closing.append(f"nodes = {self._name(grad_fns)}({arguments})")
         for slot in (*spent, *plan.sealing.outlets):
