@@ -42,7 +42,7 @@ def stand_in(installed_stand_in, monkeypatch):
     finally:
         driver.is_present, devices.backend = False, None
         vars(devices.CUDA)["index"] = 0
-        for cached in eager._computing, eager._editing:
+        for cached in eager._program_for, eager._in_place_program:
             cached.cache_clear()
         faults, driver.faults = driver.faults, []
         assert not faults, faults[0]

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
 
+from treadle.compiler.cuda.image import WORD
 from treadle.core.devices import OutOfMemoryError
 from treadle.core.threads import local_rank
 
@@ -28,11 +29,12 @@ STAGING_ALIGNMENT = 256  # That of device allocations, so that both ends of a co
 
 # Not stream 0, which an environment variable can turn into a different one for each thread.
 _STREAM = cuda.CUstream(cuda.CU_STREAM_LEGACY)
+_NAME_BYTES = 256
 _SUCCESS = cuda.CUresult.CUDA_SUCCESS
 
 
 def _checked(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
-    """The bindings return a status, and then the result if there is one."""
+    """Calls a function of the bindings, and returns its result or raises for its status."""
     status, *results = function(*arguments)
     if status == _SUCCESS:
         return results[0] if results else None
@@ -44,13 +46,13 @@ def _checked(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
 
 
 def device_count() -> int:
-    """Raises `RuntimeError` if there is no driver, or it finds no GPU."""
+    """The number of GPUs. It raises `RuntimeError` if there is no driver, or no GPU."""
     _checked(cuda.cuInit, 0)
     return _checked(cuda.cuDeviceGetCount)
 
 
 class Card:
-    """What a GPU says of itself before it is used."""
+    """A GPU's properties, which can be read without making a context on it."""
 
     def __init__(self, index: int | None) -> None:
         count = device_count()
@@ -58,7 +60,9 @@ class Card:
         if self.index >= count:
             raise RuntimeError(f"there is no GPU {self.index}, since the driver finds {count}")
         self._device = _checked(cuda.cuDeviceGet, self.index)
-        self.name = _checked(cuda.cuDeviceGetName, 256, self._device).split(b"\0")[0].decode()
+        self.name = (
+            _checked(cuda.cuDeviceGetName, _NAME_BYTES, self._device).split(b"\0")[0].decode()
+        )
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
         self.capability = tuple(
             self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
@@ -98,6 +102,8 @@ class _Staging(NamedTuple):
 
 
 class Gpu(Card):
+    """A GPU in use: its context, its memory pool, and the pinned ring that copies go through."""
+
     def __init__(self, index: int | None) -> None:
         super().__init__(index)
         self.check_usable()
@@ -114,11 +120,13 @@ class Gpu(Card):
         self._staging_lock = threading.Lock()
 
     def call(self, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+        """Calls a function of the bindings in this GPU's context."""
         # The thread may be new, or another library may have switched it to another GPU.
         cuda.cuCtxSetCurrent(self._context)  # If this fails, so does what follows.
         return _checked(function, *arguments)
 
     def release(self, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> None:
+        """Like `call`, for freeing something. It never raises."""
         # A forked process has no driver, and nothing to give back to it.
         with contextlib.suppress(RuntimeError):
             self.call(function, *arguments)
@@ -126,8 +134,9 @@ class Gpu(Card):
     # Memory.
 
     def allocate(self, nbytes: int, stream: Any = _STREAM) -> Allocation:
+        """Device memory from the pool. If there is none, it collects garbage and tries again."""
         # Atomics on a byte work on the whole word around it.
-        request = cuda.cuMemAllocAsync, nbytes // 8 * 8 + 8, stream
+        request = cuda.cuMemAllocAsync, (nbytes // WORD + 1) * WORD, stream
         try:
             return Allocation(self, int(self.call(*request)))
         except OutOfMemoryError:
@@ -145,6 +154,7 @@ class Gpu(Card):
         return self.call(cuda.cuMemHostAlloc, nbytes, 0)
 
     def trim(self) -> None:
+        """Gives the pool's unused memory back to the driver."""
         self.synchronize()
         self.call(cuda.cuMemPoolTrimTo, self._pool, 0)
 
@@ -194,12 +204,13 @@ class Gpu(Card):
         return _Staging(self.pinned(STAGING_BYTES), self._event())
 
     def fetch(self, target: int, source: int, nbytes: int) -> None:
-        """The copy is there only after `synchronize`."""
+        """Queues a copy to the host, which is complete only after `synchronize`."""
         self.call(cuda.cuMemcpyDtoHAsync, target, source, nbytes, _STREAM)
 
     # Order.
 
     def synchronize(self) -> None:
+        """Waits for all queued work."""
         self.call(cuda.cuStreamSynchronize, _STREAM)
 
     def hand_over(self, stream: int) -> None:
@@ -212,6 +223,7 @@ class Gpu(Card):
         return self.call(cuda.cuEventCreate, cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
     def _order(self, event: Any, first: Any, second: Any) -> None:
+        """Makes the stream `second` wait for what is queued on `first`."""
         self.call(cuda.cuEventRecord, event, first)
         self.call(cuda.cuStreamWaitEvent, second, event, 0)
 

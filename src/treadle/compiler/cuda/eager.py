@@ -51,18 +51,23 @@ class _Operand(NamedTuple):
         return _Operand(TensorType(layout.shape, layout.dtype), view, device_of(array))
 
     def memory(self, position: int) -> Node:
+        """The graph's input for the memory that the array spans."""
         shape = self.type.shape if self.view is None else (self.view.span,)
         return Node(Input(position, TensorType(shape, self.type.dtype), device=self.device))
 
     def values(self, memory: Node) -> Node:
+        """The node for the array itself, given that of its memory."""
         return memory if self.view is None else Node(self.view, (memory,))
 
     def start(self, array: Array) -> int:
+        """The lowest address of the array, whose strides may be negative."""
         first = 0 if self.view is None else self.view.first
         return address(layout_of(array)) - first * self.type.dtype.itemsize
 
 
 class EagerBackend(Runtime):
+    """The GPU's implementation of `devices.Backend`."""
+
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
         return _array(self.gpu.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
 
@@ -78,7 +83,7 @@ class EagerBackend(Runtime):
                 x = np.asarray(x, order="C")
                 return _array(self.gpu.upload(address(x), x.nbytes), x.shape, x.dtype)
         kinds = tuple(map(_Operand.of, operands))
-        program, type_ = _computing(primitive, kinds)
+        program, type_ = _program_for(primitive, kinds)
         results = [] if type_ is None else [self.empty(*type_)]
         self._launch(program, kinds, operands, results)
         return results[0] if results else np.array(True)
@@ -94,7 +99,7 @@ class EagerBackend(Runtime):
         return self.wait(address(layout_of(packed)), np.empty(array.shape, array.dtype))
 
     def to_dlpack(self, array: DeviceArray, **options: Any) -> Any:
-        if self.unread:  # The other library would not know that a check has failed.
+        if self.unchecked:  # The other library would not know that a check has failed.
             self.wait()
         source = self._copy(array) if options.pop("copy", None) else array
         assert isinstance(source, DeviceArray)
@@ -107,13 +112,17 @@ class EagerBackend(Runtime):
         return self.run(Cast(array.dtype), [array])
 
     def _edit(self, scatter: Scatter | None, target: DeviceArray, *sources: Array) -> None:
-        """A program's input that is stored to must overlap no other."""
+        """Overwrites `target`, or scatters into it.
+
+        A source that may overlap it is copied first, since an input that is stored to must overlap
+        no other.
+        """
         apart = [
             self._copy(x) if np.may_share_memory(layout_of(x), target.layout) else x
             for x in sources
         ]
         kinds = tuple(map(_Operand.of, (target, *apart)))
-        self._launch(_editing(scatter, kinds), kinds, [target, *apart], [])
+        self._launch(_in_place_program(scatter, kinds), kinds, [target, *apart], [])
 
     def _launch(
         self,
@@ -133,9 +142,10 @@ def _array(allocation: Allocation, shape: Shape, dtype: np.dtype[Any]) -> Device
 
 
 @functools.lru_cache(MOST_PROGRAMS)
-def _computing(
+def _program_for(
     primitive: Primitive, operands: tuple[_Operand, ...]
 ) -> tuple[Program, TensorType | None]:
+    """The program for one primitive on such operands, and its result's type. A check has none."""
     memories = [operand.memory(position) for position, operand in enumerate(operands)]
     node = Node(primitive, tuple(map(_Operand.values, operands, memories)))
     inputs = tuple(memory.type for memory in memories)
@@ -145,8 +155,8 @@ def _computing(
 
 
 @functools.lru_cache(MOST_PROGRAMS)
-def _editing(scatter: Scatter | None, operands: tuple[_Operand, ...]) -> Program:
-    """Overwrites the first operand with the second, or else scatters into it."""
+def _in_place_program(scatter: Scatter | None, operands: tuple[_Operand, ...]) -> Program:
+    """The program that overwrites the first operand with the second, or else scatters into it."""
     memories = [operand.memory(position) for position, operand in enumerate(operands)]
     values = tuple(map(_Operand.values, operands, memories))
     new = Node(Transfer(device=CUDA), values[1:]) if scatter is None else Node(scatter, values)

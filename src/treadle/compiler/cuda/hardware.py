@@ -1,4 +1,4 @@
-"""All that a kernel asks of the GPU beyond plain LLVM: its place, barriers, shuffles, atomics."""
+"""What a kernel needs of the GPU beyond plain LLVM: indices, barriers, shuffles and atomics."""
 
 from __future__ import annotations
 
@@ -23,10 +23,12 @@ INT32 = np.dtype(np.int32)
 
 
 def thread_number(builder: ir.IRBuilder) -> Value:
+    """`threadIdx.x`."""
     return Value(builder, intrinsic(builder, "llvm.nvvm.read.ptx.sreg.tid.x", I32, []), INT32, 1)
 
 
 def block_number(builder: ir.IRBuilder) -> Value:
+    """`blockIdx.x`."""
     return Value(builder, intrinsic(builder, "llvm.nvvm.read.ptx.sreg.ctaid.x", I32, []), INT32, 1)
 
 
@@ -36,7 +38,10 @@ def barrier(builder: ir.IRBuilder) -> None:
 
 
 def exchange(value: Value, bit: int) -> Value:
-    """`value` in the thread whose number differs in `bit`. The whole warp must take part."""
+    """A butterfly shuffle: `value` as the thread whose number differs in `bit` has it.
+
+    The whole warp must take part.
+    """
     if value.dtype.kind == "f":
         return exchange(value.bits(), bit).view(value.dtype)
     if value.dtype.itemsize == 8:
@@ -48,7 +53,7 @@ def exchange(value: Value, bit: int) -> Value:
 
 
 def commit(write: Write, value: Value, pointer: ir.Value) -> None:
-    """Writes or combines `value` where no other thread does."""
+    """Stores `value`, or combines it into memory that no other thread writes."""
     if write.combine is not Combine.SET and not write.fresh:
         old = code.load(value.builder, pointer, value.dtype)
         value = elementwise.emit(COMBINERS[write.combine], [old, value])
@@ -56,6 +61,7 @@ def commit(write: Write, value: Value, pointer: ir.Value) -> None:
 
 
 def combine_atomically(combine: Combine, value: Value, pointer: ir.Value) -> None:
+    """Combines `value` into memory that other threads may be writing too."""
     builder, dtype = value.builder, value.dtype
     if combine is Combine.ADD and dtype != BOOL:
         builder.atomic_rmw("fadd" if dtype.kind == "f" else "add", pointer, value.llvm, "monotonic")

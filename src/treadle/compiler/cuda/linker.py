@@ -1,4 +1,4 @@
-"""Links a plan into an image: one kernel for each phase, which deals its blocks out to regions."""
+"""Links a plan into an image: one kernel for each phase, whose regions share its blocks."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from treadle.compiler.cuda.hardware import THREADS, WARP
 from treadle.compiler.cuda.image import WORD, Image
 from treadle.compiler.cuda.mapping import Task, warps
 from treadle.compiler.cuda.plan import Plan, Routine
+from treadle.compiler.cuda.products import RUN_ALIGNMENT
 from treadle.compiler.graph import Graph, Input
 from treadle.compiler.loops.kernels import Argument
 from treadle.compiler.schedule.arena import host_call, round_up
@@ -24,6 +25,7 @@ ARCHITECTURE = "sm_75"  # The oldest that CUDA 13 runs on. The driver translates
 
 
 def ptx_of(source: str) -> str:
+    """Compiles LLVM IR to PTX."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(TRIPLE).create_target_machine(ARCHITECTURE, opt=2)
@@ -34,6 +36,8 @@ def ptx_of(source: str) -> str:
 
 
 class Linker:
+    """Writes a plan as one LLVM module, and lays out the header that its kernels take."""
+
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self.graph, self.plan = graph, plan
         self.module = ir.Module()
@@ -48,6 +52,7 @@ class Linker:
         ]
 
     def image(self) -> Image:
+        """Runs LLVM, and gives all that is needed to load the program."""
         ptx, workspace = ptx_of(str(self.module)), self.plan.workspace_bytes
         atomic = [task.kernel.writes[0] for task in self.functions if task.is_atomic]
         repeats = all(write.address.dtype.kind != "f" for write in atomic)
@@ -55,6 +60,7 @@ class Linker:
         return Image(ptx, self.steps, *header, workspace, repeats)
 
     def lay_out_header(self) -> None:
+        """Places the inputs that come from the CPU, and then the fixtures, after the addresses."""
         self.in_header: dict[int, int] = {}  # Offsets, by slot.
         self.uploads = []
         end = (self.workspace_slot + 2) * WORD
@@ -79,7 +85,11 @@ class Linker:
         builder.function.attributes.add("convergent")
         memory = ir.ArrayType(ir.IntType(8), max(WORD, *(x.shared_bytes for x in phase)))
         self.shared = ir.GlobalVariable(self.module, memory, f"shared_{number}", addrspace=3)
-        self.shared.linkage, self.shared.align, self.shared.type = "internal", 16, hardware.SHARED
+        self.shared.linkage, self.shared.align, self.shared.type = (
+            "internal",
+            RUN_ALIGNMENT,
+            hardware.SHARED,
+        )
         block, first = hardware.block_number(builder).astype(INT64), 0
         for routine in phase:
             blocks, tiling = self.plan.blocks(routine), routine.region.tiling
@@ -92,7 +102,10 @@ class Linker:
         return first
 
     def run_if(self, is_ours: Value, routine: Routine, start: Value, rows: int) -> None:
-        """The condition is the same for the whole block, as its barriers require."""
+        """Emits the routine for the blocks where `is_ours` holds, which then return.
+
+        The condition is the same for all threads of a block, as its barriers require.
+        """
         with self.builder.if_then(is_ours.llvm):
             for stage in routine.stages:
                 if stage is not routine.stages[0]:
@@ -107,12 +120,14 @@ class Linker:
             self.builder.ret_void()
 
     def call(self, task: Task, arguments: list[ir.Value]) -> None:
+        """Emits a call of the task's function, which is defined on first use."""
         if task not in self.functions:
             name = f"task_{len(self.functions)}"
             self.functions[task] = emit(self.module, name, task, [x.type for x in arguments])
         self.builder.call(self.functions[task], arguments)
 
     def pointer(self, argument: Argument, routine: Routine, first_row: Value) -> ir.Value:
+        """Where an argument is: in shared memory, the workspace, the header or a tensor."""
         buffer, offset, per_row, _ = argument
         if buffer in routine.offsets:
             return code.advance(self.builder, self.shared, routine.offsets[buffer] + offset)
@@ -126,5 +141,6 @@ class Linker:
         return code.advance(self.builder, base, first_row * per_row + offset if per_row else offset)
 
     def address_in(self, slot: int) -> ir.Value:
+        """Loads one of the addresses at the start of the header."""
         place = code.advance(self.builder, self.header, slot * WORD)
         return self.builder.load(place, align=WORD, typ=hardware.GLOBAL)

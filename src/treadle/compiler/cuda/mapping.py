@@ -1,9 +1,9 @@
-"""Deals a kernel's loops out to the threads of a block.
+"""Maps a kernel's loops to the threads of a block.
 
 Each bit of a thread's number belongs to one loop, and each thread writes out several copies of an
 iteration, so that a contraction loads a few operands for many multiply-adds. A short search picks
 both, by counting what a warp's addresses cost: cache lines in global memory, and conflicts between
-banks in shared memory. Low bits on a summed loop make a team, which adds up by shuffles.
+banks in shared memory. The threads of a warp that share a summed loop add up by shuffles.
 """
 
 from __future__ import annotations
@@ -25,26 +25,30 @@ GLOBAL_LATENCY, SHARED_LATENCY, SHUFFLE_LATENCY = 100, 20, 10  # What other warp
 ATOMIC_COST = 4  # In plain writes.
 LOOKUP_INSTRUCTIONS = 8  # To check a row's number, and find where it starts.
 MOST_RESULTS = 32  # Accumulators for each thread.
-MOST_WRITTEN_OUT = 160  # Operations in a loop's body, which bounds the time to compile.
-BEAM = 3
+MOST_UNROLLED = 160  # Operations in a loop's body, which bounds the time to compile.
+BEAM_WIDTH = 3
+LOAD_INSTRUCTIONS = 2  # Its address, and the load itself.
+INSTRUCTIONS_PER_CPU_CYCLE = 2  # Converts the CPU's price of an elementwise primitive.
+WARPS_PER_CYCLE = 4  # A multiprocessor has so many schedulers, each issuing one instruction.
 
 
 @dataclass(frozen=True)
 class Task:
-    """A kernel, with what its code depends on besides. Pointers are known by number.
+    """A kernel, with all else that its code depends on. Pointers are known by number.
 
-    One more follows the kernel's own if it has `stores`, to the word that says whether a check has
-    failed, or if it is a `product`, to the shared memory for that.
+    One more pointer follows the kernel's own in two cases. With `stores`, it is to the flag that
+    says whether a check has failed. For a `product`, it is to the shared memory for the slabs.
     """
 
     kernel: Kernel
     shared: frozenset[int]  # The pointers into shared memory.
     stores: frozenset[int]  # Those into inputs, which stay as they are after a failed check.
     is_atomic: bool  # Whether threads may write the same element.
-    processors: int | None  # How many share it if it is spread over the grid.
+    processors: int | None  # How many multiprocessors share it, if it is spread over the grid.
 
     @cached_property
     def product(self) -> Product | None:
+        """The task as a large matrix product, if it can be run as one."""
         if self.processors is None or self.is_atomic or self.stores:
             return None
         return large_product(self.kernel, self.processors)
@@ -52,11 +56,14 @@ class Task:
 
 @dataclass(frozen=True)
 class Mapping:
+    """Which of a kernel's iterations each thread of a block takes."""
+
     extents: tuple[int, ...]
     bits: tuple[int, ...]  # The loop that each bit of the thread's number counts along.
-    copies: tuple[int, ...]
+    copies: tuple[int, ...]  # For each loop, how many iterations a thread has unrolled.
 
     def threads(self, loop: int) -> int:
+        """How many threads share a loop."""
         return 1 << self.bits.count(loop)
 
     def stride(self, loop: int) -> int:
@@ -65,36 +72,40 @@ class Mapping:
 
     @property
     def warps(self) -> int:
+        """How many warps have work."""
         return 1 << len(self.bits[WARP_BITS:])
 
     @cached_property
     def trips(self) -> list[int]:
+        """For each loop, how many strides cover it."""
         return [-(-extent // self.stride(loop)) for loop, extent in enumerate(self.extents)]
 
 
 def inner_loops(kernel: Kernel) -> tuple[int, ...]:
-    """Those that a thread runs through itself, for one result after another."""
+    """The loops that are run through for each result: the reduced ones, or the serial one."""
     return kernel.reduced if kernel.serial is None else (kernel.serial,)
 
 
 def outer_loops(kernel: Kernel) -> list[int]:
+    """The loops whose iterations give separate results."""
     return [loop for loop in range(len(kernel.extents)) if loop not in inner_loops(kernel)]
 
 
 def patches(task: Task) -> int:
-    """How many times a block's worth of results goes into all of them."""
+    """The number of patches in the task. A patch is the results that a block computes at once."""
     if task.product:
         return task.product.blocks
     return _product(map_threads(task).trips, outer_loops(task.kernel))
 
 
 def warps(task: Task) -> int:
-    """How many of a block's have work."""
+    """How many of a block's warps have work."""
     return THREADS // WARP if task.product else map_threads(task).warps
 
 
 @functools.lru_cache(maxsize=4096)
 def map_threads(task: Task) -> Mapping:
+    """The cheapest mapping that the search finds."""
     search = _Search(task)
     extents = task.kernel.extents
     warp = search.grow([Mapping(extents, (), (1,) * len(extents))], search.more_lanes)
@@ -105,6 +116,8 @@ def map_threads(task: Task) -> Mapping:
 
 
 class _Search:
+    """A beam search over mappings, whose moves add threads or unrolled copies to one loop."""
+
     def __init__(self, task: Task) -> None:
         self.task, self.kernel = task, task.kernel
         self.inner, self.outer = inner_loops(task.kernel), outer_loops(task.kernel)
@@ -113,27 +126,28 @@ class _Search:
         self.loads: list[tuple[Address, tuple[int, ...]]] = []
         for operation, loops in zip(self.kernel.operations, self.kernel.loops_of):
             if isinstance(operation, Compute):
-                self.instructions[loops] += round(2 * cycles_per_vector(operation.primitive))
+                cycles = cycles_per_vector(operation.primitive)
+                self.instructions[loops] += round(INSTRUCTIONS_PER_CPU_CYCLE * cycles)
             elif isinstance(operation, Address):
-                self.instructions[loops] += 2
+                self.instructions[loops] += LOAD_INSTRUCTIONS
                 self.loads.append((operation, loops))
         for address in (*(x for x, _ in self.loads), *(x.address for x in self.kernel.writes)):
             for row in address.indirections:
                 self.instructions[self.kernel.loops_of[row.value]] += LOOKUP_INSTRUCTIONS
-        is_near = all(address.pointer in task.shared for address, _ in self.loads)
-        self.latency = SHARED_LATENCY if is_near else GLOBAL_LATENCY
+        is_all_shared = all(address.pointer in task.shared for address, _ in self.loads)
+        self.latency = SHARED_LATENCY if is_all_shared else GLOBAL_LATENCY
         self.cycles = functools.cache(self._cycles)
 
     def grow(
         self, beam: list[Mapping], *moves: Callable[[Mapping], Iterable[Mapping]]
     ) -> list[Mapping]:
-        """The best few mappings that a beam search passes."""
+        """The best few mappings that are met by making `moves` until none is left."""
         seen = list(beam)
         while beam:
             following = dict.fromkeys(new for old in beam for move in moves for new in move(old))
-            beam = sorted(following, key=self.cycles)[:BEAM]
+            beam = sorted(following, key=self.cycles)[:BEAM_WIDTH]
             seen += beam
-        return sorted(seen, key=self.cycles)[:BEAM]
+        return sorted(seen, key=self.cycles)[:BEAM_WIDTH]
 
     def more_lanes(self, mapping: Mapping) -> Iterable[Mapping]:
         return self.more_threads(mapping) if len(mapping.bits) < WARP_BITS else ()
@@ -153,34 +167,38 @@ class _Search:
             new = next((n for n in range(old + 1, 2 * old + 4) if each % n == 0), 2 * old)
             copies = (*mapping.copies[:loop], new, *mapping.copies[loop + 1 :])
             results = _product(copies, self.outer)
-            if results <= MOST_RESULTS and self.body(copies) <= MOST_WRITTEN_OUT:
+            if results <= MOST_RESULTS and self.body(copies) <= MOST_UNROLLED:
                 yield replace(mapping, copies=copies)
 
     def body(self, copies: tuple[int, ...]) -> int:
+        """The number of instructions in a loop body that is unrolled by these counts."""
         written = sum(n * _product(copies, loops) for loops, n in self.instructions.items())
         return written + math.prod(copies)
 
     def _cycles(self, mapping: Mapping) -> float:
         copies, warp, warps = mapping.copies, mapping.bits[:WARP_BITS], mapping.warps
-        loading = sum(self.passes(x, warp) * _product(copies, loops) for x, loops in self.loads)
-        trip = self.latency + warps * max(loading, self.body(copies) / 4)
-        team = sum(loop in self.inner for loop in warp)
-        writing = sum(self.passes(write.address, warp) for write in self.kernel.writes)
+        loading = sum(
+            self.transactions(x, warp) * _product(copies, loops) for x, loops in self.loads
+        )
+        trip = self.latency + warps * max(loading, self.body(copies) / WARPS_PER_CYCLE)
+        shuffles = sum(loop in self.inner for loop in warp)
+        writing = sum(self.transactions(write.address, warp) for write in self.kernel.writes)
         writing *= ATOMIC_COST if self.task.is_atomic else 1
-        finish = team * SHUFFLE_LATENCY + warps * _product(copies, self.outer) * (team + writing)
+        results = _product(copies, self.outer)
+        finish = shuffles * SHUFFLE_LATENCY + warps * results * (shuffles + writing)
         rounds = math.ceil(_product(mapping.trips, self.outer) / (self.task.processors or 1))
         return rounds * (_product(mapping.trips, self.inner) * trip + finish)
 
-    def passes(self, address: Address, warp: tuple[int, ...]) -> int:
-        """How many times the memory must serve one instruction of a warp."""
+    def transactions(self, address: Address, warp: tuple[int, ...]) -> int:
+        """How many memory transactions one load or store of a warp takes."""
         looked_up = {loop for x in address.indirections for loop in self.kernel.loops_of[x.value]}
         together = tuple(loop for loop in warp if loop not in looked_up)
         rows = 1 << (len(warp) - len(together))
-        return rows * _passes(address.strides, together, address.pointer in self.task.shared)
+        return rows * _transactions(address.strides, together, address.pointer in self.task.shared)
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _passes(strides: Strides, bits: tuple[int, ...], is_shared: bool) -> int:
+def _transactions(strides: Strides, bits: tuple[int, ...], is_shared: bool) -> int:
     offsets = {0}
     for place, loop in enumerate(bits):
         offsets |= {offset + (abs(strides[loop]) << bits[:place].count(loop)) for offset in offsets}

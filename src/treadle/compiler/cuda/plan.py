@@ -23,10 +23,14 @@ from treadle.compiler.schedule.regions import Region, Schedule, phases_of, tile_
 from treadle.compiler.schedule.tiling import Split, Tiled
 from treadle.core.primitives import Combine, Shape
 
+KEPT_SHARE = 7 / 8  # Of the buffers in shared memory, each time that they do not fit.
+
 _SLABS = Buffer((), np.dtype(np.uint8))  # Stands for the shared memory of a product.
 
 
 class Call(NamedTuple):
+    """A task, with the buffers that its pointers are to."""
+
     task: Task
     arguments: list[Argument]
 
@@ -43,11 +47,15 @@ class Routine:
 
     @property
     def is_spread(self) -> bool:
+        """Whether its one nest is spread over the grid, and not taken tile by tile."""
         return tiling.GRID in self.region.nests.values()
 
 
 class Plan:
-    """What is in no routine's shared memory is in the workspace."""
+    """The routines of each launch, and the place of each buffer.
+
+    A buffer that is in no routine's shared memory is in the workspace, at `offsets`.
+    """
 
     def __init__(self, schedule: Schedule, processors: int) -> None:
         self.processors, self.lowered, phases = processors, schedule.lowered, schedule.phases
@@ -65,6 +73,8 @@ class Plan:
         self.offsets, self.workspace_bytes = pack(lifetimes, sizes)
 
     def call(self, routine: Routine, nest: Nest, rows: int) -> Call:
+        """The call that takes a tile of so many rows through one nest."""
+
         def strides(access: Access) -> tuple[int, ...]:
             shape = routine.shapes.get(access.buffer, access.buffer.shape)
             return tuple(
@@ -86,13 +96,17 @@ class Plan:
         return self.call(routine, nest, 1).task
 
     def blocks(self, routine: Routine) -> int:
+        """How many blocks of its launch the routine takes."""
         if routine.is_spread:
             return patches(self.spread_task(routine))
         return routine.region.tiling.tiles
 
 
 def _with_sticky_checks(lowered: Lowered, reports: range) -> Lowered:
-    """Nobody looks after each call, so a later call must not erase what a failed one reported."""
+    """Makes checks add to their reports, and not overwrite them.
+
+    The host does not read them after each call, so a later call must not erase a failure.
+    """
     sticky = {
         nest: nest.with_statement(combine=Combine.MAX, fresh=False)
         for nest in lowered.nests
@@ -103,6 +117,7 @@ def _with_sticky_checks(lowered: Lowered, reports: range) -> Lowered:
 
 
 def cheapest_schedule(lowered: Lowered, checks: int, processors: int) -> Schedule:
+    """The candidate tiling of the nests that has the lowest estimated time."""
     last_slot = _last_slot(lowered)
     lowered = _with_sticky_checks(lowered, range(last_slot - checks, last_slot + 1))
     nests = []
@@ -118,18 +133,19 @@ def cheapest_schedule(lowered: Lowered, checks: int, processors: int) -> Schedul
 
 
 def spread_lone_nests(schedule: Schedule) -> Schedule:
-    """A region that fusing has left with one nest may take a whole grid."""
+    """Lets each region that fusion has left with one nest take a whole grid, where that pays."""
     for region in itertools.chain(*schedule.phases):
         tiling.spread_if_alone(region)
     return schedule
 
 
 def _last_slot(lowered: Lowered) -> int:
-    """That of the word which says whether a check has failed."""
+    """The slot of the flag that says whether a check has failed."""
     return lowered.inputs + lowered.outputs + len(lowered.fixtures) - 1
 
 
 def _with_atomic_sinks(nests: list[Nest], splits: dict[Nest, Split], processors: int) -> Tiled:
+    """Makes each sink add atomically, after a nest that clears its total."""
     tiled, fills = Tiled([], {}), []
     for nest in nests:
         if split := splits.get(nest):
@@ -169,6 +185,7 @@ def _collides(statement: Statement) -> bool:
 
 
 def _routine(region: Region, local: dict[Buffer, int | None]) -> Routine:
+    """Orders a region's nests in stages, and places its tile-local buffers in shared memory."""
     stages = _stages(region.nests)
     steps = [list(_buffers(stage)) for stage in stages]
     shapes = {
@@ -180,12 +197,14 @@ def _routine(region: Region, local: dict[Buffer, int | None]) -> Routine:
     # The largest go to global memory until the rest fit. A barrier orders that just the same.
     kept = sorted((b for b in sizes if sizes[b] <= SHARED_BYTES), key=sizes.__getitem__)
     while (packed := pack(steps, {b: sizes[b] for b in kept}))[1] > SHARED_BYTES:
-        del kept[len(kept) * 7 // 8 :]
+        del kept[int(len(kept) * KEPT_SHARE) :]
     return Routine(region, stages, {b: shapes[b] for b in kept}, *packed)
 
 
 def _stages(nests: Iterable[Nest]) -> list[list[Nest]]:
-    """Each nest runs as early as it can. Within a stage, none touches what another writes."""
+    """Groups nests in stages, each as early as it can be. None touches what another of its stage
+    writes.
+    """
     stages: dict[int, list[Nest]] = defaultdict(list)
     readable: Counter[Buffer] = Counter()  # From which stage on.
     writable: Counter[Buffer] = Counter()

@@ -25,10 +25,11 @@ from treadle.core.primitives import Combine, Multiply
 RUN = 4  # A thread's rows, and its columns. One instruction reads a run from shared memory.
 SIDE, DEPTH = RUN * math.isqrt(THREADS), 32
 PITCH = SIDE + RUN  # From one level of a slab to the next, so that levels start in other banks.
+RUN_ALIGNMENT = 16  # In bytes, as the widest load from shared memory needs.
 
 
 class Loops(NamedTuple):
-    """Several loops that count as one, with the fastest first."""
+    """Several loops that are flattened into one, with the fastest first."""
 
     numbers: tuple[int, ...]
     extents: tuple[int, ...]
@@ -38,10 +39,11 @@ class Loops(NamedTuple):
         return math.prod(self.extents)
 
     def parts(self, size: int) -> int:
+        """How many pieces of this size cover them."""
         return -(-self.extent // size)
 
     def distance(self, address: Address, position: Value) -> Value:
-        """In bytes. A position past the end counts as the last."""
+        """The offset in bytes of a flattened position. One past the end counts as the last."""
         rest, total = position.view("u8"), position.like(0)
         rest = select(rest < self.extent, rest, self.extent - 1) if self.extent % SIDE else rest
         for loop, extent in zip(self.numbers, self.extents):
@@ -51,6 +53,8 @@ class Loops(NamedTuple):
 
 
 class Product(NamedTuple):
+    """A kernel as a batched product of a `(rows, depth)` and a `(depth, columns)` matrix."""
+
     left: Address
     right: Address
     write: Write
@@ -61,10 +65,12 @@ class Product(NamedTuple):
 
     @property
     def blocks(self) -> int:
+        """One for each square of the result."""
         return self.batch.extent * self.rows.parts(SIDE) * self.columns.parts(SIDE)
 
     @property
     def shared_bytes(self) -> int:
+        """The size of the two slabs."""
         return 2 * DEPTH * PITCH * self.left.dtype.itemsize
 
 
@@ -99,11 +105,12 @@ def large_product(kernel: Kernel, processors: int) -> Product | None:
 
 
 def emit(product: Product, block: Value, thread: Value, pointers: Sequence[ir.Value]) -> None:
-    """The last pointer is to the shared memory for the two slabs."""
+    """Emits one block's square of the product. The last pointer is to the slabs' shared memory."""
     left, right, write, batch, rows, columns, depth = product
     builder, thread, block = thread.builder, thread.astype(INT64), block.view("u8")
-    edge, block = (block % columns.parts(SIDE)).view(INT64) * SIDE, block / columns.parts(SIDE)
-    top, block = (block % rows.parts(SIDE)).view(INT64) * SIDE, block / rows.parts(SIDE)
+    left_column = (block % columns.parts(SIDE)).view(INT64) * SIDE
+    block = block / columns.parts(SIDE)
+    top_row, block = (block % rows.parts(SIDE)).view(INT64) * SIDE, block / rows.parts(SIDE)
 
     def matrix(address: Address) -> ir.Value:
         distance = batch.distance(address, block.view(INT64))
@@ -111,8 +118,8 @@ def emit(product: Product, block: Value, thread: Value, pointers: Sequence[ir.Va
 
     second = code.advance(builder, pointers[-1], product.shared_bytes // 2)
     slabs = [
-        _Slab(left, matrix(left), rows, top, depth, thread, pointers[-1]),
-        _Slab(right, matrix(right), columns, edge, depth, thread, second),
+        _Slab(left, matrix(left), rows, top_row, depth, thread, pointers[-1]),
+        _Slab(right, matrix(right), columns, left_column, depth, thread, second),
     ]
     # Taking the thread's bits in turn keeps down how many runs a warp reads from each slab.
     row = column = thread.like(0)
@@ -126,27 +133,27 @@ def emit(product: Product, block: Value, thread: Value, pointers: Sequence[ir.Va
             slab.fill(level, itertools.islice(fetched, len(slab.places)))
         # Before the barrier, or else ptxas moves these loads down below the multiplications.
         following = select(level < depth.extent - DEPTH, level + DEPTH, level)
-        early = [value for slab in slabs for value in slab.fetch(following)]
+        prefetched = [value for slab in slabs for value in slab.fetch(following)]
         hardware.barrier(builder)
         for below in range(DEPTH):
             pairs = itertools.product(slabs[0].run(below, row), slabs[1].run(below, column))
             totals = [fma(x, y, total) for (x, y), total in zip(pairs, totals)]
         hardware.barrier(builder)
-        return totals + early
+        return totals + prefetched
 
     start, zeros = thread.like(0), [constant(builder, 0, left.dtype)] * (RUN * RUN)
     first = [value for slab in slabs for value in slab.fetch(start)]
     totals = code.repeat(start, depth.extent, DEPTH, zeros + first, multiply)
     result = matrix(write.address)
     for (down, along), total in zip(itertools.product(range(RUN), repeat=2), totals):
-        i, j = top + row + down, edge + column + along
+        i, j = top_row + row + down, left_column + column + along
         with builder.if_then(((i < rows.extent) & (j < columns.extent)).llvm):
             distance = rows.distance(write.address, i) + columns.distance(write.address, j)
             hardware.commit(write, total, code.advance(builder, result, distance))
 
 
 class _Slab:
-    """`SIDE` rows or columns of an operand, at `DEPTH` levels."""
+    """`SIDE` rows or columns of an operand by `DEPTH` levels of the sum, held in shared memory."""
 
     def __init__(
         self,
@@ -173,6 +180,7 @@ class _Slab:
                 self.places.append((line, down + below, across + offset))
 
     def fetch(self, level: Value) -> list[Value]:
+        """Loads this thread's elements of the slab that starts at `level`, from global memory."""
         values = []
         for line, below, _ in self.places:
             distance = self.depth.distance(self.address, level + below)
@@ -181,14 +189,18 @@ class _Slab:
         return values
 
     def fill(self, level: Value, values: Iterable[Value]) -> None:
+        """Stores fetched elements in shared memory, with zeros past the end of the sum."""
         for (_, below, across), value in zip(self.places, values):
             if self.depth.extent % DEPTH:
                 value = select(level + below < self.depth.extent, value, 0)
             code.store(value, self.pointer(below, across))
 
     def run(self, below: int, across: Value) -> list[Value]:
+        """Loads `RUN` neighbouring elements from shared memory."""
         dtype, builder = self.address.dtype, self.builder
-        run = builder.load(self.pointer(below, across), align=16, typ=llvm_type(dtype, RUN))
+        run = builder.load(
+            self.pointer(below, across), align=RUN_ALIGNMENT, typ=llvm_type(dtype, RUN)
+        )
         return [Value(builder, builder.extract_element(run, I32(i)), dtype, 1) for i in range(RUN)]
 
     def pointer(self, below: Value | int, across: Value) -> ir.Value:

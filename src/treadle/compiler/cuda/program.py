@@ -31,7 +31,10 @@ _NOTHING = np.empty(0)
 
 
 class Runtime:
-    """What programs share. They run one after another, so one workspace serves them all."""
+    """The GPU and the state that its programs share: the workspace, and the failure flag.
+
+    Programs run one after another, so one workspace holds the intermediates of them all.
+    """
 
     def __init__(self, index: int | None) -> None:
         self.gpu = Gpu(index)
@@ -39,11 +42,12 @@ class Runtime:
         self.lock = threading.RLock()
         self.failed = self.gpu.allocate(WORD)
         self._failed_copy = ctypes.c_int64.from_address(self.gpu.pinned(WORD))
-        self.unread: dict[Program, None] = {}  # Those with checks that have run since a read.
+        self.unchecked: dict[Program, None] = {}  # Those whose checks nobody has looked at yet.
         self.send(self.failed.address, np.zeros(1, np.int64))
         self._workspace, self._workspace_bytes = self.failed, 0  # Any address will do for none.
 
     def workspace(self, nbytes: int) -> int:
+        """The address of the workspace, which is first enlarged to `nbytes` if it is smaller."""
         if nbytes > self._workspace_bytes:
             self.drop_workspace()
             self._workspace, self._workspace_bytes = self.gpu.allocate(nbytes), nbytes
@@ -53,10 +57,12 @@ class Runtime:
         self._workspace, self._workspace_bytes = self.failed, 0
 
     def send(self, start: int, array: np.ndarray) -> None:
+        """Queues a copy of `array` to the device address `start`."""
         if array.size:
             self.gpu.send(start, address(array), array.nbytes)
 
     def receive(self, start: int, array: np.ndarray) -> np.ndarray:
+        """Fills `array` from the device address `start`, after waiting for queued work."""
         if array.size:
             self.gpu.fetch(address(array), start, array.nbytes)
         self.gpu.synchronize()
@@ -65,31 +71,32 @@ class Runtime:
     def wait(self, start: int = 0, array: np.ndarray = _NOTHING) -> np.ndarray:
         """`receive`, but it raises the error of a check that has failed since the last time."""
         with self.lock:
-            if self.unread:  # It comes with the values, so that there is only one wait.
+            if self.unchecked:  # It comes with the values, so that there is only one wait.
                 self.gpu.fetch(ctypes.addressof(self._failed_copy), self.failed.address, WORD)
             self.receive(start, array)
-            if self.unread and self._failed_copy.value:
-                errors = [program.take_failure() for program in self.unread]
+            if self.unchecked and self._failed_copy.value:
+                errors = [program.take_failure() for program in self.unchecked]
                 self.send(self.failed.address, np.zeros(1, np.int64))
-                self.unread.clear()
+                self.unchecked.clear()
                 error = next(filter(None, errors))
                 error.add_note(f"no tensor on {CUDA} has been changed in place since then")
                 raise error
-            self.unread.clear()
+            self.unchecked.clear()
         return array
 
 
 def runtime() -> Runtime:
+    """The process's runtime, which starts on first use."""
     backend = devices.gpu()
     assert isinstance(backend, Runtime)
     return backend
 
 
 class Program:
-    """Put the address of each input and then each output in `addresses`, and call `run`.
+    """A graph as GPU kernels. It follows the protocol `compiler.program.Program`.
 
-    Those on the CPU have host addresses. What the graph leaves on the CPU, such as the state of a
-    random generator, a second program computes there.
+    Inputs and outputs on the CPU have host addresses. What the graph leaves on the CPU, such as the
+    state of a random generator, a second program computes there.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -102,15 +109,20 @@ class Program:
         self._image = image = _load_image(pipeline)
 
         self._header = np.frombuffer(bytearray(image.sent_bytes) + image.fixtures, np.uint8)
-        self._here, self._there = address(self._header), shared.gpu.allocate(self._header.size)
+        self._host_header, self._device_header = (
+            address(self._header),
+            shared.gpu.allocate(self._header.size),
+        )
         self._workspace_slot = len(graph.inputs) + len(graph.outputs)
-        self.addresses: Any = (ctypes.c_int64 * (self._workspace_slot + 2)).from_address(self._here)
+        self.addresses: Any = (ctypes.c_int64 * (self._workspace_slot + 2)).from_address(
+            self._host_header
+        )
         self.addresses[-1] = shared.failed.address
-        shared.send(self._there.address, self._header)
+        shared.send(self._device_header.address, self._header)
 
         self._segments: list[Callable[[], None]] = []
         if image.steps:
-            self._module = Module(shared.gpu, image.ptx, self._there.address, THREADS)
+            self._module = Module(shared.gpu, image.ptx, self._device_header.address, THREADS)
         for is_kernel, steps in itertools.groupby(enumerate(image.steps), _is_kernel):
             if is_kernel:
                 kernels = [(f"phase_{n}", blocks) for n, blocks in steps if isinstance(blocks, int)]
@@ -119,16 +131,17 @@ class Program:
                 self._segments += [self._on_host(x) for _, x in steps if not isinstance(x, int)]
 
     def run(self) -> None:
+        """Sends the header and queues the kernels. It does not wait for them."""
         shared, image, addresses = self._runtime, self._image, self.addresses
         if devices.if_unrepeatable != "allow" and not image.repeats:
-            _object_to_atomics()
+            _report_nondeterminism()
         with shared.lock:
             addresses[self._workspace_slot] = shared.workspace(image.workspace_bytes)
             for position, offset, size in image.uploads:
-                ctypes.memmove(self._here + offset, addresses[position], size)
-            shared.gpu.send(self._there.address, self._here, image.sent_bytes)
+                ctypes.memmove(self._host_header + offset, addresses[position], size)
+            shared.gpu.send(self._device_header.address, self._host_header, image.sent_bytes)
             if self._graph.checks:
-                shared.unread[self] = None
+                shared.unchecked[self] = None
             for segment in self._segments:
                 segment()
         if self._on_cpu is not None:
@@ -136,14 +149,15 @@ class Program:
             self._on_cpu.run()
 
     def take_failure(self) -> Exception | None:
+        """The error of a check of this program that has failed, if any. Its witness is reset."""
         witnesses = np.empty(len(self._graph.checks), np.int64)
-        start = self._there.address + self._header.size - witnesses.nbytes
+        start = self._device_header.address + self._header.size - witnesses.nbytes
         self._runtime.receive(start, witnesses)
         self._runtime.send(start, np.full_like(witnesses, PASSED))
         return self._graph.failure(witnesses.tolist()) if (witnesses != PASSED).any() else None
 
     def _on_host(self, call: HostCall) -> Callable[[], None]:
-        """A primitive that has no kernel, such as a sort, waits for the GPU and runs in NumPy."""
+        """A function that waits for the GPU, and evaluates a primitive such as a sort in NumPy."""
         number, (*operands, (offset, shape, dtype)) = call
         evaluate, shared = self._graph.nodes[number].primitive.evaluate, self._runtime
         nbytes = self._image.workspace_bytes
@@ -164,7 +178,7 @@ def _load_image(pipeline: CudaPipeline) -> Image:
     return Image(*marshal.loads(entry))
 
 
-def _object_to_atomics() -> None:
+def _report_nondeterminism() -> None:
     message = (
         f"use_deterministic_algorithms is on, but this adds floats atomically on {CUDA}, "
         "so its last digits can differ from run to run"

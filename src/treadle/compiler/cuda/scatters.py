@@ -1,7 +1,7 @@
-"""Of two values that a scatter sets in one place the later stays, and threads have no order.
+"""A rewrite that lets threads run a scatter in any order.
 
-So each row first learns which pick is its last, by an atomic maximum, and the other picks become
-empty slots. What is left can be written in any order.
+Where a scatter sets one row twice, the later value must stay. So an atomic maximum first finds the
+last pick of each row, and the other picks become empty slots.
 """
 
 from __future__ import annotations
@@ -16,22 +16,22 @@ from treadle.core.primitives import Combine
 
 
 class DistinctScatter(p.Scatter):
-    """Its index names no row twice."""
+    """A scatter whose index names no row twice."""
 
 
 def keep_last_picks(node: Node) -> Node | None:
-    """Exact, and what it makes does not match again."""
+    """Drops the picks that a later one overwrites. Exact, and its result does not match again."""
     if not _may_repeat(node):
         return None
     assert isinstance(node.primitive, p.Scatter)
     table, index, values = node.operands
     batch_axes = node.primitive.batch_axes
-    nobody = Node(p.Constant(np.array(-1, np.int64)))
-    turn = Node(p.Reshape(index.shape), (Node(p.Iota(index.type.size)),))
-    unclaimed = Node(p.Expand(table.shape[: batch_axes + 1]), (nobody,))
-    last = Node(p.Scatter(Combine.MAX, batch_axes), (unclaimed, index, turn))
-    is_last = Node(p.Equal(), (Node(p.Gather(batch_axes), (last, index)), turn))
-    kept = Node(p.Where(), (is_last, Node(p.Cast(nobody.dtype), (index,)), nobody))
+    no_pick = Node(p.Constant(np.array(-1, np.int64)))
+    positions = Node(p.Reshape(index.shape), (Node(p.Iota(index.type.size)),))
+    unclaimed = Node(p.Expand(table.shape[: batch_axes + 1]), (no_pick,))
+    last = Node(p.Scatter(Combine.MAX, batch_axes), (unclaimed, index, positions))
+    is_last = Node(p.Equal(), (Node(p.Gather(batch_axes), (last, index)), positions))
+    kept = Node(p.Where(), (is_last, Node(p.Cast(no_pick.dtype), (index,)), no_pick))
     return Node(DistinctScatter(Combine.SET, batch_axes), (table, kept, values))
 
 

@@ -28,16 +28,24 @@ ATOMICS_PER_CYCLE = 4
 BLOCKS_PER_PROCESSOR = 8
 FEWEST_REUSING_ROWS = 4
 CANDIDATE_AXES = 4
+AWKWARD_AXIS_PENALTY = 4  # For an axis that a nest loops over twice, or indexes by a constant.
+LIGHT_SINK_CYCLES = LAUNCH_CYCLES / 4
+SMALLEST_WEIGHT_BYTES = 4 * THREADS  # Less than a float for each thread is not worth reusing.
+BLOCKS_PER_PROCESSOR_WITH_WEIGHTS = 2  # Each block reads all the weights, so fewer are better.
 
 _PROCESSOR = costs.Machine(threads=1, lanes=WARP, l1_bytes=SHARED_BYTES, l2_bytes=SHARED_BYTES)
 
 
 def work(nest: Nest) -> float:
+    """The cycles that one multiprocessor would take for the whole nest."""
     return costs.work(nest, _PROCESSOR)
 
 
 def candidate_splits(nests: list[Nest], processors: int) -> list[dict[Nest, Split]]:
-    """One for each of the few axes that most nests share, with that axis cut first."""
+    """The ways of tiling the nests that are worth pricing.
+
+    There is one for each of the few axes that most nests share, with that axis tiled first.
+    """
     if sum(map(work, nests)) < SMALL_STEP_CYCLES:
         return [{}]
     widest = sorted(_ranked_axes(nests, processors), key=len, reverse=True)[:CANDIDATE_AXES]
@@ -45,22 +53,27 @@ def candidate_splits(nests: list[Nest], processors: int) -> list[dict[Nest, Spli
 
 
 def cycles(phase: Phase, processors: int) -> float:
-    """Its longest region, or else all of them shared evenly."""
+    """The estimated time of a launch: that of its longest region, or of all shared evenly."""
     longest = total = 0.0
     for region in phase:
         taken, busy = 0.0, min(region.tiling.tiles / processors, 1)
         for nest, axis in region.nests.items():
             if axis is GRID:
-                taken, busy = _on_grid(nest, processors) - LAUNCH_CYCLES, 1
+                taken, busy = _cycles_on_grid(nest, processors) - LAUNCH_CYCLES, 1
             else:
-                taken += _in_tiles(nest, axis, region.tiling, processors) if axis else work(nest)
+                taken += (
+                    _cycles_in_tiles(nest, axis, region.tiling, processors) if axis else work(nest)
+                )
         total += taken * busy
         longest = max(longest, taken)
     return LAUNCH_CYCLES + max(longest, total)
 
 
 def split(nests: list[Nest], processors: int, first: SharedAxis) -> dict[Nest, Split]:
-    """The nests that this leaves out run whole, in one block."""
+    """Chooses each nest's row axis and tiles, beginning with the axis `first`.
+
+    The nests that the result leaves out run whole, in one block.
+    """
     splits = _split_along(first, processors) if first else {}
     left = [nest for nest in nests if not nest.on_host and nest not in first]
     while candidates := _ranked_axes(left, processors):
@@ -73,13 +86,17 @@ def split(nests: list[Nest], processors: int, first: SharedAxis) -> dict[Nest, S
             disturbed.update(shared)  # Lesser axes of these nests wait to be ranked again.
         left = [nest for nest in left if nest not in decided]
     for nest in nests:
-        if nest not in splits and not nest.on_host and _on_grid(nest, processors) < work(nest):
+        if (
+            nest not in splits
+            and not nest.on_host
+            and _cycles_on_grid(nest, processors) < work(nest)
+        ):
             splits[nest] = _spread()
     return splits
 
 
 def spread_if_alone(region: Region) -> None:
-    """One elementwise nest gains nothing by thin tiles that cut across its memory."""
+    """Spreads a region of one elementwise nest over the grid, if its tiles cut across memory."""
     (nest, axis), *others = region.nests.items()
     is_alone = not others and nest.is_elementwise
     if is_alone and axis and region.tiling.tile < WARP and _cuts_across_memory({nest: axis}):
@@ -87,11 +104,14 @@ def spread_if_alone(region: Region) -> None:
 
 
 def _ranked_axes(nests: list[Nest], processors: int) -> list[SharedAxis]:
+    """The axes that the nests share, with the one that would parallelise most work first."""
+
     def score(shared: SharedAxis) -> float:
         total = 0.0
         for nest, (axis, *others) in shared.items():
             is_awkward = bool(others) or any(is_fixed_column(x, axis) for x in nest.accesses)
-            total += work(nest) * min(axis.extent / processors, 1) / (4 if is_awkward else 1)
+            penalty = AWKWARD_AXIS_PENALTY if is_awkward else 1
+            total += work(nest) * min(axis.extent / processors, 1) / penalty
         return total
 
     # With atomics, no block needs to own the rows of a table.
@@ -107,13 +127,14 @@ def _variables(axes: list[Axis]) -> list[Axis]:
 
 
 def _split_along(shared: SharedAxis, processors: int) -> dict[Nest, Split]:
+    """Tiles the nests of one shared axis, except those that are quicker spread over the grid."""
     axes = {nest: min(own, key=functools.partial(is_sink, nest)) for nest, own in shared.items()}
     tiling = _tiling_for(axes, processors)
     splits = {}
     for nest, axis in axes.items():
-        if _on_grid(nest, processors) < _in_tiles(nest, axis, tiling, processors):
+        if _cycles_on_grid(nest, processors) < _cycles_in_tiles(nest, axis, tiling, processors):
             splits[nest] = _spread()
-        elif tiling.tiles > 1 and not _is_slight_sink(nest, axis):
+        elif tiling.tiles > 1 and not _is_light_sink(nest, axis):
             splits[nest] = Split(tiling, axis)
     return splits
 
@@ -122,18 +143,25 @@ def _spread() -> Split:
     return Split(Tiling(extent=1, tile=1, chunks=1), GRID)
 
 
-def _is_slight_sink(nest: Nest, axis: Axis) -> bool:
-    """One block can count the labels, or check them, and needs no launch before it to clear."""
+def _is_light_sink(nest: Nest, axis: Axis) -> bool:
+    """Whether it is a short sum over the inputs, such as a count or a check of the labels.
+
+    One block does that alone, which saves a launch to clear the total beforehand.
+    """
     reads_inputs = all(read.buffer.slot is not None for read in nest.reads)
-    return is_sink(nest, axis) and reads_inputs and work(nest) < LAUNCH_CYCLES / 4
+    return is_sink(nest, axis) and reads_inputs and work(nest) < LIGHT_SINK_CYCLES
 
 
 def _tiling_for(axes: dict[Nest, Axis], processors: int) -> Tiling:
+    """The smallest tile, a power of two, that keeps a block busy and fits its shared memory."""
     extent = next(iter(axes.values())).extent
     row_points = max(nest.points for nest in axes) / extent
     row_bytes = peak_live_bytes(axes) / extent
-    has_weights = any(_unsliced_bytes(nest, axis) > 4 * THREADS for nest, axis in axes.items())
-    most_tiles = processors * (2 if has_weights else BLOCKS_PER_PROCESSOR)
+    has_weights = any(
+        _weight_bytes(nest, axis) > SMALLEST_WEIGHT_BYTES for nest, axis in axes.items()
+    )
+    blocks = BLOCKS_PER_PROCESSOR_WITH_WEIGHTS if has_weights else BLOCKS_PER_PROCESSOR
+    most_tiles = processors * blocks
     fewest = max(extent / most_tiles, THREADS / row_points, FEWEST_REUSING_ROWS * has_weights)
     if _cuts_across_memory(axes):
         fewest = max(fewest, SECTOR)
@@ -156,20 +184,24 @@ def _cuts_across_memory(axes: dict[Nest, Axis]) -> bool:
     return across > along
 
 
-def _unsliced_bytes(nest: Nest, axis: Axis) -> int:
-    """The weights that a tile reads, however few rows it has."""
+def _weight_bytes(nest: Nest, axis: Axis) -> int:
+    """The bytes that every tile reads in full, however few rows it has."""
     return sum(read.nbytes for read in nest.reads if axis not in variables_in(read))
 
 
-def _in_tiles(nest: Nest, axis: Axis, tiling: Tiling, processors: int) -> float:
-    each = work(nest) / tiling.tiles + _unsliced_bytes(nest, axis) / BYTES_PER_CYCLE
+def _cycles_in_tiles(nest: Nest, axis: Axis, tiling: Tiling, processors: int) -> float:
+    """The estimated time of the nest as a part of a tiled region."""
+    each = work(nest) / tiling.tiles + _weight_bytes(nest, axis) / BYTES_PER_CYCLE
     if is_sink(nest, axis) and not nest.writes[0].lookups:
         each += _results(nest) / ATOMICS_PER_CYCLE
     return each * math.ceil(tiling.tiles / processors)
 
 
-def _on_grid(nest: Nest, processors: int) -> float:
-    """A warp can share the sum for one result. Operands and results go through global memory."""
+def _cycles_on_grid(nest: Nest, processors: int) -> float:
+    """The estimated time of the nest in a launch of its own.
+
+    A warp can share the sum for one result. Operands and results go through global memory.
+    """
     busy = min(math.ceil(min(_results(nest) * WARP, nest.points) / THREADS), processors)
     traffic = sum(access.nbytes for access in nest.accesses if access.buffer.slot is None)
     return LAUNCH_CYCLES + (work(nest) + 2 * traffic / BYTES_PER_CYCLE) / busy

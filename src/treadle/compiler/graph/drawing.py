@@ -28,10 +28,11 @@ _HEADER = """digraph {
   node [shape=box, style="rounded,filled", color="#8c959f", margin="0.1,0.05", height=0.3,
         fontname="Helvetica", fontsize=11];
   edge [color="#6e7781", arrowsize=0.6, fontcolor="#57606a", fontname="Helvetica", fontsize=9];"""
-_ORDERLESS = (p.Add, p.Multiply, p.Maximum, p.Minimum, p.Equal, p.And, p.Or, p.Xor, p.Require)
+_COMMUTATIVE = (p.Add, p.Multiply, p.Maximum, p.Minimum, p.Equal, p.And, p.Or, p.Xor, p.Require)
 
 
 def dot(graph: Graph) -> str:
+    """The graph as source for Graphviz's `dot`."""
     ends = {f"output {i}": node for i, node in enumerate(graph.outputs)}
     ends |= {f"store to input {i}": node for i, node in graph.stores.items()}
     at_ends = set(ends.values())
@@ -45,7 +46,7 @@ def dot(graph: Graph) -> str:
             details.append(os.path.basename(node.source))
         lines.append(_box(str(number), fill, _title(node), details))
         arrows = [(i, x) for i, x in enumerate(node.operands) if _number(x) is None]
-        is_ordered = len(arrows) > 1 and not isinstance(node.primitive, _ORDERLESS)
+        is_ordered = len(arrows) > 1 and not isinstance(node.primitive, _COMMUTATIVE)
         for position, operand in arrows:
             label = f' [label=" {position + 1}"]' if is_ordered else ""
             lines.append(f"  {numbers[operand]} -> {number}{label};")
@@ -55,6 +56,7 @@ def dot(graph: Graph) -> str:
 
 
 def _number(node: Node) -> str | None:
+    """The text of a node that is a single constant, or else None."""
     if isinstance(node.primitive, p.Constant) and node.type.size == 1:
         value = node.primitive.array.item()
         return f"{value:.4g}" if isinstance(value, float) else str(value)
@@ -100,6 +102,6 @@ def _box(name: str, fill: str, title: str, details: list[str]) -> str:
 
 
 def _text(text: str) -> str:
-    """A file's name may hold anything. Graphviz gives meaning to markup and to backslashes."""
+    """Escapes text, such as a file's name, so that Graphviz finds no markup or backslash in it."""
     printable = "".join(character if character.isprintable() else "?" for character in text)
     return html.escape(printable).replace("\\", "\\\\")

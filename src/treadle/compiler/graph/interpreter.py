@@ -15,7 +15,10 @@ FOLDED_UP_TO = 1024  # Constant values with more elements are computed on each r
 
 
 class Interpreter:
-    """It keeps a program's promises: it fills the outputs, and a failed check stores nothing."""
+    """Evaluates a graph node by node, and frees each value after its last use.
+
+    Like a native program, it fills the outputs, and stores nothing if a check fails.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -49,7 +52,7 @@ class Interpreter:
         self._steps.reverse()
 
     def run(self, arrays: Sequence[Any]) -> None:
-        """Takes the inputs and then the outputs."""
+        """Runs the graph. `arrays` are the inputs and then the outputs."""
         values = context.numpy.quietly(self._evaluate, arrays)
         for output, number in zip(arrays[len(self._graph.inputs) :], self._outputs):
             output[...] = values[number]

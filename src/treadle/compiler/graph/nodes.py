@@ -36,17 +36,19 @@ class Input(Placed):
 
 @dataclass(frozen=True)
 class Strided(View):
-    """An array of any layout, within the flat memory that it spans. Steps count elements."""
+    """A view of flat memory as an array of any layout. `steps` are strides, counted in elements."""
 
     shape: Shape
     steps: tuple[int, ...]
 
     @cached_property
     def first(self) -> int:
+        """The position of the array's first element, which negative steps move away from zero."""
         return sum((size - 1) * -step for size, step in zip(self.shape, self.steps) if step < 0)
 
     @property
     def span(self) -> int:
+        """The number of elements from the lowest that it uses to the highest."""
         return 1 + sum((size - 1) * abs(step) for size, step in zip(self.shape, self.steps))
 
     def infer(self, x: TensorType) -> TensorType:
@@ -110,7 +112,7 @@ class Graph:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """Every node that matters, after its operands."""
+        """The nodes that the checks, outputs and stores depend on, each after its operands."""
         return operands_first([*self.checks, *self.outputs, *self.stores.values()])
 
     @cached_property
@@ -120,7 +122,10 @@ class Graph:
 
     @cached_property
     def device(self) -> Device:
-        """Where it runs. Nothing on the CPU depends on the GPU, so that can take its own copy."""
+        """The device whose back end runs it: the GPU if any check, output or store is there.
+
+        Nothing on the CPU depends on the GPU, so the CPU's part can run as a program of its own.
+        """
         ends = [*self.checks, *self.outputs, *self.stores.values()]
         return CUDA if any(node.device is CUDA for node in ends) else CPU
 
@@ -135,7 +140,7 @@ class Graph:
         )
 
     def fingerprint(self) -> bytes:
-        """All that compiled code depends on."""
+        """Bytes that identify the graph in the disk cache: all that compiled code depends on."""
         arrays = [x.primitive.array for x in self.nodes if isinstance(x.primitive, Constant)]
         numbers = {node: number for number, node in enumerate(self.nodes)}
         # NumPy is slow to print a dtype by name.
@@ -170,7 +175,7 @@ class Graph:
 
 
 def operands_first(roots: Iterable[Node]) -> list[Node]:
-    """A depth-first order, without recursion: unrolled graphs run deep."""
+    """The nodes behind `roots`, each after its operands. It does not recurse: graphs run deep."""
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(list(roots))]
