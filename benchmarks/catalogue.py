@@ -7,13 +7,23 @@ from benchmarks.programs.autoencoder import Autoencoder
 from benchmarks.programs.contrastive import Contrastive
 from benchmarks.programs.credit_risk import CreditRisk
 from benchmarks.programs.deepfm import Deepfm
+from benchmarks.programs.diffusion import Diffusion
+from benchmarks.programs.dqn import Dqn
+from benchmarks.programs.flow import Flow
 from benchmarks.programs.forecaster import Forecaster
 from benchmarks.programs.heartbeat import Heartbeat
 from benchmarks.programs.message_passing import MessagePassing
 from benchmarks.programs.mixture_density import MixtureDensity
 from benchmarks.programs.neural_ode import NeuralOde
+from benchmarks.programs.point_cloud import PointCloud
 from benchmarks.programs.ppo import Ppo
+from benchmarks.programs.radiance import Radiance
 from benchmarks.programs.ratings import Ratings
+from benchmarks.programs.residual import Residual
+from benchmarks.programs.segmentation import Segmentation
+from benchmarks.programs.sentiment import Sentiment
+from benchmarks.programs.sessions import Sessions
+from benchmarks.programs.tagger import Tagger
 from benchmarks.programs.vae import Vae
 from benchmarks.programs.word_vectors import WordVectors
 from benchmarks.workload import Workload
@@ -35,13 +45,23 @@ GROUPS = {
         Contrastive,
         CreditRisk,
         Deepfm,
+        Diffusion,
+        Dqn,
+        Flow,
         Forecaster,
         Heartbeat,
         MessagePassing,
         MixtureDensity,
         NeuralOde,
+        PointCloud,
         Ppo,
+        Radiance,
         Ratings,
+        Residual,
+        Segmentation,
+        Sentiment,
+        Sessions,
+        Tagger,
         Vae,
         WordVectors,
     ),

@@ -47,7 +47,7 @@ class Workload:
 class Program(Workload):
     """An everyday model, at sizes that suit no vector width, timed against PyTorch eager."""
 
-    target = 3
+    target = 4
     peers = ("pytorch",)
 
 

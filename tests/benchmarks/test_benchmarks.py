@@ -21,6 +21,11 @@ SMALLER = {
     "forecaster": "steps=3",
     "neural_ode": "steps=2",
     "heartbeat": "batch=5",
+    "diffusion": "blocks=1",
+    "flow": "layers=2",
+    "residual": "batch=5,blocks=1",
+    "segmentation": "batch=2,side=8",
+    "tagger": "length=3",
 }
 
 
