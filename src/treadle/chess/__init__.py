@@ -17,6 +17,7 @@ from treadle.chess.data.stream import Batches
 from treadle.chess.data.summary import summarise
 from treadle.chess.export import (
     Entry,
+    Layout,
     QuantisationError,
     add_factoriser,
     layout_of,
@@ -82,6 +83,7 @@ __all__ = [
     "FeatureSet",
     "Filter",
     "IntegerNetwork",
+    "Layout",
     "Network",
     "Plan",
     "QuantisationError",

@@ -50,7 +50,7 @@ def _no_replay(args: object, kwargs: object) -> Miss:
 
 
 class Compiled(Generic[Parameters, Result]):
-    """A function whose tensor calls run as native code.
+    """What `treadle.compile` returns for a function: a callable whose tensor calls are native code.
 
     `trace_count` is how many distinct recordings it has made.
     """
@@ -328,12 +328,25 @@ class Options(TypedDict, total=False):
     disable: bool
 
 
+class _Module(Protocol):
+    """What `compile` takes for a module. It then returns one of the same class."""
+
+    @property
+    def forward(self) -> Callable[..., Any]: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+Model = TypeVar("Model", bound=_Module)
+
+
 class Decorator(Protocol):
     def __call__(
         self, function: Callable[Parameters, Result], /
     ) -> Compiled[Parameters, Result]: ...
 
 
+@overload
+def compile(model: Model, **options: Unpack[Options]) -> Model: ...
 @overload
 def compile(
     model: Callable[Parameters, Result], **options: Unpack[Options]
@@ -349,6 +362,13 @@ def compile(model: Callable[..., Any] | None = None, **options: Unpack[Options])
     `fullgraph=True` raises, naming the line, where the Python cannot be skipped. `dynamic=False`
     compiles every new recording at once, however many there have been. `disable=True` returns the
     function as it is. `rewrites` are your own rules for its graph; see `treadle.graph`.
+
+    Examples:
+        >>> @treadle.compile
+        ... def length(x):
+        ...     return x.square().sum().sqrt()
+        >>> length(treadle.tensor([3.0, 4.0]))
+        tensor(5.)
     """
     for name in options.keys() - Options.__optional_keys__:
         raise TypeError(f"compile: unexpected keyword argument {name!r}")

@@ -7,7 +7,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,12 @@ from treadle.core.dtypes import dtype_of
 from treadle.utils.data.collate import Shared, is_numeric
 from treadle.utils.data.randomness import numpy_generator
 
-Sample = TypeVar("Sample", covariant=True)
+if TYPE_CHECKING:  # The default spares users an annotation. `typing` has it only from 3.13.
+    import typing_extensions
+
+    Sample = typing_extensions.TypeVar("Sample", covariant=True, default=Any)
+else:
+    Sample = TypeVar("Sample", covariant=True)
 
 
 class Dataset(Generic[Sample]):
