@@ -50,7 +50,7 @@ def _no_replay(args: object, kwargs: object) -> Miss:
 
 
 class Compiled(Generic[Parameters, Result]):
-    """What `treadle.compile` returns for a function: a callable whose tensor calls are native code.
+    """What `treadle.compile` makes of a function: its tensor calls run as native code.
 
     `trace_count` is how many distinct recordings it has made.
     """
@@ -346,7 +346,7 @@ class Decorator(Protocol):
 
 
 @overload
-def compile(model: Model, **options: Unpack[Options]) -> Model: ...
+def compile(model: Model, **options: Unpack[Options]) -> Model: ...  # type: ignore[overload-overlap]
 @overload
 def compile(
     model: Callable[Parameters, Result], **options: Unpack[Options]
