@@ -14,7 +14,7 @@ from treadle.compiler.codegen.values import Operand, Value, exact_fma, fma, sele
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """By Horner's rule. The constant term comes first."""
+    """Evaluates a polynomial by Horner's rule. The constant term comes first."""
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = fma(result, x, coefficient)
@@ -22,16 +22,18 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def clamp(x: Value, low: float, high: float) -> Value:
-    """NaN passes through."""
+    """Limits `x` to the range from `low` to `high`. NaN passes through."""
     x = select(x < low, low, x)
     return select(x > high, high, x)
 
 
 def mantissa_bits(x: Value) -> int:
+    """The number of fraction bits in the float type of `x`."""
     return int(np.finfo(x.dtype).nmant)
 
 
 def exponent_bias(x: Value) -> int:
+    """What the float type of `x` adds to an exponent to store it."""
     return int(np.finfo(x.dtype).maxexp) - 1
 
 

@@ -54,6 +54,8 @@ class Variable:
 
 @dataclass
 class Line:
+    """The names that one line uses. `obstacle` says why it prevents skipping, if it does."""
+
     variables: list[Variable] = field(default_factory=list)
     attributes: list[str] = field(default_factory=list)  # Taken of objects that are not known.
     stores: list[str] = field(default_factory=list)  # The names among both that are assigned to.
@@ -62,7 +64,7 @@ class Line:
 
 @functools.lru_cache(4096)
 def lines_of(code: CodeType) -> dict[int | None, Line]:
-    """By line number. None has the instructions that belong to no line."""
+    """What each line of `code` uses, by its number. None has the instructions of no line."""
     instructions = [
         x for x in dis.get_instructions(code) if x.opname not in _PADDING or x.is_jump_target
     ]
@@ -100,17 +102,19 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
 
 @functools.lru_cache(4096)
 def nested_in(code: CodeType) -> tuple[CodeType, ...]:
-    """It, and the code of all the functions that it can make."""
+    """`code`, and the code of every function that it can define."""
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return (code, *(each for constant in inner for each in nested_in(constant)))
 
 
 def _is_reflective(name: str) -> bool:
+    """Whether this attribute lets code reach names that it does not spell."""
     is_special = name.startswith("__") and name.endswith("__") and name not in _PLAIN_SPECIAL_NAMES
     return is_special or name in _REFLECTIVE or name in _FRAME_ATTRIBUTES
 
 
 def _attribute_chain(instructions: Sequence[dis.Instruction], start: int) -> tuple[str, ...]:
+    """The names in `.a.b.c`, if such loads begin at instruction `start`."""
     names = []
     for instruction in instructions[start:]:
         if instruction.opname not in _ATTRIBUTE_LOADS or instruction.is_jump_target:

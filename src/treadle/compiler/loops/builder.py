@@ -25,6 +25,8 @@ from treadle.core.primitives import Combine, Expand, Reshape, Shape, View, Windo
 
 
 class NestBuilder:
+    """The nests so far, in order. `source` is the user's line, which each new nest is given."""
+
     def __init__(self) -> None:
         self.nests: list[Nest] = []
         self.source = ""
@@ -32,6 +34,7 @@ class NestBuilder:
         self._not_sums: set[Buffer] = set()
 
     def add(self, variables: tuple[Var, ...], statement: Statement, on_host: bool = False) -> None:
+        """Appends a nest of one statement."""
         if statement.combine is not Combine.ADD:
             self._not_sums.add(statement.target.buffer)
         self._writers[statement.target.buffer].append(len(self.nests))
@@ -40,6 +43,7 @@ class NestBuilder:
     def allocate(
         self, shape: Shape, dtype: np.dtype[Any], dimensions: Shape | None = None
     ) -> Formula:
+        """A tensor of `shape` in a new buffer, which has these `dimensions` if they are given."""
         sizes = shape if dimensions is None else dimensions
         buffer = Buffer(tuple(size for size in sizes if size != 1), dtype)
         return replace(stored(buffer, shape), owned=buffer)
@@ -58,14 +62,15 @@ class NestBuilder:
         return result
 
     def flattened(self, x: Formula) -> Formula:
-        """`x` with no factored axis."""
+        """`x` with no factored axis, which takes a copy if it has one."""
         return x if x.factors == unfactored(x.shape) else self.store(x, x.shape)
 
     def reusable(self, x: Formula) -> Formula:
-        """`x` in a form whose elements cost nothing to read many times."""
+        """`x` as a plain load, for a reader that takes each element many times."""
         return self.store(x) if x.operations else x
 
     def view(self, view: View, x: Formula) -> Formula:
+        """The formula of a view. `x` is stored first if the view repeats it, or cannot index it."""
         if isinstance(view, Expand) or (isinstance(view, Window) and view.size > view.step):
             x = self.reusable(x)
         if (result := viewed(view, x)) is not None:
@@ -78,13 +83,13 @@ class NestBuilder:
         return self.view(view, self.flattened(x))
 
     def first_write_of_sum(self, x: Formula) -> int | None:
-        """Where the sum that `x` owns begins, if it is nothing but additions onto zero."""
+        """The position of the first nest that writes `x`, if it owns a buffer that is a sum."""
         if x.owned is None or x.owned in self._not_sums:
             return None
         return self._writers[x.owned][0]
 
     def set_disjoint_parts(self) -> None:
-        """A sum of slices that fill a buffer, as the gradient of `chunk` is, need not add."""
+        """Turns a sum of slices that tile a buffer, like the gradient of `chunk`, into stores."""
         for buffer, positions in self._writers.items():
             nests = [self.nests[position] for position in positions]
             is_sum = buffer not in self._not_sums and nests[0].statements[0].fresh

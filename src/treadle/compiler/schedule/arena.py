@@ -13,6 +13,7 @@ from treadle.core.memory import CACHE_LINE
 
 
 def round_up(value: int, multiple: int) -> int:
+    """The least multiple of `multiple` that is not below `value`."""
     return -(-value // multiple) * multiple
 
 
@@ -21,9 +22,10 @@ def pack(
     sizes: Mapping[Buffer, int],
     overwrites: Mapping[Buffer, Sequence[Buffer]] | None = None,
 ) -> tuple[dict[Buffer, int], int]:
-    """Offsets for the buffers in `sizes`, and the total. Each lives while `steps` name it.
+    """The offset of each buffer in `sizes`, and the size of the whole block.
 
-    `overwrites` lists, for a buffer, those of its size that it may replace as it is made.
+    A buffer is live from the first of the `steps` that names it to the last. `overwrites` lists,
+    for a buffer, those of its size whose space it may take in the step where they die.
     """
     used = [[buffer for buffer in step if buffer in sizes] for step in steps]
     last_step = {buffer: time for time, step in enumerate(used) for buffer in step}
@@ -58,7 +60,7 @@ def pack(
 
 
 def host_call(graph: Graph, region: Region, offsets: Mapping[Buffer, int]) -> HostCall:
-    """What NumPy needs to run a region that is `on_host`."""
+    """The node and the arena offsets with which NumPy runs a region that is `on_host`."""
     (nest,) = region.nests
     call = nest.statements[0].value
     assert isinstance(call, Apply)
@@ -67,7 +69,7 @@ def host_call(graph: Graph, region: Region, offsets: Mapping[Buffer, int]) -> Ho
 
 
 def _place(access: Access, offset: int) -> tuple[int, tuple[int, ...], str]:
-    """An operand of a host call is a whole buffer, or a run of a flat one."""
+    """The offset, shape and dtype of a host call's operand: a buffer, or a run of a flat one."""
     shape, dtype = access.buffer.shape, access.dtype
     if len(shape) == 1 and access.axes:
         offset += access.indices[0].offset * dtype.itemsize

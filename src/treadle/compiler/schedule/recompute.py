@@ -38,6 +38,7 @@ def cheap_producers(lowered: Lowered, machine: Machine) -> dict[Buffer, Nest]:
 
 
 def recompute(phases: list[Phase], producers: dict[Buffer, Nest]) -> list[Phase]:
+    """Gives regions copies of the `producers` that they read whole, and drops unused ones."""
     regions = [region for phase in phases for region in phase]
     if not producers:
         return phases
@@ -51,6 +52,7 @@ def recompute(phases: list[Phase], producers: dict[Buffer, Nest]) -> list[Phase]
 
 
 def _add_twins(region: Region, producers: dict[Buffer, Nest]) -> None:
+    """Makes the region compute, into buffers of its own, the cheap values that it reads whole."""
     is_whole: dict[Buffer, bool] = {}
     for nest, axis in region.nests.items() if region.tiling.chunks > 1 else ():
         for read in nest.reads:

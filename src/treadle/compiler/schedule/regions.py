@@ -24,7 +24,10 @@ Dependencies: TypeAlias = dict[Nest, dict[Nest, bool]]
 
 @dataclass(eq=False)
 class Region:
-    """Nests with their row axes. One without runs whole, and an untiled region is all such."""
+    """Nests that one tile goes through in turn, each with its row axis.
+
+    A nest whose axis is None runs whole. In an untiled region they all do.
+    """
 
     tiling: Tiling
     nests: dict[Nest, Axis | None]
@@ -32,10 +35,12 @@ class Region:
 
     @property
     def on_host(self) -> bool:
+        """Whether it is a host call, which has a region to itself."""
         return next(iter(self.nests)).on_host
 
     @property
     def written(self) -> dict[Buffer, None]:
+        """The buffers that it writes, as an ordered set."""
         return dict.fromkeys(access.buffer for nest in self.nests for access in nest.writes)
 
     def __str__(self) -> str:
@@ -99,6 +104,7 @@ def tile_local_buffers(phases: list[Phase]) -> dict[Buffer, int | None]:
 
 
 def phases_of(tiled: Tiled, lowered: Lowered) -> list[Phase]:
+    """Groups tiled nests into regions, and those into phases with a barrier after each."""
     dependencies = _dependencies(tiled, lowered)
     levels = _levels(tiled, dependencies, lowered.stores)
     # Untiled nests that do not depend on each other stay apart, so that threads can share them.
@@ -117,6 +123,8 @@ def phases_of(tiled: Tiled, lowered: Lowered) -> list[Phase]:
 
 
 def _dependencies(tiled: Tiled, lowered: Lowered) -> Dependencies:
+    """Finds which nests use a buffer in conflicting ways, and which of those need a barrier."""
+
     def needs_barrier(first: Nest, access: Access, second: Nest, other: Access) -> bool:
         splits = tiled.splits.get(first), tiled.splits.get(second)
         if splits[0] is None or splits[1] is None:
@@ -153,17 +161,18 @@ def _dependencies(tiled: Tiled, lowered: Lowered) -> Dependencies:
 
 
 def _atomic(nest: Nest, access: Access) -> Combine | None:
-    """How the access combines, if it is an atomic write. Those of a kind can come in any order."""
+    """How the access combines if it is an atomic write, or else None. Equal ones commute."""
     statement = nest.statements[0]
     return statement.combine if statement.atomic and access is statement.target else None
 
 
 def _is_shared_sum(nest: Nest) -> bool:
+    """Whether it is a sink: several tiles add into its result."""
     return nest.writes[0].buffer.per_chunk or nest.statements[0].atomic
 
 
 def _final_sums(tilings: dict[Nest, Tiling], dependencies: Dependencies) -> list[Nest]:
-    """The sinks of a region's own values, if nothing in that tiling depends on their totals."""
+    """The sinks that sum a region's own values, and whose totals no nest of that tiling needs."""
     bits = {tiling: 1 << number for number, tiling in enumerate(set(tilings.values()))}
     awaited_by: dict[Nest, int] = defaultdict(int)
     for nest, earlier in reversed(dependencies.items()):

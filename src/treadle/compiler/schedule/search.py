@@ -1,4 +1,4 @@
-"""Plans the whole step for each of a few promising row axes, and keeps the cheapest plan."""
+"""Schedules the whole step for each of a few promising row axes, and keeps the cheapest."""
 
 from __future__ import annotations
 
@@ -17,26 +17,32 @@ from treadle.compiler.schedule.tiling import Tiling, ranked_axes, tile
 
 
 def cheapest_schedule(lowered: Lowered, machine: Machine) -> Schedule:
-    """No plan takes less than the work divided by the threads, so the search can stop early."""
+    """The candidate schedule with the lowest estimated time. A small step may get one thread.
+
+    No schedule takes less than the work divided by the threads, so the search stops near that
+    bound.
+    """
     total = sum(work(nest, machine) for nest in lowered.nests)
     is_small = total < tuning.SMALL_STEP_CYCLES
     schedules: list[Schedule] = []
     if machine.threads > 1 and (not is_small or total > 2 * tuning.SMALLEST_CHUNK_CYCLES):
         good_enough = total / machine.threads * tuning.GOOD_ENOUGH
-        schedules.append(_cheapest(_plans(lowered, machine), good_enough))
+        schedules.append(_cheapest(_candidates(lowered, machine), good_enough))
     if not schedules or (is_small and schedules[0].cycles >= total):
-        schedules.insert(0, _cheapest(_plans(lowered, replace(machine, threads=1)), total))
+        schedules.insert(0, _cheapest(_candidates(lowered, replace(machine, threads=1)), total))
     return min(schedules, key=lambda schedule: schedule.cycles)
 
 
 def _cheapest(schedules: Iterator[Schedule], good_enough: float) -> Schedule:
+    """The cheapest of the schedules up to the first that is `good_enough`."""
     best = next(schedules)
     while int(best.cycles) > good_enough and (other := next(schedules, None)):
         best = other if other.cycles < best.cycles else best
     return best
 
 
-def _plans(lowered: Lowered, machine: Machine) -> Iterator[Schedule]:
+def _candidates(lowered: Lowered, machine: Machine) -> Iterator[Schedule]:
+    """A schedule for each promising row axis, made as it is asked for."""
     ranked = ranked_axes(lowered.nests, machine)
     best = ranked[: tuning.CANDIDATE_AXES]
     axes = [axis for score, axis in best if score >= best[0][0] * tuning.CANDIDATE_COVERAGE]
@@ -48,11 +54,11 @@ def _plans(lowered: Lowered, machine: Machine) -> Iterator[Schedule]:
     for axis in axes:
         phases = recompute(phases_of(tile(lowered.nests, axis, machine), lowered), producers)
         local = tile_local_buffers(phases)
-        cycles = sum(_share_out(phase, local, machine) for phase in phases)
+        cycles = sum(_assign_workers(phase, local, machine) for phase in phases)
         yield Schedule(lowered, phases, cycles)
 
 
-def _share_out(phase: Phase, local: dict[Buffer, int | None], machine: Machine) -> float:
+def _assign_workers(phase: Phase, local: dict[Buffer, int | None], machine: Machine) -> float:
     """Gives each region its workers, and returns the cycles that the phase will take."""
     cycles = {region: _chunk_cycles(region, local, machine) for region in phase}
     total = sum(each * region.tiling.chunks for region, each in cycles.items())
@@ -70,6 +76,7 @@ def _share_out(phase: Phase, local: dict[Buffer, int | None], machine: Machine) 
 
 
 def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Machine) -> float:
+    """The estimated time of one worker's share of a region, memory traffic included."""
     tiling = region.tiling
     once: dict[Buffer, float] = {}
     each_tile: dict[Buffer, float] = {}
@@ -110,6 +117,7 @@ def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Mach
 
 
 def _nest_cycles(nest: Nest, axis: Axis | None, tiling: Tiling, machine: Machine) -> float:
+    """The estimated time of one worker's share of a nest, with its data in cache."""
     cycles = work(nest, machine) * (tiling.largest_share if axis else 1)
     strips = [access for access in nest.accesses if axis and is_fixed_column(access, axis)]
     if strips:
@@ -123,7 +131,10 @@ def _nest_cycles(nest: Nest, axis: Axis | None, tiling: Tiling, machine: Machine
 def _packing_cost(
     nest: Nest, axis: Axis | None, tiling: Tiling, local: Container[Buffer], machine: Machine
 ) -> float:
-    """Only a tile's own buffers are packed. Rows of any other leave a vector partly empty."""
+    """The factor by which unpadded tiles slow a nest down.
+
+    Only a tile's own buffers are packed. The rows of any other leave a vector partly empty.
+    """
     if not tiling.is_packed or axis is None:
         return 1
     sliced = (x.buffer for x in nest.accesses if axis in x.axes and x.buffer.slot is None)
@@ -133,7 +144,7 @@ def _packing_cost(
 
 
 def _strip_cycles(access: Access, tiling: Tiling, machine: Machine) -> float:
-    """What it adds to take a matrix in strips of columns."""
+    """The extra cost of going through a row-major matrix in strips of columns."""
     cycles = 0.0
     if access.nbytes > machine.shared_cache_bytes:  # Memory is slow to serve short runs.
         cycles += machine.transfer_cycles(access.nbytes) * tiling.largest_share
