@@ -9,7 +9,16 @@ import warnings
 from types import FrameType
 
 # `contextlib` stands between the user and any function that a context manager decorates.
-_LIBRARY = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
+_LIBRARY: tuple[str, ...] = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    contextlib.__file__,
+)
+
+
+def count_as_library(folder: str) -> None:
+    """From now on, reports and warnings name the line that called the code in this folder."""
+    global _LIBRARY
+    _LIBRARY += (folder + os.sep,)
 
 
 def user_line(frame: FrameType | None = None) -> str:
