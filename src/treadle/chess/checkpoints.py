@@ -76,23 +76,23 @@ def save_checkpoint(
     """
     folder, weights = Path(folder), weights_of(network)
     refuse_existing(folder)
-    draft = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)  # A killed run may have left it.
+    temporary = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(temporary, ignore_errors=True)  # A killed run may have left it.
     try:
-        (draft / "optimiser_state").mkdir(parents=True)
-        write_weights(draft / "optimiser_state/weights.bin", weights)
-        _save_optimizer(draft / "optimiser_state", network, optimizer)
+        (temporary / "optimiser_state").mkdir(parents=True)
+        write_weights(temporary / "optimiser_state/weights.bin", weights)
+        _save_optimizer(temporary / "optimiser_state", network, optimizer)
         raw = [weights[entry.name].tobytes() for entry in raw_layout(layout)]
-        _write(draft / "raw.bin", b"".join(raw))
-        _write(draft / "log.txt", "".join(line + "\n" for line in log).encode())
-        _write(draft / NOTES, json.dumps({**(notes or {}), **_description(network)}).encode())
+        _write(temporary / "raw.bin", b"".join(raw))
+        _write(temporary / "log.txt", "".join(line + "\n" for line in log).encode())
+        _write(temporary / NOTES, json.dumps({**(notes or {}), **_description(network)}).encode())
         try:
-            write_quantised(draft / "quantised.bin", weights, layout)
+            write_quantised(temporary / "quantised.bin", weights, layout)
         except QuantisationError as error:
             warnings.warn(f"{folder} has no quantised.bin: {error}", ExportWarning, stacklevel=2)
-        draft.rename(folder)
+        temporary.rename(folder)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def _description(network: nn.Module) -> dict[str, Any]:
@@ -142,7 +142,7 @@ def load_checkpoint(folder: PathLike, network: nn.Module, optimizer: optim.Optim
 
 
 def _read_steps(path: Path) -> dict[str, int]:
-    """bullet's AdamW keeps no count."""
+    """Each tensor's count of steps, from `step.txt`. bullet's AdamW writes no such file."""
     steps = {}
     lines = path.read_text("utf-8-sig", "replace").splitlines() if path.exists() else []
     for number, line in enumerate(lines, 1):

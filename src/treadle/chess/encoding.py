@@ -22,7 +22,11 @@ _CACHED_WEIGHTS = 1 << 19  # A table with fewer is read as quickly in any order.
 
 
 def encoder(network: nn.Module, loss: losses.Loss) -> Encoder:
-    """It lists any threats, and sorts the rows where their order is known not to matter."""
+    """Chooses how a batch of records becomes the tensor that the training step takes.
+
+    It lists the threats if the network uses them, and sorts the rows for speed where their order is
+    known not to matter.
+    """
     layers = [layer for layer in network.modules() if isinstance(layer, FeatureLayer)]
     sets = [features for layer in layers for features in (layer.features, layer.threats)]
     encode: Encoder = next((x.listed_after for x in sets if type(x) is Threats), as_words)
@@ -30,20 +34,20 @@ def encoder(network: nn.Module, loss: losses.Loss) -> Encoder:
         return encode
     if not any(network.architecture.king_buckets) or network.l0.w.numel() < _CACHED_WEIGHTS:
         return encode
-    ranks = _ranks_of_kings(network.architecture)
-    return lambda records: encode(_sorted(records, ranks))
+    king_keys = _king_sort_keys(network.architecture)
+    return lambda records: encode(_sorted(records, king_keys))
 
 
-def _ranks_of_kings(architecture: Architecture) -> Array:
-    """By the squares of the two kings, a number that those with the same two buckets share."""
+def _king_sort_keys(architecture: Architecture) -> Array:
+    """A sort key for each pair of king squares, which is equal where the two buckets are."""
     table = np.reshape(architecture.king_buckets, (8, -1))
     buckets = (table if table.size == 64 else np.hstack([table, table[:, ::-1]])).ravel()
     return 64 * np.minimum.outer(buckets, buckets) + np.maximum.outer(buckets, buckets)
 
 
-def _sorted(records: Array, ranks: Array) -> Array:
-    """Neighbours then use the same two king buckets and output bucket, which stay in cache."""
+def _sorted(records: Array, king_keys: Array) -> Array:
+    """Sorts records so that neighbours share their king and output buckets, which stay in cache."""
     pieces = np.bitwise_count(records["occupancy"].view(np.uint64)).clip(max=SLOTS - 1)
-    keys = 16 * ranks[records["king"], records["other_king"]] + pieces // 2
+    keys = 16 * king_keys[records["king"], records["other_king"]] + pieces // 2
     order = keys.astype(np.uint16).argsort(kind="stable")  # A radix sort, for this type.
     return records.view(OPAQUE).take(order).view(records.dtype)

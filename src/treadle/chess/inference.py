@@ -19,7 +19,7 @@ _USUAL_KING_BUCKETS = range(1, 33)
 
 
 def architecture_of_layers(path: PathLike, layers: Weights, given: dict[str, Any]) -> Architecture:
-    """From the shapes of a weight file's tensors. The fields `given` supply the rest."""
+    """Infers an architecture from the shapes of a weight file's tensors, and the fields `given`."""
     numbers = range(sum(name.endswith("b") for name in layers))
     hidden, *widths, outputs = (len(layers[f"l{number}b"]) for number in numbers)
     if widths:
@@ -95,7 +95,10 @@ def _ends(path: PathLike, size: int) -> list[int]:
 
 
 def _fits(ends: list[int], given: dict[str, Any], is_raw: bool) -> Iterator[Architecture]:
-    """The options as given at any width, and each usual variant of them at a usual width."""
+    """Yields the architectures whose file would end at one of `ends`.
+
+    It tries the options as given at any width, and each usual variant of them at a usual width.
+    """
     choices: dict[str, list[Any]] = {
         "king_buckets": [(count - 1,) * 32 if count > 1 else () for count in _USUAL_KING_BUCKETS],
         "output_buckets": list(_USUAL_OUTPUT_BUCKETS),

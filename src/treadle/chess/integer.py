@@ -100,5 +100,5 @@ def _floats(x: Array, one: int) -> Array:
 
 
 def _divided(x: Array, divisor: int) -> Array:
-    """Toward zero, as in C and Rust."""
+    """Integer division that rounds toward zero, as in C and Rust."""
     return np.sign(x) * (abs(x) // divisor)

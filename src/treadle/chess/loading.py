@@ -38,7 +38,7 @@ _EXPORTS = "quantised.bin", "raw.bin"
 
 
 class Opened(NamedTuple):
-    """`is_assumed` if the file did not record its architecture."""
+    """A loaded network, and whether its architecture was inferred since the file records none."""
 
     network: Network
     is_assumed: bool
@@ -67,7 +67,7 @@ def open_network(path: PathLike, given: dict[str, Any]) -> Opened:
 
 
 def architecture_of(path: PathLike, given: dict[str, Any]) -> tuple[Architecture, bool]:
-    """A checkpoint's or a weight file's, and whether it had to be inferred."""
+    """The architecture of a checkpoint or a weight file, and whether it had to be inferred."""
     path = Path(path)
     folder = path.parents[1] if path.parts[-2:] == ("optimiser_state", "weights.bin") else path
     if noted := noted_architecture(folder, is_described="hidden" in given):
@@ -122,7 +122,11 @@ def _from_export(path: Path, given: dict[str, Any]) -> Network:
 
 
 def _factorised(table: Array) -> tuple[Array, Array]:
-    """Buckets and a shared part that add up to the table, each as far within its clip as can be."""
+    """Splits an exported table into buckets and a factoriser that add up to it.
+
+    The factoriser is the middle of the buckets' range, which keeps both far from their clipping
+    limits.
+    """
     buckets = table.reshape(-1, PIECE_SQUARES, table.shape[1])
     shared = np.clip((buckets.min(axis=0) + buckets.max(axis=0)) / 2, -CLIP / 2, CLIP / 2)
     return (buckets - shared).reshape(table.shape), shared

@@ -64,7 +64,7 @@ class Threats(FeatureSet):
         return super().__call__(boards)
 
     def listed_after(self, records: Array) -> Tensor:
-        """Words for `Boards`: each record, and then its threats.
+        """Each record followed by its threat features, as the tensor that `Boards` takes.
 
         `index` has 256 slots for about 20 features, and the first layer pays for every slot. So
         training lists the features here, which makes a step about three times as fast.
@@ -111,13 +111,16 @@ def _list(table: Array, slots: int, positions: Array, lists: Array) -> bool:
 
 @native
 def _entry(attacker: int, origin: int, target: int, attacked: int) -> int:
-    """The place in the table, from the pieces' codes."""
+    """The index of a threat in the table, from its two pieces' codes and squares."""
     route = 64 * (64 * (_KINDS * (attacker >> 3) + (attacker & 7)) + origin) + target
     return 2 * _KINDS * route + _KINDS * (attacked >> 3) + (attacked & 7)
 
 
 def _numbered() -> Array:
-    """By attacker, its square, the target's square and the target: the feature, or -1."""
+    """The table of feature numbers, with -1 for a threat that does not count.
+
+    Its axes are the attacker's side, kind and square, and the target's square, side and kind.
+    """
     table, count = np.full((2, _KINDS, 64, 64, 2, _KINDS), -1, np.int32), 0
     reach: Any = ray_squares().any(axis=2)
     reach[PAWN::BLACK, :8] = reach[PAWN::BLACK, -8:] = False

@@ -17,9 +17,10 @@ from treadle.distributed.collectives import summed
 def average_gradients(
     parameters: Sequence[Tensor], weight: float = 1.0, extras: Sequence[Tensor] = ()
 ) -> list[Tensor]:
-    """Each rank counts in proportion to its `weight`. Returns the sums of the scalars `extras`.
+    """Replaces each parameter's gradient with its mean over the ranks, weighted by `weight`.
 
-    A rank that has no gradient for a parameter counts as zero, and if none has, none gets one.
+    It also sums the scalars `extras` over the ranks, and returns them. A rank that has no gradient
+    for a parameter counts as zero, and if no rank has one, none gets one.
     """
     like = parameters[0]
     grads: list[Any] = [parameter.grad for parameter in parameters]

@@ -11,7 +11,10 @@ from treadle.distributed.launcher import end_job, is_child_of_mpiexec, launched_
 
 
 def become_rank() -> None:
-    """Comes before the program joins the job, since by then it may have raised, or read `RANK`."""
+    """Prepares a launched process: sets `RANK` and the like, and makes a failure end the job.
+
+    It runs on import, since a program may raise, or read `RANK`, before it joins.
+    """
     previous = sys.excepthook
 
     def on_exception(*exception: Any) -> None:
@@ -26,7 +29,10 @@ def become_rank() -> None:
 
 
 def check_everyone_joins(mpi: Any) -> None:
-    """A rank's first collective call. A rank that exits instead makes it in `_decline`."""
+    """Raises if MPI sees too few processes, and ends the job if a rank exited without joining.
+
+    This is a rank's first collective call. A rank that exits makes the matching one in `_decline`.
+    """
     started = max(launched_as()[1], int(os.environ.get("WORLD_SIZE", 1)))
     if started > mpi.COMM_WORLD.size:
         raise RuntimeError(

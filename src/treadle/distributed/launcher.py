@@ -54,6 +54,7 @@ def publish(rank: int, size: int) -> None:
 
 
 def end_job(cause: str) -> None:
+    """Prints the cause, and ends every rank of the job."""
     print(f"treadle: ending the job, because {cause}", file=sys.stderr, flush=True)
     sys.stdout.flush()
     time.sleep(OUTPUT_SECONDS)

@@ -1,8 +1,8 @@
 """The tensors that a function sees under `vmap`. Each stands for one example of a batch.
 
 A `Batched` wraps a tensor that has the batch as its first axis. That one is `Batched` too if an
-outer `vmap` maps it, so the innermost is an ordinary tensor with an axis for each level, oldest
-first. It alone has memory and a history.
+outer `vmap` maps it. The innermost is the *physical* tensor: an ordinary one with a leading axis
+for each level, outermost first. Only it has memory, and a place in the autograd graph.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from treadle.core.tensor import Tensor
 
 @dataclass(frozen=True, order=True)
 class Level:
-    """One call of a mapped function. A later one is greater."""
+    """One running call of a mapped function. The level of a call nested in it compares greater."""
 
     size: int = field(compare=False)
     randomness: str = field(compare=False)
@@ -63,12 +63,17 @@ def refuse_autograd(*_: object) -> NoReturn:
 
 
 def _keep_data(tensor: Tensor, data: Tensor) -> None:
-    """`x.data += y` ends by assigning `x.data` to itself, which is all that is allowed."""
+    """The setter of a batched tensor's `.data`, which refuses anything but that same view.
+
+    That one case is allowed because `x.data += y` ends by assigning `x.data` to itself.
+    """
     if not is_same_view(data, tensor):
         raise RuntimeError("vmap: cannot assign to .data of a batched tensor; use copy_()")
 
 
 class Batched(Tensor):
+    """A tensor with the shape of one example, which wraps the whole batch of one level."""
+
     __slots__ = ("inner", "level")
 
     inner: Tensor
@@ -98,7 +103,7 @@ class Batched(Tensor):
 
 
 def unwrapped(x: Tensor) -> tuple[Tensor, tuple[Level, ...]]:
-    """The ordinary tensor within `x`, and the levels of its leading axes."""
+    """The physical tensor within `x`, and the levels of its leading axes."""
     levels: tuple[Level, ...] = ()
     while type(x) is Batched:
         levels = (x.level, *levels)
@@ -111,14 +116,17 @@ def is_batched(x: object, level: Level) -> bool:
 
 
 def hide_axis(x: Tensor, level: Level) -> Tensor:
-    """Makes the first axis of `x` the batch of `level`."""
+    """Makes the first axis of `x` the batch axis of `level`, so that `x` looks like one example."""
     if type(x) is Batched and x.level > level:
         return Batched(hide_axis(x.inner.transpose(0, 1), level), x.level)
     return Batched(x, level)
 
 
 def show_axis(x: Tensor, level: Level) -> Tensor:
-    """The batch of `level` as a first axis. If `x` is not batched, it is repeated along that."""
+    """Undoes `hide_axis`: the batch of `level` becomes a first axis.
+
+    If `x` is not batched at that level, it is repeated along the new axis.
+    """
     if type(x) is not Batched or not is_batched(x, level):
         return apply(Expand((level.size, *x._data.shape)), x)
     if x.level is level:
@@ -139,7 +147,7 @@ def show_axes(x: Tensor, levels: Sequence[Level]) -> Tensor:
 
 
 def spread(x: Tensor, levels: Sequence[Level]) -> Tensor:
-    """`x`, batched at all of `levels`."""
+    """Makes `x` batched at all of `levels`, by repeating it at those where it is not."""
     for level in levels:
         if not is_batched(x, level):
             x = hide_axis(show_axis(x, level), level)

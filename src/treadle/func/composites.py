@@ -21,8 +21,11 @@ Within = Callable[..., Any]  # Calls a function where batched tensors work.
 def call_composite(
     entry: CustomEntry, operands: Sequence[Tensor], options: dict[str, Any], within: Within
 ) -> Tensor:
-    """The result, whose history is one node between the ordinary tensors."""
-    wholes, own_levels = zip(*map(unwrapped, operands))
+    """Calls a composite on batched operands, and records one autograd node for it.
+
+    The node links the physical tensors, and its pullbacks are the composite's own, batched.
+    """
+    physicals, own_levels = zip(*map(unwrapped, operands))
     levels = sorted(set().union(*own_levels))
     with recording(False):
         result = spread(entry.forward(*operands, **options), levels)
@@ -36,12 +39,12 @@ def call_composite(
         ]
 
     if context.grad_enabled and result.is_floating_point():
-        record(entry.forward, vjp, unwrapped(result)[0], wholes)
+        record(entry.forward, vjp, unwrapped(result)[0], physicals)
     return result
 
 
 class _BatchedPullback:
-    """A pullback between ordinary tensors, from one between examples."""
+    """A pullback between physical tensors, from one between examples."""
 
     def __init__(
         self, pullback: Pullback, levels: Sequence[Level], operand: Tensor, within: Within
@@ -58,13 +61,17 @@ class _BatchedPullback:
         pulled: Any = self.pullback(hide_axes(grad, self.levels))
         if isinstance(pulled, SparseRows):
             pulled = pulled.to_dense()
-        return gradient_of_whole(pulled, self.shape, self.own, self.levels)
+        return physical_gradient(pulled, self.shape, self.own, self.levels)
 
 
-def gradient_of_whole(
+def physical_gradient(
     grad: Tensor, shape: Shape, own: Sequence[Level], levels: Sequence[Level]
 ) -> Tensor:
-    """For an operand of this shape and these `own` levels, from a call that had `levels`."""
+    """Turns the per-example gradient of an operand into the gradient of its physical tensor.
+
+    The operand has `shape` and is batched at the levels `own`. The call was batched at `levels`,
+    and the gradient is summed over those that the operand lacks.
+    """
     if grad.shape != shape:
         grad = grad.sum_to_size(shape)
     for level in reversed(levels):

@@ -25,7 +25,7 @@ from treadle.core.trees import broadcast_prefix, leaves_of, with_leaves
 from treadle.func.batched import unwrapped
 from treadle.func.interception import Interceptor
 from treadle.func.rules import refuse_effect
-from treadle.func.tape import Tape, released
+from treadle.func.tape import Tape, detached_unless
 
 Argnums = int | tuple[int, ...]
 
@@ -59,7 +59,7 @@ def grad(func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) 
 
 
 def grad_and_value(func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Any:
-    """Like `grad`, but the new function gives the gradient and all that `func` returns."""
+    """Like `grad`, but the new function returns the gradient and then the result of `func`."""
 
     @functools.wraps(func, updated=())
     def gradient_and_value(*args: Any, **kwargs: Any) -> Any:
@@ -71,19 +71,20 @@ def grad_and_value(func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool
                 f"grad: the function must return a tensor without axes, got {got}; "
                 "use vjp or jacrev, or has_aux=True for further results"
             )
-        has_history = tape.has_history(output)
+        needs_graph = tape.needs_graph(output)
         seed = unwrapped(output)[0].new_ones(())
-        grads = with_leaves(primals, tape.pull([seed], has_history, keep=False))
-        value = released(output, has_history)
+        grads = with_leaves(primals, tape.pull([seed], needs_graph, keep=False))
+        value = detached_unless(output, needs_graph)
         return grads, (value, aux) if has_aux else value
 
     return gradient_and_value
 
 
 def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`func(*primals)`, and a function from gradients of its results to those of `primals`.
+    """Returns `func(*primals)`, and a function from its results' gradients to those of `primals`.
 
-    With `has_aux`, `func` returns a pair, whose second is not differentiated and comes third.
+    With `has_aux`, `func` returns `(result, extra)`. `extra` is not differentiated, and is returned
+    third.
     """
     output, aux, pull = reverse("vjp", lambda given: func(*given), primals, has_aux)
 
@@ -101,10 +102,15 @@ def jvp(
     strict: bool = False,
     has_aux: bool = False,
 ) -> tuple[Any, ...]:
-    """`func(*primals)`, and its derivative in the direction of `tangents`.
+    """Returns `func(*primals)`, and its derivative in the direction of `tangents`.
 
     If `strict`, a result that does not depend on `primals` is an error. With `has_aux`, `func`
-    returns a pair, whose second is not differentiated and comes third.
+    returns `(result, extra)`. `extra` is not differentiated, and is returned third.
+
+    Examples:
+        >>> x = treadle.tensor(3.0)
+        >>> treadle.func.jvp(treadle.square, (x,), (treadle.tensor(1.0),))
+        (tensor(9.), tensor(6.))
     """
     if not isinstance(primals, tuple) or not isinstance(tangents, tuple):
         raise RuntimeError("jvp: primals and tangents must be tuples, as in jvp(f, (x,), (t,))")
@@ -116,17 +122,17 @@ def jvp(
 
 
 def reverse(name: str, function: Callable[[Any], Any], primals: Any, has_aux: bool) -> Linearized:
-    """The linear map takes gradients from the results to `primals`."""
+    """Linearises `function` for reverse mode: the map takes gradients from results to `primals`."""
     tape, output, aux = _run(name, function, primals, has_aux)
-    has_history = tape.has_history(output)
-    pull = functools.partial(tape.pull, has_history=has_history, keep=True)
-    return Linearized(released(output, has_history), aux, pull)
+    needs_graph = tape.needs_graph(output)
+    pull = functools.partial(tape.pull, needs_graph=needs_graph, keep=True)
+    return Linearized(detached_unless(output, needs_graph), aux, pull)
 
 
 def forward(
     name: str, function: Callable[[Any], Any], primals: Any, has_aux: bool, strict: bool = False
 ) -> Linearized:
-    """The linear map takes tangents from `primals` to the results."""
+    """Linearises `function` for forward mode: the map takes tangents from `primals` to results."""
 
     def inspected(given: Any) -> Any:
         variables = {id(unwrapped(x)[0]) for x in leaves_of(given)}
@@ -136,7 +142,7 @@ def forward(
     tape, output, aux = _run(name, inspected, primals, has_aux)
     if strict and not all(map(needs_grad, tape.outputs)):
         raise RuntimeError(f"{name}: a result does not depend on the inputs; pass strict=False")
-    has_history = tape.has_history(output)
+    needs_graph = tape.needs_graph(output)
     floats = [x.new_zeros(x.shape) for x in tape.outputs if x.is_floating_point()]
 
     def in_place_of_floats(tensors: list[Tensor]) -> list[Tensor]:
@@ -148,22 +154,25 @@ def forward(
     def pull(cotangents: list[Tensor]) -> tuple[list[Tensor], None]:
         token = is_transposing.set(True)
         try:
-            return tape.pull(in_place_of_floats(cotangents), has_history=True, keep=True), None
+            return tape.pull(in_place_of_floats(cotangents), needs_graph=True, keep=True), None
         finally:
             is_transposing.reset(token)
 
     transposed = Tape(pull, floats)
 
     def push(tangents: list[Tensor]) -> list[Tensor]:
-        return in_place_of_floats(transposed.pull(tangents, has_history, keep=True))
+        return in_place_of_floats(transposed.pull(tangents, needs_graph, keep=True))
 
-    return Linearized(released(output, has_history), aux, push)
+    return Linearized(detached_unless(output, needs_graph), aux, push)
 
 
 def _refuse_lost_tangents(name: str, variables: set[int], entry: Entry, leaves: list[Any]) -> None:
-    """Tangents follow autograd's graph, so a call that is left out of it would lose them."""
-    wholes = [unwrapped(x)[0] for x in leaves if is_tensor(x) and needs_grad(x)]
-    if not any(id(x) in variables or x._grad_fn is not None for x in wholes):
+    """Raises if a call on a tensor that has a tangent would be left out of the autograd graph.
+
+    Tangents follow that graph, so they would silently be lost.
+    """
+    physicals = [unwrapped(x)[0] for x in leaves if is_tensor(x) and needs_grad(x)]
+    if not any(id(x) in variables or x._grad_fn is not None for x in physicals):
         return
     for primitive in [x for x in leaves if isinstance(x, Primitive)]:
         refuse_effect(name, primitive)
@@ -182,7 +191,7 @@ _FUNCTION_APPLY = vars(Function)["apply"].__func__.__code__  # It supplies the g
 def _run(
     name: str, function: Callable[[Any], Any], primals: Any, has_aux: bool
 ) -> tuple[Tape, Any, Any]:
-    """The tape of a call, its differentiable results, and the rest as the caller gets them."""
+    """Runs `function` on a tape. Returns the tape, the results to differentiate, and any extras."""
 
     def call(variables: list[Tensor]) -> tuple[list[Tensor], Any]:
         result = function(with_leaves(primals, variables))
@@ -193,7 +202,7 @@ def _run(
 
     tape = Tape(call, differentiable(name, primals))
     output, aux = tape.extra
-    return tape, output, released(aux, tape.has_history(aux))
+    return tape, output, detached_unless(aux, tape.needs_graph(aux))
 
 
 def differentiable(name: str, primals: Any) -> list[Tensor]:
@@ -212,7 +221,10 @@ def by_arguments(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> tuple[Callable[[Any], Any], Any]:
-    """`func` as a function of the chosen arguments alone, and those: one, or a tuple."""
+    """Fixes the arguments that are not in `argnums`. Returns that function, and the chosen ones.
+
+    It takes them as one value, which is a tuple if `argnums` is.
+    """
     numbers = argnums if isinstance(argnums, tuple) else (argnums,)
     if not numbers or not all(type(i) is int and -len(args) <= i < len(args) for i in numbers):
         raise RuntimeError(

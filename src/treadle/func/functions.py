@@ -8,13 +8,14 @@ from typing import Any
 from treadle.autograd.function import Function, FunctionCtx, run_forward
 from treadle.core.state import is_tensor
 from treadle.func.batched import Level, hide_axes, spread, unwrapped
-from treadle.func.composites import Within, gradient_of_whole
+from treadle.func.composites import Within, physical_gradient
 
 
 def apply_function(function: type[Function], args: Sequence[Any], within: Within) -> Any:
-    wholes, own = _parts(args)
+    """Applies an `autograd.Function` to batched arguments."""
+    physicals, own = _parts(args)
     levels = sorted(set().union(*own))
-    output = _Mapped.apply(function, levels, own, within, *wholes)
+    output = _Mapped.apply(function, levels, own, within, *physicals)
     results = [hide_axes(x, levels) if is_tensor(x) else x for x in _as_tuple(output)]
     return tuple(results) if isinstance(output, tuple) else results[0]
 
@@ -24,20 +25,20 @@ def _as_tuple(values: Any) -> tuple[Any, ...]:
 
 
 def _parts(values: Sequence[Any]) -> tuple[list[Any], list[tuple[Level, ...]]]:
-    """The ordinary tensors within `values`, and the levels of each."""
+    """The physical tensors within `values`, and the levels of each."""
     parts = [unwrapped(x) for x in values]
-    return [whole for whole, _ in parts], [levels for _, levels in parts]
+    return [physical for physical, _ in parts], [levels for _, levels in parts]
 
 
 class _Mapped(Function):
-    """Another function, between ordinary tensors."""
+    """A `Function` of physical tensors, whose two passes call the user's on batched ones."""
 
     @staticmethod
     def forward(
-        ctx: Any, function: Any, levels: Any, own: Any, within: Within, *wholes: Any
+        ctx: Any, function: Any, levels: Any, own: Any, within: Within, *physicals: Any
     ) -> Any:
-        inner = FunctionCtx(ctx.needs_input_grad[len(ctx.needs_input_grad) - len(wholes) :])
-        args = list(map(hide_axes, wholes, own))
+        inner = FunctionCtx(ctx.needs_input_grad[len(ctx.needs_input_grad) - len(physicals) :])
+        args = list(map(hide_axes, physicals, own))
         output = run_forward(function, inner, args)
         if inner._dirty:
             raise NotImplementedError("vmap: an autograd.Function cannot use mark_dirty here")
@@ -66,7 +67,7 @@ def _pull(ctx: Any, grads: Sequence[Any]) -> list[Any]:
     finally:
         ctx.inner.saved_tensors = ()
     return [
-        gradient_of_whole(grad, shape, own, ctx.levels)
+        physical_gradient(grad, shape, own, ctx.levels)
         if is_tensor(grad) and shape is not None
         else grad
         for grad, (shape, own) in zip(pulled, ctx.operands)

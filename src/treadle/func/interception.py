@@ -1,6 +1,6 @@
 """Stands before the thread's recorder and executor while a transformed function runs.
 
-A public call on batched tensors is recorded as one call on the ordinary tensors within them. When
+A public call on batched tensors is recorded as one call on the physical tensors within them. When
 that runs, or is traced, the function is taken apart into primitives, and each is batched by its
 rule. So mapped code is deferred and compiled like any other.
 """
@@ -49,7 +49,7 @@ Inspector = Callable[[Entry, list[Any]], None]  # Sees each call, with the leave
 
 
 class Interceptor:
-    """A recorder that hands the real one only ordinary tensors. It is in force within `with`."""
+    """Replaces the thread's recorder within `with`, and passes calls on with physical tensors."""
 
     records_all = True  # No call may take a short path round it.
 
@@ -104,11 +104,11 @@ class Interceptor:
         result, places = self._aside(self._real[0].call, _batched(entry, batching), args, kwargs)
         given, remaining = dict(zip((id(x) for x, _ in parts), tensors)), iter(places)
 
-        def wrap(whole: Tensor) -> Tensor:
+        def wrap(physical: Tensor) -> Tensor:
             own = tuple(levels[place] for place in next(remaining))
-            operand = given.get(id(whole))
+            operand = given.get(id(physical))
             is_operand = operand is not None and unwrapped(operand)[1] == own
-            return operand if operand is not None and is_operand else hide_axes(whole, own)
+            return operand if operand is not None and is_operand else hide_axes(physical, own)
 
         return _map_tensors(wrap, result)
 
@@ -132,7 +132,7 @@ class Interceptor:
 
 
 def active_levels() -> tuple[Level, ...]:
-    """Those of the mapped functions that are running."""
+    """The levels of the mapped functions that are running."""
     recorder: object = context.recorder
     levels = recorder.levels if isinstance(recorder, Interceptor) else ()
     return tuple(level for level in levels if level.has_examples)
@@ -165,16 +165,21 @@ class _Batching(NamedTuple):
 
 @functools.lru_cache(MOST_BATCHED_ENTRIES)
 def _batched(entry: Entry, batching: _Batching) -> Entry:
-    """The entry for ordinary tensors. It gives its result, and the places of the tensors in it."""
+    """The version of `entry` that takes physical tensors, which are batched as `batching` says.
+
+    It returns the result, and for each tensor in that the positions of its levels.
+    """
 
     @functools.wraps(entry.function, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
         levels, places = [Level(*each) for each in batching.levels], iter(batching.places)
         wrapped: dict[object, Tensor] = {}  # An operand that is given twice stays one object.
 
-        def wrap(whole: Tensor) -> Tensor:
+        def wrap(physical: Tensor) -> Tensor:
             own = next(places)
-            return wrapped.setdefault((id(whole), own), hide_axes(whole, [levels[i] for i in own]))
+            return wrapped.setdefault(
+                (id(physical), own), hide_axes(physical, [levels[i] for i in own])
+            )
 
         args, kwargs = _map_tensors(wrap, (args, kwargs))
         interceptor = Interceptor()
@@ -182,18 +187,18 @@ def _batched(entry: Entry, batching: _Batching) -> Entry:
         with interceptor:
             result = interceptor.call(entry, args, kwargs)
         found = [unwrapped(x)[1] for x in leaves_of(result) if is_tensor(x)]
-        wholes = _map_tensors(lambda x: unwrapped(x)[0], result)
-        return wholes, tuple(tuple(map(levels.index, own)) for own in found)
+        physicals = _map_tensors(lambda x: unwrapped(x)[0], result)
+        return physicals, tuple(tuple(map(levels.index, own)) for own in found)
 
     return Entry(function, entry.only_moves, entry.writes, entry.draws, entry.is_long)
 
 
 class _UnbatchedTarget(RuntimeError):
-    """Each example would write its own values to a tensor that they all share."""
+    """Raised when batched values are written in place to a tensor that all examples share."""
 
 
 def _take_apart(entry: Entry, args: Any, kwargs: dict[str, Any], levels: Sequence[Level]) -> Any:
-    """Makes a call on batched tensors, with an interceptor in force for the calls within it."""
+    """Runs a call on batched tensors: by its batching rule, or else by the calls that it makes."""
     if entry is APPLY or entry is APPLY_VIEW:
         level = _latest(args[1:])
         return Batched(rules.batch(args[0], level, *args[1:]), level)
@@ -242,8 +247,8 @@ def _write(target: Tensor, value: Tensor) -> Tensor:
 
 def _scatter_into(table: Tensor, scatter: Scatter, index: Tensor, values: Tensor) -> None:
     level = _target_level(table, index, values)
-    wholes = [show_axis(x, level) for x in (table, index, values)]
-    mutation.scatter_into(Scatter(scatter.combine, scatter.batch_axes + 1), *wholes)
+    physicals = [show_axis(x, level) for x in (table, index, values)]
+    mutation.scatter_into(Scatter(scatter.combine, scatter.batch_axes + 1), *physicals)
 
 
 _RULES: dict[object, Callable[..., Any]] = {
@@ -301,8 +306,8 @@ class _ExampleExecutor:
         return getattr(self._real, name)
 
     def layout(self, tensor: Tensor) -> np.ndarray:
-        whole, levels = unwrapped(tensor)
-        layout, hidden = self._real.layout(whole), len(levels)
+        physical, levels = unwrapped(tensor)
+        layout, hidden = self._real.layout(physical), len(levels)
         if not hidden:
             return layout
         return as_strided(layout, layout.shape[hidden:], layout.strides[hidden:])

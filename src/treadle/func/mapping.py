@@ -122,5 +122,5 @@ def _stacked(x: Any, dim: int | None, level: Level) -> Any:
         return x
     if not is_tensor(x):
         raise ValueError(f"vmap: the function must return tensors, got a {type(x).__name__}")
-    whole = show_axis(x, level)
-    return whole.movedim(0, dim) if dim else whole
+    physical = show_axis(x, level)
+    return physical.movedim(0, dim) if dim else physical

@@ -48,7 +48,11 @@ def refuse_effect(name: str, primitive: Primitive) -> None:
 
 @functools.singledispatch
 def batch(primitive: Primitive, level: Level, *operands: Tensor) -> Tensor:
-    """A primitive of no known family, such as a host call, takes one example at a time."""
+    """Applies a primitive to every example of `level`. The results lie along a first axis.
+
+    Each family registers its rule below. This fallback, as for a host call, loops over the
+    examples.
+    """
     refuse_effect("vmap", primitive)
     columns = [show_axis(x, level).unbind() for x in operands]
     return stack([apply(primitive, *example) for example in zip(*columns)])
@@ -56,7 +60,7 @@ def batch(primitive: Primitive, level: Level, *operands: Tensor) -> Tensor:
 
 @functools.singledispatch
 def shifted(primitive: Primitive, size: int) -> Primitive:
-    """The primitive for operands that all have a batch of this size in front."""
+    """The same primitive, for operands that have an extra first axis of this size."""
     return primitive
 
 
@@ -98,10 +102,10 @@ def _leading(primitive: Primitive, level: Level, *operands: Tensor) -> Tensor:
 
 def _padded(x: Tensor, level: Level, ndim: int) -> Tensor:
     """The batch of `x`, whose examples get leading axes of size one up to `ndim` in all."""
-    shape, whole = x._data.shape, show_axis(x, level)
+    shape, physical = x._data.shape, show_axis(x, level)
     if len(shape) >= ndim:
-        return whole
-    return apply(Reshape((level.size, *[1] * (ndim - len(shape)), *shape)), whole)
+        return physical
+    return apply(Reshape((level.size, *[1] * (ndim - len(shape)), *shape)), physical)
 
 
 @batch.register
@@ -121,9 +125,9 @@ def _expand(primitive: Expand, level: Level, x: Tensor) -> Tensor:
 def _update(primitive: Update, level: Level, x: Tensor, value: Tensor) -> Tensor:
     view = shifted(primitive.view, level.size)
     assert isinstance(view, View)
-    whole = _padded(x, level, value.ndim if isinstance(view, Expand) else 0)
-    updated = apply(Update(view, primitive.combine), whole, show_axis(value, level))
-    return updated if whole.ndim == x.ndim + 1 else updated.view(level.size, *x.shape)
+    physical = _padded(x, level, value.ndim if isinstance(view, Expand) else 0)
+    updated = apply(Update(view, primitive.combine), physical, show_axis(value, level))
+    return updated if physical.ndim == x.ndim + 1 else updated.view(level.size, *x.shape)
 
 
 @batch.register

@@ -1,7 +1,7 @@
 """One run of a function on autograd's own graph, to differentiate as often as is needed.
 
 Within `vmap`, each example gets variables of its own. The examples do not touch each other, so one
-backward pass over the ordinary tensors gives the gradients of all.
+backward pass over the physical tensors gives the gradients of all.
 """
 
 from __future__ import annotations
@@ -32,7 +32,11 @@ _running = _Running()
 
 
 class Tape:
-    """Calls `function` on stand-ins for `inputs`. It must return tensors, and anything else."""
+    """Runs `function` once and keeps its autograd graph, so that `pull` can differentiate it.
+
+    `function` gets fresh variables in place of `inputs`. It returns a list of tensors, which become
+    `outputs`, and any other value, which becomes `extra`.
+    """
 
     def __init__(
         self, function: Callable[[list[Tensor]], tuple[list[Tensor], Any]], inputs: list[Tensor]
@@ -45,7 +49,7 @@ class Tape:
         try:
             with recording(True):
                 self.outputs, self.extra = function(self._examples(self._variables))
-                self._wholes = [show_axes(x, self._levels) for x in self.outputs]
+                self._physicals = [show_axes(x, self._levels) for x in self.outputs]
         finally:
             _running.leaves = outer
         if outer is not None:
@@ -59,39 +63,42 @@ class Tape:
         self._leaves.append(leaf := x.detach().requires_grad_())
         return leaf
 
-    def _examples(self, wholes: Sequence[Tensor]) -> list[Tensor]:
-        return [hide_axes(x, self._levels) for x in wholes]
+    def _examples(self, physicals: Sequence[Tensor]) -> list[Tensor]:
+        return [hide_axes(x, self._levels) for x in physicals]
 
-    def has_history(self, tree: Any) -> bool:
-        """Whether gradients from outside the function could flow back from any of these."""
-        wholes = [unwrapped(x)[0] for x in leaves_of(tree) if is_tensor(x) and needs_grad(x)]
-        if not (self._is_recording and wholes):
+    def needs_graph(self, tree: Any) -> bool:
+        """Whether any tensor in `tree` depends on one outside the function that requires grad.
+
+        If so, results must stay in the autograd graph, for the caller to differentiate.
+        """
+        physicals = [unwrapped(x)[0] for x in leaves_of(tree) if is_tensor(x) and needs_grad(x)]
+        if not (self._is_recording and physicals):
             return False
         recorder = context.recorder
-        edges = None if recorder is None else recorder.graph_edges(wholes)
+        edges = None if recorder is None else recorder.graph_edges(physicals)
         if recorder is None or edges is None or any(isinstance(x, Backward) for x in edges):
-            return _reach_other_leaves(wholes, self._leaves)
-        return bool(recorder.call(_REACH_OTHER_LEAVES, (wholes, self._leaves, edges), None))
+            return _reach_other_leaves(physicals, self._leaves)
+        return bool(recorder.call(_REACH_OTHER_LEAVES, (physicals, self._leaves, edges), None))
 
-    def pull(self, cotangents: Sequence[Tensor], has_history: bool, keep: bool) -> list[Tensor]:
+    def pull(self, cotangents: Sequence[Tensor], needs_graph: bool, keep: bool) -> list[Tensor]:
         """The gradient by each input, from one for each output. `keep` is `retain_graph`."""
         pairs = [
-            (whole, show_axes(cotangent, self._levels))
-            for whole, cotangent in zip(self._wholes, cotangents)
-            if needs_grad(whole)
+            (physical, show_axes(cotangent, self._levels))
+            for physical, cotangent in zip(self._physicals, cotangents)
+            if needs_grad(physical)
         ]
-        has_history = context.grad_enabled and (has_history or any(map(needs_grad, cotangents)))
+        needs_graph = context.grad_enabled and (needs_graph or any(map(needs_grad, cotangents)))
         found: list[Any] = [None] * len(self._variables)
         if pairs:
             outputs, seeds = map(list, zip(*pairs))
-            with recording(has_history), uninspected():
-                found = gradients_by(self._variables, outputs, seeds, keep or has_history)
+            with recording(needs_graph), uninspected():
+                found = gradients_by(self._variables, outputs, seeds, keep or needs_graph)
         return self._examples(list(map(_dense, found, self._variables)))
 
 
-def released(tree: Any, has_history: bool) -> Any:
-    """Results for the caller, to whom a history that leads only to stand-ins is of no use."""
-    if has_history:
+def detached_unless(tree: Any, needs_graph: bool) -> Any:
+    """Detaches the tensors in `tree`, unless the caller needs their autograd graph."""
+    if needs_graph:
         return tree
     return map_leaves(lambda x: x.detach() if is_tensor(x) and needs_grad(x) else x, tree)
 
@@ -105,7 +112,10 @@ def _dense(grad: Tensor | SparseRows | None, variable: Tensor) -> Tensor:
 def _reach_other_leaves(
     outputs: list[Tensor], leaves: list[Tensor], edges: Edges | None = None
 ) -> bool:
-    """`edges` only ties a recorded call to the stretch that they are of."""
+    """Whether the autograd graph of `outputs` reaches a leaf that is not among `leaves`.
+
+    `edges` is not read: passing it ties the recorded call to the stretch that made that graph.
+    """
     roots, own = [edge_of(x) for x in outputs], set(map(id, leaves))
     ends = [*roots, *(x for node in in_recorded_order(roots, (), True) for x in node.edges)]
     return any(not isinstance(x, Backward) and id(x) not in own for x in ends)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-DRAFT_SUFFIX = ".partial"
+TEMPORARY_SUFFIX = ".partial"
 
 _READERS_BLOCK_RENAMES = os.name == "nt"
 _READER_WAIT_SECONDS = 2.0
@@ -31,34 +31,34 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield stream
         return
     target = Path(os.path.realpath(path))
-    # The name is cut, so that the draft's fits wherever the target's does.
-    draft = target.with_name(f".{target.name[:48]}.{os.urandom(6).hex()}{DRAFT_SUFFIX}")
+    # The name is cut, so that the temporary one fits wherever the target's does.
+    temporary = target.with_name(f".{target.name[:48]}.{os.urandom(6).hex()}{TEMPORARY_SUFFIX}")
     try:
-        with open(draft, "xb") as file:
+        with open(temporary, "xb") as file:
             with contextlib.suppress(OSError):  # A new file, or a disk that has no permissions.
-                shutil.copymode(target, draft)
+                shutil.copymode(target, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())
         # Not emptied by opening, so that any refusal up to here leaves the old contents.
-        held = None if _rename(draft, target) else open(target, "r+b")  # noqa: SIM115
+        held = None if _rename(temporary, target) else open(target, "r+b")  # noqa: SIM115
     except BaseException as error:
         with contextlib.suppress(OSError):
-            draft.unlink()
-        if isinstance(error, OSError) and error.errno and error.filename in (None, str(draft)):
+            temporary.unlink()
+        if isinstance(error, OSError) and error.errno and error.filename in (None, str(temporary)):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from error
         raise
     if held is not None:
-        _overwrite(held, draft)
+        _overwrite(held, temporary)
     _sync_folder(target.parent)
 
 
-def _rename(draft: Path, target: Path) -> bool:
-    """Renames the draft. False means that a reader kept the target open, and nothing changed."""
+def _rename(temporary: Path, target: Path) -> bool:
+    """Renames the temporary file. False means that a reader kept the target open."""
     deadline = time.monotonic() + _READER_WAIT_SECONDS
     while True:
         try:
-            os.replace(draft, target)
+            os.replace(temporary, target)
         except PermissionError:
             if not _READERS_BLOCK_RENAMES:
                 raise
@@ -69,17 +69,19 @@ def _rename(draft: Path, target: Path) -> bool:
             return True
 
 
-def _overwrite(target: BinaryIO, draft: Path) -> None:
+def _overwrite(target: BinaryIO, temporary: Path) -> None:
     try:
-        with target, draft.open("rb") as source:
+        with target, temporary.open("rb") as source:
             target.truncate()  # So a half-written file is cut short, never a mix of old and new.
             shutil.copyfileobj(source, target)
             target.flush()
             os.fsync(target.fileno())
     except OSError as error:
-        cause = f"{error.strerror}; it is open elsewhere, and its new contents are kept in {draft}"
+        cause = (
+            f"{error.strerror}; it is open elsewhere, and its new contents are in {temporary}"
+        )
         raise OSError(error.errno, cause, target.name) from error
-    draft.unlink()
+    temporary.unlink()
 
 
 def _sync_folder(folder: Path) -> None:

@@ -205,7 +205,7 @@ class Joiner:
 
 
 def _check_hashed(items: Any, keys: Keys | None) -> None:
-    """Hashing a module could run code of its class."""
+    """Refuses a module as a dict's key or in a set, since hashing it could run its class's code."""
     for item in items:
         if issubclass(type(item), tuple):
             _check_hashed(item, keys)

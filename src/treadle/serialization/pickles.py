@@ -44,7 +44,10 @@ class Vocabulary(Protocol):
 
 
 def checked_key(key: Any) -> Any:
-    """Hashing a deep tuple would overflow the C stack, and hashing a wide one might never end."""
+    """Returns a dict's key or a set's member, unless it is too deep or too large to hash.
+
+    Hashing a deep tuple would overflow the C stack, and hashing a wide one might never end.
+    """
     waiting = [key]
     for item in waiting:
         if isinstance(item, tuple | frozenset):

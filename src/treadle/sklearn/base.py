@@ -26,7 +26,7 @@ from sklearn.utils.validation import (
 import treadle
 from treadle import nn
 from treadle.sklearn.batches import Batches
-from treadle.sklearn.networks import ACTIVATIONS, Layers, Own
+from treadle.sklearn.networks import ACTIVATIONS, Layers, UserModule
 from treadle.sklearn.solvers import Descent, minimise
 from treadle.sklearn.step import Plan
 from treadle.train.modes import begin_training, end_training
@@ -184,7 +184,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
 
     def _initialise(self, X: Any, outputs: int, rng: np.random.RandomState) -> None:
         rows, features = X.shape
-        self._network: Layers | Own
+        self._network: Layers | UserModule
         if self.module is None:
             hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
             if not all(isinstance(size, int) and size > 0 for size in hidden):
@@ -196,7 +196,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         else:
             is_made = isinstance(self.module, nn.Module)
             module = copy.deepcopy(self.module) if is_made else self.module(features, outputs)
-            self._network = Own(module, features, outputs)
+            self._network = UserModule(module, features, outputs)
             self._dtype = self._network.dtype
         self.n_outputs_, self.n_iter_, self.t_ = outputs, 0, 0
         self.loss_curve_: list[float] = []

@@ -19,7 +19,10 @@ SPARE_ENTRIES = 1.25  # Room for a later batch's stored elements, as a multiple 
 
 
 class Batches:
-    """If they `are_padded`, all have one size. That would not do for a module that mixes rows."""
+    """Stores the training rows, and cuts each epoch into batches.
+
+    If they `are_padded`, all batches have one size. That would not do for a module that mixes rows.
+    """
 
     def __init__(
         self, X: Any, targets: Any, weights: Any, size: int, dtype: Any, are_padded: bool

@@ -62,7 +62,11 @@ class Layers:
         self.coefs, self.intercepts = snapshot[: len(self.coefs)], snapshot[len(self.coefs) :]
 
     def outputs(self, X: Any) -> np.ndarray:
-        """In NumPy, which takes sparse rows as they are, and compiles nothing for a new count."""
+        """The network's outputs, before the last activation.
+
+        They are computed in NumPy, which takes sparse rows and compiles nothing for a new row
+        count.
+        """
         is_small = X.shape[0] * sum(coef.size for coef in self.coefs) < LEAST_THREADED_PRODUCTS
         with _thread_pools().limit(limits=1 if is_small else None, user_api="blas"):
             x = X @ self.coefs[0] + self.intercepts[0]
@@ -83,7 +87,7 @@ class Layers:
         return nn.Sequential(*layers[:-1]).eval()
 
 
-class Own:
+class UserModule:
     """A user's module, from features to `width` outputs for each row."""
 
     def __init__(self, module: nn.Module, features: int, width: int) -> None:
@@ -99,7 +103,7 @@ class Own:
         return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
 
     def store(self, parameters: list[Tensor]) -> None:
-        """They are the module's own."""
+        """Does nothing, since the trained parameters are the module's own."""
 
     def snapshot(self) -> Any:
         return {name: tensor.clone() for name, tensor in self.module.state_dict().items()}

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from treadle.serialization import atomic_write, load, save
-from treadle.serialization.atomic import DRAFT_SUFFIX
+from treadle.serialization.atomic import TEMPORARY_SUFFIX
 from treadle.train.history import History
 
 CHECKPOINT, LOG = "checkpoint.safetensors", "log.csv"
@@ -47,8 +47,8 @@ class Folder:
                 "pass resume=True to go on with it, or choose another directory"
             )
         for name in (CHECKPOINT, LOG):  # What a kill in the middle of a write leaves.
-            for draft in self.directory.glob(f".{name}.*{DRAFT_SUFFIX}"):
-                draft.unlink()
+            for temporary in self.directory.glob(f".{name}.*{TEMPORARY_SUFFIX}"):
+                temporary.unlink()
         if not self.checkpoint.exists():
             return None
         state = load(self.checkpoint, map_location="cpu")

@@ -17,9 +17,9 @@ MOST_ELEMENTS = 1 << 24  # Of a larger array, rows are sampled.
 
 
 def digest(roots: Iterable[object], ignored: tuple[type, ...] = ()) -> int | None:
-    """It is None if they hold state that cannot be seen, as an open file or an iterator does.
+    """A checksum of the objects, and of the globals and closure variables that their code names.
 
-    Besides the objects, it covers the globals and closure variables that their code names.
+    It is None if they hold state that cannot be seen, as an open file or an iterator does.
     """
     roots = list(roots)
     scopes = (x for _, x in walk(roots, _is_users) if isinstance(x, Scope))

@@ -110,7 +110,10 @@ def _is_leaf(value: object) -> bool:
 
 
 def _may_call_users_code(function: types.FunctionType) -> bool:
-    """A library's methods may call those of a subclass."""
+    """Whether the names in a function are worth following: it is the user's, or a method.
+
+    A library's methods count, since they may call those of the user's subclass.
+    """
     module, is_method = function.__module__, "." in function.__qualname__
     return not _is_standard(module) and (is_method or not is_library(module))
 
@@ -173,5 +176,5 @@ def _parts_of_function(function: types.FunctionType) -> list[tuple[object, objec
 
 
 def _label(key: object) -> str:
-    """Other keys print their address, which differs between processes."""
+    """A key as a part of a path. Only scalars are spelt out: other keys print their address."""
     return str(key) if isinstance(key, SCALARS) else type(key).__name__

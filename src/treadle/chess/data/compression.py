@@ -39,7 +39,10 @@ def format_suffix(path: PathLike) -> str:
 
 
 def decompressed(path: PathLike, file: BinaryIO) -> BinaryIO:
-    """What `file`, which is open at `path`, holds. If compressed, it can only be read in order."""
+    """A readable stream of what `file` holds, decompressed if `path` says so.
+
+    A compressed one can only be read in order.
+    """
     if not is_compressed(path):
         return file
     pieces = _zstd_pieces if Path(path).suffix.lower() in _ZSTD else _gzip_pieces
@@ -47,7 +50,7 @@ def decompressed(path: PathLike, file: BinaryIO) -> BinaryIO:
 
 
 def compressing(path: PathLike, file: BinaryIO) -> contextlib.AbstractContextManager[BinaryIO]:
-    """What to write to, for `file` to be compressed as `path` says. It leaves `file` open."""
+    """A stream that writes to `file`, compressed if `path` says so. It leaves `file` open."""
     if not is_compressed(path):
         return contextlib.nullcontext(file)
     if Path(path).suffix.lower() in _ZSTD:
@@ -56,7 +59,10 @@ def compressing(path: PathLike, file: BinaryIO) -> contextlib.AbstractContextMan
 
 
 def _zstd_pieces(file: BinaryIO) -> Iterator[bytes]:
-    """zstandard's own reader would take a file that is cut short for a whole one."""
+    """Decompresses a zstd file piece by piece, and raises if it ends inside a frame.
+
+    zstandard's own reader would take a file that is cut short for a whole one.
+    """
     decompressor = zstandard.ZstdDecompressor()
     while data := file.read(_ZSTD_PIECE):
         frame = decompressor.decompressobj()

@@ -23,7 +23,11 @@ _BLOCKS_AHEAD = 64  # Of one span. That is all of it, unless it is a whole text 
 
 
 class Decoder:
-    """With several `ranks`, each must ask for the same blocks at the same point of its program."""
+    """Decodes spans of files ahead of their use, on a pool of threads.
+
+    Several `ranks` share the work, so each must ask for the same blocks at the same point of its
+    program.
+    """
 
     def __init__(self, rank: int = 0, ranks: int = 1) -> None:
         self._rank, self._ranks = rank, ranks
@@ -51,7 +55,7 @@ class Decoder:
             yield future.result() if sender is None else _sent(future.result(), sender)
 
     def rest(self) -> None:
-        """Returns when no thread is at work."""
+        """Waits until no thread is decoding."""
         wait([future for future, _ in self._ahead])
 
 
@@ -60,7 +64,7 @@ def _begun(blocks: Blocks) -> Blocks:
 
 
 def _sent(blocks: Blocks, sender: int) -> Blocks:
-    """Those of the rank `sender`."""
+    """Broadcasts the blocks of rank `sender`, and yields them on every rank."""
     while True:
         parcel = [next(blocks, None)]
         distributed.broadcast_object_list(parcel, sender)

@@ -35,10 +35,11 @@ def shuffle(
     whole_games: bool = True,
     tally: Tally | None = None,
 ) -> Tally:
-    """`convert`, in a random order and about `memory` bytes. The piles go beside the new file.
+    """`convert`, in a uniformly random order, with about `memory` bytes of positions at a time.
 
-    From games to games it interleaves whole games, unless `whole_games` is false: a game takes a
-    few bytes for each position, and a position on its own takes about ten times as many.
+    The rest wait in temporary files beside the new one. From games to games it interleaves whole
+    games, unless `whole_games` is false: a game takes a few bytes for each position, and a position
+    on its own takes about ten times as many.
     """
     files, target = filled_files(sources), format_of(destination, format)
     counts, folder = tally or Tally(), Path(destination).parent
@@ -57,7 +58,10 @@ def shuffle(
 def _reordered(
     games: Iterator[bytes], reorder: Callable[[Iterable[Array]], Iterable[Array]], folder: Path
 ) -> Iterator[bytes]:
-    """Games differ in length, so they wait in a file while their places in it are shuffled."""
+    """Yields the games in a new order.
+
+    They differ in length, so they wait in a temporary file while their offsets in it are shuffled.
+    """
     with tempfile.TemporaryFile(prefix=".shuffle-", dir=folder) as scratch:
         extents = ((scratch.tell(), scratch.write(game)) for game in games)
 
@@ -74,48 +78,51 @@ def _reordered(
 def shuffled(
     blocks: Iterable[Array], rng: np.random.Generator, memory: int, folder: Path
 ) -> Iterator[Array]:
-    hands = _hands(blocks, memory)
-    hand, is_all = next(hands)
+    chunks = _chunks(blocks, memory)
+    chunk, is_all = next(chunks)
     if is_all:
-        order = rng.permutation(len(hand))
-        for start in range(0, len(hand), _BLOCK):
-            yield hand.take(order[start : start + _BLOCK])
+        order = rng.permutation(len(chunk))
+        for start in range(0, len(chunk), _BLOCK):
+            yield chunk.take(order[start : start + _BLOCK])
         return
     with tempfile.TemporaryDirectory(prefix=".shuffle-", dir=folder) as scratch:
-        piles = [Path(scratch, str(i)) for i in range(min(_MOST_PILES, len(hand)))]
-        dtype = hand.dtype
-        _deal(hand, piles, rng)
-        for hand, _ in hands:
-            _deal(hand, piles, rng)
-        del hand  # The piles need its memory.
+        piles = [Path(scratch, str(i)) for i in range(min(_MOST_PILES, len(chunk)))]
+        dtype = chunk.dtype
+        _deal(chunk, piles, rng)
+        for chunk, _ in chunks:
+            _deal(chunk, piles, rng)
+        del chunk  # The piles need its memory.
         for pile in piles:
-            yield from shuffled(_picked_up(pile, dtype), rng, memory, Path(scratch))
+            yield from shuffled(_read_pile(pile, dtype), rng, memory, Path(scratch))
 
 
-def _hands(blocks: Iterable[Array], memory: int) -> Iterator[tuple[Array, bool]]:
-    """As many positions as fit, in one reused array, and whether they are the last."""
-    hand, filled = np.empty(0), 0
+def _chunks(blocks: Iterable[Array], memory: int) -> Iterator[tuple[Array, bool]]:
+    """Regroups blocks into chunks that fill `memory`, each with whether it is the last.
+
+    One array is reused for all the chunks.
+    """
+    chunk, filled = np.empty(0), 0
     for block in blocks:
-        if not len(hand):  # Each position also takes 8 bytes in a permutation.
-            hand = np.empty(max(memory // (block.itemsize + 8), 2), block.dtype)
+        if not len(chunk):  # Each position also takes 8 bytes in a permutation.
+            chunk = np.empty(max(memory // (block.itemsize + 8), 2), block.dtype)
         while len(block):
-            if filled == len(hand):
-                yield hand, False
+            if filled == len(chunk):
+                yield chunk, False
                 filled = 0
-            taken, block = np.split(block, [len(hand) - filled])
-            hand[filled : filled + len(taken)] = taken
+            taken, block = np.split(block, [len(chunk) - filled])
+            chunk[filled : filled + len(taken)] = taken
             filled += len(taken)
-    yield hand[:filled], True
+    yield chunk[:filled], True
 
 
-def _deal(hand: Array, piles: list[Path], rng: np.random.Generator) -> None:
-    sizes = rng.multinomial(len(hand), np.full(len(piles), 1 / len(piles)))
-    for pile, chosen in zip(piles, np.split(rng.permutation(len(hand)), sizes.cumsum())):
+def _deal(chunk: Array, piles: list[Path], rng: np.random.Generator) -> None:
+    sizes = rng.multinomial(len(chunk), np.full(len(piles), 1 / len(piles)))
+    for pile, chosen in zip(piles, np.split(rng.permutation(len(chunk)), sizes.cumsum())):
         with pile.open("ab") as file:
-            file.write(hand.take(chosen).tobytes())
+            file.write(chunk.take(chosen).tobytes())
 
 
-def _picked_up(pile: Path, dtype: np.dtype[np.void]) -> Iterator[Array]:
+def _read_pile(pile: Path, dtype: np.dtype[np.void]) -> Iterator[Array]:
     with pile.open("rb") as file:
         while data := file.read(_BLOCK * dtype.itemsize):
             yield np.frombuffer(data, dtype)

@@ -29,10 +29,10 @@ def split(
     filter: bool = True,
     tally: Tally | None = None,
 ) -> tuple[int, int]:
-    """Writes two new files, and returns how many positions each has.
+    """Splits games at random into two new files, and returns how many positions each has.
 
     Each game goes to `validation` with the probability `fraction`. Filters apply as in `convert`.
-    The sources are read once for each file, and neither appears unless both are whole.
+    The sources are read once for each file, and neither file appears unless both are whole.
     """
     files, counts = data_files(sources), [0, 0]
     if not 0 < fraction < 1:

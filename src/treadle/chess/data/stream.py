@@ -121,7 +121,7 @@ class Batches:
             start = Place(lap + 1)
 
     def _blocks_from(self, start: Place) -> Iterator[tuple[Place, Array]]:
-        """To the end of the lap."""
+        """Yields each block of records with its place, from `start` to the end of the lap."""
         order = np.arange(len(self._spans))
         if self.shuffle:
             np.random.default_rng([self.seed, 0, start.lap]).shuffle(order)
@@ -136,7 +136,7 @@ class Batches:
                     yield place, records
 
     def _mixed(self, blocks: Iterable[Array], place: Place) -> Array:
-        """A pool, from as many of the blocks as it takes."""
+        """Fills a pool from as many of the blocks as it takes, and shuffles it."""
         rng = np.random.default_rng([self.seed, 1, *place])
         size = 0
         for block in blocks:
@@ -162,7 +162,10 @@ def first_records(sources: Source | Sequence[Source], limit: int) -> Array:
 
 
 def _checked_spans(file: DataFile) -> list[range]:
-    """A look at the last finds a file that is cut short, or in another format, before the run."""
+    """The file's spans, after a trial read of the last one.
+
+    That finds a file that is cut short, or in another format, before the run starts.
+    """
     if not file.size:
         raise DataError(f"{file.path}: the file is empty")
     spans = file.spans()
@@ -171,7 +174,7 @@ def _checked_spans(file: DataFile) -> list[range]:
 
 
 def _aligned(count: int) -> Array:
-    """Room for records that each lie within one cache line, which halves the cost of a shuffle."""
+    """An array for `count` records, each within one cache line, which halves a shuffle's cost."""
     size = OPAQUE.itemsize
     memory = np.empty((count + 1) * size, np.uint8)
     return memory[-memory.ctypes.data % size :][: count * size].view(OPAQUE)
@@ -179,7 +182,11 @@ def _aligned(count: int) -> Array:
 
 @native
 def _insert(block: Array, draws: Array, records: Array, size: int) -> None:
-    """Fisher and Yates's shuffle, turned inside out so that it runs while a block is in cache."""
+    """Adds a block to the `size` shuffled records, each one at a random position.
+
+    This is Fisher and Yates's shuffle turned inside out, so that it runs while the block is in
+    cache.
+    """
     for i in range(len(block)):
         later = min(i + _SWAPS_AHEAD, len(block) - 1)  # The pool is far larger than the cache.
         prefetch(records[int(draws[later] * (size + later + 1))])

@@ -112,6 +112,6 @@ def size_of(file: BinaryIO) -> int:
 
 
 def read_bytes(file: BinaryIO, size: int) -> Array:
-    """Fewer than `size` if the file ends first."""
+    """Reads `size` bytes as an array, or fewer if the file ends first."""
     data = np.empty(size, np.uint8)
     return data[: file.readinto(data)]  # type: ignore[attr-defined]

@@ -64,7 +64,10 @@ def _stands_on(record: Position, square: int, piece: int) -> bool:
 
 @native
 def _fault(record: Position, low: int, high: int) -> Fault:
-    """Training checks every record that it reads, so this looks at 16 nibbles at a time."""
+    """What is wrong with a record, if anything. `low` and `high` are its list of pieces.
+
+    Training checks every record that it reads, so this looks at 16 nibbles at a time.
+    """
     pieces = count(record.occupancy)
     if pieces > 32:
         return Fault.CROWDED

@@ -76,7 +76,7 @@ def _width(choices: int) -> int:
 
 @native
 def _take(window: int, used: int, width: int) -> tuple[int, int]:
-    """Some bits of a word, after the highest `used`; and how many are used then."""
+    """Reads `width` bits of a word, after its highest `used`. Returns them and the new `used`."""
     return window >> 63 - used - width >> 1 & below(width), used + width
 
 

@@ -45,7 +45,7 @@ _LIKE_A_SCORE = re.compile(r"\s*([+\u2212-]\S+|\d+[.,]\S+)/\d")
 
 
 class Pgn(Format):
-    """It can be read, but not written."""
+    """Games in PGN, with scores in their comments. It can be read, but not written."""
 
     name = "pgn"
     usual_filter = VIRIFORMAT_FILTER
@@ -96,7 +96,7 @@ class _Text:
         return self._game if self._next else None
 
     def next_line(self) -> str:
-        """Nothing once the game has its result, or the tags of another begin."""
+        """The game's next line, or nothing once it has its result or another game's tags begin."""
         if self._next is None or self._game.ending:
             return ""
         number, line = self._next

@@ -42,7 +42,10 @@ POSITION = np.dtype(
 
 @native
 def make_move(origin: int, target: int, kind: int, promotion: int) -> int:
-    """`promotion` counts from 0 for a knight, and matters only to that kind of move."""
+    """Packs a move into 16 bits.
+
+    `promotion` counts from 0 for a knight, and is for that kind only.
+    """
     return origin | target << 6 | (promotion << 12 if kind == PROMOTION else 0) | kind << 14
 
 
@@ -53,13 +56,13 @@ def split_move(move: int) -> tuple[int, int, int, int]:
 
 @native
 def stored_score(score: int) -> int:
-    """The nearest int16. Only -32768, seen from the other side, lies outside."""
+    """Clamps a score to 16 bits. The only one that can exceed them is -32768 negated."""
     return min(score, 32767)
 
 
 @native
 def sign(position: Position) -> int:
-    """What turns the mover's score or result into White's, and back."""
+    """1 if White is to move and -1 if Black is, to turn the mover's score into White's."""
     return -1 if position.mover else 1
 
 

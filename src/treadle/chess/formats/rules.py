@@ -81,7 +81,10 @@ _STRAIGHT, _DIAGONAL = (
 
 @native
 def _is_attacked(position: Position, square: int, blockers: int, enemies: int) -> bool:
-    """A piece attacks the square if one of its kind would attack it from there."""
+    """Whether one of `enemies` attacks the square, with `blockers` in the way of sliding pieces.
+
+    It looks outward from the square, as each kind of piece would attack from there.
+    """
     straight, diagonal = slides(_LINES, square, blockers)
     attackers = (
         _PAWN[position.mover & 1, square & 63] & squares_where(position, _KIND, PAWN)
@@ -102,7 +105,10 @@ def in_check(position: Position) -> bool:
 
 @native
 def attacks(position: Position, origin: int) -> int:
-    """What a piece attacks. It works out every kind's and masks, as the kind is hard to predict."""
+    """The squares that the piece on `origin` attacks.
+
+    It computes every kind's attacks and masks them, since a branch on the kind is hard to predict.
+    """
     piece = position.board[origin] & 15
     straight, diagonal = slides(_LINES, origin, occupied(position))
     return _STEPS[piece, origin] | straight & _STRAIGHT[piece] | diagonal & _DIAGONAL[piece]
@@ -110,7 +116,7 @@ def attacks(position: Position, origin: int) -> int:
 
 @native
 def targets(position: Position, origin: int) -> int:
-    """Where the mover's piece can go but for pins and checks, castling aside."""
+    """The squares that the mover's piece can go to, ignoring pins, checks and castling."""
     piece, blockers, squares = position.board[origin], occupied(position), attacks(position, origin)
     passed = (position.en_passant != NO_SQUARE) << (position.en_passant & 63)
     ahead = _AHEAD[position.mover & 1, origin] & ~blockers
@@ -136,14 +142,14 @@ def kind_of_move(position: Position, origin: int, target: int) -> int:
 
 @native
 def _castled(king: int, rook: int) -> tuple[int, int]:
-    """Where the king and the rook end."""
+    """The squares on which the king and the rook end after castling."""
     corner = king & 56
     return (corner + 6, corner + 5) if rook > king else (corner + 2, corner + 3)
 
 
 @native
 def _between(first: int, second: int) -> int:
-    """Both ends included."""
+    """The set of squares from `first` to `second`, with both included."""
     return ~below(min(first, second)) & ~(-2 << max(first, second))
 
 

@@ -59,7 +59,7 @@ class _LineFormat(Format):
 
 
 def numbered_lines(file: BinaryIO, report: Reporter) -> Lines:
-    """Stripped, and without the blank ones."""
+    """Yields each line that is not blank, stripped, with its number."""
     text = io.TextIOWrapper(file, encoding="utf-8", errors="replace")
     for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
         if len(line) == LONGEST_LINE:
@@ -111,7 +111,10 @@ def _parse_line(line: str) -> Fields:
 
 
 def parse_loose_fen(text: str) -> Fields:
-    """bullet reads only a FEN's first two fields, so the rest count only if they make sense."""
+    """Parses a FEN, or just its board and side to move if the other fields are invalid.
+
+    bullet reads only those two, so files made for it may have anything in the rest.
+    """
     with contextlib.suppress(ValueError):
         return parse_fen(text)
     board, *rest = text.split()
@@ -171,7 +174,11 @@ _PLAIN_KEYS: dict[str, Callable[[str], Any]] = {
 
 
 def _plain_fields(values: dict[str, Any], keys: dict[str, int]) -> Fields:
-    """Beside an unknown key, a missing one may be misspelt, and so does not keep its last value."""
+    """One position's fields, from the latest value of each key.
+
+    A missing key keeps its last value, unless there is also an unknown key, which may be a
+    misspelling.
+    """
     if _UNKNOWN in keys and (missing := [key for key in _PLAIN_KEYS if key not in keys]):
         cause = f"the position has no line '{missing[0]} ...'"
         raise ValueError(f"{cause}, and line {keys[_UNKNOWN]} has an unknown key")

@@ -76,7 +76,7 @@ def _whole_games(file: BinaryIO, span: range) -> Iterator[tuple[Array, int]]:
 
 @native
 def _end_of_game(words: Array, start: int) -> int:
-    """The place after its zeros, or 0 if it has none."""
+    """The index after the word of zeros that ends the game at `start`, or 0 if there is none."""
     for place in range(start + _HEADER, min(start + _HEADER + LONGEST_GAME + 1, len(words))):
         if words[place] == 0:
             return place + 1

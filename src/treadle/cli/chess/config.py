@@ -16,7 +16,7 @@ _HEADER = "# The options of this run, for: treadle chess train --config FILE\n"
 
 
 def _parameters(context: Context) -> dict[str, Any]:
-    """By key, which is the option without its dashes."""
+    """The command's options by their keys in a file: their names without the leading dashes."""
     return {x.opts[0].lstrip("-").lower(): x for x in context.command.params if x.name != "config"}
 
 
@@ -46,7 +46,7 @@ def read_config(context: Context, path: Path | None) -> Path | None:
 
 
 def _words(value: object) -> list[str]:
-    """As they would be typed. A table of king buckets may be a list of ranks."""
+    """A TOML value as the words that would be typed. Nested lists, such as ranks, are flattened."""
     return [word for x in value for word in _words(x)] if isinstance(value, list) else [str(value)]
 
 

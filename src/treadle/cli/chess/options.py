@@ -19,7 +19,10 @@ FormatName = Literal[
 
 
 def option(text: str, *names: str, default: object = None, **settings: Any) -> Any:
-    """`default` is only shown. The command finds it, perhaps in a checkpoint."""
+    """Declares an option whose help shows `default`.
+
+    The command finds the real default itself, perhaps in a checkpoint.
+    """
     shown = "" if default is None else f"  [default: {default}]"
     return Option(*names, help=text + shown, **settings)
 

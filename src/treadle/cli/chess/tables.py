@@ -38,7 +38,10 @@ def king_buckets(text: str) -> tuple[int, ...]:
 
 
 def _hint_at_mirroring(table: tuple[int, ...]) -> None:
-    """A mirroring engine's right half is its left reversed, or that plus the number of buckets."""
+    """Warns if a table of 64 king buckets looks like that of an engine that mirrors the board.
+
+    In such a table the right half is the left reversed, or that plus the number of buckets.
+    """
     left = [square for square in range(64) if square % 8 < 4]
     half = [table[square] for square in left]
     if {table[square ^ 7] - table[square] for square in left} in ({0}, {max(half) + 1}):

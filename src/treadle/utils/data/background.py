@@ -12,7 +12,10 @@ Item = TypeVar("Item")
 
 
 def in_background(items: Iterator[Item]) -> Generator[Item, None, None]:
-    """The same items, and the same error at the same place. The first is prepared at once."""
+    """Yields `items`, while a thread makes each next one. The first is started at once.
+
+    An error reaches the reader in place of the item that raised it.
+    """
     requests: SimpleQueue[bool] = SimpleQueue()
     replies: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
 

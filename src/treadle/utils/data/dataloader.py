@@ -156,14 +156,17 @@ class DataLoader(Generic[Sample]):
         return (batch for batch, _ in self.counted())
 
     def counted(self, defers: bool = False) -> Batches:
-        """One pass, as pairs of a batch and the number of rows that it counts for.
+        """Yields one pass, as pairs of a batch and the number of rows that it counts for.
 
-        If it `defers`, arrays in memory come as `Rows`, for a compiled step to gather.
+        With `defers`, a batch of arrays in memory comes as `Rows`, for a compiled step to gather.
         """
         yield from self.begin_pass(defers)[1]
 
     def begin_pass(self, defers: bool = False) -> tuple[Position, Batches]:
-        """As `counted`, with the position that it moves. The order is drawn before this returns."""
+        """Starts a pass as `counted` does, and returns its live position too.
+
+        The order is drawn before this returns.
+        """
         resumed, self._resumes = self._position if self._resumes else None, False
         position = self._position = resumed or Position(self._states())
         batches = self._resumed(position, defers) if resumed else self._batches(position, 0, defers)
@@ -265,7 +268,7 @@ class DataLoader(Generic[Sample]):
         return {name: x for name, x in samplers.items() if hasattr(x, "state_dict")}
 
     def _drawers(self) -> list[Any]:
-        """What may hold the generators that a pass depends on."""
+        """The objects to search for the random generators that a pass depends on."""
         drawers = [self.generator, getattr(self._row_sampler, "generator", None)]
         if self._is_part:  # Ranks share these states, and a dataset's may be meant to differ.
             return drawers
@@ -284,7 +287,7 @@ class DataLoader(Generic[Sample]):
 
     @property
     def _has_state(self) -> bool:
-        """Workers have datasets of their own, so with them a pass is always replayed."""
+        """Whether the dataset saves its own position. With workers it cannot: each has a copy."""
         return hasattr(self.dataset, "state_dict") and not self.num_workers
 
     def _dataset_state(self) -> Any:
@@ -303,7 +306,10 @@ class DataLoader(Generic[Sample]):
     # Making batches.
 
     def _batches(self, position: Position, skipped: int, defers: bool) -> Batches:
-        """The order is drawn, and the skipping done, before this returns."""
+        """One pass, without its first `skipped` batches.
+
+        The order is drawn, and the skipping done, before this returns.
+        """
         recipe = Recipe(
             self.dataset,
             self.collate_fn,

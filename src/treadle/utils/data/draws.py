@@ -30,7 +30,10 @@ _END: Any = object()
 
 
 def logged(items: Iterator[Item], generators: Sequence[Any], log: bytearray) -> Iterator[Item]:
-    """The same items. It follows the lines that `log` has, and appends those for later items."""
+    """Yields `items`, and logs how far other code moved the generators before each one.
+
+    Where `log` already has a line for an item, the generator is moved as that line says.
+    """
     jumps = defaultdict(list)
     for line in log.splitlines():
         index, number, *jump = json.loads(line)
@@ -55,7 +58,7 @@ def logged(items: Iterator[Item], generators: Sequence[Any], log: bytearray) -> 
 
 
 class _Watched:
-    """A generator, and its state as the items' source `left` it."""
+    """Reads a generator's state. `left` is the state after the items' source last drew from it."""
 
     def __init__(self, generator: Any) -> None:
         self._generator, self.is_used = generator, False
@@ -85,7 +88,11 @@ def _is_same(first: Any, second: Any) -> bool:
 
 
 def _jump(old: Any, new: Any) -> list[Any]:
-    """The new state, and the number of twists that stand for its words, or None."""
+    """Encodes a change of a generator's state for the log, as `[state, twists]`.
+
+    If a few twists lead from the old words to the new, the state leaves them out. Otherwise
+    `twists` is None.
+    """
     if (words := _words(old)) is not None and (wanted := _words(new)) is not None:
         for twists, found in zip(range(MOST_TWISTS), _twisting(words)):
             if np.array_equal(found, wanted):

@@ -23,7 +23,10 @@ def draw_seed(generator: Generator | None) -> int:
 
 
 def numpy_generator(generator: Generator | None) -> np.random.Generator:
-    """NumPy shuffles in linear time, where `randperm`, which has to trace, sorts."""
+    """A NumPy generator that is seeded from one of treadle's.
+
+    Loaders shuffle with it, since NumPy takes linear time where `randperm` sorts.
+    """
     return np.random.Generator(np.random.SFC64(draw_seed(generator)))
 
 
@@ -34,12 +37,15 @@ def seed_all(seed: int) -> None:
 
 
 def generator_states(*roots: object) -> list[str]:
-    """Those of the global generators, and then of any others that `roots` hold, as text."""
+    """The states of the global generators, and then of any that `roots` hold, as JSON texts."""
     return [as_json([_kind(x), get_state(x)]) for x in generators_in(roots)]
 
 
 def set_generator_states(states: list[str], *roots: object) -> None:
-    """If the program now has other generators than it had, only the global ones are set."""
+    """Restores what `generator_states` gave.
+
+    If `roots` now hold other kinds of generator than they did, only the global ones are set.
+    """
     generators, saved = generators_in(roots), list(map(json.loads, states))
     if [kind for kind, _ in saved] != list(map(_kind, generators)):
         generators = generators_in(())
@@ -49,7 +55,10 @@ def set_generator_states(states: list[str], *roots: object) -> None:
 
 @contextlib.contextmanager
 def seeded(*roots: object) -> Iterator[None]:
-    """Starts those generators from a fixed state, and afterwards puts them back as they were."""
+    """A context in which the global generators, and those in `roots`, start from a fixed state.
+
+    Afterwards they are put back as they were.
+    """
     generators = generators_in(roots)
     states = list(map(get_state, generators))
     try:

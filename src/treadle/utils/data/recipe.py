@@ -26,7 +26,11 @@ class Shard(NamedTuple):
     world_size: int = 1
 
     def part(self, items: Any) -> tuple[Any, bool]:
-        """This rank's run of the items, and whether it has one. If not, it gets them all."""
+        """This rank's share of the items, and whether that share counts.
+
+        A rank whose share would be empty gets all the items, which do not count, so that it keeps
+        in step.
+        """
         if self.world_size == 1:
             return items, True
         start, stop = (-(-len(items) * i // self.world_size) for i in (self.rank, self.rank + 1))
@@ -35,9 +39,10 @@ class Shard(NamedTuple):
 
 @dataclass
 class Recipe:
-    """A task is a list of indices, or of a stream's samples, of which each rank takes a part.
+    """Turns tasks into this rank's batches, in the loader's process or in a worker.
 
-    If the samples are whole batches already, a task has one of them for each rank.
+    A task is a list of indices, or of a stream's samples, of which each rank takes a part. If the
+    samples are whole batches already, a task has one of them for each rank.
     """
 
     dataset: Any

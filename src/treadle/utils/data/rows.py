@@ -46,7 +46,7 @@ class _Spaced(NamedTuple):
 
 
 def for_step(entry: Any) -> Any:
-    """The entry as `Rows` holds it, or None if it cannot."""
+    """Prepares a dataset's entry for `Rows`. None means that a compiled step cannot gather it."""
     if isinstance(entry, Shared):
         return entry
     if not isinstance(entry, Tensor):

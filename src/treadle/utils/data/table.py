@@ -47,7 +47,10 @@ class _Joined:
 
 @dataclass
 class Table:
-    """The `size` samples of a dataset: the entries' rows, or those `rows` that subsets picked."""
+    """A dataset whose samples are rows of arrays, its `entries`.
+
+    It has `size` samples. For a subset, `rows` says which rows those are.
+    """
 
     names: Names
     entries: Sequence[Any]
@@ -56,7 +59,7 @@ class Table:
 
     @staticmethod
     def of(dataset: Any) -> Table | None:
-        """None unless it is made of arrays, and for a subclass that makes samples differently."""
+        """The dataset as a table, or None if it is not just arrays or has its own `__getitem__`."""
         getter = getattr(type(dataset), "__getitem__", None)
         if getter is TensorDataset.__getitem__:
             return Table(dataset.names, dataset.tensors, len(dataset))
@@ -117,7 +120,7 @@ class Table:
         return chunks(batches, 1 + min(GROUP_BYTES // (size + 1), MOST_IN_GROUP), drop_last=False)
 
     def deferral(self) -> Callable[[np.ndarray], Rows] | None:
-        """What makes `Rows` in place of a batch, if a step can read the arrays where they are."""
+        """A function from positions to `Rows`, or None if a step cannot read the arrays itself."""
         names, entries = self.names, list(map(for_step, self.entries))
         if any(x is None for x in entries) or sum(x.nbytes for x in self.files()) > CACHED_BYTES:
             return None
