@@ -6,44 +6,67 @@ takes half as long as LLVM does to compile it. LLVM's parser checks the types an
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 
 _RELATIONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq"}
+_BIT = ir.IntType(1)
 
 
 class _Line(ir.Value):  # type: ignore[misc]
-    """An instruction, in a form that llvmlite's blocks and other instructions accept."""
+    """An instruction's result, in a form that llvmlite's instructions accept."""
 
-    def __init__(self, type_: ir.Type, name: str, text: str) -> None:
-        self.type, self.name, self.text = type_, name, text
+    def __init__(self, type_: ir.Type, spelling: str, name: str) -> None:
+        self.type, self.spelling, self.reference = type_, spelling, name
 
     def get_reference(self) -> str:
-        return self.name
+        return self.reference
+
+
+class _Phi(_Line):
+    """It stands in its block as an object, since a loop adds to it later."""
+
+    incoming = ""
+
+    def add_incoming(self, value: ir.Value, block: ir.Block) -> None:
+        self.incoming += f", [{value.get_reference()}, {block.get_reference()}]"
 
     def __str__(self) -> str:
-        return self.text
+        return f"{self.reference} = phi {self.spelling}{self.incoming[1:]}"
 
 
 def _typed(x: ir.Value) -> str:
+    if type(x) is _Line:
+        return f"{x.spelling} {x.reference}"
     return f"{x.type} {x.get_reference()}"
 
 
 def _binary(opcode: str) -> Callable[[TextBuilder, ir.Value, ir.Value], ir.Value]:
     def method(self: TextBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
-        return self.line(x.type, f"{opcode} {x.type} {x.get_reference()}, {y.get_reference()}")
+        return self.line(x.type, f"{opcode} {_typed(x)}, {y.get_reference()}")
 
     return method
+
+
+def _conversion(opcode: str) -> Callable[[TextBuilder, ir.Value, ir.Type], ir.Value]:
+    def method(self: TextBuilder, x: ir.Value, type_: ir.Type) -> ir.Value:
+        return x if x.type == type_ else self.line(type_, f"{opcode} {_typed(x)} to {type_}")
+
+    return method
+
+
+@functools.cache
+def _vector_type(element: ir.Type, lanes: int) -> ir.Type:
+    return ir.VectorType(element, lanes)
 
 
 def _comparison(opcode: str) -> Callable[[TextBuilder, str, ir.Value, ir.Value], ir.Value]:
     def method(self: TextBuilder, relation: str, x: ir.Value, y: ir.Value) -> ir.Value:
         test = "icmp eq" if relation == "==" and "icmp" in opcode else opcode + _RELATIONS[relation]
-        result = ir.IntType(1)
-        if isinstance(x.type, ir.VectorType):
-            result = ir.VectorType(result, x.type.count)
+        result = _vector_type(_BIT, x.type.count) if type(x.type) is ir.VectorType else _BIT
         return self.line(result, f"{test} {_typed(x)}, {y.get_reference()}")
 
     return method
@@ -56,15 +79,26 @@ class TextBuilder(ir.IRBuilder):  # type: ignore[misc]
 
     def line(self, type_: ir.Type, text: str) -> ir.Value:
         self._lines += 1
-        name = f'%"{self._lines}"'
-        line = _Line(type_, name, text if isinstance(type_, ir.VoidType) else f"{name} = {text}")
-        self._insert(line)
-        return line
+        name = f"%_{self._lines}"
+        self._put(f"{name} = {text}")
+        return _Line(type_, str(type_), name)
+
+    def _put(self, instruction: object) -> None:
+        """A block only prints its instructions, so text will do."""
+        self._block.instructions.insert(self._anchor, instruction)
+        self._anchor += 1
+
+    def phi(self, type_: ir.Type) -> ir.Value:
+        self._lines += 1
+        self._put(phi := _Phi(type_, str(type_), f"%_{self._lines}"))
+        return phi
 
     add, sub, mul = map(_binary, ("add", "sub", "mul"))
     fadd, fsub, fmul, fdiv = map(_binary, ("fadd", "fsub", "fmul", "fdiv"))
     and_, or_, xor, shl, ashr, lshr = map(_binary, ("and", "or", "xor", "shl", "ashr", "lshr"))
     icmp_signed, icmp_unsigned, fcmp_ordered = map(_comparison, ("icmp s", "icmp u", "fcmp o"))
+    sext, zext, trunc = map(_conversion, ("sext", "zext", "trunc"))
+    fpext, fptrunc, bitcast = map(_conversion, ("fpext", "fptrunc", "bitcast"))
 
     def select(self, condition: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
         return self.line(x.type, f"select {_typed(condition)}, {_typed(x)}, {_typed(y)}")
@@ -73,26 +107,36 @@ class TextBuilder(ir.IRBuilder):  # type: ignore[misc]
         operands = f"{_typed(vector)}, {_typed(x)}, {_typed(lane)}"
         return self.line(vector.type, f"insertelement {operands}")
 
+    def extract_element(self, vector: ir.Value, lane: ir.Value) -> ir.Value:
+        return self.line(vector.type.element, f"extractelement {_typed(vector)}, {_typed(lane)}")
+
     def shuffle_vector(self, x: ir.Value, y: ir.Value, order: ir.Value) -> ir.Value:
-        result = ir.VectorType(x.type.element, order.type.count)
+        result = x.type
+        if order.type.count != result.count:
+            result = _vector_type(result.element, order.type.count)
         return self.line(result, f"shufflevector {_typed(x)}, {_typed(y)}, {_typed(order)}")
 
     def gep(self, pointer: ir.Value, indices: Sequence[ir.Value], source_etype: Any = None) -> Any:
         if source_etype is None:
             return super().gep(pointer, indices)
-        operands = ", ".join(map(_typed, (pointer, *indices)))
-        return self.line(pointer.type, f"getelementptr {source_etype}, {operands}")
+        (index,) = indices
+        result = pointer.type
+        if type(index.type) is ir.VectorType:
+            result = _vector_type(ir.PointerType(), index.type.count)
+        operands = f"{source_etype}, {_typed(pointer)}, {_typed(index)}"
+        return self.line(result, f"getelementptr {operands}")
 
     def load(self, pointer: ir.Value, align: int | None = None, typ: Any = None) -> ir.Value:
         if typ is None or align is None:
             return super().load(pointer, align=align, typ=typ)
         return self.line(typ, f"load {typ}, {_typed(pointer)}, align {align}")
 
-    def store(self, x: ir.Value, pointer: ir.Value, align: int | None = None) -> ir.Value:
+    def store(self, x: ir.Value, pointer: ir.Value, align: int | None = None) -> Any:
         if align is None:
             return super().store(x, pointer)
-        return self.line(ir.VoidType(), f"store {_typed(x)}, {_typed(pointer)}, align {align}")
+        return self._put(f"store {_typed(x)}, {_typed(pointer)}, align {align}")
 
     def call(self, function: ir.Value, arguments: Sequence[ir.Value]) -> ir.Value:
         result, listed = function.function_type.return_type, ", ".join(map(_typed, arguments))
-        return self.line(result, f"call {result} {function.get_reference()}({listed})")
+        text = f"call {result} {function.get_reference()}({listed})"
+        return self._put(text) if type(result) is ir.VoidType else self.line(result, text)

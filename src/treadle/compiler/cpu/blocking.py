@@ -11,7 +11,6 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -34,8 +33,7 @@ class LookAhead(NamedTuple):
     distance: int
 
 
-@dataclass(frozen=True)
-class Blocking:
+class Blocking(NamedTuple):
     width: int  # Lanes in a vector.
     counts: tuple[int, ...]  # For each loop, the iterations (or vectors) in one block.
     order: tuple[int, ...]  # Outermost first; the reduced loops come last.
@@ -48,12 +46,13 @@ class Blocking:
 
 
 @functools.lru_cache(maxsize=4096)
-def block(kernel: Kernel, target: Target) -> Blocking:
+def block(kernel: Kernel, target: Target, is_compact: bool = False) -> Blocking:
+    """The quickest blocking, or if `is_compact` one that is quick to compile."""
     if kernel.transposed_loop is not None:
         return _transposition(kernel, target)
     width = _width(kernel, target)
     model = _CostModel(kernel, width)
-    counts, cycles = _best_counts(kernel, model, target)
+    counts, cycles = _best_counts(kernel, model, target, is_compact)
     outer = _outer_loops(kernel, width)
     inner = sorted(kernel.reduced, key=lambda loop: loop == kernel.lane)
     cycles = cycles if _can_vectorise(kernel) else math.inf
@@ -213,7 +212,7 @@ class _CostModel:
 
 
 def _best_counts(
-    kernel: Kernel, model: _CostModel, target: Target
+    kernel: Kernel, model: _CostModel, target: Target, is_compact: bool
 ) -> tuple[tuple[int, ...], float]:
     """The quickest block that fits in the registers, and its cycles."""
     steps, size = list(model.steps), len(kernel.operations)
@@ -222,15 +221,20 @@ def _best_counts(
     if not kernel.reduced or kernel.guard:
         unrolling = tuning.CHECKED_UNROLLING if kernel.guard else tuning.UNROLLING
         most = next((vectors for operations, vectors in unrolling if size <= operations), 1)
+        most = 1 if is_compact else most
         only = tuple(min(n, most) if loop == kernel.lane else 1 for loop, n in enumerate(steps))
         return only, float(model.cycles(only))
     accumulators = target.registers if model.fused else tuning.MOST_PLAIN_ACCUMULATORS
+    accumulators = tuning.MOST_COMPACT_ACCUMULATORS if is_compact else accumulators
     most = max(1, min(accumulators, tuning.MOST_UNROLLED_OPERATIONS // size))
     counts = _candidates(
-        [n if i in model.kept else 1 for i, n in enumerate(steps)], kernel.lane, most
-    )
+        tuple([n if i in model.kept else 1 for i, n in enumerate(steps)]), kernel.lane, most
+    ).copy()
     points = counts.prod(axis=0)
     allowed = (points == 1) | (model.registers(counts) <= target.registers)
+
+    if is_compact:  # A last block would be a second copy of the code.
+        allowed &= (np.array(model.steps)[:, None] % counts == 0).all(axis=0)
 
     # Short reductions, such as a pooling window, are written out.
     terms = math.prod(steps[loop] for loop in kernel.reduced)
@@ -244,7 +248,8 @@ def _best_counts(
     return tuple(map(int, counts[:, best])), float(cycles[best])
 
 
-def _candidates(steps: list[int], lane: int | None, most: int) -> np.ndarray:
+@functools.lru_cache(maxsize=1024)
+def _candidates(steps: tuple[int, ...], lane: int | None, most: int) -> np.ndarray:
     """A column of counts for each block of at most `most` iterations. The first is all ones."""
     blocks: list[tuple[tuple[int, ...], int, int]] = [((), most, tuning.MOST_UNROLLED_LOOPS)]
     for loop, length in enumerate(steps):

@@ -212,10 +212,8 @@ class Emitter:
             lambda totals: self.guarded(totals, lambda: accumulate(totals)),
         )
         if across is not None:
-            totals = [
-                _across_lanes(functools.reduce(combine, totals[first : first + copies]), combine)
-                for first in first_of.values()
-            ]
+            vectors = [functools.reduce(combine, totals[i : i + copies]) for i in first_of.values()]
+            totals = _across_lanes(vectors, combine)
         self.write(write, dict(zip(results, totals)))
         return []
 
@@ -357,10 +355,19 @@ class Emitter:
         return code.vector_of(self.builder, [i < tail for i in range(self.width)], BOOL)
 
 
-def _across_lanes(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    while value.lanes > 2:
-        halves = range(value.lanes // 2), range(value.lanes // 2, value.lanes)
-        value = combine(*(code.shuffle(value, value, half) for half in halves))
-    builder = value.builder
-    ends = (builder.extract_element(value.llvm, code.I32(i)) for i in (0, 1))
-    return combine(*(Value(builder, end, value.dtype, 1) for end in ends))
+def _across_lanes(vectors: list[Value], combine: Callable[[Value, Value], Value]) -> list[Value]:
+    """Combines the lanes of each vector, by halves. The halves of two vectors share one."""
+    places = [(number, 0) for number in range(len(vectors))]  # Each result's vector and first lane.
+    half = vectors[0].lanes // 2
+    while half:
+        width = vectors[0].lanes
+        lanes = range(max(half, 2) if len(places) == 1 else width)  # A lone vector narrows.
+        lower = [width + i - half if i & half else i for i in lanes]
+        orders = lower, [i + half for i in lower]
+        pairs = itertools.zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[-1])
+        vectors = [combine(*(code.shuffle(*pair, order) for order in orders)) for pair in pairs]
+        places = [(number // 2, lane + half * (number % 2)) for number, lane in places]
+        half //= 2
+    builder, dtype = vectors[0].builder, vectors[0].dtype
+    found = (builder.extract_element(vectors[i].llvm, code.I32(lane)) for i, lane in places)
+    return [Value(builder, result, dtype, 1) for result in found]

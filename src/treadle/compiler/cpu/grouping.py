@@ -67,7 +67,7 @@ def _grouped(kernel: Kernel, target: Target) -> Grouping | None:
     if loop in single.reduced:
         if len(single.reduced) > 1:
             return None
-        blocking = replace(blocking, counts=_with(blocking.counts, loop, 1), piece=None)
+        blocking = blocking._replace(counts=_with(blocking.counts, loop, 1), piece=None)
     repeated_rows = (blocking.counts[loop] - 1) / 2
     each = blocking.cycles * (usual_rows + repeated_rows) / planned_rows
     cycles = choice.extent * (each + rows * tuning.LISTING_CYCLES)
@@ -80,7 +80,7 @@ def _for_one_matrix(kernel: Kernel, loop: int, rows: int) -> Kernel:
     """The kernel without its computed position, or any operation that only served for that."""
     (write,) = kernel.writes
     operations = [
-        replace(x, indirections=()) if isinstance(x, Address) else x for x in kernel.operations
+        x._replace(indirections=()) if isinstance(x, Address) else x for x in kernel.operations
     ]
     needed = {write.value}
     for number in reversed(range(len(operations))):
@@ -89,7 +89,7 @@ def _for_one_matrix(kernel: Kernel, loop: int, rows: int) -> Kernel:
         else:
             operations[number] = Literal.of(0, write.address.dtype)
     if write.address.indirections:
-        write = write._replace(address=replace(write.address, indirections=()), fresh=False)
+        write = write._replace(address=write.address._replace(indirections=()), fresh=False)
     extents = _with(kernel.extents, loop, rows)
     return replace(kernel, extents=extents, operations=tuple(operations), writes=(write,))
 

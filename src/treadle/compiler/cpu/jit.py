@@ -6,6 +6,7 @@ The IR is already vectorised and hoisted, so it skips LLVM's optimiser: that wou
 from __future__ import annotations
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,6 +20,9 @@ from treadle.compiler.cpu.target import Target
 _ROOM = "\n@room = internal global [256 x i8] zeroinitializer\n"
 _AS_OBJECT = 1  # And not as assembly.
 
+# A machine's first module takes a millisecond longer, so they are kept. One thread uses each.
+_idle_machines: dict[Target, list[llvm.TargetMachine]] = defaultdict(list)
+
 
 def object_code(source: str, target: Target) -> bytes:
     """Several threads can be in here at once.
@@ -26,11 +30,16 @@ def object_code(source: str, target: Target) -> bytes:
     llvmlite holds one lock around every call, for the sake of LLVM's global context. A module with
     a context and a machine of its own needs none, so the long call goes to the C function itself.
     """
-    machine, module = _machine(target), _parse(source + _ROOM, target)
+    module, idle = _parse(source + _ROOM, target), _idle_machines[target]
+    try:
+        machine = idle.pop()
+    except IndexError:
+        machine = _machine(target)
     locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
     with ffi.OutputString() as error:
         if not (buffer := getattr(locked, "_cfn", locked)(machine, module, _AS_OBJECT, error)):
             raise RuntimeError(str(error))
+    idle.append(machine)
     try:
         start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
         return ctypes.string_at(start, size)

@@ -51,8 +51,14 @@ def choose_lanes(
     if any(len(nest.variables) > 1 for nest in options):
         starts += sorted(shared_axes(options), key=len, reverse=True)[: tuning.STARTING_LANE_AXES]
     copies = _Copies(region.tiling, layouts, prices.target.lanes, leaving)
-    searches = [_Search(copies, options, start) for start in starts]
-    best = min(searches, key=_Search.total)
+    least = sum(min([option.cycles for option in own]) for own in options.values())
+    best, total = None, math.inf
+    for start in starts:
+        if total > least * tuning.GOOD_ENOUGH_LANES:
+            search = _Search(copies, options, start)
+            if (cycles := search.total()) < total:
+                best, total = search, cycles
+    assert best is not None
     for buffer in best.written:
         layouts.innermost[buffer] = copies.home(buffer, best.read[buffer], best.written[buffer])
     return {nest: option.lane for nest, option in best.chosen.items()}
@@ -89,11 +95,15 @@ class LanePrices:
 
     def of(self, nest: Nest, axis: Axis | None, rows: int) -> list[_Price]:
         key = structure_of(nest, axis, self.layouts.traits), rows
-        if key not in self._known:
+        if (known := self._known.get(key)) is None:
             lanes = [i for i, variable in enumerate(nest.variables) if not variable.serial]
-            prices = (self._price(nest, axis, rows, lane) for lane in (*reversed(lanes), None))
-            self._known[key] = [price for price in prices if price.cycles < math.inf]
-        return self._known[key]
+            prices = [self._price(nest, axis, rows, lane) for lane in reversed(lanes)]
+            points = nest.points * rows / axis.extent if axis else nest.points
+            least = min([price.cycles for price in prices], default=math.inf)
+            if least > points * tuning.WELL_VECTORISED_CYCLES:
+                prices.append(self._price(nest, axis, rows, None))
+            known = self._known[key] = [price for price in prices if price.cycles < math.inf]
+        return known
 
     def _price(self, nest: Nest, axis: Axis | None, rows: int, number: int | None) -> _Price:
         lane = None if number is None else nest.variables[number]
@@ -115,14 +125,14 @@ def _options(nest: Nest, axis: Axis | None, region: Region, prices: LanePrices) 
         wants = [
             _Want(access.buffer, innermost, row_dimension)
             for access, innermost, row_dimension in zip(nest.accesses, wanted, rows)
-            if innermost is not None
+            if innermost is not None and len(access.indices) > 1
         ]
         # A copy would not see what the nest itself writes, so reading that counts as a write.
         reads = [want for want in wants if want.buffer not in written]
         writes = [want for want in wants if want.buffer in written]
         lane = None if number is None else nest.variables[number]
         options.append(_Option(lane, cycles * tiling.tiles_per_chunk, reads, writes))
-    return options
+    return options if nest.matrices else [min(options, key=lambda option: option.cycles)]
 
 
 # How many accesses want each layout of a buffer.
@@ -143,6 +153,8 @@ class _Copies:
         if (settled := self.settled(buffer)) is not None:
             return settled
         wants = written or read
+        if len(wants) == 1:
+            return next(iter(wants)).innermost
         return max(wants, key=wants.__getitem__).innermost if wants else len(buffer.shape) - 1
 
     def cycles(self, buffer: Buffer, read: _Wants, written: _Wants) -> float:

@@ -53,6 +53,8 @@ class Layouts:
         return self._measure(buffer, None)[0]
 
     def _measure(self, buffer: Buffer, innermost: int | None) -> tuple[int, ...]:
+        if not buffer.shape:
+            return (buffer.dtype.itemsize,)
         home = self.home(buffer)
         if innermost is None:
             innermost = len(buffer.shape) - 1 if home is None else home
@@ -65,7 +67,7 @@ class Layouts:
             # Windows revisit channels, and a load waits for any store that it overlaps.
             slack = 1 if buffer in self.packed else tuning.MOST_PADDING
         else:
-            lines = shape[innermost] * itemsize / CACHE_LINE if shape else 0
+            lines = shape[innermost] * itemsize / CACHE_LINE
             slack = tuning.MOST_PADDING if lines >= tuning.SHORTEST_PADDED_LINES else 1
         return _size_and_strides(shape, itemsize, innermost, slack, buffer.per_chunk)
 

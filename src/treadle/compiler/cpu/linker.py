@@ -17,8 +17,8 @@ from treadle.compiler.cpu.table import Invocation, Pointer, Run, Table
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.cpu.templates import Template, instantiate
 from treadle.compiler.graph import Graph, HostCall
-from treadle.compiler.loops.kernels import Argument
-from treadle.compiler.loops.nests import Access, Buffer
+from treadle.compiler.loops.kernels import Argument, Kernel
+from treadle.compiler.loops.nests import Buffer
 from treadle.compiler.schedule.arena import host_call, pack, round_up
 
 PAGE = 4096
@@ -31,8 +31,7 @@ class Linker:
         self.graph, self.plan, self.target, self.stamped = graph, plan, target, stamped
         self.arena_slot = len(graph.inputs) + len(graph.outputs) + len(plan.lowered.fixtures)
         self.calls = {routine: _calls_of(routine, plan) for x in plan.phases for routine in x}
-        kernels = {c.kernel: None for own in self.calls.values() for calls in own for c in calls}
-        self.instances = instantiate(kernels, target)
+        self.instances = instantiate(self.call_counts(), target)
         templates = dict.fromkeys(instance.template for instance in self.instances.values())
         self.kernels = {template: number for number, template in enumerate(templates)}
         self.table = Table()
@@ -48,6 +47,16 @@ class Linker:
                 ]
             else:
                 self.segments.append(self.table.program([self.jobs(phase) for phase in group]))
+
+    def call_counts(self) -> Counter[Kernel]:
+        """How often the busiest worker of each region calls each kernel."""
+        counts: Counter[Kernel] = Counter()
+        for routine, (setup, body, last) in self.calls.items():
+            tiles = routine.region.tiling.tiles_per_chunk
+            for calls, times in ((setup, 1), (body, tiles), (last, 1)):
+                for call in calls:
+                    counts[call.kernel] += times
+        return counts
 
     def source(self, templates: Iterable[Template]) -> str:
         return source_of(self.symbols(templates))
@@ -76,7 +85,8 @@ class Linker:
             [buffer for routine in phase for buffer in _buffers(routine)]
             for phase in self.plan.phases
         ]
-        sizes = {b: layouts.nbytes(b) for phase in lifetimes for b in phase if b.slot is None}
+        used = dict.fromkeys(itertools.chain(*lifetimes))
+        sizes = {buffer: layouts.nbytes(buffer) for buffer in used if buffer.slot is None}
         in_scratch = {buffer: sizes.pop(buffer) for buffer in layouts.scratch if buffer in sizes}
         self.offsets, shared_bytes = pack(lifetimes, sizes)
         self.scratch_start = round_up(shared_bytes, PAGE)
@@ -98,17 +108,20 @@ class Linker:
         """An elementwise result can replace an operand, whose lines are already in cache."""
         layouts = self.plan.layouts
 
-        def form(access: Access) -> object:
-            buffer = access.buffer
-            return access.indices, access.dtype, layouts.strides(buffer), layouts.nbytes(buffer)
+        def form(buffer: Buffer) -> object:
+            return buffer.dtype, layouts.strides(buffer), layouts.nbytes(buffer)
 
         found: dict[Buffer, list[Buffer]] = {}
         for nest, _, _ in routine.body:
-            uses = Counter(access.buffer for access in nest.accesses)
-            reads = [read for read in nest.reads if uses[read.buffer] == 1]
             for target in nest.writes:
-                same = [read.buffer for read in reads if form(read) == form(target)]
-                found.setdefault(target.buffer, same if nest.is_elementwise else [])
+                if target.buffer in layouts.scratch and target.buffer not in found:
+                    uses = Counter([access.buffer for access in nest.accesses])
+                    found[target.buffer] = [
+                        read.buffer
+                        for read in (nest.reads if nest.is_elementwise else ())
+                        if read.indices == target.indices and uses[read.buffer] == 1
+                        if form(read.buffer) == form(target.buffer)
+                    ]
         return found
 
     def jobs(self, phase: list[Routine]) -> list[int]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
+from queue import SimpleQueue
 
 from llvmlite import ir
 
@@ -15,8 +15,9 @@ from treadle.compiler.cpu.templates import Template
 from treadle.compiler.cpu.together import together
 from treadle.core.threads import get_num_threads
 
-# A module costs LLVM about as much as this many characters of IR do, and a function a tenth.
-MODULE_OVERHEAD = 8_000
+# A module costs LLVM about as much as a small function does.
+FEWEST_TEMPLATES_PER_MODULE = 3
+FEWEST_TEMPLATES_PER_THREAD = 2
 
 
 def source_of(names: Mapping[Template, str]) -> str:
@@ -27,19 +28,45 @@ def source_of(names: Mapping[Template, str]) -> str:
 
 
 def compile_templates(names: Mapping[Template, str], target: Target) -> list[Function]:
-    """The machine code of each template, as a function of the name that is given with it."""
-    definitions = {template: _definitions(template, name) for template, name in names.items()}
-    modules = _share_out({x: sum(map(len, texts)) for x, texts in definitions.items()})
-    sources = [
-        "\n".join(dict.fromkeys(text for template in module for text in definitions[template]))
-        for module in modules
-    ]
-    objects = together([functools.partial(jit.object_code, source, target) for source in sources])
-    return [
-        Function(template.digest, content, names[template])
-        for module, content in zip(modules, objects)
-        for template in module
-    ]
+    """The machine code of each template, as a function of the name that is given with it.
+
+    The calling thread writes the IR. The others compile what it has written, while it goes on.
+    """
+    threads = max(1, min(get_num_threads(), len(names) // FEWEST_TEMPLATES_PER_THREAD))
+    written: SimpleQueue[Template | None] = SimpleQueue()  # It ends with None for each thread.
+    definitions: dict[Template, list[str]] = {}
+    objects: dict[Template, bytes] = {}
+
+    def compile_module(templates: list[Template]) -> None:
+        source = "\n".join(dict.fromkeys(text for x in templates for text in definitions[x]))
+        objects.update(dict.fromkeys(templates, jit.object_code(source, target)))
+
+    def compile_written() -> None:
+        """Modules get smaller towards the end, so that the threads finish together."""
+        module: list[Template] = []
+        while template := written.get():
+            module.append(template)
+            left = len(definitions) - len(objects)
+            if len(module) >= max(FEWEST_TEMPLATES_PER_MODULE, left / (2 * threads - 1)):
+                compile_module(module)
+                module = []
+        if module:
+            compile_module(module)
+
+    def write() -> None:
+        try:
+            for template, name in names.items():
+                definitions[template] = _definitions(template, name)
+                written.put(template)
+        finally:
+            for _ in range(2 * threads):  # A job that fails is run twice.
+                written.put(None)
+        compile_written()
+
+    together([write, *[compile_written] * (threads - 1)])
+    if lost := [template for template in names if template not in objects]:
+        compile_module(lost)  # Another thread met an error, and the caller must see it.
+    return [Function(x.digest, objects[x], name) for x, name in names.items()]
 
 
 def _definitions(template: Template, name: str) -> list[str]:
@@ -47,15 +74,3 @@ def _definitions(template: Template, name: str) -> list[str]:
     module = ir.Module()
     define(module, name, template.form)
     return list(map(str, (*module.global_values, *module.metadata)))
-
-
-def _share_out(lengths: Mapping[Template, int]) -> list[list[Template]]:
-    """A module for each thread, of about equal lengths."""
-    count = min(get_num_threads(), len(lengths), 1 + sum(lengths.values()) // MODULE_OVERHEAD // 2)
-    modules: list[list[Template]] = [[] for _ in range(count)]
-    loads = [0] * count
-    for template in sorted(lengths, key=lengths.__getitem__, reverse=True):
-        lightest = loads.index(min(loads))
-        modules[lightest].append(template)
-        loads[lightest] += lengths[template] + MODULE_OVERHEAD // 10
-    return modules

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
+import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ from treadle.compiler import cache
 from treadle.compiler.cpu import jit
 from treadle.compiler.cpu.protocol import PYTHON_API
 from treadle.compiler.cpu.target import runnable_targets
+from treadle.compiler.cpu.together import together
 
 _METH_FASTCALL = 0x80
 
@@ -37,7 +39,10 @@ def library() -> jit.Library:
     def build() -> bytes:
         from treadle.compiler.cpu import bridge  # Slow to import, and seldom needed.
 
-        return jit.object_code(bridge.source(target), target)
+        # The cache is empty, so a program will be compiled next. Its passes load while LLVM works.
+        load_passes = functools.partial(importlib.import_module, "treadle.compiler.cpu.linker")
+        compile_ = functools.partial(jit.object_code, bridge.source(target), target)
+        return together([load_passes, compile_])[1]
 
     for name in PYTHON_API:
         jit.provide(name, getattr(ctypes.pythonapi, name))

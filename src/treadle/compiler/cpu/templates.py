@@ -10,15 +10,15 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from treadle.compiler.cpu import transpose
 from treadle.compiler.cpu.blocking import Blocking, block
-from treadle.compiler.cpu.grouping import Grouping, grouped
+from treadle.compiler.cpu.grouping import Grouping, cycles_of, grouped
 from treadle.compiler.cpu.target import Target
+from treadle.compiler.lazy import lazy
 from treadle.compiler.loops.kernels import Address, Indirection, Kernel, Write
 from treadle.compiler.schedule import tuning
 from treadle.core.primitives import Combine
@@ -73,7 +73,7 @@ class Template:
 
     form: Form
 
-    @cached_property
+    @lazy
     def digest(self) -> bytes:
         return hashlib.sha256(repr(self.form).encode()).digest()[:16]
 
@@ -83,11 +83,14 @@ class Instance(NamedTuple):
     sizes: list[int]
 
 
-def instantiate(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Instance]:
-    """A template and its sizes for each kernel. Equal templates are one object."""
+def instantiate(calls: Mapping[Kernel, int], target: Target) -> dict[Kernel, Instance]:
+    """A template and its sizes for each kernel. Equal templates are one object.
+
+    `calls` says how often a thread calls each kernel in a step.
+    """
     forms: dict[Kernel, tuple[Form, list[int]]] = {}
-    families: dict[object, list[Kernel]] = defaultdict(list)
-    for kernel in kernels:
+    plain: dict[Kernel, Blocking] = {}
+    for kernel in calls:
         blocking = block(kernel, target)
         if kernel.zeroed_bytes >= tuning.SHORTEST_MEMSET_BYTES:
             forms[kernel] = Clearing(), [kernel.zeroed_bytes]
@@ -97,13 +100,17 @@ def instantiate(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Insta
             forms[kernel] = _groups(grouping, kernel, blocking), []
         elif loops := _loops_to_sift(kernel, blocking):
             forms[kernel] = (
-                Sifted(loops, _fixed_form(kernel, replace(blocking, look_aheads=()))),
+                Sifted(loops, _fixed_form(kernel, blocking._replace(look_aheads=()))),
                 [],
             )
         else:
-            families[_family(kernel, blocking, target)].append(kernel)
-    for family in families.values():
-        forms |= zip(family, _shared_form(family, target))
+            plain[kernel] = blocking
+    families = _families(plain, target)
+    if compact := _compact_blockings(families, calls, target):
+        plain |= compact
+        families = [x for x in families if x[0] not in compact] + _families(compact, target)
+    for family in families:
+        forms |= zip(family, _shared_form(family, plain[family[0]], target))
     templates: dict[int, Template] = {}
     distinct: dict[bytes, Template] = {}
     for form, _ in forms.values():
@@ -111,6 +118,30 @@ def instantiate(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Insta
             template = Template(form)
             templates[id(form)] = distinct.setdefault(template.digest, template)
     return {k: Instance(templates[id(form)], sizes) for k, (form, sizes) in forms.items()}
+
+
+def _compact_blockings(
+    families: list[list[Kernel]], calls: Mapping[Kernel, int], target: Target
+) -> dict[Kernel, Blocking]:
+    """Smaller blocks for the families that lose least by them, as far as the step can afford."""
+    cycles = {kernel: count * cycles_of(kernel, target) for kernel, count in calls.items()}
+    total = sum(cycles.values())
+    choices = []
+    for family in families:
+        before = sum([cycles[kernel] for kernel in family])
+        is_unrolled = math.prod(block(family[0], target).counts) > 1
+        # The cost model does not know how long a looked-up row takes to arrive.
+        if is_unrolled and before <= tuning.LARGEST_COMPACT_SHARE * total and not family[0].guard:
+            blockings = {kernel: block(kernel, target, is_compact=True) for kernel in family}
+            after = sum([calls[kernel] * each.cycles for kernel, each in blockings.items()])
+            if len(_families(blockings, target)) == 1:
+                choices.append((after - before, blockings))
+    chosen: dict[Kernel, Blocking] = {}
+    allowance = tuning.COMPACT_LOSS * total
+    for loss, blockings in sorted(choices, key=lambda choice: choice[0]):
+        if (allowance := allowance - loss) >= 0:
+            chosen |= blockings
+    return chosen
 
 
 def _groups(grouping: Grouping, kernel: Kernel, blocking: Blocking) -> Groups:
@@ -159,6 +190,13 @@ def _is_fixed(blocking: Blocking, kernel: Kernel, loop: int) -> bool:
     return is_in_pieces or bool(blocking.look_aheads)
 
 
+def _families(blockings: Mapping[Kernel, Blocking], target: Target) -> list[list[Kernel]]:
+    families: dict[object, list[Kernel]] = defaultdict(list)
+    for kernel, blocking in blockings.items():
+        families[_family(kernel, blocking, target)].append(kernel)
+    return list(families.values())
+
+
 def _family(kernel: Kernel, blocking: Blocking, target: Target) -> object:
     """Equal for kernels whose blocks are the same code, the last blocks included."""
     ends: list[object] = []
@@ -166,11 +204,14 @@ def _family(kernel: Kernel, blocking: Blocking, target: Target) -> object:
         unit = _unit(kernel, blocking, loop)
         last_block = -(-extent // unit) % count, 0 if target.has_mask_registers else extent % unit
         ends.append(extent if _is_fixed(blocking, kernel, loop) else last_block)
-    return replace(kernel, extents=()), replace(blocking, cycles=0), *ends
+    code = kernel.lane, kernel.operations, kernel.writes, kernel.serial, kernel.factors
+    return code, kernel.owners, blocking._replace(cycles=0), *ends
 
 
-def _shared_form(family: Sequence[Kernel], target: Target) -> list[tuple[Form, list[int]]]:
-    kernel, blocking = family[0], block(family[0], target)
+def _shared_form(
+    family: Sequence[Kernel], blocking: Blocking, target: Target
+) -> list[tuple[Form, list[int]]]:
+    kernel = family[0]
     loops: list[Loop] = []
     sizes: list[list[int]] = [[] for _ in family]
     for number, count in enumerate(blocking.counts):
@@ -186,5 +227,5 @@ def _shared_form(family: Sequence[Kernel], target: Target) -> list[tuple[Form, l
         for own, own_end, own_tail in zip(sizes, ends, tails):
             own += [own_end] * (end is None) + [(1 << (own_tail or unit)) - 1] * (tail is None)
     blank = replace(kernel, extents=(0,) * len(loops))
-    form = Loops(blank, replace(blocking, cycles=0), tuple(loops))
+    form = Loops(blank, blocking._replace(cycles=0), tuple(loops))
     return [(form, own) for own in sizes]

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from treadle.compiler.graph import Strided
+from treadle.compiler.lazy import lazy
 from treadle.compiler.loops.nests import Access, Apply, Buffer, Expr, Index, Literal, Var
 from treadle.core import primitives as p
 from treadle.core.primitives import Diagonal, Expand, Permute, Reshape, Shape, Slice, View, Window
@@ -63,7 +64,7 @@ class Formula:
     depth: int = 0  # How deeply `at` nests its calls.
     owned: Buffer | None = None  # The buffer that it rearranges, if nothing else refers to that.
 
-    @property
+    @lazy
     def shape(self) -> Shape:
         return tuple(map(math.prod, self.factors))
 
@@ -111,6 +112,9 @@ def literal(value: Literal, shape: Shape = ()) -> Formula:
 
 def stored(buffer: Buffer, shape: Shape) -> Formula:
     """The contents of `buffer`, seen in row-major order as a tensor of `shape`."""
+    if not buffer.shape:
+        element = Access(buffer, ())
+        return Formula(unfactored(shape), buffer.dtype, lambda _: element)
     factors = _reshaped_factors(buffer.shape, shape)
     assert factors is not None
 
@@ -122,9 +126,9 @@ def stored(buffer: Buffer, shape: Shape) -> Formula:
 
 def loops_over(factors: Iterable[Factors]) -> tuple[tuple[Var, ...], Point]:
     """A new variable for each factor, and the point that they spell."""
-    variables = [[Var(size) for size in axis] for axis in factors]
-    point = tuple(tuple(Digit(Index.of(v), v.extent) for v in axis) for axis in variables)
-    return tuple(itertools.chain(*variables)), point
+    variables = [list(map(Var, axis)) for axis in factors]
+    point = [tuple([Digit(Index.of(v), v.extent) for v in axis]) for axis in variables]
+    return tuple(itertools.chain(*variables)), tuple(point)
 
 
 def flat_index(coordinate: Coordinate) -> Index:
@@ -156,8 +160,10 @@ def shared_dimensions(old: Shape, new: Shape) -> Shape:
 
 
 def broadcast_point(point: Point, operand: Formula) -> Point:
+    if not operand.factors:
+        return ()
     own = point[len(point) - len(operand.factors) :]
-    return tuple(digits if factors else () for digits, factors in zip(own, operand.factors))
+    return tuple([digits if factors else () for digits, factors in zip(own, operand.factors)])
 
 
 def viewed(view: View, x: Formula) -> Formula | None:
@@ -255,6 +261,7 @@ def _between(cuts: list[int]) -> Factors:
     return tuple(later // earlier for earlier, later in itertools.pairwise(cuts))
 
 
+@functools.lru_cache(maxsize=1024)
 def _reshaped_factors(old: Shape, new: Shape) -> tuple[Factors, ...] | None:
     pieces = common_factors((), old, new)
     if pieces is None:

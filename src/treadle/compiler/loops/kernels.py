@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from treadle.compiler.lazy import lazy
 from treadle.compiler.loops.nests import (
     CHUNK,
     Access,
@@ -31,6 +31,8 @@ from treadle.core.primitives import Combine, Elementwise
 
 Strides: TypeAlias = tuple[int, ...]
 
+_FIXED: dict[Axis | None, int] = {None: 0}  # The steps of a scalar.
+
 
 class Indirection(NamedTuple):
     """Adds `stride` bytes for each unit of operation `value`, which must be below `extent`."""
@@ -41,8 +43,7 @@ class Indirection(NamedTuple):
     from_first_row: bool  # The tile owns only the rows from its first one on.
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(NamedTuple):
     """Argument `pointer`, plus each loop's counter times its stride in bytes. Also its load."""
 
     pointer: int
@@ -51,8 +52,7 @@ class Address:
     dtype: np.dtype[Any]
 
 
-@dataclass(frozen=True)
-class Count:
+class Count(NamedTuple):
     """`offset`, plus each loop's counter times its stride, plus the tile's first row times its."""
 
     strides: Strides
@@ -60,8 +60,7 @@ class Count:
     row_stride: int
 
 
-@dataclass(frozen=True)
-class Compute:
+class Compute(NamedTuple):
     primitive: Elementwise
     operands: tuple[int, ...]
 
@@ -89,18 +88,25 @@ class Kernel:
     factors: tuple[int, ...] = ()  # Of a contraction of floats: each step is one multiply-add.
     owners: int = 1  # How many such tiles make up the table, if a tile owns some of its rows.
 
-    @cached_property
+    def __hash__(self) -> int:
+        return self._hash
+
+    @lazy
+    def _hash(self) -> int:
+        return hash((self.extents, self.lane, self.operations, self.writes))
+
+    @lazy
     def loops_of(self) -> list[tuple[int, ...]]:
         """For each operation, the loops that its value depends on."""
         found: list[tuple[int, ...]] = []
         for operation in self.operations:
             loops = {loop for operand in inputs_of(operation) for loop in found[operand]}
-            if isinstance(operation, Address | Count):
-                loops.update(loop for loop, stride in enumerate(operation.strides) if stride)
+            if isinstance(operation, (Address, Count)):
+                loops.update([loop for loop, stride in enumerate(operation.strides) if stride])
             found.append(tuple(sorted(loops)))
         return found
 
-    @cached_property
+    @lazy
     def reduced(self) -> tuple[int, ...]:
         """The loops whose values are combined in registers before they are written."""
         address, _, combine, *_ = self.writes[0]
@@ -108,7 +114,7 @@ class Kernel:
             return ()
         return tuple(loop for loop, stride in enumerate(address.strides) if not stride)
 
-    @cached_property
+    @lazy
     def guard(self) -> tuple[Indirection, ...]:
         """Positions that leave a whole iteration with nothing to do when they are out of range."""
         address, value, combine, *_ = self.writes[0]
@@ -119,7 +125,7 @@ class Kernel:
             return tuple(i for i in added.indirections if self.lane not in self.loops_of[i.value])
         return ()
 
-    @cached_property
+    @lazy
     def zeroed_bytes(self) -> int:
         """If all that it does is clear one run of memory, its length."""
         match self.extents, self.operations, self.writes:
@@ -127,7 +133,7 @@ class Kernel:
                 return extent * stride if stride == len(bits) and not any(bits) else 0
         return 0
 
-    @cached_property
+    @lazy
     def transposed_loop(self) -> int | None:
         """If it only copies, and swaps the contiguous loop as it does, the source's."""
         match self.operations, self.writes:
@@ -170,7 +176,7 @@ def specialise(
     steps: dict[Expr, dict[Axis | None, int]] = {}
     for expr in (*nest.writes, *nest.expressions):
         if isinstance(expr, Access):
-            steps[expr] = _steps(zip(expr.indices, strides_of(expr)))
+            steps[expr] = _steps(zip(expr.indices, strides_of(expr))) if expr.indices else _FIXED
         elif isinstance(expr, Position):
             steps[expr] = _steps([(expr.index, 1)])
     loops = _merged_loops(nest, {v: extent(v) for v in nest.variables}, list(steps.values()))
@@ -179,34 +185,34 @@ def specialise(
     operations: dict[Operation, int] = {}
     numbers: dict[Expr, int] = {}
 
-    def strides(expr: Expr) -> Strides:
-        return tuple(steps[expr].get(variable, 0) for variable in loops)
-
-    def per_row(expr: Expr) -> int:
-        return steps[expr].get(row_axis, 0) if row_axis else 0
+    def movement(own: dict[Axis | None, int]) -> tuple[Strides, int]:
+        """The stride of each loop, and that of the tile's first row."""
+        strides = tuple([own.get(variable, 0) for variable in loops])
+        return strides, own.get(row_axis, 0) if row_axis else 0
 
     def address(access: Access) -> Address:
         own = steps[access]
-        argument = Argument(access.buffer, own[None], per_row(access), own.get(CHUNK, 0))
-        indirections = tuple(
+        strides, per_row = movement(own)
+        argument = Argument(access.buffer, own[None], per_row, own.get(CHUNK, 0))
+        indirections = [
             Indirection(numbers[at.value], extent(at), own.get(at, 0), at is row_axis)
             for at in access.lookups
-        )
+        ]
         pointer = arguments.setdefault(argument, len(arguments))
-        return Address(pointer, strides(access), indirections, access.dtype)
+        return Address(pointer, strides, tuple(indirections), access.dtype)
 
     for expr in nest.expressions:
         operation: Operation
-        match expr:
-            case Access():
-                operation = address(expr)
-            case Position():
-                operation = Count(strides(expr), steps[expr][None], per_row(expr))
-            case Apply(primitive, operands):
-                assert isinstance(primitive, Elementwise)
-                operation = Compute(primitive, tuple(numbers[x] for x in operands))
-            case Literal():
-                operation = expr
+        if isinstance(expr, Access):
+            operation = address(expr)
+        elif isinstance(expr, Apply):
+            assert isinstance(expr.primitive, Elementwise)
+            operation = Compute(expr.primitive, tuple([numbers[x] for x in expr.operands]))
+        elif isinstance(expr, Position):
+            strides, per_row = movement(steps[expr])
+            operation = Count(strides, steps[expr][None], per_row)
+        else:
+            operation = expr
         numbers[expr] = operations.setdefault(operation, len(operations))
     writes = tuple(
         Write(address(s.target), numbers[s.value], s.combine, s.fresh, s.target.buffer.per_chunk)
@@ -238,6 +244,8 @@ def _merged_loops(
 ) -> dict[Var, int]:
     """The loops, outermost first. One that only continues another's run of memory joins it."""
     loops = {variable: extent for variable, extent in extents.items() if extent > 1}
+    if len(loops) < 2:
+        return loops
     statement = nest.statements[0]
     if statement.target.lookups:
         if statement.combine is Combine.SET:

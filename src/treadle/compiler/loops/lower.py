@@ -131,6 +131,10 @@ class _Lowering(Operations):
         if len(set(node.operands)) < len(operands):
             operands = [replace(x, owned=None) for x in operands]
         match primitive := node.primitive:
+            case p.Add() if total := self.merged_sum(*operands):
+                return total
+            case p.Elementwise():
+                return self.elementwise(primitive, node.dtype, *operands)
             case Input(position):
                 return stored(self.inputs[position], node.shape)
             case p.Constant(array) if array.size == 1:
@@ -141,10 +145,6 @@ class _Lowering(Operations):
                 return Formula(unfactored(node.shape), INT64, lambda at: Position(flat_index(*at)))
             case p.View():
                 return self.view(primitive, *operands)
-            case p.Add() if total := self.merged_sum(*operands):
-                return total
-            case p.Elementwise():
-                return self.elementwise(primitive, node.dtype, *operands)
             case p.Reduce(combine, axes):
                 return self.reduce(combine, axes, *operands)
             case p.Contract():

@@ -9,11 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from treadle.compiler.lazy import lazy
 from treadle.core.primitives import (
     Add,
     Combine,
@@ -41,7 +41,7 @@ class Buffer:
     row_major: bool = False  # Someone else reads it, so its layout is not ours to choose.
     per_chunk: bool = False  # The first axis counts chunks of work, each with its own copy.
 
-    @cached_property
+    @lazy
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
@@ -88,27 +88,27 @@ class Index(NamedTuple):
         return Index(self.terms + other.terms, self.offset + other.offset)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Access:
-    """An element of a buffer: a load in an expression, or the target of a statement."""
+    """An element of a buffer: a load in an expression, or the target of a statement.
+
+    It never changes. Every pass looks accesses up, so each keeps its hash.
+    """
 
     buffer: Buffer
     indices: tuple[Index, ...]
     guards: tuple[Lookup, ...] = ()  # Must be in range too, though they are in no index.
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.buffer.dtype
+    def __post_init__(self) -> None:
+        self.dtype = self.buffer.dtype
+        self.axes = [axis for terms, _ in self.indices for axis, _ in terms]
+        self.lookups = [axis for axis in (*self.axes, *self.guards) if type(axis) is Lookup]
+        self._hash = hash((self.buffer, self.indices))
 
-    @cached_property
-    def axes(self) -> list[Axis]:
-        return [axis for index in self.indices for axis, _ in index.terms]
+    def __hash__(self) -> int:
+        return self._hash
 
-    @cached_property
-    def lookups(self) -> list[Lookup]:
-        return [axis for axis in (*self.axes, *self.guards) if isinstance(axis, Lookup)]
-
-    @cached_property
+    @lazy
     def dimension_of(self) -> dict[Axis, int]:
         """The axes that each run over one whole dimension of the buffer, and nothing else."""
         return {
@@ -120,7 +120,7 @@ class Access:
             if axis.extent == self.buffer.shape[dimension]
         }
 
-    @cached_property
+    @lazy
     def digit_of(self) -> dict[Axis, tuple[int, int]]:
         """Like `dimension_of`, with each axis's step, so also for a dimension that is split."""
         return {
@@ -130,7 +130,7 @@ class Access:
             if axis in self.dimension_of or self.covers_buffer
         }
 
-    @cached_property
+    @lazy
     def covers_buffer(self) -> bool:
         """Whether its variables reach every element, each exactly once."""
         for index, size in zip(self.indices, self.buffer.shape):
@@ -145,16 +145,15 @@ class Access:
                 return False
         return not self.guards and len(set(self.axes)) == len(self.axes)
 
-    @cached_property
+    @lazy
     def nbytes(self) -> int:
         """Roughly how much memory it touches."""
         axes = variables_in(self) - set(self.lookups) if self.lookups else self.axes
-        elements = math.prod(axis.extent for axis in axes if axis is not CHUNK)
+        elements = math.prod([axis.extent for axis in axes if axis is not CHUNK])
         return min(elements * self.dtype.itemsize, self.buffer.nbytes)
 
 
-@dataclass(frozen=True)
-class Literal:
+class Literal(NamedTuple):
     bits: bytes  # Not a number, which would make -0.0 equal 0.0 and NaN differ from itself.
     dtype: np.dtype[Any]
 
@@ -210,37 +209,33 @@ class Nest:
     source: str = ""
     on_host: bool = False
 
-    @cached_property
+    @lazy
     def expressions(self) -> list[Expr]:
         """Everything that it evaluates, once each, after its operands."""
-        found: dict[Expr, None] = {}
-        for statement in self.statements:
-            for expr in (*operands_of(statement.target), statement.value):
-                _add_after_operands(expr, found)
-        return list(found)
+        return _evaluated(self.statements, {})
 
-    @cached_property
+    @lazy
     def reads(self) -> list[Access]:
-        return [expr for expr in self.expressions if isinstance(expr, Access)]
+        return [expr for expr in self.expressions if type(expr) is Access]
 
-    @cached_property
+    @lazy
     def writes(self) -> list[Access]:
         return [statement.target for statement in self.statements]
 
-    @cached_property
+    @lazy
     def accesses(self) -> list[Access]:
         return self.reads + self.writes
 
-    @cached_property
+    @lazy
     def matrices(self) -> list[Buffer]:
         """The buffers that have several dimensions, and so a choice of layouts."""
         return list({x.buffer: None for x in self.accesses if len(x.indices) > 1})
 
-    @cached_property
+    @lazy
     def points(self) -> int:
         return math.prod(variable.extent for variable in self.variables)
 
-    @cached_property
+    @lazy
     def is_elementwise(self) -> bool:
         """Whether each point sets elements of its own, so that points can run in any order."""
         statement = self.statements[0]
@@ -252,6 +247,12 @@ class Nest:
         (statement,) = self.statements
         return replace(self, statements=(replace(statement, **changes),))
 
+    def followed_by(self, statements: tuple[Statement, ...]) -> Nest:
+        """With more statements. Only their own expressions are searched."""
+        longer = Nest(self.variables, self.statements + statements, self.source, self.on_host)
+        vars(longer)["expressions"] = _evaluated(statements, dict.fromkeys(self.expressions))
+        return longer
+
 
 def operands_of(expr: Expr) -> Sequence[Expr]:
     if type(expr) is Apply:
@@ -259,11 +260,21 @@ def operands_of(expr: Expr) -> Sequence[Expr]:
     return [lookup.value for lookup in expr.lookups] if type(expr) is Access else ()
 
 
+def _evaluated(statements: Sequence[Statement], found: dict[Expr, None]) -> list[Expr]:
+    for statement in statements:
+        for lookup in statement.target.lookups:
+            _add_after_operands(lookup.value, found)
+        _add_after_operands(statement.value, found)
+    return list(found)
+
+
 def _add_after_operands(expr: Expr, found: dict[Expr, None]) -> None:
-    operands = operands_of(expr)
-    if operands and expr not in found:
-        for operand in operands:
+    if type(expr) is Apply and expr not in found:
+        for operand in expr.operands:
             _add_after_operands(operand, found)
+    elif type(expr) is Access and expr.lookups and expr not in found:
+        for lookup in expr.lookups:
+            _add_after_operands(lookup.value, found)
     found[expr] = None
 
 
@@ -312,31 +323,30 @@ def structure_of(nest: Nest, axis: Axis | None, traits: Callable[[Buffer], Hasha
 def rewrite(nest: Nest, renamed: Mapping[Axis, Axis], load: Callable[[Access], Expr]) -> Nest:
     """A copy with variables `renamed`, and then each load replaced by `load` of it."""
     done: dict[Expr, Expr] = {}
+    lookups: dict[Lookup, Lookup] = {}
 
-    @cache
     def new_lookup(lookup: Lookup) -> Lookup:
-        return Lookup(lookup.extent, done[lookup.value])
+        return lookups.setdefault(lookup, Lookup(lookup.extent, done[lookup.value]))
 
     def new_axis(axis: Axis) -> Axis:
         return new_lookup(axis) if isinstance(axis, Lookup) else renamed.get(axis, axis)
 
     def new_index(index: Index) -> Index:
-        return Index(tuple((new_axis(axis), c) for axis, c in index.terms), index.offset)
+        return Index(tuple([(new_axis(axis), c) for axis, c in index.terms]), index.offset)
 
     def new_access(access: Access) -> Access:
+        if not access.axes and not access.guards:
+            return access
         indices = tuple(map(new_index, access.indices))
         return Access(access.buffer, indices, tuple(map(new_lookup, access.guards)))
 
     for expr in nest.expressions:
-        match expr:
-            case Access():
-                done[expr] = load(new_access(expr))
-            case Position(index):
-                done[expr] = Position(new_index(index))
-            case Apply(primitive, operands, dtype):
-                done[expr] = Apply(primitive, tuple(done[x] for x in operands), dtype)
-            case Literal():
-                done[expr] = expr
+        if isinstance(expr, Access):
+            done[expr] = load(new_access(expr))
+        elif isinstance(expr, Apply):
+            done[expr] = Apply(expr.primitive, tuple([done[x] for x in expr.operands]), expr.dtype)
+        else:
+            done[expr] = Position(new_index(expr.index)) if isinstance(expr, Position) else expr
     statements = tuple(
         replace(statement, target=new_access(statement.target), value=done[statement.value])
         for statement in nest.statements

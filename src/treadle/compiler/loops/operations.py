@@ -57,26 +57,27 @@ class Operations(NestBuilder):
         return operands, factors
 
     def elementwise(self, primitive: p.Primitive, dtype: np.dtype[Any], *given: Formula) -> Formula:
-        shapes = {x.shape for x in given} - {()}
-        shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
-        size = math.prod(shape)
-        distinct = {id(x): x if math.prod(x.shape) == size else self.reusable(x) for x in given}
-        operands, factors = self.align(
-            list(distinct.values()), [range(-len(x.factors), 0) for x in distinct.values()]
-        )
+        distinct = {id(x): x for x in given}
         order = [list(distinct).index(id(x)) for x in given]
+        operands: Sequence[Formula] = list(distinct.values())
+        splits = {x.factors for x in operands if x.factors or x.operations}
+        if len(splits) <= 1:  # Nothing is broadcast but scalars that cost nothing to read.
+            factors = splits.pop() if splits else ()
+        else:
+            shape = np.broadcast_shapes(*{x.shape for x in operands})
+            size = math.prod(shape)
+            operands, found = self.align(
+                [x if math.prod(x.shape) == size else self.reusable(x) for x in operands],
+                [range(-len(x.factors), 0) for x in operands],
+            )
+            factors = tuple([found[axis] for axis in range(-len(shape), 0)])
 
         def at(point: Point) -> Expr:
             values = [x.at(broadcast_point(point, x)) for x in operands]
-            return Apply(primitive, tuple(values[i] for i in order), dtype)
+            return Apply(primitive, tuple([values[i] for i in order]), dtype)
 
-        return Formula(
-            tuple(factors[axis] for axis in range(-len(shape), 0)),
-            dtype,
-            at,
-            operations=1 + sum(x.operations for x in operands),
-            depth=1 + max(x.depth for x in operands),
-        )
+        operations = 1 + sum([x.operations for x in operands])
+        return Formula(factors, dtype, at, operations, 1 + max([x.depth for x in operands]))
 
     def merged_sum(self, x: Formula, y: Formula) -> Formula | None:
         """Adds two sums by letting the later one go on in the earlier one's buffer."""

@@ -41,23 +41,26 @@ def shared_paddings(graph: Graph, uses: Counter[Node]) -> set[Node]:
             case Node(p.Update(p.Slice(), Combine.ADD), [Node(p.Expand(), [fill]), _]):
                 if uses[node] > 1 and isinstance(fill.primitive, p.Constant):
                     found.add(node)
-    others = (x for node in graph.nodes if node.primitive != p.Add() for x in node.operands)
-    return found - {*others, *graph.outputs, *graph.stores.values()}
+    others = (x for x in graph.nodes if not isinstance(x.primitive, p.Add))
+    return found.difference(*(x.operands for x in others), graph.outputs, graph.stores.values())
 
 
 def read_in_passing(graph: Graph) -> set[Node]:
     """The nodes whose every user reads each element at most once, so needs none in memory."""
     found = set(graph.nodes) - {*graph.outputs, *graph.stores.values()}
+    sizes = {node: node.type.size for node in graph.nodes}
     for user in reversed(graph.nodes):
+        is_plain = isinstance(user.primitive, (p.Elementwise, p.Reduce, p.Require))
         for operand in user.operands:
-            if isinstance(user.primitive, p.View):
-                passes = user in found and user.type.size <= operand.type.size
+            if is_plain:
+                passes = sizes[user] <= sizes[operand]
+            elif isinstance(user.primitive, p.View):
+                passes = user in found and sizes[user] <= sizes[operand]
             elif isinstance(user.primitive, p.Contract):
                 labels = user.primitive.left, user.primitive.right
                 passes = len(operand.shape) == len({*labels[0], *labels[1]})
             else:
-                passes = isinstance(user.primitive, p.Elementwise | p.Reduce | p.Require)
-                passes = passes and user.type.size <= operand.type.size
+                passes = False
             if not passes:
                 found.discard(operand)
     return found

@@ -43,6 +43,8 @@ def _fault_of_types(nest: Nest) -> str | None:
     if any(each.target.dtype != each.value.dtype for each in nest.statements):
         return "a value and its target differ in dtype"
     for expr in () if nest.on_host else nest.expressions:
+        if isinstance(expr, Access) and not expr.lookups:
+            continue
         match expr:
             case Apply(Elementwise() as primitive, operands, dtype):
                 (common, *others) = {x.dtype for x in operands[isinstance(primitive, Where) :]}

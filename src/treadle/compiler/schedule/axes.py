@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Generic, TypeAlias, TypeVar
 
-from treadle.compiler.loops.nests import Access, Axis, Nest, variables_in
+from treadle.compiler.loops.nests import Access, Axis, Buffer, Nest, variables_in
 from treadle.core.primitives import Combine
 
 Item = TypeVar("Item", bound=Hashable)
@@ -39,10 +39,14 @@ class Partition(Generic[Item]):
 def shared_axes(nests: Iterable[Nest]) -> list[SharedAxis]:
     partition: Partition[Hashable] = Partition()
     members = [(nest, axis) for nest in nests for axis in splittable_axes(nest)]
-    for nest, axis in members:
+    first_users: dict[tuple[Buffer, int], tuple[Nest, Axis]] = {}  # Of each dimension.
+    for member in members:
+        nest, axis = member
         for access in nest.accesses:
-            if axis in access.dimension_of:
-                partition.join((nest, axis), (access.buffer, access.dimension_of[axis]))
+            if axis in access.axes and (dimension := access.dimension_of.get(axis)) is not None:
+                first = first_users.setdefault((access.buffer, dimension), member)
+                if first is not member:
+                    partition.join(member, first)
     groups: dict[Hashable, SharedAxis] = defaultdict(dict)
     for nest, axis in members:
         groups[partition.find((nest, axis))].setdefault(nest, []).append(axis)
@@ -71,5 +75,6 @@ def is_sink(nest: Nest, axis: Axis) -> bool:
 
 def is_fixed_column(access: Access, axis: Axis) -> bool:
     """Whether `axis` runs along the rows of a matrix that is stored row by row."""
-    is_fixed = access.buffer.row_major or bool(access.lookups)
-    return is_fixed and 0 < len(access.indices) - 1 == access.dimension_of.get(axis)
+    last = len(access.indices) - 1
+    is_fixed = last > 0 and (access.buffer.row_major or bool(access.lookups))
+    return is_fixed and access.dimension_of.get(axis) == last

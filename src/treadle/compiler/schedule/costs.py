@@ -79,10 +79,10 @@ def contention_cycles(nest: Nest, row_axis: Axis, machine: Machine) -> float:
 
 def work(nest: Nest, machine: Machine) -> float:
     """Cycles on one core, with full vectors and the data in cache."""
-    if nest not in _WORK:
+    if (cycles := _WORK.get(nest)) is None:
         applied = [expr.primitive for expr in nest.expressions if isinstance(expr, Apply)]
-        lookups = sum(tuning.LOOKUP_CYCLES * len(access.lookups) for access in nest.accesses)
+        lookups = tuning.LOOKUP_CYCLES * sum([len(access.lookups) for access in nest.accesses])
         each = max(sum(map(cycles_per_vector, applied)) + lookups, tuning.INSTRUCTION_CYCLES)
-        moved = sum(access.nbytes for access in nest.accesses)
-        _WORK[nest] = nest.points * each + moved / tuning.CACHED_RATE_PER_LANE
-    return _WORK[nest] / machine.lanes
+        moved = sum([access.nbytes for access in nest.accesses])
+        cycles = _WORK[nest] = nest.points * each + moved / tuning.CACHED_RATE_PER_LANE
+    return cycles / machine.lanes

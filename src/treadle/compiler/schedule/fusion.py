@@ -64,6 +64,8 @@ def _fused(region: Region, readers: Counter[Buffer]) -> dict[Nest, Axis | None]:
 def _merged(first: Nest, rows: Axis | None, second: Nest, second_rows: Axis | None) -> Nest | None:
     if not (first.is_elementwise and second.is_elementwise):
         return None
+    if first.points != second.points:
+        return None
     if len(first.expressions) + len(second.expressions) > tuning.MOST_FUSED_EXPRESSIONS:
         return None
     renamed = _matching_variables(first, second)
@@ -73,11 +75,12 @@ def _merged(first: Nest, rows: Axis | None, second: Nest, second_rows: Axis | No
     second = rewrite(second, renamed, lambda read: values.get(read, read))
     (target,) = second.writes
     written = {access.buffer for access in values}
-    if any(read.buffer in written for read in second.reads if read not in first.reads):
+    merged = first.followed_by(second.statements)
+    if any(read.buffer in written for read in merged.reads[len(first.reads) :]):
         return None
     if any(other.buffer is target.buffer and other != target for other in first.accesses):
         return None
-    return replace(first, statements=first.statements + second.statements)
+    return merged
 
 
 def _matching_variables(first: Nest, second: Nest) -> dict[Axis, Axis] | None:

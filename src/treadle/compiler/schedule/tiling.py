@@ -15,6 +15,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from treadle.compiler.lazy import lazy
 from treadle.compiler.loops.nests import (
     CHUNK,
     COMBINERS,
@@ -44,15 +45,15 @@ class Tiling:
     chunks: int
     is_packed: bool = False  # Its rows are not padded to whole vectors.
 
-    @property
+    @lazy
     def tiles(self) -> int:
         return math.ceil(self.extent / self.tile)
 
-    @property
+    @lazy
     def tiles_per_chunk(self) -> int:
         return math.ceil(self.tiles / self.chunks)
 
-    @functools.cached_property
+    @lazy
     def largest_share(self) -> float:
         return max(len(self.rows_of(chunk)) for chunk in range(self.chunks)) / self.extent
 
@@ -291,7 +292,8 @@ def _give_sinks_copies(tiled: Tiled) -> None:
     open_sums: dict[Buffer, dict[tuple[Tiling, Combine], tuple[Nest, Buffer]]] = defaultdict(dict)
 
     def close(buffer: Buffer) -> None:
-        nests.extend(itertools.starmap(_sum_of_copies, open_sums.pop(buffer, {}).values()))
+        if buffer in open_sums:
+            nests.extend(itertools.starmap(_sum_of_copies, open_sums.pop(buffer).values()))
 
     for nest in tiled.nests:
         for read in nest.reads:

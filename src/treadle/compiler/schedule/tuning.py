@@ -130,6 +130,12 @@ MOST_WRITTEN_OUT_SUMS = 2
 NARROWEST_TABLE_STRIP = 4  # In vectors.
 LONGEST_RUNNING_SUM = 512  # A longer sum of products goes in blocks, to keep its rounding small.
 
+# Kernels that take so little of a step's time that they are written with less code.
+
+MOST_COMPACT_ACCUMULATORS = 4
+LARGEST_COMPACT_SHARE = 0.02  # Of the step, that one such kernel takes.
+COMPACT_LOSS = 0.005  # Of the step, that all of them together may add.
+
 # Rows that each pick one of a few matrices.
 
 FEWEST_ROWS_IN_GROUP = 3  # On average, for it to be worth grouping them by their matrix.
@@ -152,6 +158,10 @@ GOOD_ENOUGH = 1.05  # A plan that takes this multiple of the least possible time
 WIDEST_AXES = 2  # Of those that the most nests share.
 MOST_TILE_SIZES = 32  # Past these, one more vector of rows makes no difference.
 STARTING_LANE_AXES = 3
+GOOD_ENOUGH_LANES = 1.002  # Like GOOD_ENOUGH, for a choice of lanes.
+WELL_VECTORISED_CYCLES = (
+    0.5  # For each point. A nest that is this quick is not tried without lanes.
+)
 LANE_SWEEPS = 3
 MOST_FUSED_EXPRESSIONS = 96
 MOST_FUSION_PARTNERS = 4  # How many earlier users of a buffer are tried.
