@@ -1,15 +1,12 @@
-"""Mixed precision, for programs that can switch it off. Switched on, it raises.
-
-As in PyTorch, asking for it on a GPU that is not there only warns.
-"""
+"""Mixed precision: `autocast` to bfloat16 on the CPU, and a `GradScaler` that passes through."""
 
 from __future__ import annotations
 
 import warnings
-from contextlib import ContextDecorator
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import treadle
+from treadle.core.autocasting import autocasting
 
 if TYPE_CHECKING:
     from treadle.optim import Optimizer
@@ -19,15 +16,21 @@ __all__ = ["GradScaler", "autocast"]
 Outputs = TypeVar("Outputs")
 
 
-def _check_off(name: str, device_type: str, enabled: bool) -> None:
-    if not enabled:
-        return
-    if device_type != "cuda" or treadle.cuda.is_available():
-        raise NotImplementedError(f"{name}: treadle has no half precision; pass enabled=False")
-    warnings.warn(f"{name}: there is no GPU, so it is disabled", stacklevel=3)
+class autocast(autocasting):
+    """Within a block or a decorated function, runs matrix products and convolutions in bfloat16.
 
+    Each function's operands are cast as PyTorch does on the CPU: down for `linear`, `matmul`,
+    convolutions and attention, and up to float32 for losses and linear algebra. Parameters and
+    their gradients stay float32, and float64 is never cast. It holds for this thread only.
 
-class autocast(ContextDecorator):
+        with treadle.autocast("cpu"):
+            loss = F.cross_entropy(model(x), y)
+        loss.backward()
+
+    `dtype` can only be bfloat16. As in PyTorch, asking for a GPU that is not there only warns.
+    `cache_enabled` changes nothing: compiled code casts each weight once anyway.
+    """
+
     def __init__(
         self,
         device_type: str,
@@ -35,17 +38,25 @@ class autocast(ContextDecorator):
         enabled: bool = True,
         cache_enabled: bool | None = None,
     ) -> None:
-        _check_off("autocast", device_type, enabled and dtype is not treadle.float32)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        pass
+        if device_type not in ("cpu", "cuda"):
+            raise ValueError(f"autocast: device_type must be 'cpu' or 'cuda', not {device_type!r}")
+        is_on = bool(enabled) and dtype is not treadle.float32
+        if is_on and device_type == "cuda":
+            if treadle.cuda.is_available():
+                raise NotImplementedError(
+                    "autocast: treadle has no half precision on a GPU; pass enabled=False"
+                )
+            warnings.warn("autocast: there is no GPU, so it is disabled", stacklevel=2)
+        elif is_on and dtype not in (None, treadle.bfloat16):
+            raise NotImplementedError(f"autocast: treadle has no {dtype} autocast; use bfloat16")
+        super().__init__(is_on if device_type == "cpu" else None)
 
 
 class GradScaler:
-    """What PyTorch's does when it is disabled."""
+    """Passes losses and steps through unchanged, as PyTorch's does when it is disabled.
+
+    bfloat16 has the range of float32, so gradients need no scaling.
+    """
 
     def __init__(
         self,
@@ -56,7 +67,7 @@ class GradScaler:
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
-        _check_off("GradScaler", device, enabled)
+        pass
 
     def scale(self, outputs: Outputs) -> Outputs:
         return outputs

@@ -23,6 +23,7 @@ from treadle.core.functions.factorizations import check_matrices, eigh, eigvalsh
 from treadle.core.functions.joining import cat
 from treadle.core.functions.reductions import finish, vector_norm
 from treadle.core.functions.solving import det, inverse, lstsq, matrix_rank, pinv, slogdet, solve
+from treadle.core.precision import with_precision
 from treadle.core.primitives.matrices import LinAlgError
 from treadle.core.recording import recorded
 from treadle.core.tensor import Tensor
@@ -126,6 +127,7 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     return factor
 
 
+@with_precision
 def solve_triangular(
     A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:

@@ -10,10 +10,15 @@ import numpy as np
 
 import treadle
 from treadle import Tensor
+from treadle.core.kinds import widened
 from treadle.sparse import SparseTensor
 
 # Relative and absolute. Other types must match exactly.
-_TOLERANCES = {treadle.float32: (1.3e-6, 1e-5), treadle.float64: (1e-7, 1e-7)}
+_TOLERANCES = {
+    treadle.bfloat16: (1.6e-2, 1e-5),
+    treadle.float32: (1.3e-6, 1e-5),
+    treadle.float64: (1e-7, 1e-7),
+}
 
 
 def assert_close(
@@ -105,7 +110,7 @@ def _assert_values(
 ) -> None:
     defaults = (_TOLERANCES.get(x.dtype, (0, 0)) for x in (actual, expected))
     rtol, atol = tolerances or map(max, *defaults)
-    first, second = actual.numpy(force=True), expected.numpy(force=True)
+    first, second = (widened(x.numpy(force=True)) for x in (actual, expected))
     is_exact = not (rtol or atol or equal_nan)  # `isclose` would round large integers.
     wrong = first != second if is_exact else ~np.isclose(first, second, rtol, atol, equal_nan)
     if wrong.any():

@@ -33,4 +33,6 @@ def test_bytes_cross():
 def test_a_script_imports_it(tmp_path):
     safetensors.torch.save_file({"w": torch.ones(2).bfloat16()}, tmp_path / "weights")
     source = "import sys, safetensors.torch; print(safetensors.torch.load_file(sys.argv[1]))"
-    assert run(tmp_path, source, tmp_path / "weights") == ["{'w': tensor([1., 1.])}"]
+    assert run(tmp_path, source, tmp_path / "weights") == [
+        "{'w': tensor([1., 1.], dtype=treadle.bfloat16)}"
+    ]

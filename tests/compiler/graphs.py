@@ -61,9 +61,10 @@ def fenced(shape, dtype):
 class RandomGraph:
     """Values are small integers, even as floats, so that any order of summation is exact."""
 
-    def __init__(self, seed, steps=14):
+    def __init__(self, seed, steps=14, dtype=None, sizes=SIZES):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.dtype = np.dtype(self.random.choice(["f4", "f4", "f4", "f8", "i8", "i4"]))
+        self.dtype, self.sizes = dtype or self.dtype, sizes
         self.inputs, self.input_nodes = [], []
         self.pool = [self.input(self.shape(self.random.randint(1, 4)))]
         moves = [getattr(self, name) for name in dir(self) if name.startswith("try_")]
@@ -81,7 +82,7 @@ class RandomGraph:
         self.graph = Graph(tuple(x.type for x in self.input_nodes), outputs, stores, ())
 
     def size(self):
-        return 0 if self.random.random() < 0.01 else self.random.choice(SIZES)
+        return 0 if self.random.random() < 0.01 else self.random.choice(self.sizes)
 
     def shape(self, ndim):
         while math.prod(shape := tuple(self.size() for _ in range(ndim))) > LARGEST:

@@ -119,7 +119,7 @@ def test_the_options_of_compile():
         treadle.compile(abs, speed=11)
 
 
-def test_mixed_precision_must_be_off():
+def test_float16_can_be_named_but_not_used():
     weight = treadle.ones(1, requires_grad=True)
     scaler = treadle.cuda.amp.GradScaler(enabled=False)
     with treadle.autocast("cpu", treadle.bfloat16, enabled=False):
@@ -127,10 +127,8 @@ def test_mixed_precision_must_be_off():
     scaler.step(treadle.optim.SGD([weight], lr=0.25))
     assert weight.item() == 0.5
     for use in (
-        lambda: treadle.autocast("cpu"),
-        lambda: treadle.amp.GradScaler("cpu"),
+        lambda: treadle.autocast("cpu", treadle.float16),
         lambda: weight.to(treadle.float16),
-        lambda: treadle.zeros(1, dtype=treadle.bfloat16),
     ):
         with pytest.raises(NotImplementedError, match="treadle has no"):
             use()

@@ -217,12 +217,13 @@ def test_bad_files_are_refused(name, path):
     assert_refused(path, *BAD_FILES[name])
 
 
-def test_half_precision_is_widened(path):
+def test_half_precision_loads(path):
     values = torch.tensor([[0.1, -3e4], [math.inf, 1e-7]])
     weights = {"half": values.half(), "brain": values.bfloat16(), "one": values[0, 0].bfloat16()}
     safetensors.torch.save_file(weights, path)
     for name, loaded in treadle.load(path).items():
-        assert_same(loaded.numpy(), weights[name].float().numpy())
+        assert loaded.dtype is (treadle.float32 if name == "half" else treadle.bfloat16)
+        assert_same(loaded.float().numpy(), weights[name].float().numpy())
 
 
 def test_a_header_whose_length_looks_like_a_pickle(path):

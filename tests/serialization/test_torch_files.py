@@ -49,6 +49,9 @@ def assert_same(ours, theirs):
     if isinstance(theirs, torch.Tensor):
         assert (ours.requires_grad, ours.is_sparse) == (theirs.requires_grad, theirs.is_sparse)
         assert isinstance(ours, treadle.nn.Parameter) == isinstance(theirs, torch.nn.Parameter)
+        if theirs.dtype is torch.bfloat16:
+            assert ours.dtype is treadle.bfloat16
+            ours = ours.float()
         wide = theirs.float() if theirs.dtype in (torch.half, torch.bfloat16) else theirs
         assert_same(ours.to_dense().numpy(force=True), wide.to_dense().numpy(force=True))
     elif isinstance(theirs, np.ndarray):

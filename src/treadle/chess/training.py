@@ -91,6 +91,7 @@ def train(
     notes: dict[str, Any] | None = None,
     callbacks: Iterable[Callback | Callable[[Trainer], object]] = (),
     progress: bool = True,
+    precision: str = "float32",
 ) -> History:
     """Trains a module that takes `Boards`, and saves checkpoints in the folder `out`.
 
@@ -98,7 +99,7 @@ def train(
     export. With `resume`, the last checkpoint in `out` comes first, and the run goes on from that
     superbatch. `layout` describes `quantised.bin`: by default the usual one for a `Network`, and
     otherwise every tensor as f32. `notes` are saved in each checkpoint. `callbacks` go to the
-    `Trainer`, whose epochs are superbatches.
+    `Trainer`, whose epochs are superbatches, and so does `precision`.
 
     The history covers this call only, and `log.csv` in `out` the whole run.
     """
@@ -117,7 +118,14 @@ def train(
         records, size = first_records(validation, MOST_VALIDATION), batches.batch_size
         held_out = [encode(records[start : start + size]) for start in range(0, len(records), size)]
 
-    trainer = Trainer(network, optimizer, run.loss, callbacks=[run, *callbacks], progress=False)
+    trainer = Trainer(
+        network,
+        optimizer,
+        run.loss,
+        callbacks=[run, *callbacks],
+        progress=False,
+        precision=precision,
+    )
     steps, epochs = plan.batches_per_superbatch, max(plan.superbatches - run.done, 0)
     is_shown = progress and trainer.rank == 0
     with Display(run.done, plan.superbatches, steps, batches.batch_size, is_shown) as display:
@@ -179,7 +187,10 @@ class _Run(Callback):
 
     def loss(self, network: nn.Module, words: Tensor) -> Tensor:
         boards = Boards(words)
-        return self._loss(network(boards), boards, self._wdl)
+        outputs = network(boards)
+        if isinstance(outputs, Tensor) and outputs.dtype is treadle.bfloat16:
+            outputs = outputs.float()  # Near 1, a win probability needs more digits.
+        return self._loss(outputs, boards, self._wdl)
 
     def on_epoch_start(self, trainer: Trainer) -> None:
         self._prepare(trainer, 0)

@@ -19,6 +19,7 @@ from treadle.compiler.cpu.target import current
 from treadle.compiler.graph import Graph, drawing
 from treadle.compiler.loops.nests import Apply
 from treadle.compiler.pipeline import CpuPipeline
+from treadle.core.kinds import is_float
 from treadle.core.memory import aligned_empty
 from treadle.core.primitives import Combine, Primitive
 from treadle.core.threads import get_num_threads
@@ -139,7 +140,7 @@ class Profile:
         start = time.perf_counter()
         while len(samples) < 3 or time.perf_counter() < start + PROFILE_SECONDS:
             for array, original in zip(arrays, inputs):
-                if not samples or array.dtype.kind != "f":
+                if not samples or not is_float(array.dtype):
                     array[...] = original
             stamps[:, 1:] = 0
             before = time.perf_counter()

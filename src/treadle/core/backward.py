@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from treadle.core import anomaly, devices
+from treadle.core.autocasting import autocasting
 from treadle.core.dispatch import apply, needs_grad, set_grad_fn
 from treadle.core.execution import context
 from treadle.core.identity import assign_grad, get_grad
@@ -275,6 +276,7 @@ class _Sweep:
         for start in starts:
             self.send(*start)
 
+    @autocasting(False)  # A gradient is computed in the types that its forward pass chose.
     def run(
         self, wanted: set[int] | None, keep: bool, ends: Collection[int] = ()
     ) -> dict[int, Arrival]:

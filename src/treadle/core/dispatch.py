@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 from treadle.core import anomaly
 from treadle.core.execution import at_once, context
 from treadle.core.grad_mode import recording
+from treadle.core.kinds import FLOAT_KINDS
 from treadle.core.primitives import Constant, Primitive, Pullbacks, Reshape, Slice, View
 from treadle.core.recording import Entry, note_effect
 from treadle.core.state import RETAINING_HOOK, Backward, tick, wrap
@@ -39,7 +40,7 @@ def apply(primitive: Primitive, *operands: Tensor) -> Tensor:
             result._viewed_at = tick()
     else:
         result = wrap(data)
-    if context.grad_enabled and data.dtype.kind == "f":
+    if context.grad_enabled and data.dtype.kind in FLOAT_KINDS:
         record(primitive, primitive.vjp, result, operands)
     return result
 
@@ -171,7 +172,7 @@ def custom_gradient(
                 result = forward(*operands, **options)
             finally:
                 context.grad_enabled = True
-            if result._data.dtype.kind == "f":
+            if result._data.dtype.kind in FLOAT_KINDS:
                 record(forward, functools.partial(vjp, **options), result, operands)
             return result
 

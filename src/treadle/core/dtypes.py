@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from treadle.core import settings
-from treadle.core.recording import Opaque
+from treadle.core.kinds import float_limits, numpy_bfloat16
+from treadle.core.opaque import Opaque
 
 
 class DType(Opaque):
@@ -18,13 +19,15 @@ class DType(Opaque):
 
     is_complex = False
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.numpy: np.dtype[Any] = np.dtype(name)
-        self.itemsize = self.numpy.itemsize
-        self.is_floating_point = self.numpy.kind == "f"
-        self.is_signed = self.numpy.kind in "if"
-        self.category = {"b": 0, "u": 1, "i": 1, "f": 2}[self.numpy.kind]
+    def __init__(self, name: str, like: str | None = None) -> None:
+        """`like` names a type of NumPy's with the same size and kind, if NumPy lacks this one."""
+        model = np.dtype(like or name)
+        self.name, self.itemsize = name, model.itemsize
+        self.is_floating_point = model.kind == "f"
+        self.is_signed = model.kind in "if"
+        self.category = {"b": 0, "u": 1, "i": 1, "f": 2}[model.kind]
+        if like is None:
+            self.numpy: np.dtype[Any] = model
 
     def __repr__(self) -> str:
         return f"treadle.{self.name}"
@@ -33,32 +36,44 @@ class DType(Opaque):
         return dtype_of, (self.numpy,)
 
 
+class _BFloat16(DType):
+    """The upper half of a float32. Its `numpy` is loaded when that is first asked for."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "numpy":
+            raise AttributeError(f"a dtype has no attribute {name!r}")
+        self.numpy = numpy_bfloat16()
+        BY_NUMPY[self.numpy] = self
+        return self.numpy
+
+
 bool_ = DType("bool")
 uint8 = DType("uint8")
 int8 = DType("int8")
 int16 = DType("int16")
 int32 = DType("int32")
 int64 = DType("int64")
+bfloat16: DType = _BFloat16("bfloat16", like="float16")
 float32 = DType("float32")
 float64 = DType("float64")
 
-BY_NUMPY = {
-    dtype.numpy: dtype for dtype in (bool_, uint8, int8, int16, int32, int64, float32, float64)
-}
+ALL = bool_, uint8, int8, int16, int32, int64, bfloat16, float32, float64
+BY_NUMPY = {dtype.numpy: dtype for dtype in ALL if dtype is not bfloat16}
 
 _default = float32
 
 
 class HalfType(Enum):
-    """Programs name these in tables and in branches for other hardware. Using one raises."""
+    """Programs name float16 in tables and in branches for other hardware. Using it raises."""
 
     float16 = "float16"
-    bfloat16 = "bfloat16"
 
 
 def dtype_of(numpy: np.dtype[Any]) -> DType:
-    if numpy not in BY_NUMPY:
-        supported = ", ".join(map(str, BY_NUMPY))
+    if numpy not in BY_NUMPY and not (numpy.name == "bfloat16" and numpy == bfloat16.numpy):
+        supported = ", ".join(dtype.name for dtype in ALL)
         raise TypeError(f"cannot make a tensor of {numpy}; the supported types are {supported}")
     return BY_NUMPY[numpy]
 
@@ -70,7 +85,9 @@ def as_dtype(name: str, given: object) -> DType:
     if given is bool or given is int or given is float:
         return {bool: bool_, int: int64, float: float64}[given]
     if isinstance(given, HalfType):
-        raise NotImplementedError(f"{name}: treadle has no {given.name} tensors; use float32")
+        raise NotImplementedError(
+            f"{name}: treadle has no float16 tensors; use bfloat16 or float32"
+        )
     raise TypeError(f"{name}: expected a treadle dtype, got {given!r}")
 
 
@@ -81,6 +98,8 @@ def get_default_dtype() -> DType:
 def set_default_dtype(d: DType) -> None:
     global _default
     dtype = as_dtype("set_default_dtype", d)
+    if dtype is bfloat16:
+        raise NotImplementedError("set_default_dtype: use autocast, or to(bfloat16) on a module")
     if not dtype.is_floating_point:
         raise TypeError(f"set_default_dtype: expected a floating-point type, got {d}")
     if dtype is not _default:
@@ -104,7 +123,7 @@ class FloatInfo:
         dtype = as_dtype("finfo", type or _default)
         if not dtype.is_floating_point:
             raise TypeError(f"finfo: expected a floating-point type, got {dtype}; use iinfo")
-        limits = np.finfo(dtype.numpy)
+        limits = float_limits(dtype.numpy)
         self.dtype = dtype.name
         self.bits = limits.bits
         self.eps = float(limits.eps)

@@ -181,6 +181,7 @@ class Context(threading.local):
         self.recorder = self.new_recorder()  # None within a recorded call.
         self.generator: Generator | None = None  # Stands in for the default one in a trace.
         self.grad_enabled = True
+        self.autocast = False
         self.detects_anomalies = False
 
 

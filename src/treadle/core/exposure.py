@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.core.execution import context
+from treadle.core.kinds import is_bfloat16
 from treadle.core.recording import note_effect
 from treadle.core.state import wrap
 from treadle.core.stretch import finish_uses
@@ -48,10 +49,13 @@ def outside_view(tensor: Tensor, cause: str) -> np.ndarray:
     if type(storage.is_exposed) is str or array is not tensor._data:
         return array.view()
     # Views of an array that is on a buffer hold that array, so one weak reference covers them.
-    view = np.asarray(array.data)
+    if is_bfloat16(array.dtype):  # The buffer protocol has no name for it.
+        view = np.asarray(array.view(np.uint16).data)
+    else:
+        view = np.asarray(array.data)
     alive = [earlier for earlier in storage.is_exposed or () if earlier() is not None]
     storage.is_exposed = [*alive, weakref.ref(view)] if len(alive) < MOST_VIEWS else FOR_GOOD
-    return view
+    return view.view(array.dtype) if is_bfloat16(array.dtype) else view
 
 
 def is_at_hand(tensor: Tensor) -> bool:

@@ -10,6 +10,7 @@ from treadle.core.dispatch import needs_grad
 from treadle.core.execution import at_once, context
 from treadle.core.functions.arguments import check_tensors, describe
 from treadle.core.grad_mode import recording
+from treadle.core.kinds import is_float
 from treadle.core.recording import Entry, note_effect, recorded
 from treadle.core.sparse import SparseRows
 from treadle.core.state import note_edit, tick, wrap
@@ -56,7 +57,7 @@ def _set_requires_grad(input: Tensor, requires_grad: bool) -> Tensor:
         if not requires_grad:
             raise RuntimeError("requires_grad can only be switched off on a leaf; use detach()")
         return input
-    if requires_grad and input._data.dtype.kind != "f":
+    if requires_grad and not is_float(input._data.dtype):
         raise RuntimeError(f"only floating-point tensors can require grad, not {describe(input)}")
     if requires_grad and input._base is not None:
         input._base = None  # A leaf's history no longer follows from its base's.
@@ -132,7 +133,7 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
     check_tensors("data", data)
     if is_same_view(data, tensor):
         return  # `x.data += y` ends by assigning `x.data` to itself.
-    if needs_grad(tensor) and data._data.dtype.kind != "f":
+    if needs_grad(tensor) and not is_float(data._data.dtype):
         raise RuntimeError(f"data: a tensor that requires grad cannot hold {describe(data)}")
     cause = "assigning to .data"
     finish_changes(data, cause)

@@ -11,6 +11,7 @@ from treadle.core import short
 from treadle.core.execution import context
 from treadle.core.functions.creation import as_tensor
 from treadle.core.functions.promotion import NUMBER_TYPES
+from treadle.core.kinds import FLOAT_KINDS
 from treadle.core.mutation import in_place
 from treadle.core.recording import Entry, unrecorded
 from treadle.core.state import TensorState
@@ -38,7 +39,7 @@ def _operator(function: Binary, ufunc: np.ufunc | None, is_reflected: bool) -> O
             if not isinstance(other, np.ndarray):
                 return NotImplemented
             other = as_tensor(other)
-        elif type(other) is int and ufunc is not None and x._data.dtype.kind == "f":
+        elif type(other) is int and ufunc is not None and x._data.dtype.kind in FLOAT_KINDS:
             # As a float, a count that changes from step to step can be an input of one program.
             other = float(other) if abs(other) < short.EXACT_IN_FLOAT else other
         recorder = context.recorder

@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle.core import dtypes
 from treadle.core.execution import context
+from treadle.core.kinds import widened
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -52,7 +53,7 @@ def set_printoptions(
 
 
 def represent(tensor: Tensor) -> str:
-    values = context.executor.read(tensor, "printing")
+    values = widened(context.executor.read(tensor, "printing"))
     parts = [_body(values) if values.size else "[]"]
     if tensor.is_cuda:
         parts.append(f"device='{tensor.device}'")

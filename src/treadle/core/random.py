@@ -20,6 +20,7 @@ from treadle.core.dtypes import DType
 from treadle.core.execution import context
 from treadle.core.functions.creation import iota, tensor
 from treadle.core.functions.promotion import convert
+from treadle.core.kinds import float_limits
 from treadle.core.primitives import Shape
 from treadle.core.recording import note_effect
 from treadle.core.state import wrap
@@ -87,7 +88,7 @@ class Generator:
 
     def fractions(self, shape: Shape, dtype: DType, device: Device) -> Tensor:
         """The next floats, evenly spread over [0, 1)."""
-        digits = 24 if dtype is dtypes.float32 else 53
+        digits = float_limits(dtype.numpy).nmant + 1
         return convert(high_bits(self.words(shape, device), digits), dtype) * 2.0**-digits
 
 

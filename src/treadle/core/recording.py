@@ -14,15 +14,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from treadle.core.execution import context
+from treadle.core.opaque import Opaque as Opaque
 from treadle.core.out import call_with_out
+from treadle.core.precision import with_precision, without_autocast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-class Opaque:
-    """The base of constants that a recorded call may take. They are told apart by identity."""
-
-    __slots__ = ()
 
 
 @dataclass(eq=False, slots=True)
@@ -51,11 +47,12 @@ def recorded(
     """
 
     def decorate(function: Function) -> Function:
+        function = with_precision(function)
         entry = Entry(function, **traits)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if kwargs and "out" in kwargs:
-                return call_with_out(wrapper, args, kwargs)
+                return without_autocast(call_with_out, wrapper, args, kwargs)
             recorder = context.recorder
             if recorder is None:
                 return function(*args, **kwargs)

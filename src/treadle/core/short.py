@@ -1,7 +1,8 @@
 """Short paths for the small calls that data sets and rollouts are made of.
 
 Each gives its function's result straight from NumPy, for plain tensors and the usual arguments.
-For anything else, errors included, it declines, and the function itself is called.
+For anything else, errors and arithmetic in bfloat16 included, it declines, and the function itself
+is called.
 """
 
 from __future__ import annotations

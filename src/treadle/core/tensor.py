@@ -37,6 +37,7 @@ from treadle.core.functions import (
 )
 from treadle.core.functions.arguments import Size, wrap_axis
 from treadle.core.functions.promotion import convert, moved
+from treadle.core.kinds import is_float
 from treadle.core.mutation import in_place
 from treadle.core.operators import all_forms, forward, reflected
 from treadle.core.primitives import Expand, Primitive, Shape
@@ -205,7 +206,7 @@ class Tensor(TensorState):
         return float(conversion.only_element(self, "float()"))
 
     def __index__(self) -> builtins.int:
-        if self._data.dtype.kind == "f" or self.numel() != 1:
+        if is_float(self._data.dtype) or self.numel() != 1:
             raise TypeError("only an integer tensor of one element can be used as an index")
         return int(conversion.only_element(self, "use as an integer"))
 
@@ -578,6 +579,7 @@ class Tensor(TensorState):
     short = conversion.caster(dtypes.int16)
     int = conversion.caster(dtypes.int32)
     long = conversion.caster(dtypes.int64)
+    bfloat16 = conversion.caster(dtypes.bfloat16)
     float = conversion.caster(dtypes.float32)
     double = conversion.caster(dtypes.float64)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.graph import Node
+from treadle.core.kinds import is_bfloat16
 from treadle.core.primitives import Require
 from treadle.deploy.interface import Interface, Parameter, Status
 
@@ -138,6 +139,8 @@ def _described(name: str, shape: tuple[object, ...]) -> str:
 
 
 def _c_type(dtype: np.dtype[np.generic]) -> str:
+    if is_bfloat16(dtype):
+        raise NotImplementedError("export: C has no bfloat16; take, keep and return float32")
     if dtype.kind == "f":
         return "float" if dtype == np.float32 else "double"
     return "uint8_t" if dtype.kind == "b" else f"{dtype.name}_t"

@@ -13,6 +13,7 @@ from treadle.compiler.capture.exporting import trace_only
 from treadle.compiler.graph import Graph, Node
 from treadle.compiler.graph.simplify import SHRINKING, simplify
 from treadle.compiler.program import packed
+from treadle.core.kinds import is_bfloat16
 from treadle.core.primitives import TensorType
 from treadle.core.tensor import Tensor
 from treadle.core.trees import leaves_of, with_leaves
@@ -42,6 +43,10 @@ def capture(
     with treadle.no_grad():
         traced = trace_only("onnx.export", lambda: _results(model, args, kwargs))
     _refuse_gpu(traced.graph.nodes)
+    if any(is_bfloat16(node.dtype) for node in traced.graph.nodes):
+        raise NotImplementedError(
+            "onnx.export: bfloat16 cannot be exported; call model.float(), and leave autocast out"
+        )
     numbers = {id(blank._data): number for number, blank in enumerate(blanks)}
     if any(id(array) not in numbers for array in traced.written):
         raise RuntimeError(

@@ -10,11 +10,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import numpy as np
-
 import treadle
 from treadle.core.dispatch import apply
 from treadle.core.grad_mode import enable_grad
+from treadle.core.kinds import float_limits
 from treadle.core.optimizers import Rule, take_step
 from treadle.core.primitives import Gather
 from treadle.core.sparse import SparseRows, set_rows
@@ -91,7 +90,7 @@ def store(state: Tensor, value: Tensor) -> Tensor:
 
     Decaying state would otherwise get stuck among the subnormals, where arithmetic is slow.
     """
-    smallest = float(np.finfo(state.dtype.numpy).smallest_normal)
+    smallest = float(float_limits(state.dtype.numpy).smallest_normal)
     return state.copy_(value.masked_fill(value.abs() < smallest, 0))
 
 

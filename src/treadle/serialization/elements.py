@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 import treadle
-from treadle.core.dtypes import BY_NUMPY
+from treadle.core.dtypes import ALL
 
-DTYPES: dict[str, Any] = {dtype.name: dtype for dtype in BY_NUMPY.values()}
-DTYPES.update(float16=treadle.float16, bfloat16=treadle.bfloat16)
+DTYPES: dict[str, Any] = {dtype.name: dtype for dtype in ALL}
+DTYPES.update(float16=treadle.float16)
 
 STORAGE_TYPES = {
     f"{package}.{kind}Storage": name
@@ -29,8 +29,6 @@ STORAGE_TYPES = {
     }.items()
 }
 
-_BFLOAT16_SHIFT = 16  # It is the upper half of a float32.
-
 
 def stored_type(name: str) -> np.dtype[Any]:
     """The NumPy type that holds the bits of the named one."""
@@ -38,13 +36,15 @@ def stored_type(name: str) -> np.dtype[Any]:
 
 
 def loaded_type(name: str) -> np.dtype[Any]:
-    """Half precision is widened to float32, which changes no value."""
-    return np.dtype("float32" if name in ("float16", "bfloat16") else name)
+    """float16 is widened to float32, which changes no value."""
+    if name == "bfloat16":
+        return treadle.bfloat16.numpy
+    return np.dtype("float32" if name == "float16" else name)
 
 
 def decode(raw: Any, name: str, byte_order: Any = "little") -> np.ndarray:
     """A new vector of the elements in a buffer. A bool is 0 or 1, as compiled code requires."""
     stored = np.frombuffer(raw, stored_type(name).newbyteorder(byte_order))
     if name == "bfloat16":
-        return (stored.astype(np.uint32) << _BFLOAT16_SHIFT).view(np.float32)
+        return stored.astype(np.uint16).view(loaded_type(name))
     return stored.astype(loaded_type(name))

@@ -16,6 +16,7 @@ import safetensors.numpy
 
 from treadle.core.devices import Device, DeviceLike, OutOfMemoryError, resolve
 from treadle.core.functions.creation import from_numpy
+from treadle.core.kinds import numpy_bfloat16
 from treadle.core.tensor import Tensor
 from treadle.serialization import elements, outline, torch_files
 from treadle.serialization.atomic import atomic_write
@@ -119,22 +120,17 @@ def _read_object(path: Path, device: Device, weights_only: bool | None) -> Any:
 
 def _read_arrays(path: Path) -> tuple[dict[str, np.ndarray], str | None]:
     """The arrays, and our metadata. Opening checks the header's sizes against the file's."""
-    arrays, undecoded = {}, None
+    arrays = {}
     # Not mapped: a mapped file that someone shortens ends the process.
     with safetensors.safe_open(path, "numpy", backend="pread") as file:
         for name in file.keys():  # noqa: SIM118
             if (code := file.get_slice(name).get_dtype()) == "BF16":
-                # NumPy lacks the type, and the library gives bytes only for a whole file.
-                deserialize: Any = safetensors.deserialize
-                undecoded = undecoded or dict(deserialize(path.read_bytes()))
-                entry = undecoded.pop(name)
-                arrays[name] = elements.decode(entry["data"], "bfloat16").reshape(entry["shape"])
-            elif code in _NUMPY_TYPES:
-                array = file.get_tensor(name)
-                # Compiled code relies on a bool being 0 or 1.
-                arrays[name] = array.view(np.uint8).astype(bool) if code == "BOOL" else array
-            else:
+                numpy_bfloat16()  # The library asks NumPy for it by name.
+            elif code not in _NUMPY_TYPES:
                 raise TypeError(f"{name!r} has the type {code}; save it as float32")
+            array = file.get_tensor(name)
+            # Compiled code relies on a bool being 0 or 1.
+            arrays[name] = array.view(np.uint8).astype(bool) if code == "BOOL" else array
         return arrays, (file.metadata() or {}).get(_METADATA_KEY)
 
 

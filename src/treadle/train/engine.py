@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -113,11 +114,11 @@ class Engine:
             return [copied(self._predict(forward, batch)) for batch, _ in feed.whole_pass()]
 
     def measure_eagerly(self, batch: Any) -> float:
-        """The loss in evaluation mode, with nothing compiled."""
+        """The loss in evaluation mode, with nothing compiled and no autocast."""
         for stage in Staging(self.parameters()[0], is_compiled=False).plan(batch):
             batch = stage(batch)
         with self.training(is_compiled=False), evaluating(self.step.model):
-            return self.step.loss(batch).item()
+            return dataclasses.replace(self.step, is_mixed=False).loss(batch).item()
 
 
 def _rows_of(column: Tensor) -> np.ndarray:

@@ -40,6 +40,7 @@ class Step:
     loss_fn: Measure
     metrics: dict[str, Measure | WholeSetMetric]
     max_grad_norm: float | None
+    is_mixed: bool = False  # Whether the model and the loss run under autocast.
 
     def train(
         self,
@@ -103,7 +104,11 @@ class Step:
         return self._measure("loss_fn", self.loss_fn, batch)
 
     def predict(self, forward: Forward, batch: Any) -> Any:
-        return forward(self.model, batch.gather() if isinstance(batch, Rows) else batch)
+        batch = batch.gather() if isinstance(batch, Rows) else batch
+        if not self.is_mixed:
+            return forward(self.model, batch)
+        with treadle.autocast("cpu"):
+            return forward(self.model, batch)
 
     def optimised(self) -> list[Tensor]:
         """The optimizers' parameters."""
@@ -121,7 +126,7 @@ class Step:
         if not isinstance(value, Tensor) or value.numel() != 1:
             got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
             raise TypeError(f"Trainer: {name} must return a tensor of one element, got {got}")
-        return value.reshape(())
+        return _widened(value.reshape(()))
 
 
 def _as_columns(name: str, value: Any) -> list[Tensor]:
@@ -129,8 +134,13 @@ def _as_columns(name: str, value: Any) -> list[Tensor]:
     for column in value if isinstance(value, tuple | list) else [value]:
         if not isinstance(column, Tensor):
             raise TypeError(f"Trainer: the columns of {name} must be tensors, got {column!r}")
-        columns.append(column.detach())
+        columns.append(_widened(column.detach()))
     return columns
+
+
+def _widened(x: Tensor) -> Tensor:
+    """Sums of losses, and NumPy's scores, need more digits than bfloat16 has."""
+    return x.float() if x.dtype is treadle.bfloat16 else x
 
 
 def _check_finite(loss: Tensor) -> None:

@@ -39,6 +39,7 @@ class Trainer:
     `optimizer` and `scheduler` may be lists; each optimizer takes a step in turn.
     A step adds up the gradients of `accumulate` batches. `metrics` are called like `loss_fn`, on
     the validation batches. With a `directory`, every epoch is checkpointed and logged there.
+    With `precision="bfloat16"` the model, the loss and the metrics run under `autocast`.
     Under `mpiexec` each rank takes a part of every batch, and rank 0 alone prints and saves.
     """
 
@@ -57,7 +58,13 @@ class Trainer:
         callbacks: Iterable[Callback | Callable[[Trainer], object]] = (),
         progress: bool = True,
         compile: bool = True,
+        precision: str = "float32",
     ) -> None:
+        if precision not in ("float32", "bfloat16"):
+            raise ValueError(f"Trainer: precision is 'float32' or 'bfloat16', not {precision!r}")
+        is_mixed = precision == "bfloat16"
+        if is_mixed and any(parameter.is_cuda for parameter in model.parameters()):
+            raise NotImplementedError("Trainer: treadle has no bfloat16 on a GPU; use float32")
         check_count("Trainer", "accumulate", accumulate)
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"Trainer: max_grad_norm must be above 0, got {max_grad_norm}")
@@ -78,7 +85,7 @@ class Trainer:
         self._team = Team()
         self.rank, self.world_size = self._team.rank, self._team.size
         self._schedules = schedules_for(self.optimizers, _listed(scheduler), scheduler_interval)
-        step = Step(model, self.optimizers, loss_fn, metrics, max_grad_norm)
+        step = Step(model, self.optimizers, loss_fn, metrics, max_grad_norm, is_mixed)
         self._forward = forward_for(self.model)
         self._engine = Engine(step, self._team, compile)
         self._folder = None if directory is None else Folder(directory)

@@ -35,6 +35,7 @@ class Settings:
     no_filter: bool = False
     rules: tuple[str, ...] = ()
     optimiser: str = "adamw"
+    precision: str = "float32"
     loss_power: float = 2.0
     win_rate_model: bool = False
     win_rate_curves: str = ",".join(f"{x:g}" for x in (*OUTPUT_CURVE, *SCORE_CURVE))

@@ -98,6 +98,10 @@ def train(
             metavar="NAME",
         ),
     ] = None,
+    precision: Annotated[
+        Literal["float32", "bfloat16"] | None,
+        option("float32, or bfloat16 for products and sums.", default="float32", metavar="NAME"),
+    ] = None,
     loss_power: LossPower = None,
     win_rate_model: WinRateModel = None,
     win_rate_curves: WinRateCurves = None,
@@ -167,6 +171,9 @@ def train(
     except RuntimeError as error:
         raise ValueError(f"--device {device}: {str(error).partition(': ')[2]}") from None
 
+    if settings.precision != "float32" and treadle.device(device).type != "cpu":
+        raise ValueError(f"--precision {settings.precision} does not go with --device {device}")
+
     filtering = list(settings.rules), settings.no_filter
     batches = chess.Batches(
         open_data(data, format, *filtering),
@@ -194,6 +201,7 @@ def train(
         resume=resume,
         notes={"settings": dataclasses.asdict(settings)},
         callbacks=[ConfigWriter(context, options)],
+        precision=settings.precision,
     )
 
 

@@ -1,6 +1,6 @@
 """A call as a flat key that has its structure and none of its values, and the way back.
 
-A key is `(entry, grad_enabled, *arguments, *keywords)`, and these are its tokens:
+A key is `(entry, grad_enabled, autocast, *arguments, *keywords)`, and these are its tokens:
 
 | Token | Meaning |
 |---|---|

@@ -113,7 +113,7 @@ class Recorder:
         assert parent is not None
         slots, edges, floats = len(stretch.references), len(stretch.edges), len(stretch.floats)
         try:
-            key: list[Any] = [entry, context.grad_enabled]
+            key: list[Any] = [entry, context.grad_enabled, context.autocast]
             describe(args, key, stretch)
             if kwargs:
                 describe((kwargs,), key, stretch)
@@ -469,9 +469,9 @@ def _why_cut(parent: Step, step: Step) -> str:
     entry, grad_enabled, slot = parent.anchor or (parent.first.entry, None, None)
     if step.entry is not entry:
         return ""
-    if slot is not None and (step.key[1] != grad_enabled or slot not in step.key[2:]):
+    if slot is not None and (step.key[1] != grad_enabled or slot not in step.key[3:]):
         return ""
-    repeats_a_lead = entry.may_lead and step.key[:3] == parent.first.key[:3]
+    repeats_a_lead = entry.may_lead and step.key[:4] == parent.first.key[:4]
     may_be_cell = (slot is None or grad_enabled) and not repeats_a_lead
     return "" if may_be_cell and step.depth < RECURS_FROM else "a loop that came round"
 

@@ -73,10 +73,11 @@ class _Writer:
 
     def function(self, lock: Any) -> Shortcut:
         step, outcome, name = self._step, self._outcome, self._name
-        _, grad_enabled, *tokens = step.key
+        _, grad_enabled, autocast, *tokens = step.key
         self._require(f"stretch.step is {name(step.parent)} and stretch.is_deferred")
         self._require(f"{name(step)}.outcome is {name(outcome)}")
         self._require(f"{name(context)}.grad_enabled is {grad_enabled}")
+        self._require(f"{name(context)}.autocast is {autocast}")
         self._match_call(tokens)
         self._match_floats()
         if len(self._admitted) > 1:

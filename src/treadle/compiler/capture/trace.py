@@ -117,7 +117,7 @@ class Trace:
 
     def advance(self, step: Step, floats: Sequence[float]) -> None:
         """Traces the next call, and gives its step an outcome. An error spoils the trace."""
-        entry, grad_enabled, *tokens = step.key
+        entry, grad_enabled, autocast, *tokens = step.key
         tracer, conditions = self.tracer, list[Condition]()
         tracer.source, tracer.written, tracer.used, tracer.warnings = step.source, {}, {}, []
         tracer.edited = {}
@@ -127,9 +127,10 @@ class Trace:
         numbers = (self._number(step, call, i) for i in range(len(own)))
         self._operands = []
         saved = context.executor, context.recorder, context.grad_enabled, context.generator
+        outer_autocast = context.autocast
         try:
             context.executor, context.recorder = tracer, None
-            context.grad_enabled = grad_enabled
+            context.grad_enabled, context.autocast = grad_enabled, autocast
             reader = keys.Reader(iter(tokens), self._operand, numbers.__next__, self.edges)
             args = reader.rest()
             context.generator = args.pop() if entry.draws else None
@@ -141,6 +142,7 @@ class Trace:
             outcome.has_effect = tracer.effects > effects_before
         finally:
             context.executor, context.recorder, context.grad_enabled, context.generator = saved
+            context.autocast = outer_autocast
         self.has_effect |= outcome.has_effect
         if step.outcome is None:
             step.conditions, step.outcome = conditions, outcome

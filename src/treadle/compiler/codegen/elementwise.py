@@ -14,9 +14,12 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from treadle.compiler.codegen import elementary, periodic
-from treadle.compiler.codegen.values import Value, call, select
+from treadle.compiler.codegen import bfloat16, elementary, periodic
+from treadle.compiler.codegen.values import FLOAT32, Value, call, select
+from treadle.core.kinds import is_bfloat16
 from treadle.core.primitives import elementwise as primitives
+
+_EXACT_IN_BFLOAT16 = primitives.Where | primitives.Negate | primitives.Abs | primitives.Extremum
 
 
 def emit(primitive: primitives.Elementwise, operands: Sequence[Value]) -> Value:
@@ -26,10 +29,20 @@ def emit(primitive: primitives.Elementwise, operands: Sequence[Value]) -> Value:
     """
     if isinstance(primitive, primitives.Cast):
         return cast(operands[0], primitive.dtype)
-    return _EMITTERS[type(primitive)](*operands)
+    if not is_bfloat16(operands[-1].dtype):
+        return _EMITTERS[type(primitive)](*operands)
+    result = emit(primitive, [bfloat16.widen(x) if is_bfloat16(x.dtype) else x for x in operands])
+    if isinstance(primitive, primitives.Comparison):
+        return result
+    is_exact = isinstance(primitive, _EXACT_IN_BFLOAT16)
+    return bfloat16.narrow_exactly(result) if is_exact else bfloat16.narrow(result)
 
 
 def cast(x: Value, dtype: np.dtype[Any]) -> Value:
+    if is_bfloat16(x.dtype):
+        return x if is_bfloat16(dtype) else cast(bfloat16.widen(x), dtype)
+    if is_bfloat16(dtype):
+        return bfloat16.narrow(x.astype(FLOAT32))
     if x.dtype.kind != "f" or dtype.kind in "fb":
         return x.astype(dtype)
     # C leaves a float out of range undefined. This is what NumPy and PyTorch give on x86.

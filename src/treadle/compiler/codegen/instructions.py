@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from treadle.compiler.codegen import bfloat16
 from treadle.compiler.codegen.builder import TextBuilder
 from treadle.compiler.codegen.values import BOOL, Value, constant, intrinsic, llvm_type, suffix
+from treadle.core.kinds import is_bfloat16
 
 INT64, BYTE = np.dtype(np.int64), np.dtype(np.uint8)
 POINTER, I64, I32 = ir.PointerType(), ir.IntType(64), ir.IntType(32)
@@ -148,6 +150,8 @@ def load(
     """Lanes outside `mask` are zero, and touch no memory. A vector of pointers gathers."""
     if dtype == BOOL:
         return load(builder, pointer, BYTE, lanes, mask).astype(BOOL)
+    if is_bfloat16(dtype):
+        return bfloat16.from_stored(load(builder, pointer, bfloat16.STORED, lanes, mask))
     type_ = llvm_type(dtype, lanes)
     if mask is None:
         return Value(builder, builder.load(pointer, align=dtype.itemsize, typ=type_), dtype, lanes)
@@ -159,11 +163,24 @@ def load(
 def store(value: Value, pointer: ir.Value, mask: Value | None = None) -> None:
     if value.dtype == BOOL:
         value = value.astype(BYTE)
+    elif is_bfloat16(value.dtype):
+        value = bfloat16.to_stored(value)
+    if _is_first_lane_alone(mask) and not isinstance(pointer.type, ir.VectorType):
+        # LLVM makes a plain store of this itself, but too wide a one if the value was narrowed.
+        first = value.builder.extract_element(value.llvm, I32(0))
+        value, mask = Value(value.builder, first, value.dtype, 1), None
     if mask is None:
         value.builder.store(value.llvm, pointer, align=value.dtype.itemsize)
     else:
         name = _masked(pointer, value.llvm.type, "store", "scatter")
         intrinsic(value.builder, name, ir.VoidType(), [value.llvm, pointer, I32(1), mask.llvm])
+
+
+def _is_first_lane_alone(mask: Value | None) -> bool:
+    if mask is None:
+        return False
+    first = vector_of(mask.builder, [i == 0 for i in range(mask.lanes)], BOOL)
+    return isinstance(mask.llvm, ir.Constant) and mask.llvm == first.llvm
 
 
 def clear(builder: ir.IRBuilder, pointer: ir.Value, nbytes: Value) -> None:

@@ -19,15 +19,19 @@ from llvmlite import ir
 from numpy.typing import DTypeLike
 
 from treadle.compiler.codegen.builder import TextBuilder
+from treadle.core.kinds import is_float
 
 Operand: TypeAlias = "Value | float"
 
-BOOL, INT32 = np.dtype(np.bool_), np.dtype(np.int32)
+BOOL, INT32, FLOAT32 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.float32)
 
 
 @dataclass(slots=True, eq=False)
 class Value:
-    """`lanes` elements of `dtype`. One lane is a plain scalar, and a boolean is one bit."""
+    """`lanes` elements of `dtype`. One lane is a plain scalar, and a boolean is one bit.
+
+    A bfloat16 is held as the float32 of the same number; see `bfloat16`.
+    """
 
     builder: TextBuilder
     llvm: ir.Value
@@ -189,8 +193,8 @@ class Value:
 def llvm_type(dtype: np.dtype[Any], lanes: int = 1) -> ir.Type:
     if lanes > 1:
         return ir.VectorType(llvm_type(dtype), lanes)
-    if dtype.kind == "f":
-        return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+    if is_float(dtype):
+        return ir.DoubleType() if dtype.itemsize == 8 else ir.FloatType()
     return ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
 
 
@@ -204,7 +208,7 @@ def _constant(number: float, sign: float, dtype: np.dtype[Any], lanes: int) -> i
     """`sign` keeps the two zeros apart in the cache."""
     if lanes > 1:
         return _Literal(llvm_type(dtype, lanes), f"splat ({_constant(number, sign, dtype, 1)})")
-    if dtype.kind != "f":
+    if not is_float(dtype):
         return ir.Constant(llvm_type(dtype), int(bool(number) if dtype == BOOL else number))
     # LLVM spells floats of either size with the bits of a double.
     with np.errstate(over="ignore"):

@@ -6,6 +6,7 @@ import numpy as np
 
 from treadle.compiler.graph.nodes import Node
 from treadle.core import primitives as p
+from treadle.core.kinds import is_float
 from treadle.core.primitives import Combine, Primitive
 
 LONGEST_COUNTED = 128  # Counting compares every pair.
@@ -38,7 +39,7 @@ class _Lines:
         self.positions = _apply(p.Iota(self.length))
         self.keys, self.places = x, _apply(p.Cast(INT32), self.positions)
         self.places = _apply(p.Add(), self.places, _number(self.length, INT32))
-        if x.dtype.kind == "f":  # NaN ranks beyond infinity.
+        if is_float(x.dtype):  # NaN ranks beyond infinity.
             is_number = _apply(p.Equal(), x, x)
             shift = _number(-self.length if descending else self.length, INT32)
             self.keys = _apply(p.Where(), is_number, x, _number(np.inf, x.dtype))

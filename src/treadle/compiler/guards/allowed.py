@@ -99,14 +99,15 @@ def is_trusted(namespace: dict[str, Any]) -> bool:
 def is_support(frame: types.FrameType) -> bool:
     """Whether it runs code that the machinery calls for itself.
 
-    That is the standard library, NumPy, llvmlite, and what is generated for the library's own use.
+    That is the standard library, NumPy and its bfloat16, llvmlite, and what is generated for the
+    library's own use.
     """
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     if package == "treadle":
         return frame.f_code.co_qualname.startswith(_DATACLASS_METHOD)
     return (
         package in sys.stdlib_module_names
-        or package in ("numpy", "llvmlite", GENERATED)
+        or package in ("numpy", "ml_dtypes", "llvmlite", GENERATED)
         or package.startswith("namedtuple_")
     )
 

@@ -44,6 +44,9 @@ if TYPE_CHECKING:
 FIELDS = {name: slot_offset(vars(TensorState)[name]) for name in TensorState.__slots__[2:]}
 LAYOUT = slot_offset(vars(DeviceArray)["layout"])
 
+# The switches of a thread, and the names by which users know them.
+_MODES = {"grad_enabled": "no_grad", "autocast": "autocast", "detects_anomalies": "detect_anomaly"}
+
 
 class Outside(NamedTuple):
     """A tensor that existed before the call, as it was then."""
@@ -89,7 +92,7 @@ class Proof(Session):
         self._converted: dict[int, Tensor] = {}
         self._groups: dict[int, list[tuple[dict[str, Any], dict[str, Register], Origin]]] = {}
         self._is_thorough = is_thorough
-        self._grad_enabled = context.grad_enabled
+        self._modes = context.grad_enabled, context.autocast
 
     def run(self, function: Any, arguments: Arguments, args: Any, kwargs: Any) -> Any:
         self._converted = arguments.tensors
@@ -119,8 +122,8 @@ class Proof(Session):
 
     def _require_unchanged(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The call must have left all that it reached as it found it."""
-        if context.grad_enabled != self._grad_enabled:
-            self.hinder("a change of the gradient mode", "")
+        if (context.grad_enabled, context.autocast) != self._modes:
+            self.hinder("a change of the gradient mode or of autocast", "")
         if self.obstacle is None:
             guards = [guard for guard in self.table.guards if not guard.is_of_tensor]
             if (failed := self.table.emit(guards)(args, kwargs)) is not None:
@@ -158,7 +161,7 @@ class Proof(Session):
     def _reach_roots(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         table, reach = self.table, self.reach
         modes = table.constant(table.hold(context))
-        for name, label in (("grad_enabled", "no_grad"), ("detects_anomalies", "detect_anomaly")):
+        for name, label in _MODES.items():
             expected = id(getattr(context, name))
             table.expect(modes, table.hold(name), Origin(label, ""), expected, "PyObject_GetAttr")
         origin = Origin("the default dtype or the number of threads", "")

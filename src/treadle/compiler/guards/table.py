@@ -173,7 +173,8 @@ class Table:
 
     def require_layout(self, array: Register, like: np.ndarray, origin: Origin) -> None:
         """That it is an array with the same dtype, shape and strides."""
-        dtype = np.dtype(like.dtype.str)  # The one that NumPy keeps for ever.
+        dtype = like.dtype  # In the end, the one that NumPy keeps for ever.
+        dtype = np.dtype(dtype.type if dtype.name == "bfloat16" else dtype.str)
         words = [id(np.ndarray), self.hold(dtype), like.ndim, *like.shape, *like.strides]
         self.expect(array, self.block(words).ctypes.data, origin, 1, "has_layout")
 

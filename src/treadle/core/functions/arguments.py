@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, SupportsIndex, TypeAlias, TypeVar, overload
 
+from treadle.core.kinds import is_float
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ def check_tensors(name: str, *values: object) -> None:
 
 def check_floating(name: str, tensor: Tensor) -> None:
     check_tensors(name, tensor)
-    if tensor._data.dtype.kind != "f":
+    if not is_float(tensor._data.dtype):
         raise RuntimeError(f"{name}: expected a floating-point tensor, got {describe(tensor)}")
 
 

@@ -24,6 +24,7 @@ from treadle.core.functions.promotion import (
     promote,
     result_type,
 )
+from treadle.core.kinds import is_float
 from treadle.core.recording import recorded
 from treadle.core.state import is_tensor
 
@@ -47,7 +48,7 @@ def sub(input: Operand, other: Operand, *, alpha: Number | None = None) -> Tenso
 
 
 def _scaled(name: str, x: Tensor, factor: Number) -> Tensor:
-    if x._data.dtype.kind != "f" and result_type(factor).is_floating_point:
+    if not is_float(x._data.dtype) and result_type(factor).is_floating_point:
         raise RuntimeError(f"{name}: {x.dtype} operands cannot be scaled by a float")
     return apply(_MULTIPLY, x, convert(factor, x.dtype))
 

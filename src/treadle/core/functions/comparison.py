@@ -18,6 +18,7 @@ from treadle.core.functions.promotion import (
     map_pair,
     promote,
 )
+from treadle.core.kinds import is_float
 from treadle.core.recording import recorded
 from treadle.core.state import is_tensor
 
@@ -129,7 +130,7 @@ def _bitwise(
 
 
 def _check_kind(name: str, x: Tensor, kinds: str) -> None:
-    if x._data.dtype.kind not in kinds:
+    if ("f" if is_float(x._data.dtype) else x._data.dtype.kind) not in kinds:
         raise NotImplementedError(f"{name}: not defined for {x.dtype}")
 
 

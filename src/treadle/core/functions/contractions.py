@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.core.dispatch import apply
 from treadle.core.dtypes import promote_types
+from treadle.core.execution import context
 from treadle.core.functions.arguments import (
     check_same_dtype,
     check_tensors,
@@ -23,6 +24,7 @@ from treadle.core.functions.arguments import (
 )
 from treadle.core.functions.promotion import Number, convert
 from treadle.core.functions.reductions import accumulated
+from treadle.core.precision import lowered
 from treadle.core.primitives import Contract
 from treadle.core.recording import recorded
 from treadle.core.state import is_tensor
@@ -47,6 +49,8 @@ def _contract(
 ) -> Tensor:
     """A two-operand einsum, in which an axis of size one broadcasts."""
     if name != "einsum" or set(left) & set(right) - set(result):
+        if context.autocast:
+            x, y = lowered(x), lowered(y)
         check_same_dtype(name, x, y)  # PyTorch promotes only an einsum that sums nothing.
     x_sizes, y_sizes = dict(zip(left, x.shape)), dict(zip(right, y.shape))
     x_kept, y_kept = set(left), set(right)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.core import dtypes
+from treadle.core.capsules import array_from, capsule_of
 from treadle.core.devices import (
     CUDA,
     DLPACK_CPU,
@@ -105,6 +106,7 @@ KINDS = {
         "Short": dtypes.int16,
         "Int": dtypes.int32,
         "Long": dtypes.int64,
+        "BFloat16": dtypes.bfloat16,
         "Float": dtypes.float32,
         "Double": dtypes.float64,
     }.items()
@@ -175,7 +177,7 @@ def address(input: Tensor) -> int:
 
 def to_dlpack(input: Tensor, **options: Any) -> Any:
     if not input.is_cuda:
-        return numpy(input).__dlpack__(**options)
+        return capsule_of(numpy(input), lambda array: array.__dlpack__(**options))
     if needs_grad(input):
         raise BufferError("a tensor that requires grad cannot be shared; use tensor.detach()")
     expose_for_good(input, "DLPack")
@@ -190,7 +192,7 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
     """A tensor on the memory of any array that speaks DLPack."""
     kind, index = getattr(ext_tensor, "__dlpack_device__", lambda: (DLPACK_CPU, 0))()
     if kind != DLPACK_CUDA:
-        return from_numpy(np.from_dlpack(ext_tensor))
+        return from_numpy(array_from(ext_tensor.__dlpack__))
     resolve("from_dlpack", index)
     array = gpu().from_dlpack(ext_tensor)
     dtypes.dtype_of(array.dtype)

@@ -112,7 +112,7 @@ def _read(data: Any, wanted: DType | None) -> Tensor:
     if any(issubclass(leaf, (SymbolicFloat, TensorState)) for leaf in leaves):
         return _assemble(data, wanted)
     array = np.array(data)
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise TypeError(f"tensor: expected numbers that fit in 64 bits, got {array.dtype} data")
     if wanted is None and array.dtype.kind == "f" and np.float64 not in leaves:
         wanted = dtypes.get_default_dtype() if np.float32 not in leaves else dtypes.float32

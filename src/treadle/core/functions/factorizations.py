@@ -11,6 +11,7 @@ from treadle.core.dispatch import apply, custom_gradient
 from treadle.core.functions.arguments import check_floating, describe
 from treadle.core.functions.creation import eye
 from treadle.core.functions.joining import cat
+from treadle.core.precision import with_precision
 from treadle.core.primitives import Constant, Factorize, Pullbacks, Solve
 
 if TYPE_CHECKING:
@@ -82,6 +83,7 @@ def _qr_rule(a: Tensor, q: Tensor, r: Tensor, q_grad: Tensor, r_grad: Tensor) ->
     return apply(Solve(), r, (q_grad + q @ (lower + lower.tril(-1).mT)).mT).mT
 
 
+@with_precision
 def qr(A: Tensor, mode: str = "reduced") -> QR:
     """`Q` with orthonormal columns and upper triangular `R`, such that `A == Q @ R`."""
     check_matrices("linalg.qr", A)
@@ -110,6 +112,7 @@ def _svd_rule(
     return grad + u @ _ratio(v_grad - v @ right, across).mT if a.shape[-1] > count else grad
 
 
+@with_precision
 def svd(A: Tensor, full_matrices: bool = True) -> SVD:
     """Orthonormal `U` and `Vh` and falling `S`, such that `A == U @ diag(S) @ Vh`."""
     check_matrices("linalg.svd", A)
@@ -120,6 +123,7 @@ def svd(A: Tensor, full_matrices: bool = True) -> SVD:
     return SVD(*factorize(primitive, _svd_rule, A))
 
 
+@with_precision
 def svdvals(A: Tensor) -> Tensor:
     """The singular values, largest first."""
     return svd(A, full_matrices=False).S
@@ -133,6 +137,7 @@ def _eigh_rule(
     return vectors @ (turns + values_grad.diag_embed()) @ vectors.mT
 
 
+@with_precision
 def eigh(A: Tensor, UPLO: str = "L") -> Eigh:
     """The rising eigenvalues of a symmetric matrix, and its eigenvectors as columns.
 
@@ -145,6 +150,7 @@ def eigh(A: Tensor, UPLO: str = "L") -> Eigh:
     return Eigh(*factorize(Factorize("eigh", ((size,), (size, size)), (UPLO,)), _eigh_rule, A))
 
 
+@with_precision
 def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
     """The eigenvalues of a symmetric matrix, smallest first."""
     return eigh(A, UPLO).eigenvalues

@@ -12,6 +12,7 @@ from treadle.core.devices import Device, device_of
 from treadle.core.dispatch import apply
 from treadle.core.dtypes import DType
 from treadle.core.execution import context
+from treadle.core.kinds import FLOAT_KINDS
 from treadle.core.primitives import Cast, Primitive, Transfer
 from treadle.core.recording import is_compiling
 from treadle.core.state import is_tensor, wrap
@@ -26,7 +27,8 @@ Operand: TypeAlias = "Tensor | Number"
 NUMBER_TYPES = (int, float, np.bool_, np.integer, np.floating, SymbolicFloat)
 _LITERAL_TYPES = (float, int, bool)
 # The numbers that leave a tensor's type as it is, by the kind of that type.
-_ABSORBED_BY = {"f": _LITERAL_TYPES, "i": (int, bool), "u": (int, bool), "b": (bool,)}
+_ABSORBED_BY: dict[str, tuple[type, ...]] = {"i": (int, bool), "u": (int, bool), "b": (bool,)}
+_ABSORBED_BY |= dict.fromkeys(FLOAT_KINDS, _LITERAL_TYPES)
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -83,9 +85,9 @@ def moved(x: Tensor, device: Device) -> Tensor:
 
 
 def _constant(number: Any, dtype: np.dtype[Any]) -> Tensor:
-    if dtype.kind == "f" and not abs(number) > _LARGEST_FLOAT32:
+    if dtype.kind in FLOAT_KINDS and not abs(number) > _LARGEST_FLOAT32:
         array = np.array(number, dtype)
-    elif dtype.kind != "f" and isinstance(number, int):
+    elif dtype.kind not in FLOAT_KINDS and isinstance(number, int):
         array = np.array(number).astype(dtype)  # One that does not fit wraps around.
     else:
         with np.errstate(all="ignore"):  # One that does not fit becomes infinite.
@@ -99,7 +101,7 @@ def promote(x: Any, y: Any, floating: bool = False) -> tuple[Tensor, Tensor]:
     first = x if is_tensor(x) else y
     if is_tensor(first):
         own = first._data.dtype
-        if own.kind == "f" or not floating:
+        if own.kind in FLOAT_KINDS or not floating:
             if first is x and is_tensor(y):
                 if y._data.dtype is own:
                     return x, y
@@ -114,7 +116,7 @@ def promote(x: Any, y: Any, floating: bool = False) -> tuple[Tensor, Tensor]:
 
 
 def as_floating(x: Tensor) -> Tensor:
-    if is_tensor(x) and x._data.dtype.kind == "f":
+    if is_tensor(x) and x._data.dtype.kind in FLOAT_KINDS:
         return x
     return convert(x, dtypes.get_default_dtype())
 

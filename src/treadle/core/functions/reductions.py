@@ -20,6 +20,7 @@ from treadle.core.functions.arguments import (
     wrap_axes,
 )
 from treadle.core.functions.promotion import as_floating, convert, map_pair
+from treadle.core.kinds import is_float
 from treadle.core.primitives import Combine, Pullbacks, Reduce, Reshape, Subtract
 from treadle.core.recording import recorded
 
@@ -57,7 +58,7 @@ def accumulated(name: str, x: Tensor, dtype: DType | None) -> Tensor:
     """`x` in the type of its totals: integers and booleans add up as int64."""
     if dtype is not None:
         return convert(x, dtypes.as_dtype(name, dtype))
-    return x if x._data.dtype.kind == "f" else convert(x, dtypes.int64)
+    return x if is_float(x._data.dtype) else convert(x, dtypes.int64)
 
 
 def _floats(name: str, x: Tensor, dtype: DType | None) -> Tensor:

@@ -47,18 +47,25 @@ def _uniform(
     return chosen(generator).fractions(shape, dtype, device)
 
 
+def _finer(dtype: DType) -> DType:
+    """The type to draw fractions in. The 256 of bfloat16 would leave a distribution no tail."""
+    return dtypes.float32 if dtype is dtypes.bfloat16 else dtype
+
+
 def _exponential(
     name: str, shape: Shape, dtype: DType, device: Device, generator: Generator | None
 ) -> Tensor:
-    return -(-_uniform(name, shape, dtype, device, generator)).log1p()
+    return convert(-(-_uniform(name, shape, _finer(dtype), device, generator)).log1p(), dtype)
 
 
 def _normal(
     name: str, shape: Shape, dtype: DType, device: Device, generator: Generator | None
 ) -> Tensor:
     """The Box-Muller transform."""
-    radius = (-2 * (1 - _uniform(name, shape, dtype, device, generator)).log()).sqrt()
-    return radius * (math.tau * _uniform(name, shape, dtype, device, generator)).cos()
+    fine = _finer(dtype)
+    radius = (-2 * (1 - _uniform(name, shape, fine, device, generator)).log()).sqrt()
+    angle = math.tau * _uniform(name, shape, fine, device, generator)
+    return convert(radius * angle.cos(), dtype)
 
 
 @recorded(draws=True, is_long=True)
@@ -194,7 +201,7 @@ def normal(
 def _coin_flips(x: Tensor, p: Operand, generator: Generator | None) -> Tensor:
     chance = p.detach() if is_tensor(p) else convert(p, dtypes.float32)
     require((chance >= 0) & (chance <= 1), RuntimeError, "bernoulli: p must be between 0 and 1")
-    return _uniform("bernoulli", x.shape, chance.dtype, x.device, generator) < chance
+    return _uniform("bernoulli", x.shape, _finer(chance.dtype), x.device, generator) < chance
 
 
 @recorded(draws=True, is_long=True)

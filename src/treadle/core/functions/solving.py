@@ -16,6 +16,7 @@ from treadle.core.functions.factorizations import (
     svdvals,
 )
 from treadle.core.functions.promotion import broadcast_shape
+from treadle.core.precision import with_precision
 from treadle.core.primitives import Factorize, Pullbacks, Solve
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ def _right_hand_sides(name: str, a: Tensor, b: Tensor) -> tuple[Tensor, bool]:
     return columns, is_vector
 
 
+@with_precision
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     """The `X` with `A @ X == B`, or with `X @ A == B` if not `left`."""
     check_matrices("linalg.solve", A, square=True)
@@ -60,6 +62,7 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     return solution.squeeze(-1) if is_vector else solution
 
 
+@with_precision
 def inverse(A: Tensor) -> Tensor:
     """The inverse of each matrix. A singular one raises `LinAlgError`."""
     check_matrices("linalg.inv", A, square=True)
@@ -72,6 +75,7 @@ def _slogdet_rule(a: Tensor, sign: Tensor, log: Tensor, sign_grad: Tensor, grad:
     return grad[..., None, None] * slope
 
 
+@with_precision
 def slogdet(A: Tensor) -> SignAndLog:
     """The sign of the determinant, and the logarithm of its size."""
     check_matrices("linalg.slogdet", A, square=True)
@@ -79,6 +83,7 @@ def slogdet(A: Tensor) -> SignAndLog:
     return SignAndLog(sign.detach(), log)
 
 
+@with_precision
 def logdet(input: Tensor) -> Tensor:
     """The logarithm of the determinant, which is NaN if that is negative."""
     sign, log = slogdet(input)
@@ -102,6 +107,7 @@ def _determinant(a: Tensor) -> Tensor:
     return (sign * log.exp()).to(a.dtype)
 
 
+@with_precision
 def det(A: Tensor) -> Tensor:
     """The determinant of each matrix."""
     check_matrices("linalg.det", A, square=True)
@@ -132,18 +138,21 @@ def _pseudoinverse(a: Tensor, *, atol: float, rtol: float) -> Tensor:
     return (vh.mT * s.reciprocal().where(_is_significant(s, atol, rtol), 0)[..., None, :]) @ u.mT
 
 
+@with_precision
 def pinv(A: Tensor, *, atol: float | None = None, rtol: float | None = None) -> Tensor:
     """The pseudoinverse. Singular values within either tolerance count as zero."""
     check_matrices("linalg.pinv", A)
     return _pseudoinverse(A, **_tolerances(A, atol, rtol))
 
 
+@with_precision
 def matrix_rank(A: Tensor, *, atol: float | None = None, rtol: float | None = None) -> Tensor:
     """The number of singular values that are above both tolerances."""
     check_matrices("linalg.matrix_rank", A)
     return _is_significant(svdvals(A.detach()), **_tolerances(A, atol, rtol)).sum(-1)
 
 
+@with_precision
 def lstsq(
     A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None
 ) -> LeastSquares:

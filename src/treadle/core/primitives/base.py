@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 
 from treadle.core.devices import CPU, Device
+from treadle.core.kinds import is_float
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -55,7 +56,7 @@ class Combine(Enum):
             return int(self is Combine.MULTIPLY)
         if dtype.kind == "b":
             return self is Combine.MIN
-        if dtype.kind == "f":
+        if is_float(dtype):
             return math.inf if self is Combine.MIN else -math.inf
         return np.iinfo(dtype).max if self is Combine.MIN else np.iinfo(dtype).min
 

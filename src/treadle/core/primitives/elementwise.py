@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from treadle.core.kinds import widened
 from treadle.core.memory import aligned_empty
 from treadle.core.primitives.base import Primitive, Pullbacks, TensorType
 from treadle.core.primitives.erf import erf
@@ -307,7 +308,7 @@ class Erf(FloatFunction):
     operand_count = 1
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return erf(x)
+        return np.asarray(erf(widened(x)), x.dtype)
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
         return [lambda grad: grad * (2 / math.sqrt(math.pi) * (-x * x).exp())]

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from treadle.core.kinds import is_bfloat16, widened
 from treadle.core.primitives.base import Combine, Primitive, Pullbacks, TensorType
 
 if TYPE_CHECKING:
@@ -64,7 +65,13 @@ class Scatter(Primitive):
         return result
 
     def update(self, table: np.ndarray, index: np.ndarray, values: np.ndarray) -> None:
-        """Writes into `table` itself, in time that does not depend on its size."""
+        """Writes into `table` itself, in time that does not depend on its size.
+
+        The exception is combining into bfloat16, where each total is rounded only at its end.
+        """
+        if is_bfloat16(table.dtype) and self.combine is not Combine.SET:
+            table[...] = self.evaluate(widened(table), index, widened(values))
+            return
         places = [*_shared(index, self.batch_axes), index]
         present = _present(index, table.shape[self.batch_axes])
         if present is not None:

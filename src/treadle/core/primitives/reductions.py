@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from treadle.core.kinds import is_float, widened
 from treadle.core.primitives.base import Combine, Primitive, Pullbacks, TensorType
 
 if TYPE_CHECKING:
@@ -32,8 +33,10 @@ class Reduce(Primitive):
             shape = self.infer(TensorType(x.shape, x.dtype)).shape
             return np.full(shape, self.combine.identity(x.dtype), x.dtype)
         # NumPy keeps one running total along all but the last axis, and in float32 that drifts.
-        is_float_sum = ufunc is np.add and x.dtype.kind == "f"
-        total = ufunc.reduce(x, self.axes, np.float64 if is_float_sum else x.dtype, keepdims=True)
+        is_float_sum = ufunc is np.add and is_float(x.dtype)
+        wide = widened(x)
+        running = np.float64 if is_float_sum else wide.dtype
+        total = ufunc.reduce(wide, self.axes, running, keepdims=True)
         return np.asarray(total, x.dtype, order="C")
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
@@ -59,7 +62,9 @@ class Scan(Primitive):
         return x
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(self.combine.ufunc.accumulate(x, self.axis, x.dtype))
+        wide = widened(x)
+        totals = self.combine.ufunc.accumulate(wide, self.axis, wide.dtype)
+        return np.ascontiguousarray(totals, x.dtype)
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
         if self.combine is not Combine.ADD:
@@ -81,7 +86,7 @@ class ArgSort(Primitive):
         return TensorType(tuple(shape), np.dtype(np.int64))
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        lines = np.moveaxis(x, self.axis, -1)
+        lines = np.moveaxis(widened(x), self.axis, -1)
         if lines.dtype == np.float32 and lines.size >= 1000 and lines.shape[-1] <= 1 << 32:
             order = self._by_keys(lines)
         elif self.descending:  # Reversing before as well as after keeps ties in their order.
@@ -124,8 +129,9 @@ class Contract(Primitive):
 
     def evaluate(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         x_order, x_shape, y_order, y_shape, shape, order = _as_matmul(self, x.shape, y.shape)
+        # NumPy multiplies matrices of bfloat16 in float32.
         product = x.transpose(x_order).reshape(x_shape) @ y.transpose(y_order).reshape(y_shape)
-        return np.asarray(product.reshape(shape).transpose(order), order="C")
+        return np.asarray(product.reshape(shape).transpose(order), x.dtype, order="C")
 
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
         return [

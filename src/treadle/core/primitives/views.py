@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from treadle.core.kinds import is_bfloat16, widened
 from treadle.core.primitives.base import Combine, Primitive, Pullbacks, Shape, TensorType
 
 if TYPE_CHECKING:
@@ -156,6 +157,8 @@ class Update(Primitive):
         return x
 
     def evaluate(self, x: np.ndarray, value: np.ndarray) -> np.ndarray:
+        if is_bfloat16(x.dtype) and self.combine is not Combine.SET:
+            return self.evaluate(widened(x), widened(value)).astype(x.dtype)
         result = np.array(x, order="C")
         target = self.view.evaluate(result)
         if self.combine is Combine.SET:

@@ -319,6 +319,10 @@ class Module(Hooked):
         """Moves the parameters and buffers to the GPU, in place."""
         return self.to("cuda" if device is None else device)
 
+    def bfloat16(self) -> Self:
+        """Converts the floating-point parameters and buffers to bfloat16."""
+        return self.to(treadle.bfloat16)
+
     def float(self) -> Self:
         """Converts the floating-point parameters and buffers to `float32`, in place."""
         return self.to(treadle.float32)

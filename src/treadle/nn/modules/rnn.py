@@ -39,8 +39,10 @@ class _Cell(Step):
         """
         x, *masks = rows
         weight_ih, weight_hh, bias_ih, bias_hh, projection = weights
-        product = x if weight_ih is None else F.linear(x, weight_ih)
-        from_input = product if bias_ih is None else product + bias_ih
+        if weight_ih is not None:
+            from_input = F.linear(x, weight_ih, bias_ih)
+        else:
+            from_input = x if bias_ih is None else x + bias_ih
         hidden, *rest = self.update(from_input, F.linear(state[0], weight_hh, bias_hh), state)
         stepped = [hidden if projection is None else F.linear(hidden, projection), *rest]
         for is_running in masks:
@@ -125,7 +127,8 @@ class _Recurrent(Layer):
         if len(state) != self.states:
             raise RuntimeError(f"{name}: expected {self.states} state tensors, got {len(state)}")
         for part, shape in zip(state, shapes):
-            check_same_dtype(name, input=input, state=part)
+            if not treadle.is_autocast_enabled("cpu"):
+                check_same_dtype(name, input=input, state=part)
             if part.shape != shape:
                 rule = f"expected a state of shape {list(shape)}"
                 raise RuntimeError(mismatch(name, rule, input=input, state=part))
@@ -273,6 +276,8 @@ class RNNBase(_Recurrent):
                     x, weight_ih = F.linear(steps, weight_ih), None
                 weights, is_reversed = [weight_ih, *others], bool(direction)
                 states = recur(self._cell(), next(starts), [x, *masks], weights, is_reversed)
+                if self.gates == _GRU.gates:  # Under autocast, its state keeps its type.
+                    states = [states[0].to(start[0].dtype)]
                 passes.append(states[0])
                 ends.append([part[0 if direction else -1] for part in states])
             steps = treadle.cat(passes, -1) if self.bidirectional else passes[0]

@@ -36,7 +36,7 @@ WITHHELD = _Withheld()
 
 
 def is_numeric(array: np.ndarray | np.generic) -> bool:
-    return array.dtype.kind in "biuf"
+    return array.dtype.kind in "biuf" or array.dtype.name == "bfloat16"
 
 
 def arrays_in(batch: Any) -> list[Any]:
