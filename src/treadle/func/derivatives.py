@@ -81,7 +81,7 @@ def grad_and_value(func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool
 
 
 def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """Returns `func(*primals)`, and a function from its results' gradients to those of `primals`.
+    """Returns `func(*primals)`, and a function from its gradients to those of `primals`.
 
     With `has_aux`, `func` returns `(result, extra)`. `extra` is not differentiated, and is returned
     third.

@@ -77,9 +77,7 @@ def _overwrite(target: BinaryIO, temporary: Path) -> None:
             target.flush()
             os.fsync(target.fileno())
     except OSError as error:
-        cause = (
-            f"{error.strerror}; it is open elsewhere, and its new contents are in {temporary}"
-        )
+        cause = f"{error.strerror}: it is open elsewhere; its new contents are kept in {temporary}"
         raise OSError(error.errno, cause, target.name) from error
     temporary.unlink()
 
