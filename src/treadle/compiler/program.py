@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
@@ -17,14 +16,11 @@ from treadle.compiler.graph import Graph, Node
 from treadle.compiler.graph.interpreter import Interpreter
 from treadle.core.devices import CPU, Array, Device, DeviceArray, gpu, layout_of
 from treadle.core.memory import ALIGNED_FROM, aligned_empty
+from treadle.core.memory import address as address
 from treadle.core.primitives import Cast, TensorType
 from treadle.core.threads import after_fork, get_num_threads
 
 MAX_EXECUTABLES = 256
-
-# An array's data pointer follows its object header, by NumPy's ABI. `POINTERS[id(array) >> 3]`
-# reads it in a twentieth of the time of `array.ctypes.data`.
-POINTERS: Any = (ctypes.c_int64 * (sys.maxsize // 16)).from_address(object.__basicsize__)
 
 
 class Program(Protocol):
@@ -118,11 +114,6 @@ def _release_locks() -> None:
 
 
 after_fork(_release_locks)
-
-
-def address(array: np.ndarray) -> int:
-    """Where an array's first element is."""
-    return POINTERS[id(array) >> 3]
 
 
 def allocator(type: TensorType, device: Device) -> Callable[..., Array]:

@@ -13,7 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import treadle
-from treadle.compiler.program import address
+from treadle.core.memory import address
 from treadle.core.primitives import TensorType
 from treadle.core.stretch import finish_all
 from treadle.nn import Module

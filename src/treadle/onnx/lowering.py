@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from treadle.compiler.graph import Input, Node
-from treadle.compiler.program import address
 from treadle.core import primitives as p
+from treadle.core.memory import address
 from treadle.core.primitives import Combine, Shape
 from treadle.onnx import layers
 from treadle.onnx.capture import Capture

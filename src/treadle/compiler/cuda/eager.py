@@ -15,8 +15,8 @@ from treadle.compiler.cuda import dlpack
 from treadle.compiler.cuda.driver import Allocation
 from treadle.compiler.cuda.program import Program, Runtime
 from treadle.compiler.graph import Graph, Input, Node, Strided
-from treadle.compiler.program import address
 from treadle.core.devices import CPU, CUDA, Array, Device, DeviceArray, device_of, layout_of
+from treadle.core.memory import address
 from treadle.core.primitives import (
     Cast,
     Combine,

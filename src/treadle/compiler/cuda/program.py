@@ -23,9 +23,9 @@ from treadle.compiler.cuda.hardware import THREADS
 from treadle.compiler.cuda.image import WORD, Image
 from treadle.compiler.graph import PASSED, Graph, HostCall
 from treadle.compiler.pipeline import CudaPipeline
-from treadle.compiler.program import address
 from treadle.core import devices
 from treadle.core.devices import CPU, CUDA
+from treadle.core.memory import address
 
 _NOTHING = np.empty(0)
 

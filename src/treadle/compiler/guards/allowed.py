@@ -53,7 +53,7 @@ _PURE: list[Any] = [
 ]
 _PURE_IDS = frozenset(map(id, _PURE))
 
-_IS_IMMUTABLE_TYPE, _IS_HEAP_TYPE = 1 << 8, 1 << 9  # Bits of a class's `__flags__`.
+_IS_IMMUTABLE_TYPE, IS_HEAP_TYPE = 1 << 8, 1 << 9  # Bits of a class's `__flags__`.
 _NATIVE_MEMBERS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.BuiltinMethodType)
 
 
@@ -73,6 +73,7 @@ def is_constant(value: object) -> bool:
 
 
 def is_number(value: object) -> bool:
+    """Whether it is a number, a string or a range, which guards compare by value."""
     return type(value) in COMPARED_BY_VALUE or isinstance(value, np.number | np.bool_)
 
 
@@ -81,7 +82,7 @@ def is_python_class(kind: type) -> bool:
     for each in kind.__mro__:
         if each in BASES or each is type or each.__module__ == "typing":
             continue
-        if each.__flags__ & _IS_IMMUTABLE_TYPE or not each.__flags__ & _IS_HEAP_TYPE:
+        if each.__flags__ & _IS_IMMUTABLE_TYPE or not each.__flags__ & IS_HEAP_TYPE:
             return False
         if any(isinstance(x, _NATIVE_MEMBERS) and not is_pure(x) for x in vars(each).values()):
             return False

@@ -18,8 +18,9 @@ from treadle.compiler.guards.table import (
     Origin,
     Register,
 )
-from treadle.compiler.program import address, packed
+from treadle.compiler.program import packed
 from treadle.core.devices import layout_of
+from treadle.core.memory import address
 from treadle.core.state import TensorState, is_tensor
 from treadle.core.versions import version_of
 

@@ -17,7 +17,9 @@ from treadle.compiler.capture.recorder import Recorder
 from treadle.compiler.capture.session import Session
 from treadle.compiler.capture.trie import Trie
 from treadle.compiler.cpu.protocol import WORD, Test
-from treadle.compiler.guards.reach import Found, Reach, Unprovable
+from treadle.compiler.guards.found import Found, Unprovable
+from treadle.compiler.guards.reach import Reach
+from treadle.compiler.guards.structure import attributes_of, entries_of, has_type, items_of
 from treadle.compiler.guards.table import (
     FIRST_FIELD,
     MAX_REGISTERS,
@@ -231,10 +233,12 @@ class Proof(Session):
         groups = self._groups[id(optimizer)] = []
         listed, origin = self._attribute(optimizer, "param_groups")
         self._require_type(optimizer.param_groups, list, listed, origin)
-        for i, (group, place) in enumerate(reach.items_of(optimizer.param_groups, listed, origin)):
+        for i, (group, place) in enumerate(
+            items_of(self.table, optimizer.param_groups, listed, origin)
+        ):
             inner = origin.then(f"[{i}]")
             self._require_type(group, dict, place, inner)
-            registers = reach.entries_of(group, place, inner)
+            registers = entries_of(self.table, group, place, inner)
             reach.privately(group["params"], registers["params"], inner.then("['params']"))
             groups.append((group, registers, inner))
 
@@ -258,11 +262,11 @@ class Proof(Session):
         self, value: Any, place: Register, origin: Origin, positions: Iterator[int]
     ) -> None:
         if type(value) in (tuple, list):
-            self.reach.has_type(value, place, origin)
-            for item, register in self.reach.items_of(value, place, origin):
+            has_type(self.table, value, place, origin)
+            for item, register in items_of(self.table, value, place, origin):
                 self._hyperparameter(item, register, origin, positions)
         elif type(value) in (float, np.float64) and value != 0:
-            self.reach.has_type(value, place, origin)
+            has_type(self.table, value, place, origin)
             bits = self.table.read(place, FIRST_FIELD, origin, Test.DIFFERENT, 0)
             self.hyperparameters[next(positions)] = Hyperparameter(bits, origin)
         else:
@@ -272,7 +276,7 @@ class Proof(Session):
 
     def _attribute(self, optimizer: object, name: str) -> tuple[Register, Origin]:
         found = self.reach.found.get(id(optimizer))
-        registers = {} if found is None else self.reach.attributes_of(found)
+        registers = {} if found is None else attributes_of(self.table, found)
         if found is None or name not in registers or hasattr(type(optimizer), name):
             raise Unprovable("an optimizer that is new, or computes its groups", user_line())
         return registers[name], found.origin.then(f".{name}")
@@ -280,7 +284,7 @@ class Proof(Session):
     def _require_type(self, value: object, kind: type, place: Register, origin: Origin) -> None:
         if type(value) is not kind:
             raise Unprovable(f"{origin.label}, which is a {type(value).__name__}", origin.line)
-        self.reach.has_type(value, place, origin)
+        has_type(self.table, value, place, origin)
 
 
 class _ReportingJournal(CallJournal):

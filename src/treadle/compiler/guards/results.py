@@ -14,9 +14,9 @@ from treadle.compiler.capture.gradients import grad_fns
 from treadle.compiler.capture.plan import Output, Plan, viewed
 from treadle.compiler.capture.stretch import Stretch
 from treadle.compiler.guards import allowed
+from treadle.compiler.guards.found import Unprovable
 from treadle.compiler.guards.miss import Miss
 from treadle.compiler.guards.proof import Outside, Proof
-from treadle.compiler.guards.reach import Unprovable
 from treadle.core.devices import CPU
 from treadle.core.exposure import wrap_exposed
 from treadle.core.primitives import Reshape

@@ -28,6 +28,8 @@ REFERENCES = 0
 
 
 class TooManyGuards(Exception):
+    """Checking the call's state would take longer than running its Python."""
+
     pass
 
 
@@ -92,7 +94,7 @@ class Table:
     # Memory.
 
     def block(self, words: Sequence[int]) -> np.ndarray:
-        """Words that live as long as the table."""
+        """New memory for these words, which lives as long as the table."""
         self._count += len(words)
         if self._count > MAX_REGISTERS * 4:
             raise TooManyGuards
@@ -100,6 +102,7 @@ class Table:
         return self._blocks[-1]
 
     def register(self) -> Register:
+        """A new register."""
         if not self._free:
             start = self.block([0] * 128).ctypes.data
             self._free = range(start, start + 128 * WORD, WORD)
@@ -107,6 +110,7 @@ class Table:
         return Register(address)
 
     def constant(self, word: int) -> Register:
+        """A new register that holds `word`."""
         register = self.register()
         ctypes.c_int64.from_address(register.address).value = word
         return register
@@ -137,6 +141,7 @@ class Table:
         function: str | None = None,
         result: Register | None = None,
     ) -> Register:
+        """Adds a guard, and returns the register of the word that it reads."""
         if len(self.guards) >= MAX_REGISTERS:
             raise TooManyGuards
         result = result or self.register()
@@ -147,6 +152,7 @@ class Table:
     def expect(
         self, subject: Register, key: int, origin: Origin, word: int, function: str | None = None
     ) -> None:
+        """Adds a guard that what it reads is `word`."""
         self.read(subject, key, origin, Test.SAME, word, function, self._scratch)
 
     def require(self, register: Register, origin: Origin, test: Test, expected: int) -> None:
@@ -166,13 +172,13 @@ class Table:
         origin: Origin,
         are_apart: bool = True,
     ) -> None:
-        """That the subject's word, less each other's, is not strictly between their two bounds."""
+        """Guards that the subject's word, less each other's, is not strictly within its bounds."""
         if words := [word for other, low, high in others for word in (other.address, low, high)]:
             listed = self.block([*words, 0]).ctypes.data
             self.expect(subject, listed, origin, int(are_apart), "is_apart")
 
     def require_layout(self, array: Register, like: np.ndarray, origin: Origin) -> None:
-        """That it is an array with the same dtype, shape and strides."""
+        """Guards that it is an array with the dtype, shape and strides of `like`."""
         dtype = like.dtype  # In the end, the one that NumPy keeps for ever.
         dtype = np.dtype(dtype.type if dtype.name == "bfloat16" else dtype.str)
         words = [id(np.ndarray), self.hold(dtype), like.ndim, *like.shape, *like.strides]
@@ -218,6 +224,7 @@ def slot_offset(member: types.MemberDescriptorType) -> int:
 
 
 def word_at(value: object, offset: int) -> int:
+    """The word at this offset in an object's memory."""
     return ctypes.c_int64.from_address(id(value) + offset).value
 
 

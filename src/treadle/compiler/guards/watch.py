@@ -12,7 +12,8 @@ from treadle.compiler.capture.stretch import LOCK
 from treadle.compiler.collector import collector_paused
 from treadle.compiler.guards import allowed
 from treadle.compiler.guards.bytecode import lines_of
-from treadle.compiler.guards.reach import Reach, Unprovable
+from treadle.compiler.guards.found import Unprovable
+from treadle.compiler.guards.reach import Reach
 from treadle.core.recording import members
 from treadle.core.source import user_line
 
@@ -32,13 +33,14 @@ class Watch:
         self.first_line = ""
 
     def start(self) -> None:
+        """Installs the trace function."""
         self._outer, self.is_on = sys.gettrace(), True
         # A collection would run finalisers and callbacks that the call has nothing to do with.
         self._pause.enter_context(collector_paused())
         sys.settrace(self._tracer)
 
     def stop(self) -> bool:
-        """Returns whether it had seen everything."""
+        """Removes the trace function, and returns whether it stayed installed throughout."""
         was_on, self.is_on = self.is_on, False
         if saw_all := was_on and sys.gettrace() is self._tracer:
             sys.settrace(self._outer)
@@ -47,12 +49,12 @@ class Watch:
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         code = frame.f_code
-        if code in self._reach.functions:
+        if code in self._reach.functions.reached:
             self._see(frame, None)
             return self._on_line
         if code is members.__code__:
             for name in frame.f_locals["names"]:
-                self._attempt(self._reach.spell, name, user_line(frame))
+                self._attempt(self._reach.names.spell, name, user_line(frame))
         elif not allowed.is_trusted(frame.f_globals) and not self._serves_library(frame):
             self._attempt(
                 _refuse,
@@ -62,12 +64,13 @@ class Watch:
         return None
 
     def _serves_library(self, frame: FrameType | None) -> bool:
+        """Whether the frame runs for the library's machinery, and not for the user's code."""
         if LOCK._is_owned():  # type: ignore[attr-defined]
             return True  # The recorder is at work, compiling perhaps, and calls no user's code.
         while frame is not None and allowed.is_support(frame):
             if allowed.is_housekeeping(frame):
                 return True
-            if frame.f_code in self._reach.functions:
+            if frame.f_code in self._reach.functions.reached:
                 return False
             frame = frame.f_back
         return frame is not None and allowed.is_trusted(frame.f_globals)
@@ -85,7 +88,7 @@ class Watch:
                 source = user_line(frame)
                 self.first_line = self.first_line or source
                 self.stores |= dict.fromkeys(line.stores, source)
-                self._attempt(self._reach.run, code, line, source)
+                self._attempt(self._reach.functions.run, code, line, source)
 
 
 def _refuse(cause: str, line: str) -> None:
