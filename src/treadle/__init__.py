@@ -283,13 +283,23 @@ from treadle.core.tensor import Tensor
 from treadle.core.threads import get_num_threads, set_num_threads
 
 if _typing.TYPE_CHECKING:
+    from treadle import accelerator as accelerator
+    from treadle import amp as amp
     from treadle import autograd, backends, cuda, distributions, linalg, nn, optim, random
+    from treadle import chess as chess
+    from treadle import deploy as deploy
+    from treadle import distributed as distributed
     from treadle import func as func
+    from treadle import graph as graph
     from treadle import jit as jit
     from treadle import neighbors as neighbors
     from treadle import onnx as onnx
+    from treadle import serialization as serialization
+    from treadle import sklearn as sklearn
     from treadle import sparse as sparse
     from treadle import testing as testing
+    from treadle import train as train
+    from treadle import utils as utils
     from treadle.compiler.compiled import compile
     from treadle.func import vmap as vmap
     from treadle.nn.functional import cosine_similarity
@@ -660,7 +670,7 @@ _LAZY = {
 }
 
 
-def __getattr__(name: str) -> _typing.Any:
+def _load_on_first_use(name: str) -> object:
     if name in _LAZY:
         return getattr(_importlib.import_module(_LAZY[name]), name)
     try:
@@ -669,6 +679,10 @@ def __getattr__(name: str) -> _typing.Any:
         if error.name != f"{__name__}.{name}":
             raise
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+if not _typing.TYPE_CHECKING:  # A checker that saw it would accept every misspelt name.
+    __getattr__ = _load_on_first_use
 
 
 def _start_gpu(index: _builtins.int | None) -> _devices.Backend:

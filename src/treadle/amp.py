@@ -70,25 +70,30 @@ class GradScaler:
         pass
 
     def scale(self, outputs: Outputs) -> Outputs:
+        """Returns the loss as it is."""
         return outputs
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Calls `optimizer.step` with the other arguments."""
         return optimizer.step(*args, **kwargs)
 
     def unscale_(self, optimizer: Optimizer) -> None:
-        pass
+        """Does nothing, since the gradients were never scaled."""
 
     def update(self, new_scale: float | None = None) -> None:
-        pass
+        """Does nothing, since the scale stays 1."""
 
     def get_scale(self) -> float:
+        """Always 1."""
         return 1.0
 
     def is_enabled(self) -> bool:
+        """Always False."""
         return False
 
     def state_dict(self) -> dict[str, Any]:
+        """An empty dict, since there is no state."""
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        pass
+        """Ignores the state, so that a checkpoint from PyTorch loads."""

@@ -128,7 +128,7 @@ def run_forward(function: type[Function], ctx: FunctionCtx, args: Sequence[Any])
 def _record(
     function: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: Sequence[Any]
 ) -> list[Any]:
-    """The outputs, each with a history if it can have one."""
+    """The outputs, each with a `grad_fn` if it can have one."""
     floats = {
         position: output
         for position, output in enumerate(outputs)
@@ -150,7 +150,7 @@ def _record(
             adopt_history(output, joint.attach(position, output))
             results[position] = output
         elif any(output._storage is operand._storage for operand in operands):
-            # A write to an alias of an input would change that input behind its history's back.
+            # A write to an alias of an input would change that input without autograd's knowledge.
             results[position] = joint.attach(position, output.detach().clone())
         else:
             results[position] = joint.attach(position, output)
@@ -188,7 +188,7 @@ class _Rule:
             zeros() if i not in arrived and self.ctx._materializes_grads else arrived.get(i)
             for i, zeros in enumerate(self.zeros)
         ]
-        # Saved results get their history only for this call: kept, it would be a cycle.
+        # Saved results get their `grad_fn` only for this call: kept, it would be a cycle.
         self.ctx.saved_tensors = tuple(
             tensor if position is None else joint.attach(position, tensor)
             for tensor, position in zip(self.saved, self.saved_positions)

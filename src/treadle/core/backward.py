@@ -42,7 +42,18 @@ def backward(
     create_graph: bool = False,
     inputs: Tensor | Iterable[Tensor] | None = None,
 ) -> None:
-    """Adds the gradient of `tensor` to the `.grad` of each of `inputs`: by default, every leaf."""
+    """Adds the gradient of this tensor to the `.grad` of each leaf that it depends on.
+
+    A tensor of several elements needs `gradient`, which weighs them. The autograd graph is then
+    freed, unless `retain_graph` is set. With `create_graph`, the gradients can be differentiated in
+    turn. `inputs` limits which tensors get a gradient.
+
+    Examples:
+        >>> x = treadle.tensor([1.0, 2.0], requires_grad=True)
+        >>> x.square().sum().backward()
+        >>> x.grad
+        tensor([2., 4.])
+    """
     backward_from([tensor], [gradient], retain_graph, create_graph, inputs)
 
 
@@ -424,7 +435,7 @@ def _run_hooks(arrival: Arrival) -> Arrival:
 
 
 def _check_saved(node: Backward, pullback: Pullback) -> None:
-    """Refuses a pullback whose tensors were edited, and links a saved result to its history."""
+    """Refuses a pullback whose tensors were edited, and links a saved result to its node."""
     for saved in saved_by(pullback):
         node.check_unchanged(saved)
         if saved._is_saved_result and context.grad_enabled and saved._grad_fn is None:

@@ -18,6 +18,8 @@ _TYPES = ("cpu", "cuda", "mps", "xpu", "meta")
 
 @dataclass(frozen=True, init=False, repr=False)
 class Device:
+    """Where a tensor is, made from a name such as `"cpu"`, `"cuda"` or `"cuda:0"`."""
+
     type: str
     index: int | None
 
@@ -141,9 +143,11 @@ def layout_of(array: Array) -> np.ndarray:
 
 
 def get_default_device() -> Device:
+    """The device of a tensor that is made without one, which is always the CPU."""
     return CPU
 
 
 def set_default_device(device: DeviceLike | None) -> None:
+    """Accepts only the CPU. To use a GPU, pass `device="cuda"` or call `to("cuda")`."""
     if resolve("set_default_device", device) is not CPU:
         raise NotImplementedError("set_default_device: the default is 'cpu'; pass device='cuda'")

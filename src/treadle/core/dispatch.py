@@ -120,7 +120,7 @@ def views_between(base: Tensor, view: Tensor) -> list[View]:
 
 
 def base_of(tensor: Tensor) -> Tensor:
-    """The tensor whose history a write to this one changes. A base may have moved elsewhere."""
+    """The tensor whose `grad_fn` a write to this one changes. A base may have moved elsewhere."""
     base = tensor
     while base._base is not None and base._base._storage is tensor._storage:
         base = base._base

@@ -92,10 +92,12 @@ def as_dtype(name: str, given: object) -> DType:
 
 
 def get_default_dtype() -> DType:
+    """The dtype of Python's floats and of new floating-point tensors: at first, `float32`."""
     return _default
 
 
 def set_default_dtype(d: DType) -> None:
+    """Sets the dtype of Python's floats and of new floating-point tensors, for all threads."""
     global _default
     dtype = as_dtype("set_default_dtype", d)
     if dtype is bfloat16:

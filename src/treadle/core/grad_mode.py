@@ -59,7 +59,10 @@ def _resumed_with(enabled: bool, generator: Generator[Any, Any, Any]) -> Generat
 
 
 class set_grad_enabled(recording):
-    """Takes effect at once, so it also works as a plain call."""
+    """Turns the recording of gradients on or off for this thread.
+
+    It takes effect at once. Used as a context manager, it is undone at the end of the block.
+    """
 
     __slots__ = ()
 
@@ -82,6 +85,17 @@ def no_grad() -> recording: ...
 @overload
 def no_grad(function: Function, /) -> Function: ...
 def no_grad(function: Function | None = None, /) -> recording | Function:
+    """A context manager or decorator within which operations are not recorded for gradients.
+
+    Use it to evaluate a model, or to change parameters in place.
+
+    Examples:
+        >>> x = treadle.ones(1, requires_grad=True)
+        >>> with treadle.no_grad():
+        ...     y = 2 * x
+        >>> y.requires_grad
+        False
+    """
     return recording(False) if function is None else recording(False)(function)
 
 
@@ -90,6 +104,7 @@ def enable_grad() -> recording: ...
 @overload
 def enable_grad(function: Function, /) -> Function: ...
 def enable_grad(function: Function | None = None, /) -> recording | Function:
+    """A context manager or decorator that records gradients again, inside `no_grad`."""
     return recording(True) if function is None else recording(True)(function)
 
 
@@ -103,4 +118,5 @@ def inference_mode(mode: bool | Function = True) -> recording | Function:
 
 
 def is_grad_enabled() -> bool:
+    """Whether this thread is recording operations for gradients."""
     return context.grad_enabled

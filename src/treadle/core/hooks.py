@@ -27,6 +27,7 @@ class RemovableHandle:
         hooks[self.id] = hook
 
     def remove(self) -> None:
+        """Removes the hook. A second call does nothing."""
         self.hooks.pop(self.id, None)
 
     def __enter__(self) -> Self:
@@ -48,7 +49,7 @@ def retain_grad(tensor: Tensor) -> None:
     hooks = _hooks_of(tensor, "retain_grad")
     if tensor._grad_fn is None:
         return
-    reference = weakref.ref(tensor)  # The tensor holds its history, and that holds this hook.
+    reference = weakref.ref(tensor)  # The tensor holds its node, and that holds this hook.
 
     def retain(grad: Tensor) -> None:
         if (owner := reference()) is not None:
@@ -58,6 +59,7 @@ def retain_grad(tensor: Tensor) -> None:
 
 
 def retains_grad(tensor: Tensor) -> bool:
+    """Whether `retain_grad` has been called on this tensor, which is not a leaf."""
     node = tensor._grad_fn if needs_grad(tensor) else None
     if node is UNSEALED:
         return False

@@ -1,7 +1,8 @@
-"""Changes to what a tensor is, and not to its values: its history, its gradient, its memory."""
+"""Changes to what a tensor is, and not to its values: its `grad_fn`, its gradient, its memory."""
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from treadle.core.execution import at_once, context
 from treadle.core.functions.arguments import check_tensors, describe
 from treadle.core.grad_mode import recording
 from treadle.core.kinds import is_float
+from treadle.core.mutation import in_place_docstring
 from treadle.core.recording import Entry, note_effect, recorded
 from treadle.core.sparse import SparseRows
 from treadle.core.state import note_edit, tick, wrap
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def detach(input: Tensor) -> Tensor:
-    """A tensor on the same memory that needs no gradient."""
+    """A tensor that shares this one's memory, but is outside the autograd graph."""
     recorder = context.recorder
     if input._stretch.is_open or (recorder is not None and recorder.records_all):
         return _detach_in_stretch(input)
@@ -37,6 +39,7 @@ def _detach_in_stretch(input: Tensor) -> Tensor:
 
 
 def detach_(input: Tensor) -> Tensor:
+    """Takes the tensor out of the autograd graph in place, which makes it a leaf."""
     before_altering(input, "detach_()")
     input._grad_fn, input._requires_grad, input._base = None, False, None
     return input
@@ -60,7 +63,7 @@ def _set_requires_grad(input: Tensor, requires_grad: bool) -> Tensor:
     if requires_grad and not is_float(input._data.dtype):
         raise RuntimeError(f"only floating-point tensors can require grad, not {describe(input)}")
     if requires_grad and input._base is not None:
-        input._base = None  # A leaf's history no longer follows from its base's.
+        input._base = None  # A leaf's `grad_fn` no longer follows from its base's.
     if input._requires_grad != bool(requires_grad):
         input._requires_grad, input._signature = bool(requires_grad), None
     return input
@@ -129,7 +132,7 @@ class Follower(weakref.ref["Tensor"]):
 
 
 def set_data(tensor: Tensor, data: Tensor) -> None:
-    """Moves `tensor` to the memory of `data`, and keeps its history and its count of edits."""
+    """Moves `tensor` to the memory of `data`, and keeps its `grad_fn` and its count of edits."""
     check_tensors("data", data)
     if is_same_view(data, tensor):
         return  # `x.data += y` ends by assigning `x.data` to itself.
@@ -153,17 +156,18 @@ def is_same_view(first: Tensor, second: Tensor) -> bool:
 def in_place_view(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`unsqueeze_` from `unsqueeze`: the tensor becomes a view of its old self."""
 
+    @functools.wraps(view, updated=())
     def become(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         before_altering(input, f"{view.__name__}_()")
         return at_once(turn_into_view, input, *args, **kwargs)
 
     def turn_into_view(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        has_history = needs_grad(input)
-        if has_history and input._grad_fn is None and context.grad_enabled:
+        is_in_graph = needs_grad(input)
+        if is_in_graph and input._grad_fn is None and context.grad_enabled:
             raise RuntimeError(f"{view.__name__}_: cannot change a leaf that requires grad")
         note_edit(input)  # A gradient rule that saved it must not go on.
         old = detach(input)
-        old._grad_fn, old._requires_grad, old._base = input._grad_fn, has_history, input._base
+        old._grad_fn, old._requires_grad, old._base = input._grad_fn, is_in_graph, input._base
         old._viewed_at = tick()
         with recording(context.grad_enabled or input._grad_fn is not None):
             new = view(old, *args, **kwargs)
@@ -172,6 +176,7 @@ def in_place_view(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
             input._grad_fn, input._base, input._viewed_at = new._grad_fn, new._base, new._viewed_at
         return input
 
+    become.__name__, become.__doc__ = f"{view.__name__}_", in_place_docstring(view)
     return become
 
 

@@ -35,7 +35,7 @@ class Joint(Backward):
         results: Sequence[Tensor],
         pullback: JointPullback,
     ) -> None:
-        """There must be at least one result. `attach` then gives each its history."""
+        """There must be at least one result. `attach` then gives each its `grad_fn`."""
         if (recorder := context.recorder) is not None:
             recorder.seal()
         self.differentiated = [i for i, operand in enumerate(operands) if needs_grad(operand)]

@@ -1,4 +1,4 @@
-"""In-place updates. A write through a view is an update of its base, for values and for history."""
+"""In-place updates. A write through a view updates its base's values and autograd graph."""
 
 from __future__ import annotations
 
@@ -72,6 +72,12 @@ def _scatter_into(table: Tensor, scatter: Scatter, index: Tensor, values: Tensor
     note_edit(table)
 
 
+def in_place_docstring(function: Callable[..., Any]) -> str:
+    """The docstring of a function's in-place form, which repeats the function's first line."""
+    summary = (function.__doc__ or "").partition("\n")[0]
+    return f"`{function.__name__}` in place: it changes the tensor, and returns it.\n\n{summary}"
+
+
 def in_place(
     function: Callable[Concatenate[Tensor, Parameters], Tensor],
 ) -> Callable[Concatenate[Tensor, Parameters], Tensor]:
@@ -102,7 +108,7 @@ def in_place(
             raise RuntimeError(f"{name}: cannot store a {value.dtype} result in {target.dtype}")
         return write(target, value)
 
-    update.__name__ = name
+    update.__name__, update.__doc__ = name, in_place_docstring(function)
     return recorded(writes=True)(update)
 
 

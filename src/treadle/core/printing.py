@@ -41,6 +41,13 @@ def set_printoptions(
     profile: str | None = None,
     sci_mode: bool | None = None,
 ) -> None:
+    """Sets how tensors are printed.
+
+    `precision` is the number of decimals, and `linewidth` that of characters in a line. A tensor of
+    more than `threshold` elements shows only `edgeitems` at each end of an axis. `sci_mode` forces
+    scientific notation on or off. `profile` is `"default"`, `"short"` or `"full"`, and sets them
+    all.
+    """
     if profile is not None:
         if profile not in _PROFILES:
             raise ValueError(

@@ -42,9 +42,10 @@ def high_bits(words: Tensor, count: int) -> Tensor:
 
 
 class Generator:
-    """A stream of random numbers. Its state is its seed and how many words it has given.
+    """A stream of random numbers, which sampling functions take as `generator`.
 
-    The state stays on the CPU, and one stream serves every device.
+    Its state is its seed and a count of the words drawn. That stays on the CPU, and one stream
+    serves every device.
     """
 
     def __init__(self, device: DeviceLike | None = None) -> None:
@@ -52,6 +53,7 @@ class Generator:
         self._state = wrap(np.zeros(2, np.int64))
 
     def manual_seed(self, seed: int) -> Generator:
+        """Restarts the stream from `seed`, and returns the generator."""
         seed = int(seed)
         if not -(2**63) <= seed < 2**64:
             raise ValueError(f"manual_seed: the seed {seed} does not fit in 64 bits")
@@ -65,12 +67,15 @@ class Generator:
         return seed
 
     def initial_seed(self) -> int:
+        """The seed that the stream started from."""
         return operator.index(self._state[0]) % 2**64
 
     def get_state(self) -> Tensor:
+        """A copy of the state, as a tensor of two integers."""
         return self._state.clone()
 
     def set_state(self, new_state: Tensor) -> Generator:
+        """Restores what `get_state` gave, and returns the generator."""
         if new_state.shape != (2,) or new_state.dtype is not dtypes.int64:
             raise RuntimeError("set_state: expected a tensor that get_state returned")
         self._state.copy_(new_state)
@@ -105,22 +110,35 @@ def chosen(generator: Generator | None) -> Generator:
 
 
 def manual_seed(seed: int) -> Generator:
+    """Seeds the default generator, so that a run repeats, and returns it.
+
+    The numbers differ from PyTorch's for the same seed.
+
+    Examples:
+        >>> first = treadle.rand(3, generator=treadle.manual_seed(7))
+        >>> treadle.equal(first, treadle.rand(3, generator=treadle.manual_seed(7)))
+        True
+    """
     # Compiled code rounds differently, so a seeded run must reach it at the same call.
     settings.reset_counts("manual_seed()")
     return get_default_generator().manual_seed(seed)
 
 
 def seed() -> int:
+    """Gives the default generator an unpredictable seed, and returns that."""
     return get_default_generator().seed()
 
 
 def initial_seed() -> int:
+    """The seed that the default generator started from."""
     return get_default_generator().initial_seed()
 
 
 def get_rng_state() -> Tensor:
+    """A copy of the default generator's state, as a tensor of two integers."""
     return get_default_generator().get_state()
 
 
 def set_rng_state(new_state: Tensor) -> None:
+    """Restores the default generator to what `get_rng_state` gave."""
     get_default_generator().set_state(new_state)

@@ -194,4 +194,5 @@ def saved_by(pullback: Pullback | None) -> list[Tensor]:
 
 
 def is_tensor(obj: object) -> TypeGuard[Tensor]:
+    """Whether a value is a `Tensor`."""
     return isinstance(obj, TensorState)

@@ -45,6 +45,21 @@ from treadle.core.state import Backward, TensorState
 
 
 class Tensor(TensorState):
+    """An array of numbers of one dtype, whose operations can be differentiated and compiled.
+
+    Make one with `treadle.tensor`, `zeros`, `randn` and the like. Most functions are methods too,
+    with the tensor as their first argument. A method whose name ends in `_` changes the tensor in
+    place, and returns it. Indexing works as in NumPy: slices give views, and tensors of indices or
+    booleans give copies.
+
+    Examples:
+        >>> x = treadle.arange(6.0).reshape(2, 3)
+        >>> x[1, 1:].mul_(10)
+        tensor([40., 50.])
+        >>> x.sum(dim=1)
+        tensor([ 3., 93.])
+    """
+
     __slots__ = ()
 
     def __new__(cls, *arguments: Any, device: DeviceLike | None = None) -> Self:
@@ -60,26 +75,32 @@ class Tensor(TensorState):
 
     @property
     def device(self) -> Device:
+        """Where the tensor's memory is."""
         return device_of(self._data)
 
     @property
     def is_cpu(self) -> builtins.bool:
+        """Whether the tensor is on the CPU."""
         return self._data.device is not CUDA
 
     @property
     def is_cuda(self) -> builtins.bool:
+        """Whether the tensor is on the GPU."""
         return self._data.device is CUDA
 
     @property
     def shape(self) -> Size:
+        """The size of each axis."""
         return Size(self._data.shape)
 
     @property
     def ndim(self) -> builtins.int:
+        """The number of axes."""
         return len(self._data.shape)
 
     @property
     def dtype(self) -> dtypes.DType:
+        """The type of the elements."""
         return dtypes.BY_NUMPY[self._data.dtype]
 
     @overload
@@ -87,42 +108,53 @@ class Tensor(TensorState):
     @overload
     def size(self, dim: builtins.int) -> builtins.int: ...
     def size(self, dim: builtins.int | None = None) -> Size | builtins.int:
+        """The shape, or with `dim` the size of that axis."""
         return self.shape if dim is None else self._data.shape[wrap_axis("size", dim, self.ndim)]
 
     def stride(self, dim: builtins.int | None = None) -> Any:
+        """How many elements apart in memory the neighbours along each axis, or along `dim`, are."""
         steps = layout.strides(self)
         return steps if dim is None else steps[wrap_axis("stride", dim, self.ndim)]
 
     def dim(self) -> builtins.int:
+        """The number of axes."""
         return len(self._data.shape)
 
     def numel(self) -> builtins.int:
+        """The number of elements."""
         return math.prod(self._data.shape)
 
     def element_size(self) -> builtins.int:
+        """The number of bytes in one element."""
         return self.dtype.itemsize
 
     @property
     def nbytes(self) -> builtins.int:
+        """The number of elements times the bytes in each."""
         return self.numel() * self.dtype.itemsize
 
     def is_floating_point(self) -> builtins.bool:
+        """Whether the elements are floats."""
         return self.dtype.is_floating_point
 
     def is_complex(self) -> builtins.bool:
+        """False: treadle has no complex numbers."""
         return False
 
     def data_ptr(self) -> builtins.int:
+        """The address of the first element."""
         return conversion.address(self)
 
     def cpu(self) -> Tensor:
+        """The tensor itself if it is on the CPU, and otherwise a copy there."""
         return moved(self, CPU)
 
     def pin_memory(self) -> Tensor:
-        """Itself: every copy to the GPU goes through pinned memory."""
+        """Returns the tensor itself: every copy to the GPU goes through pinned memory anyway."""
         return self
 
     def cuda(self, device: DeviceLike | None = None, non_blocking: builtins.bool = False) -> Tensor:
+        """The tensor itself if it is on the GPU, and otherwise a copy there."""
         return self.to("cuda" if device is None else device)
 
     storage_offset = layout.storage_offset
@@ -133,6 +165,7 @@ class Tensor(TensorState):
 
     @property
     def requires_grad(self) -> builtins.bool:
+        """Whether operations on this tensor are recorded, so that gradients can reach it."""
         return needs_grad(self)
 
     @requires_grad.setter
@@ -141,14 +174,17 @@ class Tensor(TensorState):
 
     @property
     def grad_fn(self) -> Backward | None:
+        """The node of the autograd graph that made this tensor, or None for a leaf."""
         return backward.grad_fn_of(self)
 
     @property
     def is_leaf(self) -> builtins.bool:
+        """Whether no recorded operation made this tensor. `backward` fills `grad` on leaves."""
         return not needs_grad(self) or self._grad_fn is None
 
     @property
     def grad(self) -> Tensor | None:
+        """The sum of the gradients that `backward` has computed for this tensor, or None."""
         return identity.get_grad(self)
 
     @grad.setter
@@ -157,6 +193,7 @@ class Tensor(TensorState):
 
     @property
     def data(self) -> Tensor:
+        """The same as `detach()`. Assigning to it gives the tensor another's memory."""
         return identity.get_data(self)
 
     @data.setter
@@ -255,10 +292,12 @@ class Tensor(TensorState):
 
     @property
     def T(self) -> Tensor:
+        """A view with the axes in reverse order: for a matrix, its transpose."""
         return views.reverse_axes(self)
 
     @property
     def mT(self) -> Tensor:
+        """A view with the last two axes exchanged: the transpose of each matrix in a batch."""
         return views.transpose_matrices(self)
 
     squeeze_ = identity.in_place_view(views.squeeze)

@@ -8,6 +8,8 @@ __all__ = ["GradScaler", "autocast"]
 
 
 class autocast(amp.autocast):
+    """The older spelling of `amp.autocast("cuda")`."""
+
     def __init__(
         self, enabled: bool = True, dtype: object = None, cache_enabled: bool = True
     ) -> None:
@@ -15,5 +17,7 @@ class autocast(amp.autocast):
 
 
 class GradScaler(amp.GradScaler):
+    """The older spelling of `amp.GradScaler("cuda")`."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__("cuda", *args, **kwargs)

@@ -32,6 +32,11 @@ def save(obj: object, f: File) -> None:
     """Writes tensors, modules and plain values, in dicts, lists and tuples, to a path or a file.
 
     A path holds its old contents or the new, whatever happens meanwhile.
+
+    Examples:
+        >>> treadle.save({"weights": treadle.ones(2), "epoch": 3}, "state.pt")
+        >>> treadle.load("state.pt")
+        {'weights': tensor([1., 1.]), 'epoch': 3}
     """
     splitter = outline.Splitter()
     described = splitter.outline(obj)

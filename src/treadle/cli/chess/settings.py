@@ -41,7 +41,7 @@ class Settings:
     win_rate_curves: str = ",".join(f"{x:g}" for x in (*OUTPUT_CURVE, *SCORE_CURVE))
 
     def loss(self, architecture: chess.Architecture) -> Loss:
-        """It refuses an option that would have no effect."""
+        """The loss that these settings choose. An option that would have no effect is an error."""
         if architecture.wdl_head:
             for name in "wdl", "wdl_schedule", "loss_power", "win_rate_model":
                 if getattr(self, name) != getattr(Settings, name):
@@ -102,7 +102,7 @@ def _schedule(flag: str, text: str, start: float, forms: Schedules) -> schedules
 
 
 def settings_from(options: dict[str, Any], checkpoint: Path | None) -> Settings:
-    """Those among a command's options, and for the rest a checkpoint's or the defaults."""
+    """The settings among a command's options, with the rest from a checkpoint or the defaults."""
     defaults = dataclasses.asdict(Settings())
     given = {name: options[name] for name in defaults if options.get(name) not in (None, (), [])}
     if checkpoint is None:

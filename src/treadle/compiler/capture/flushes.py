@@ -25,9 +25,10 @@ class Tally:
 
 
 class Flushes:
-    """Within a `with` block, it notes where each stretch of eager code ends. Print it afterwards.
+    """A context manager that notes where code without a decorator needed its tensors' values.
 
-    `tallies` has a `Tally` for each pair of a line and a cause.
+    Each such flush ends a stretch of recorded calls, and fewer, longer stretches run faster. Print
+    it after the block. `tallies` has a `Tally` for each pair of a line and a cause.
     """
 
     def __init__(self) -> None:
@@ -44,6 +45,7 @@ class Flushes:
         log = self._outer
 
     def add(self, cause: str, step: Step, is_deferred: bool) -> None:
+        """Counts one flush at the user's current line. The recorder calls this."""
         tally = self.tallies[user_line(), cause]
         tally.count += 1
         tally.calls += step.depth

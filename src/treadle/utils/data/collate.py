@@ -21,7 +21,10 @@ class Shared:
 
 
 class _Withheld:
-    """Stands for a batch's names or paths, for each new set of which a step would be traced."""
+    """Replaces an entry of text or objects in the batch that a compiled step gets.
+
+    Each new list of names or paths would otherwise make the step be traced again.
+    """
 
     def _refuse(self, *_: object) -> NoReturn:
         raise TypeError(
@@ -89,7 +92,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
 
 
 def _like(sequence: Any, items: Iterable[Any]) -> Any:
-    """As in PyTorch, a named tuple keeps its type and a plain one becomes a list."""
+    """Puts `items` in a list, or in the type of `sequence` if that is a named tuple."""
     return type(sequence)(*items) if hasattr(sequence, "_fields") else list(items)
 
 
