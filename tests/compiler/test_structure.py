@@ -11,7 +11,7 @@ from benchmarks import build
 from tests.compiler.graphs import evaluate, execute
 from tests.compiler.steps import traced_step
 from treadle import nn
-from treadle.compiler import report
+from treadle.compiler.cpu import report
 from treadle.compiler.cpu.target import Target
 from treadle.compiler.graph import Graph, Input, Node
 from treadle.compiler.loops.nests import Lookup
@@ -31,7 +31,7 @@ def explain(monkeypatch, use_threads):
 
     def explain(workload, threads=2):
         use_threads(threads)
-        return report.explain(traced_step(workload)[0])
+        return report.CpuReport(traced_step(workload)[0])
 
     return explain
 
@@ -232,7 +232,7 @@ def test_the_search_for_tiles_does_not_grow_with_a_tensor(monkeypatch, use_threa
     types = TensorType((3 * 10**9,), np.dtype("u1")), TensorType((2,), np.dtype("i8"))
     table, index = (Node(Input(*each)) for each in enumerate(types))
     written = Node(p.Scatter(Combine.SET), (table, index, Node(p.Cast(table.dtype), (index,))))
-    report.explain(Graph(types, (), {0: written}, ()))
+    report.CpuReport(Graph(types, (), {0: written}, ()))
     assert 0 < len(tried) < 500
 
 

@@ -8,7 +8,7 @@ import pytest
 import treadle
 from tests.compiler.graphs import RandomGraph, evaluate
 from tests.compiler.test_rounding import assert_rounds_as_numpy, exact_case
-from treadle.compiler.cuda.report import Explanation
+from treadle.compiler.cuda.report import CudaReport
 from treadle.compiler.graph import Graph, Input, Node
 from treadle.core.devices import CUDA
 from treadle.core.primitives import Transfer
@@ -64,7 +64,7 @@ def test_each_operation_is_rounded(sanitized_gpu, seed):
 
 def test_the_driver_may_not_fuse_what_is_rounded():
     """It is free to fuse only the instructions that name no rounding."""
-    ptx = Explanation(on_gpu(exact_case(1)[0]), processors=4).assembly()
+    ptx = CudaReport(on_gpu(exact_case(1)[0]), processors=4).assembly()
     assert "mul.rn.f" in ptx
     assert not re.search(r"\b(fma|(mul|add|sub)\.f)", ptx)
 

@@ -11,7 +11,7 @@ from benchmarks.catalogue import CATALOGUE, GROUPS, parse
 from benchmarks.engines import start
 from benchmarks.measure import check_changes, check_outputs
 from tests.cuda.test_random_graphs import on_gpu
-from treadle.compiler.cuda.report import Explanation
+from treadle.compiler.cuda.report import CudaReport
 from treadle.compiler.explaining import rehearse
 
 H100_PROCESSORS = 132
@@ -34,7 +34,7 @@ def explained(name):
     """The step as it would be on an H100. Tracing it on the CPU gives the same graph."""
     run = build(name)
     (program,) = rehearse(run.step.__wrapped__, run.batches[0], {}).programs
-    return Explanation(on_gpu(program.graph), H100_PROCESSORS)
+    return CudaReport(on_gpu(program.graph), H100_PROCESSORS)
 
 
 @pytest.mark.parametrize("name", GROUPS["workloads"])

@@ -20,6 +20,7 @@ from treadle.compiler.graph.simplify import Rule
 from treadle.compiler.guards.proof import Proof
 from treadle.compiler.guards.replay import Writer
 from treadle.compiler.program import packed
+from treadle.compiler.report import Report
 from treadle.core.devices import CPU, DeviceArray, gpu
 from treadle.core.execution import NumpyExecutor, context
 from treadle.core.primitives import Cast
@@ -145,7 +146,7 @@ class Explanation:
         self.skips_python = self.obstacle is None
         labels = (guard.origin.label.partition("'s ")[0] for guard in rehearsal.table.guards[1:])
         self.guards = list(dict.fromkeys(filter(None, labels))) if self.skips_python else []
-        self.programs = [_stages(program) for program in self._programs]
+        self.programs = [_report(program) for program in self._programs]
         self.rewrites: Counter[str] = sum((x.rewrites for x in self.programs), Counter())
 
     def __getattr__(self, name: str) -> Any:
@@ -186,7 +187,7 @@ def profile(
     function: Callable[..., Any], args: Any, kwargs: Any, rewrites: Sequence[Rule] = ()
 ) -> Any:
     """Of the call's largest program."""
-    from treadle.compiler.report import Profile
+    from treadle.compiler.cpu.profile import Profile
 
     programs = rehearse(function, args, kwargs, rewrites).programs
     if not programs:
@@ -197,18 +198,21 @@ def profile(
     return Profile(graph, arrays, names=names)
 
 
-def _stages(program: Program) -> Any:
+def _report(program: Program) -> Report:
+    """Its back end is imported only now, since LLVM and the GPU's bindings are slow to load."""
+    report: Report
     if program.graph.device is CPU:
-        from treadle.compiler import report
+        from treadle.compiler.cpu.report import CpuReport
 
-        stages: Any = report.Explanation(program.graph)
+        report = CpuReport(program.graph)
     else:
-        from treadle.compiler.cuda.report import explain
+        from treadle.compiler.cuda.program import runtime
+        from treadle.compiler.cuda.report import CudaReport
 
-        stages = explain(program.graph)
-    stages.printer.names = program.names
-    stages.rewrites.update(program.fired)
-    return stages
+        report = CudaReport(program.graph, runtime().gpu.processors)
+    report.printer.names = program.names
+    report.rewrites.update(program.fired)
+    return report
 
 
 def _short(label: str) -> str:

@@ -22,6 +22,7 @@ def export(
     max_version: tuple[int, int] | None = None,
     dl_device: tuple[int, int] | None = None,
 ) -> Any:
+    """A DLPack capsule of the array. The consumer's `stream` is made to wait for queued work."""
     device = DLPACK_CUDA, gpu.index
     if dl_device is not None and tuple(dl_device) != device:
         raise BufferError("__dlpack__: a tensor is shared only on its own device; move it first")
@@ -36,6 +37,8 @@ def export(
 
 
 def adopt(producer: Any) -> DeviceArray:
+    """An array on the device memory of another library's object, which it keeps alive."""
+
     def capsule(**_: Any) -> Any:
         try:
             made = producer.__dlpack__(stream=_DEFAULT_STREAM, max_version=(1, 0))
