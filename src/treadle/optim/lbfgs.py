@@ -18,7 +18,8 @@ from treadle.core.tensor import Tensor
 from treadle.optim.line_search import Probe, strong_wolfe
 from treadle.optim.optimizer import Group, Optimizer, Params, State
 
-_LEAST_CURVATURE = 1e-10
+_LEAST_CURVATURE = 1e-10  # A move that shows less is left out of the history.
+_LEAST_BRACKET = 1e-9  # The line search stops when its ends differ by less in every weight.
 
 
 class LBFGS(Optimizer):
@@ -149,7 +150,7 @@ def _iterate(objective: _Objective, state: State, group: Group, is_last: bool) -
 
     if group["line_search_fn"] is not None:
         retries = group["max_eval"] - objective.evaluations
-        found = strong_wolfe(probe, start, step, retries, resolution=1e-9 / _largest(direction))
+        found = strong_wolfe(probe, start, step, retries, _LEAST_BRACKET / _largest(direction))
         state["t"], objective.loss, _, objective.grad = found
     objective.move_to(origin + state["t"] * direction)
     if group["line_search_fn"] is None and not is_last:

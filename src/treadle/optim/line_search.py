@@ -15,6 +15,9 @@ import numpy as np
 
 _DECREASE = 1e-4  # The share of the first slope that the loss must fall by.
 _FLATNESS = 0.9  # The share of the first slope that may remain.
+_LEAST_GROWTH = 0.01  # While widening, a step grows by at least this share of its last growth,
+_MOST_GROWTH = 10  # and by at most this factor.
+_MARGIN = 0.1  # A step within this share of the bracket from an end barely narrows it.
 
 
 class Probe(NamedTuple):
@@ -45,8 +48,9 @@ def strong_wolfe(
             return point
         if point.slope >= 0:
             break
-        nearest = point.step + 0.01 * (point.step - previous.step)
-        previous, point = point, probe(_cubic_minimum(previous, point, nearest, 10 * point.step))
+        nearest = point.step + _LEAST_GROWTH * (point.step - previous.step)
+        farthest = _MOST_GROWTH * point.step
+        previous, point = point, probe(_cubic_minimum(previous, point, nearest, farthest))
     else:
         return point if point.loss < start.loss else start
 
@@ -58,7 +62,7 @@ def strong_wolfe(
             break
         # A step that hugs an end barely narrows the bracket, so two in a row are not allowed.
         step = _cubic_minimum(best, other, low, high)
-        inside = min(max(step, low + 0.1 * (high - low)), high - 0.1 * (high - low))
+        inside = min(max(step, low + _MARGIN * (high - low)), high - _MARGIN * (high - low))
         crept = step != inside and not crept and low < step < high
         point = probe(step if crept else inside)
         if falls_short(point) or point.loss >= best.loss:

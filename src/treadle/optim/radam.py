@@ -19,7 +19,7 @@ from treadle.optim.adam import (
 from treadle.optim.elementwise import ElementwiseOptimizer, buffer, counter, penalized
 from treadle.optim.optimizer import Group, Params, State
 
-_TRUSTED_LENGTH = 5
+_TRUSTED_LENGTH = 5  # The mean square is used once it averages over more gradients than this.
 
 
 def rectify(step: Tensor, betas: Pair) -> tuple[Tensor, Tensor]:

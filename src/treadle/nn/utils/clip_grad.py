@@ -11,6 +11,9 @@ from treadle.core.recording import recorded
 from treadle.core.sparse import Gradient, SparseRows
 
 
+_NORM_EPSILON = 1e-6  # Added to the norm, as PyTorch does, so that zero gradients divide safely.
+
+
 def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
@@ -78,7 +81,7 @@ def _clip_norm(
     gradients: list[Tensor], max_norm: float, order: float, error_if_nonfinite: bool
 ) -> Tensor:
     total = _total_norm(gradients, order, error_if_nonfinite)
-    factor = (max_norm / (total + 1e-6)).clamp(max=1)
+    factor = (max_norm / (total + _NORM_EPSILON)).clamp(max=1)
     for grad in gradients:
         grad.mul_(factor)
     return total
