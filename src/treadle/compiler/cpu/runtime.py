@@ -7,15 +7,17 @@ import ctypes
 import functools
 import importlib
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from treadle.compiler import cache
-from treadle.compiler.cpu import jit
+from treadle.compiler.collector import collector_paused
 from treadle.compiler.cpu.protocol import PYTHON_API
-from treadle.compiler.cpu.target import runnable_targets
 from treadle.compiler.cpu.together import together
 
+if TYPE_CHECKING:
+    from treadle.compiler.cpu import jit
+
 _METH_FASTCALL = 0x80
+_PASSES = [f"treadle.compiler.{x}" for x in ("cpu.linker", "schedule.search", "schedule.fusion")]
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -33,16 +35,20 @@ _new_built_in = ctypes.PYFUNCTYPE(
 
 
 @functools.cache
+@collector_paused()  # These imports make enough objects to set off a full collection.
 def library() -> jit.Library:
+    from treadle.compiler import cache
+    from treadle.compiler.cpu import jit
+    from treadle.compiler.cpu.target import runnable_targets
+
     target = next(iter(runnable_targets().values()))
 
     def build() -> bytes:
         from treadle.compiler.cpu import bridge  # Slow to import, and seldom needed.
 
         # The cache is empty, so a program will be compiled next. Its passes load while LLVM works.
-        load_passes = functools.partial(importlib.import_module, "treadle.compiler.cpu.linker")
         compile_ = functools.partial(jit.object_code, bridge.source(target), target)
-        return together([load_passes, compile_])[1]
+        return together([lambda: [*map(importlib.import_module, _PASSES)], compile_])[1]
 
     for name in PYTHON_API:
         jit.provide(name, getattr(ctypes.pythonapi, name))
