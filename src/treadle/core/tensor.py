@@ -111,7 +111,11 @@ class Tensor(TensorState):
         """The shape, or with `dim` the size of that axis."""
         return self.shape if dim is None else self._data.shape[wrap_axis("size", dim, self.ndim)]
 
-    def stride(self, dim: builtins.int | None = None) -> Any:
+    @overload
+    def stride(self, dim: None = None) -> Shape: ...
+    @overload
+    def stride(self, dim: builtins.int) -> builtins.int: ...
+    def stride(self, dim: builtins.int | None = None) -> Shape | builtins.int:
         """How many elements apart in memory the neighbours along each axis, or along `dim`, are."""
         steps = layout.strides(self)
         return steps if dim is None else steps[wrap_axis("stride", dim, self.ndim)]

@@ -38,7 +38,9 @@ class Linearized(NamedTuple):
     linear: Callable[[list[Tensor]], list[Tensor]]
 
 
-def grad(func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Any:
+def grad(
+    func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
     """Returns a function that computes the gradient of `func`, whose result is one number.
 
     The gradient is with respect to the arguments at the positions `argnums`, and is nested as they
@@ -58,7 +60,9 @@ def grad(func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) 
     return gradient
 
 
-def grad_and_value(func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Any:
+def grad_and_value(
+    func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
     """Like `grad`, but the new function returns the gradient and then the result of `func`."""
 
     @functools.wraps(func, updated=())

@@ -21,7 +21,7 @@ def jacrev(
     *,
     has_aux: bool = False,
     chunk_size: int | None = None,
-) -> Any:
+) -> Callable[..., Any]:
     """A function that gives the Jacobian of `func` row by row, which suits few outputs.
 
     Each result of `func` is replaced by its derivatives by the arguments `argnums`, whose axes
@@ -81,7 +81,7 @@ def jacfwd(
     return jacobian
 
 
-def hessian(func: Callable[..., Any], argnums: Argnums = 0) -> Any:
+def hessian(func: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
     """A function that gives the second derivatives of `func` by the arguments `argnums`."""
     return jacfwd(jacrev(func, argnums), argnums)
 

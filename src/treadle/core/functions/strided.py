@@ -46,7 +46,8 @@ def _gapless_start(x: Tensor) -> Tensor:
         return x.view(-1)
     for axis in reversed(range(x.ndim)):
         x = x if x.stride(axis) else x.select(axis, 0)
-    x = x.permute(sorted(range(x.ndim), key=lambda axis: -x.stride(axis)))
+    steps = x.stride()
+    x = x.permute(sorted(range(x.ndim), key=lambda axis: -steps[axis]))
     while not x.is_contiguous():
         x = x[0]
     return x.view(-1)
