@@ -16,7 +16,7 @@ READ, WRITE, ATOMIC = 1, 2, 4
 GLOBAL, SHARED = 1, 3
 
 _TYPE = r"(?:<(?P<lanes>\d+) x )?(?P<type>float|double|ptr|i\d+)"
-_POINTER = r'ptr addrspace\((?P<space>\d)\) (?P<pointer>[%@]"[^"]+")'
+_POINTER = r'ptr addrspace\((?P<space>\d)\) (?P<pointer>[%@](?:"[^"]+"|\w+))'
 _INSTRUCTIONS = {
     READ: re.compile(rf"= load {_TYPE}.*?, {_POINTER}"),
     WRITE: re.compile(rf"store {_TYPE}.*?, {_POINTER}"),
