@@ -1,4 +1,4 @@
-"""Long float32 sorts take a quicker way, which must give the same stable order."""
+"""Long sorts take a quicker way, which must give the same stable order."""
 
 import numpy as np
 import pytest
@@ -16,9 +16,12 @@ def test_the_order_is_stable_with_nan_last(axis):
 
 
 @pytest.mark.parametrize("largest", [True, False])
-def test_a_few_of_a_long_row_come_in_stable_order(largest):
-    values = np.random.default_rng(0).normal(size=(20, 300)).round().astype(np.float32)
-    values[3, 4], values[5, :9] = np.nan, -0.0
+@pytest.mark.parametrize("spread", [1, 1e6])  # With many ties, and with none.
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i8", "u1", "?"])
+def test_a_few_of_a_long_row_come_in_stable_order(dtype, spread, largest):
+    values = np.random.default_rng(0).normal(0, spread, (20, 300)).astype("i8").astype(dtype)
+    if values.dtype.kind == "f" and spread == 1:
+        values[3, 4], values[4, 5:], values[5, :9] = np.nan, -np.nan, -0.0
     expected = torch.from_numpy(values).sort(descending=largest, stable=True).indices[:, :7]
     found = treadle.tensor(values).topk(7, largest=largest).indices
     np.testing.assert_array_equal(found.numpy(), expected.numpy())

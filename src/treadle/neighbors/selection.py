@@ -9,24 +9,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-
-import numpy as np
 
 import treadle
 from treadle import Tensor
-from treadle.core.dispatch import apply
-from treadle.core.primitives import Primitive, TensorType
 
 LARGEST_GROUP = 16
 FEW_MEMBERS = 128
-# Up to this many values, comparing every pair in vector code is quicker than NumPy's selection.
-MOST_COMPARED = 384
+LARGE_K = 192  # Beyond this, NumPy selects far faster than members are measured again.
 
 
 def group_size(length: int, k: int) -> int:
     """A power of two: large, to shorten a column, but leaving few members to put in order."""
-    if 2 * k > MOST_COMPARED:  # NumPy selects far faster than members are measured again.
+    if k > LARGE_K:
         largest = math.sqrt(length / k / LARGEST_GROUP)
     else:
         largest = min(math.sqrt(length / k), max(FEW_MEMBERS / k, 2))
@@ -66,34 +60,5 @@ def least(
 
 
 def _order(values: Tensor, k: int) -> Tensor:
-    """The first k rows of a stable `argsort` of each column, sooner than `topk` finds them."""
-    if len(values) > MOST_COMPARED:
-        return apply(_Least(k), values.T).T
-    rows = treadle.arange(len(values), dtype=treadle.int32, device=values.device)[:, None]
-    own, other = values[:, None], values[None]
-    is_ahead = (other <= own).where(rows[None] < rows[:, None], other < own)
-    ranks = is_ahead.sum(1, dtype=treadle.int32)
-    return rows.where(ranks == rows[:k, None], 0).sum(1, dtype=treadle.int32).long()
-
-
-@dataclass(frozen=True)
-class _Least(Primitive):
-    """The first `k` of each row's stable order. Compiled code calls NumPy for it, as for a sort."""
-
-    k: int
-
-    def infer(self, x: TensorType) -> TensorType:
-        return TensorType((x.shape[0], self.k), np.dtype(np.int64))
-
-    def evaluate(self, x: np.ndarray) -> np.ndarray:
-        result = np.empty(*self.infer(TensorType(x.shape, x.dtype)))
-        for row, order in zip(x, result):
-            near = np.flatnonzero(row <= np.partition(row, self.k - 1)[self.k - 1])
-            # NumPy's stable sort is not vectorised. So rank the values, then sort ties by position.
-            near = near[row[near].argsort()]
-            values = row[near]
-            if not (is_new := values[1:] != values[:-1]).all():
-                near[1:] += is_new.cumsum() * len(row)
-                near = np.sort(near) % len(row)
-            order[:] = near[: self.k]
-        return result
+    """The rows of the k least values of each column, in order."""
+    return values.T.topk(k, largest=False).indices.T

@@ -15,6 +15,9 @@ from treadle.core.primitives.base import Combine, Primitive, Pullbacks, TensorTy
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
+SMALLEST_SORTED_BY_KEYS = 1000  # Fewer elements are sorted sooner than their keys are made.
+_POSITION_BITS = 32
+
 
 @dataclass(frozen=True)
 class Reduce(Primitive):
@@ -87,26 +90,60 @@ class ArgSort(Primitive):
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         lines = np.moveaxis(widened(x), self.axis, -1)
-        if lines.dtype == np.float32 and lines.size >= 1000 and lines.shape[-1] <= 1 << 32:
-            order = self._by_keys(lines)
+        is_large, length = lines.size >= SMALLEST_SORTED_BY_KEYS, lines.shape[-1]
+        if is_large and lines.dtype == np.float32 and length <= 1 << _POSITION_BITS:
+            order = self._by_packed_keys(lines)
+        elif is_large and self._wants_few(length):
+            order = self._by_partition(lines)
         elif self.descending:  # Reversing before as well as after keeps ties in their order.
             order = lines.shape[-1] - 1 - np.argsort(lines[..., ::-1], kind="stable")[..., ::-1]
         else:
             order = np.argsort(lines, kind="stable")
         return np.ascontiguousarray(np.moveaxis(order[..., : self.count], -1, self.axis), np.int64)
 
-    def _by_keys(self, lines: np.ndarray) -> np.ndarray:
-        """NumPy's unstable sort is vectorised, and a position in the low bits leaves it no ties."""
-        bits = np.where(np.isnan(lines), np.float32("nan"), lines + 0).view(np.int32)
-        bits ^= (bits >> 31) & 0x7FFFFFFF
-        keys = (~bits if self.descending else bits).astype(np.int64, order="C")
-        keys <<= 32
+    def _wants_few(self, length: int) -> bool:
+        return self.count is not None and 0 < self.count < length // 2
+
+    def _keys(self, lines: np.ndarray) -> np.ndarray:
+        """Integers whose ascending order is the wanted one. NaNs are equal, as are the zeros."""
+        if is_float(lines.dtype):
+            integer = np.iinfo(f"i{lines.itemsize}")
+            lines = np.add(lines, 0, order="C")
+            lines[np.isnan(lines)] = np.nan
+            lines = lines.view(integer.dtype)
+            if lines.min() < 0:  # The bits of negative floats are in reverse order.
+                lines ^= (lines >> integer.bits - 1) & integer.max
+        return ~lines if self.descending else lines
+
+    def _by_packed_keys(self, lines: np.ndarray) -> np.ndarray:
+        """Sorts keys with positions in their low bits, which leaves no ties.
+
+        So it can use NumPy's unstable sort, which unlike the stable one is vectorised.
+        """
+        keys = self._keys(lines).astype(np.int64, order="C")
+        keys <<= _POSITION_BITS
         keys |= np.arange(lines.shape[-1])
-        if self.count and self.count < lines.shape[-1] // 2:
+        if self.count and self._wants_few(lines.shape[-1]):
             keys.partition(self.count - 1)
             keys = keys[..., : self.count]
         keys.sort()
-        return keys & 0xFFFFFFFF
+        return keys & (1 << _POSITION_BITS) - 1
+
+    def _by_partition(self, lines: np.ndarray) -> np.ndarray:
+        """Finds the key that ranks `count`, and sorts only those that are not beyond it."""
+        assert self.count is not None
+        keys, count = np.ascontiguousarray(self._keys(lines)), self.count
+        last = np.partition(keys, count - 1)[..., count - 1 : count]
+        taken = keys <= last
+        if np.count_nonzero(taken) > count * last.size:  # Of those equal to it, the first few stay.
+            before, tied = keys < last, keys == last
+            taken = before | (tied & (tied.cumsum(-1) <= count - before.sum(-1, keepdims=True)))
+        places = np.flatnonzero(taken).reshape(*keys.shape[:-1], count)
+        chosen = keys.take(places)
+        order = chosen.argsort()
+        if not np.diff(np.take_along_axis(chosen, order, -1)).all():
+            order = chosen.argsort(kind="stable")
+        return np.take_along_axis(places, order, -1) % keys.shape[-1]
 
 
 Labels = tuple[int, ...]
