@@ -98,10 +98,8 @@ def test_new_floats_and_short_batches_build_nothing_more(monkeypatch):
     function = treadle.compile(lambda x, scale: step(x * scale, x[:, :1]))
     for i in range(10_000):
         function(treadle.ones(8 if i % 5 else 3, 3), i / 10_000)
-    assert (function.trace_count, len(built)) == (
-        4,
-        4,
-    )  # For each size, before and after it varies.
+    # Each size is recorded before and after the float varies. The short batch's first is not hot.
+    assert (function.trace_count, len(built)) == (4, 3)
 
 
 def test_a_slice_of_a_compiled_sequence_is_an_ordinary_one():

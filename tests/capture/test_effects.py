@@ -70,7 +70,7 @@ def test_a_trace_keeps_no_batch_alive():
 
 def test_a_gradient_that_nothing_holds_is_reused():
     model = nn.Linear(2, 2)
-    step = treadle.compile(training_step(model, optim.Adam(model.parameters())))
+    step = treadle.compile(training_step(model, optim.Adam(model.parameters())), dynamic=False)
     for rows in (3, 5):
         step(treadle.ones(rows, 2), treadle.ones(rows, 2))
     addresses, decoys = set(), []

@@ -409,15 +409,15 @@ def test_new_recordings_warn_with_their_cause_and_are_bounded(monkeypatch):
     monkeypatch.setattr(compiled, "MAX_RECORDINGS", 10)
     function = treadle.compile(lambda x: x + 1)
     with pytest.warns(compiled.RetraceWarning, match="8 recordings because") as caught:
-        for size in range(20):
-            assert function(treadle.ones(size)).tolist() == [2] * size
+        for axes in range(20):
+            assert function(treadle.ones([1] * axes)).sum() == 2
     assert [warning.filename for warning in caught] == [__file__]
     assert function.trace_count == 10
 
 
 def test_the_warning_names_the_value_that_changed():
     epoch = 0
-    function = treadle.compile(lambda x: x[:epoch] + 1)
+    function = treadle.compile(lambda x: x.roll(epoch) + 1)
     with pytest.warns(compiled.RetraceWarning, match="because epoch changed"):
         for epoch in range(10):  # noqa: B007
             function(treadle.ones(10))

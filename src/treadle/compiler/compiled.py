@@ -29,7 +29,8 @@ from treadle.core.threads import after_fork
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-COMPILED_AT_ONCE = 16  # A function's later recordings are compiled only when they have become hot.
+# Later recordings, and those of another one at new sizes, are compiled once they are hot.
+COMPILED_AT_ONCE = 16
 MAX_RECORDINGS = 128  # After so many, it is run like undecorated code.
 MAX_REPLAYS = 64
 RETRACES_BEFORE_WARNING = 8
@@ -161,7 +162,9 @@ class Compiled(Generic[Parameters, Result]):
 
     def _run_python(self, miss: Miss, recorder: Recorder, args: Any, kwargs: Any) -> Any:
         if not self._trie.serves(settings.version[0]):
-            self._trie = Trie(settings.version[0], self._dynamic is False, self._rewrites)
+            is_static = self._dynamic is False
+            has_families = not (is_static or self._fullgraph)
+            self._trie = Trie(settings.version[0], is_static, self._rewrites, has_families)
         self._calls_until_proof -= 1
         proves = miss is not FAILED and (self._calls_until_proof <= 0 or self._fullgraph)
         session = (Proof if proves else Session)(recorder, self._trie, self._note_plan)
@@ -215,7 +218,8 @@ class Compiled(Generic[Parameters, Result]):
 
     def _note_plan(self, plan: Plan) -> None:
         """Otherwise it is compiled once the call has shown that it is not a long loop."""
-        plan.runner.is_native = self._dynamic is False
+        if self._dynamic is False:
+            plan.runner.is_native = True
         self._new_plans.append(plan)
 
     def _count_recordings(self, miss: Miss) -> None:
@@ -224,7 +228,8 @@ class Compiled(Generic[Parameters, Result]):
         self.trace_count += 1
         always = self._fullgraph or self._dynamic is False
         for plan in self._new_plans:
-            plan.runner.is_native |= always or self.trace_count <= COMPILED_AT_ONCE
+            if always or (self.trace_count <= COMPILED_AT_ONCE and not plan.is_resized):
+                plan.runner.is_native = True
         self._is_loop = self.trace_count >= MAX_RECORDINGS and not always
         self._causes[miss.cause] += 1
         if self._causes[miss.cause] == RETRACES_BEFORE_WARNING:

@@ -15,6 +15,7 @@ from treadle.core.dispatch import apply, needs_grad
 from treadle.core.execution import context
 from treadle.core.joint import Joint, Outlet
 from treadle.core.primitives import Concatenate, Reshape, Shape, Slice
+from treadle.core.sizes import span, whole
 from treadle.core.state import tick, wrap
 
 if TYPE_CHECKING:
@@ -36,9 +37,9 @@ def cut(x: Tensor, axis: int, lengths: list[int], drops_axis: bool = False) -> l
 
 
 def _slices(shape: Shape, axis: int, lengths: list[int]) -> list[Slice]:
-    before, after = tuple(map(range, shape[:axis])), tuple(map(range, shape[axis + 1 :]))
-    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return [Slice((*before, range(start, stop), *after)) for start, stop in bounds]
+    before, after = whole(shape[:axis]), whole(shape[axis + 1 :])
+    runs = zip(itertools.accumulate(lengths, initial=0), lengths)
+    return [Slice((*before, span(start, count), *after)) for start, count in runs]
 
 
 def _without(shape: Shape, axis: int) -> Reshape:

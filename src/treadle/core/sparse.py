@@ -47,11 +47,11 @@ class SparseRows(NamedTuple):
         ascending = apply(Gather(), self.indices, order)
         # Slot 0 has no predecessor, and is compared with itself.
         before = apply(
-            Gather(), ascending, (apply(Iota(len(order), device=order.device)) - 1).clamp(min=0)
+            Gather(), ascending, (apply(Iota(order.shape[0], device=order.device)) - 1).clamp(min=0)
         )
         slots = apply(Scan(Combine.ADD, 0), (ascending != before).long())
         indices = apply(Scatter(Combine.SET), ascending.new_full(order.shape, -1), slots, ascending)
-        merged = SparseRows(slots, apply(Gather(), self.rows, order), len(order))
+        merged = SparseRows(slots, apply(Gather(), self.rows, order), order.shape[0])
         return SparseRows(indices, merged.to_dense(), self.height)
 
 
@@ -76,7 +76,9 @@ def _gather_rows_vjp(
         if padding_idx is not None:
             indices = indices.masked_fill(indices == padding_idx, -1)
         # Copies, because the caller may refill its index before the optimizer reads this one.
-        return SparseRows(indices.clone(), grad.reshape(len(indices), *features).clone(), height)
+        return SparseRows(
+            indices.clone(), grad.reshape(indices.shape[0], *features).clone(), height
+        )
 
     return [to_table, None]
 

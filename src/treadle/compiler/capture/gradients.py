@@ -11,13 +11,14 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from treadle.compiler.capture.floats import Formula, RuntimeFloat
-from treadle.compiler.capture.placeholders import Placeholder, hollow
+from treadle.compiler.capture.layouts import hollow
+from treadle.compiler.capture.placeholders import Placeholder
 from treadle.compiler.capture.trace import Boundary, Trace
 from treadle.core.backward import Arrival, in_recorded_order, pull_to
 from treadle.core.dispatch import needs_grad, set_grad_fn
@@ -26,6 +27,7 @@ from treadle.core.identity import Follower
 from treadle.core.joint import Joint, Outlet
 from treadle.core.primitives import Constant, Pullbacks, TensorType
 from treadle.core.recording import Entry, Opaque, recorded
+from treadle.core.sizes import Symbol, resolved, substitute, symbols_in
 from treadle.core.state import Backward, tick, wrap
 from treadle.core.stretch import NEVER
 from treadle.core.versions import has_own_version, share_version, version_of
@@ -33,6 +35,8 @@ from treadle.core.versions import has_own_version, share_version, version_of
 if TYPE_CHECKING:
     from treadle.core.state import Hooks
     from treadle.core.tensor import Tensor
+
+Part = TypeVar("Part")
 
 _EDITED = -1  # As the number of a saved value: it was overwritten after it was saved.
 
@@ -56,7 +60,7 @@ class Template(Opaque):
     """The autograd graph of a stretch, without its tensors.
 
     `outlets` are the nodes that results lead to, and `edges` where it ends, as positions among the
-    stretch's own edges.
+    stretch's own edges. Where sizes vary, each run gives the values of its `symbols`.
     """
 
     def __init__(
@@ -123,6 +127,14 @@ class Template(Opaque):
                     floats[name] = len(self.formulas)
                     self.formulas.append(option.over_stretch())
             self.nodes.append(_Node(node.operation, rule.vjp, operands, floats))
+        self.symbols: list[Symbol] = []
+        if trace.tracer.has_symbols:
+            self.nodes, self.edge_blanks = resolved([self.nodes, self.edge_blanks])  # type: ignore[assignment]
+            self.symbols = symbols_in([self.nodes, self.edge_blanks])
+
+    def at(self, sizes: Sequence[int], part: Part) -> Part:
+        """A part of it, with these values for its symbols."""
+        return substitute(part, dict(zip(self.symbols, sizes))) if sizes else part
 
     def values_needed(self, released: frozenset[int]) -> set[Any]:
         if released not in self._needed:
@@ -136,6 +148,7 @@ class Template(Opaque):
         released: frozenset[int],
         values: Sequence[Any],
         floats: Sequence[Any],
+        sizes: Sequence[int],
         edges: Sequence[Any],
         on_node: Callable[[int, Backward], Backward] = lambda number, node: node,
     ) -> list[Backward]:
@@ -146,7 +159,7 @@ class Template(Opaque):
             assert operand.edge is not None
             return nodes[operand.edge] if operand.edge >= 0 else edges[~operand.edge]
 
-        for number, (operation, vjp, described, options) in enumerate(self.nodes):
+        for number, (operation, vjp, described, options) in enumerate(self.at(sizes, self.nodes)):
             is_released = number in released
             result, *operands = (_tensor(x, values, is_released) for x in described)
             result._is_saved_result = True
@@ -193,19 +206,21 @@ def _same(grad: Tensor) -> Tensor:
     return grad
 
 
-@recorded(may_lead=True, is_long=True)
+@recorded(may_lead=True, is_long=True, takes_sizes=True)
 def _pull(
     template: Template,
     released: frozenset[int],
     seeds: Sequence[Tensor | None],
     values: Sequence[Tensor | None],
     floats: Sequence[float],
+    sizes: Sequence[int],
     keep: bool,
 ) -> tuple[list[Any], frozenset[int]]:
     """The gradient at each edge, from those at the outlets, and the nodes that are now released."""
     # Only a leaf has a device, and only a leaf takes a sparse gradient as it is.
-    edges = [wrap(x) if x.device else Backward(None, x, [], ()) for x in template.edge_blanks]
-    nodes = template.build(released, values, floats, edges)
+    blanks = template.at(sizes, template.edge_blanks)
+    edges = [wrap(x) if x.device else Backward(None, x, [], ()) for x in blanks]
+    nodes = template.build(released, values, floats, sizes, edges)
     pairs = zip(template.outlets, seeds)
     starts = [Arrival(nodes[number], seed, False) for number, seed in pairs if seed is not None]
     grads = pull_to(edges, starts, keep)
@@ -215,7 +230,16 @@ def _pull(
 class StretchBackward(Joint):
     """The one autograd node of a sealed stretch."""
 
-    __slots__ = ("floats", "followers", "hooked", "outlets", "released", "template", "values")
+    __slots__ = (
+        "floats",
+        "followers",
+        "hooked",
+        "outlets",
+        "released",
+        "sizes",
+        "template",
+        "values",
+    )
 
     gives_private_gradients = True
     hides_nodes = True
@@ -223,6 +247,7 @@ class StretchBackward(Joint):
     def __init__(
         self,
         template: Template,
+        sizes: Sequence[int],
         values: list[Any],
         floats: Sequence[float],
         edges: Sequence[Any],
@@ -230,9 +255,9 @@ class StretchBackward(Joint):
     ) -> None:
         """`floats`, `edges` and `references` are the whole stretch's. None is a dropped leaf."""
         self.template, self.values, self.released = template, values, template.released
-        self.floats = [formula(floats) for formula in template.formulas]
+        self.floats, self.sizes = [formula(floats) for formula in template.formulas], sizes
         self.edges = [
-            wrap(blank) if edges[position] is None else edges[position]
+            wrap(template.at(sizes, blank)) if edges[position] is None else edges[position]
             for position, blank in zip(template.edges, template.edge_blanks)
         ]
         for number, edge in template.leaf_values.items():  # It may get other `.data` meanwhile.
@@ -255,7 +280,7 @@ class StretchBackward(Joint):
     def outlet(self, position: int) -> Outlet:
         """The `grad_fn` of the result at this position."""
         node = self.template.nodes[self.template.outlets[position]]
-        outlet = Outlet(self, position, node.tensors[0].blank)
+        outlet = Outlet(self, position, self.template.at(self.sizes, node.tensors[0].blank))
         outlet.operation = node.operation
         self.outlets[position] = weakref.ref(outlet)
         return outlet
@@ -276,7 +301,7 @@ class StretchBackward(Joint):
                     self.check_unchanged(value)
         seeds = list(map(grads.get, range(len(self.outlets))))
         pulled, self.released = _pull(
-            self.template, self.released, seeds, self.values, self.floats, keep
+            self.template, self.released, seeds, self.values, self.floats, self.sizes, keep
         )
         needed = self.template.values_needed(self.released)
         self.values = [value if i in needed else None for i, value in enumerate(self.values)]
@@ -303,7 +328,9 @@ class StretchBackward(Joint):
             node.recorded_at = self.recorded_at + (number + 1) / (count + 1)
             return node
 
-        self.template.build(self.released, self.values, self.floats, self.edges, take_place)
+        self.template.build(
+            self.released, self.values, self.floats, self.sizes, self.edges, take_place
+        )
 
 
 def _nothing() -> None:
@@ -316,6 +343,15 @@ class Sealing(NamedTuple):
     template: Template | None
     outlets: dict[int, int]
     spent: dict[int, Backward]  # For those that a backward pass has used up.
+    sizes: tuple[int, ...] = ()  # The values of the template's symbols.
+
+    def at(self, symbols: Mapping[Symbol, int]) -> Sealing:
+        """For one run of a stretch whose sizes vary."""
+        if not symbols:
+            return self
+        spent = {slot: _spent_like(node, symbols) for slot, node in self.spent.items()}
+        own = self.template.symbols if self.template else ()
+        return self._replace(spent=spent, sizes=tuple([symbols[symbol] for symbol in own]))
 
 
 def plan_sealing(trace: Trace, slots: Sequence[int], saved: list[Tensor]) -> Sealing:
@@ -348,9 +384,10 @@ def _is_spent(root: Backward, live: set[Backward]) -> bool:
     return True
 
 
-def _spent_like(node: Backward) -> Backward:
+def _spent_like(node: Backward, symbols: Mapping[Symbol, int] | None = None) -> Backward:
     """A node that raises as this one would, and holds nothing."""
-    spent = Backward(node.operation, node, [Backward(node.operation, node, [], ())], ())
+    like = TensorType(substitute(node.shape, symbols) if symbols else node.shape, node.dtype)
+    spent = Backward(node.operation, like, [Backward(node.operation, like, [], ())], ())
     spent.pullbacks = None
     return spent
 
@@ -365,7 +402,7 @@ def grad_fns(
     """The real `grad_fn` for each slot."""
     if sealing.template is None:
         return sealing.spent
-    joint = StretchBackward(sealing.template, values, floats, edges, references)
+    joint = StretchBackward(sealing.template, sealing.sizes, values, floats, edges, references)
     outlets = [joint.outlet(position) for position in range(len(joint.outlets))]
     return sealing.spent | {slot: outlets[i] for slot, i in sealing.outlets.items()}
 

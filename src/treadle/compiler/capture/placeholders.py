@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
+from treadle.compiler.capture.layouts import hollow
 from treadle.core.devices import CPU, Device, device_of, layout_of
 from treadle.core.primitives import Shape, TensorType
+from treadle.core.sizes import SymbolicInt, mapped
 from treadle.core.state import TensorState
 from treadle.core.versions import has_own_version
 
@@ -17,8 +19,6 @@ if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
 MAX_SIGNATURES = 16_384
-
-_NO_MEMORY = np.zeros(1, np.int64)
 
 
 class Placeholder:
@@ -29,6 +29,12 @@ class Placeholder:
     def __init__(self, layout: np.ndarray, device: Device) -> None:
         self.layout, self.device = layout, device
         self.shape, self.dtype, self.size = layout.shape, layout.dtype, layout.size
+
+    def with_sizes(self, function: Callable[[SymbolicInt], Any]) -> Placeholder:
+        if type(self.layout) is np.ndarray:
+            return self
+        shape, strides = mapped((self.shape, self.layout.given_strides), function)  # type: ignore[attr-defined]
+        return Placeholder(hollow(TensorType(shape, self.dtype), strides), self.device)
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError("treadle used a tensor before computing it; please report this fault")
@@ -82,14 +88,3 @@ def signature_of(tensor: Tensor) -> Signature:
 def _interned(shape: Shape, dtype: Any, strides: Any, device: Any, *flags: bool) -> Signature:
     """`device` is True for the CPU, since a `Device` is slow to hash."""
     return Signature(Traits(shape, dtype, strides, CPU if device is True else device, *flags))
-
-
-@functools.lru_cache(4096)
-def hollow(type: TensorType, strides: tuple[int, ...] | None = None) -> np.ndarray:
-    """An array with no memory behind it, which is C-contiguous unless it is given `strides`."""
-    if strides is None:
-        steps = [type.dtype.itemsize]
-        for size in reversed(type.shape):
-            steps.append(steps[-1] * max(size, 1))
-        strides = tuple(steps[-2::-1])
-    return as_strided(_NO_MEMORY.view(type.dtype)[:1], type.shape, strides)

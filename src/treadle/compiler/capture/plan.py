@@ -2,48 +2,30 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from treadle.compiler.capture.gradients import grad_fns, plan_sealing
+from treadle.compiler.capture.running import Runner, SizedGraph, SizedRunner
 from treadle.compiler.capture.trace import Trace, extract
-from treadle.compiler.capture.trie import heat_of_run
-from treadle.compiler.graph import Graph, Node, operands_first
+from treadle.compiler.graph import Node, operands_first
 from treadle.compiler.graph.rewriting import rewrite
 from treadle.compiler.graph.simplify import Rule
-from treadle.compiler.program import allocator, executable_for, packed
-from treadle.core import settings
-from treadle.core.devices import CPU, Device, DeviceArray
-from treadle.core.primitives import Cast, Constant, Shape
+from treadle.compiler.program import allocator, packed
+from treadle.core.devices import Device, DeviceArray
+from treadle.core.primitives import Cast, Constant, Shape, TensorType
+from treadle.core.sizes import Symbol, is_symbolic, substitute
 from treadle.core.state import Storage, tick, wrap
 from treadle.core.versions import version_of, views_in
 
 if TYPE_CHECKING:
     from treadle.core.state import Path
     from treadle.core.tensor import Tensor
-
-
-class Runner:
-    """Runs a graph in NumPy until that has cost enough, and natively from then on."""
-
-    def __init__(self, graph: Graph, heat: float = 0) -> None:
-        self.executable = executable_for(graph)
-        self.is_native = False
-        self.heat = heat
-        self.discount = 1.0  # What the next run counts for.
-        self._heat_of_run, self._is_on_cpu = heat_of_run(graph), graph.device is CPU
-
-    def __call__(self, arrays: Sequence[Any]) -> None:
-        if not self.is_native:
-            self.heat += self._heat_of_run * self.discount
-            if self.heat < settings.hot_threshold and self._is_on_cpu:
-                return self.executable.interpret(arrays)
-            self.is_native = True
-        self.executable.run(arrays)
 
 
 class Output(NamedTuple):
@@ -69,6 +51,8 @@ class Plan:
     The graph's inputs are the outside `memories`, the floats, a flag, and the `buffers`. A buffer
     is an output that the graph stores to, so that a failed check leaves its old contents alone.
     The flag is raised with the stores: after Ctrl-C, it says whether they took place.
+
+    If sizes vary in the trace, the plan is its family's, and `at` gives a member's.
     """
 
     def __init__(
@@ -126,10 +110,17 @@ class Plan:
         floats = [node for node in trace.float_inputs if node in needed]
         inputs = [*arrays, *floats, flag, *buffers.values()]
         traced = extract(inputs, list(outputs.values()), stores, checks)
-        self.fired: Counter[str] = Counter()
-        self.graph = rewrite(traced, rewrites, self.fired)
         self.is_empty = not (stores or outputs or checks)
-        self.runner = Runner(self.graph, heat)
+        self.is_resized = False  # Whether its path has been taken before with other sizes.
+        self.shared: SizedGraph | None = None
+        self.runner: Any = None  # A `Runner`, or for a member of a family a `SizedRunner`.
+        if tracer.has_symbols:
+            self.shared = SizedGraph(traced, tracer.assumptions.resolver(), heat, rewrites)
+            self.graph, self.fired = traced, self.shared.fired
+        else:
+            self.fired = Counter()
+            self.graph = rewrite(traced, rewrites, self.fired)
+            self.runner = Runner(self.graph, heat)
 
         self.memories = [memories[node].slot for node in arrays]
         self.aliases = {  # Outside tensors on the very elements of an earlier one.
@@ -157,6 +148,25 @@ class Plan:
         flag_array = np.zeros(1, np.int64)
         self.flag = flag_array.data
         self._fixed = [*(block[i, ...] for i in range(len(floats))), flag_array[0, ...]]
+
+    @property
+    def heat(self) -> float:
+        """What a plan that takes the place of this one starts with."""
+        return self.runner.heat if self.shared is None else self.shared.earned_heat
+
+    def at(self, symbols: Mapping[Symbol, int]) -> Plan:
+        """The plan for these sizes. It shares the programs of this one."""
+        if self.shared is None:
+            return self
+        plan = copy.copy(self)
+        plan.runner, plan.sealing = SizedRunner(self.shared, symbols), self.sealing.at(symbols)
+        plan.values = {slot: substitute(value, symbols) for slot, value in self.values.items()}
+        plan.saved = substitute(self.saved, symbols)
+        plan.buffers, plan.outputs = (
+            [_sized(output, symbols) for output in group] for group in (self.buffers, self.outputs)
+        )
+        plan.new = [*plan.buffers, *plan.outputs]
+        return plan
 
     def _value(self, trace: Trace, tensor: Tensor) -> Value:
         storage: Storage = tensor._storage
@@ -227,7 +237,15 @@ class Plan:
 
 
 def _output(slot: int, node: Node) -> Output:
-    return Output(slot, allocator(node.type, node.device), node.shape, node.dtype, node.device)
+    allocate = np.empty if is_symbolic(node.shape) else allocator(node.type, node.device)
+    return Output(slot, allocate, node.shape, node.dtype, node.device)
+
+
+def _sized(output: Output, symbols: Mapping[Symbol, int]) -> Output:
+    if (shape := substitute(output.shape, symbols)) is output.shape:
+        return output
+    allocate = allocator(TensorType(shape, output.dtype), output.device)
+    return output._replace(shape=shape, allocate=allocate)
 
 
 def viewed(array: Any, path: Path) -> Any:

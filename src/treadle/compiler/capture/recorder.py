@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from treadle.compiler.capture import families
 from treadle.compiler.capture.gradients import ATTACH, SEAL, StretchBackward, grad_fns
 from treadle.compiler.capture.journal import Journal
 from treadle.compiler.capture.keys import Unkeyable, describe
@@ -102,7 +103,7 @@ class Recorder:
         if settings.hot_threshold == math.inf:
             return False
         if not _trie.serves(settings.counts_version[0]):
-            _trie = Trie(settings.counts_version[0])
+            _trie = Trie(settings.counts_version[0], has_families=True)
         self.stretch = Stretch(self, _trie)
         return True
 
@@ -139,6 +140,11 @@ class Recorder:
             stretch.end(str(refusal))
             self.note_effect(str(refusal))
             return _make(entry, args, kwargs)
+        except families.TooSpecial as refusal:
+            stretch.rewind(slots, edges, floats)
+            stretch.end("sizes that cannot share a program")
+            refusal.dissolve()
+            return _AGAIN
         except BaseException:
             if stretch.step is parent:
                 stretch.rewind(slots, edges, floats)
@@ -208,6 +214,8 @@ class Recorder:
             or step.variant is not None
         ):
             step = step.for_floats(own)
+        if step is not None and step.action is None and step.outcome is None:
+            families.join(step)
         if step is None or step.action is not None or step.outcome is not None:
             return step
         if stretch.is_deferred and (self.session is not None or step.entry.edits_trace):
@@ -217,7 +225,7 @@ class Recorder:
                 trace.advance(step, stretch.floats)
                 stretch.trace = trace
             except NotDeferrable as refusal:
-                step.action, step.cause = Action.RUN_AT_ONCE, str(refusal)
+                step.run_at_once(str(refusal))
             finally:
                 if resume:
                     resume()
@@ -228,15 +236,21 @@ class Recorder:
     ) -> Step | None:
         parent = stretch.step
         assert parent is not None
-        if self.session is None and not key[0].edits_trace:
+        parts = families.split(key) if stretch.trie.has_families else None
+        is_familiar = parts is not None and families.is_familiar(parent, parts[0])
+        if self.session is None and not (key[0].edits_trace or is_familiar):
             budget = NEW_STEPS if stretch.trie.steps > SMALL_TRIE else NEW_STEPS_WHILE_SMALL
             if stretch.new_steps >= budget + parent.depth - stretch.new_steps:
                 return None
-            if parent.depth and len(parent.children) >= MAX_BRANCHES:
+            if parent.depth and families.branches(parent) >= MAX_BRANCHES:
                 return _BRANCHING
             stretch.new_steps += 1
         step = parent.children[key] = Step(parent, key, floats, user_line())
-        stretch.trie.steps += 1
+        step.parts = parts
+        stretch.trie.members += is_familiar
+        stretch.trie.steps += not is_familiar
+        if parts is not None and parent.family is None:
+            families.note_sibling(step)
         admitted = [reference() for reference in stretch.references[slots:]]
         step.note_operands(admitted)
         if self.session is None and (cause := _why_cut(parent, step)):

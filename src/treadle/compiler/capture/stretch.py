@@ -16,11 +16,13 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from treadle.compiler.capture import flushes
+from treadle.compiler.capture.costs import ELEMENTS_PER_CALL, TRACED_AT
+from treadle.compiler.capture.families import TooSpecial
 from treadle.compiler.capture.keys import Alias, Neighbour, Unkeyable, tensors_in
 from treadle.compiler.capture.placeholders import Placeholder, signature_of
-from treadle.compiler.capture.plan import Plan, Runner
+from treadle.compiler.capture.plan import Plan
 from treadle.compiler.capture.trace import Made, Outcome, Structure, Trace
-from treadle.compiler.capture.trie import ELEMENTS_PER_CALL, TRACED_AT, Action, Step, Trie
+from treadle.compiler.capture.trie import Step, Trie
 from treadle.compiler.collector import collector_paused
 from treadle.compiler.graph import Node
 from treadle.compiler.program import packed
@@ -229,9 +231,7 @@ class Stretch(StretchState):
     def check_now(self, outcome: Outcome) -> None:
         """Makes the checks that need no parameter, so that a bad index raises at its own line."""
         assert outcome.early_checks is not None
-        graph, slots = outcome.early_checks
-        if outcome.early_runner is None:
-            outcome.early_runner = Runner(graph)
+        slots = outcome.early_checks.slots
         arrays = self.arrays | self.snapshots if self.snapshots else self.arrays
         outcome.early_runner([packed(arrays[slot]) for slot in slots])
 
@@ -357,9 +357,10 @@ class Stretch(StretchState):
             self.recorder.forget_journal()
 
     def _count(self, step: Step, floats: list[float]) -> None:
-        step.heat += 1 + self.elements / (step.depth * ELEMENTS_PER_CALL)
-        is_repeated, step.is_repeated = step.is_repeated, True
-        if step.outcome is not None or step.heat < settings.hot_threshold * TRACED_AT:
+        counted = step.family or step
+        counted.heat += 1 + self.elements / (step.depth * ELEMENTS_PER_CALL)
+        is_repeated, counted.is_repeated = counted.is_repeated, True
+        if step.outcome is not None or counted.heat < settings.hot_threshold * TRACED_AT:
             return
         if is_repeated or settings.hot_threshold <= 1:
             trace = Trace(self.trie.root)
@@ -368,38 +369,53 @@ class Stretch(StretchState):
                     try:
                         trace.advance(each, floats)
                     except NotDeferrable as refusal:
-                        each.action, each.cause = Action.RUN_AT_ONCE, str(refusal)
-                        return
-            step.trace = trace
+                        return each.run_at_once(str(refusal))
+                    except TooSpecial as refusal:
+                        return refusal.dissolve()
+            step.trace = None if step.family else trace  # The next run is likely another member's.
 
     def plan(self, discount: float = 1, buffered: Callable[[], Collection[int]] = tuple) -> Plan:
         """The plan for ending here. For one path, the set of its outputs only grows."""
-        step, references = self.step, self.references
+        step = self.step
         assert step is not None
-        if (plan := step.plan) is not None:
-            for slot in plan.dead:
-                if references[slot]() is not None:
-                    break
-            else:
-                plan.runner.discount = discount
-                return plan
-        live = [slot for slot, reference in enumerate(references) if reference() is not None]
-        session = self.recorder.session
-        with collector_paused():
-            new = Plan(
-                self.current_trace(),
-                live if plan is None else {*live, *plan.live},
-                step.heat if plan is None else plan.runner.heat,
-                keeps_checks=session is not None,
-                buffered=buffered(),
-                rewrites=self.trie.rewrites,
-            )
-        new.runner.discount = discount
-        step.plan, step.trace = new, None
+        if (plan := step.plan) is None or not self._is_enough(plan):
+            older = step.family.plan if step.family and step.outcome else plan
+            if older is None or not self._is_enough(older):
+                with collector_paused():
+                    older = self._new_plan(step, older, buffered())
+            plan = step.plan = older.at(step.symbols)
+        plan.runner.discount = discount
+        return plan
+
+    def _is_enough(self, plan: Plan) -> bool:
+        """Whether it gives a value to each result that is still held."""
+        references = self.references
+        for slot in plan.dead:  # noqa: SIM110  A generator would take longer than the loop.
+            if references[slot]() is not None:
+                return False
+        return True
+
+    def _new_plan(self, step: Step, older: Plan | None, buffered: Collection[int]) -> Plan:
+        live = [slot for slot, reference in enumerate(self.references) if reference() is not None]
+        session, trace = self.recorder.session, self.current_trace()
+        guards = trace.tracer.assumptions.guards
+        known = len(guards)
+        plan = Plan(
+            trace,
+            live if older is None else {*live, *older.live},
+            (step.family or step).heat if older is None else older.heat,
+            keeps_checks=session is not None,
+            buffered=buffered,
+            rewrites=self.trie.rewrites,
+        )
+        plan.is_resized, step.trace = step.is_resized, None
+        if step.family is not None:
+            step.family.plan = plan
+            step.family.require([*guards][known:], step)
         self.trie.plans += 1
         if session is not None:
-            session.note_plan(new)
-        return new
+            session.note_plan(plan)
+        return plan
 
     def current_trace(self) -> Trace:
         assert self.step is not None
@@ -449,7 +465,9 @@ class Stretch(StretchState):
     def _first_error(self, trace: Trace, checks: list[Node]) -> Exception | None:
         for check in checks:
             assert isinstance(check.primitive, Require)
-            plan = Plan(trace, (), -np.inf, stores_nothing=True, checks=[check])
+            plan = Plan(trace, (), -np.inf, stores_nothing=True, checks=[check]).at(
+                trace.step.symbols
+            )
             try:
                 plan.run(dict(self.arrays), dict(self.snapshots), self.floats)
             except check.primitive.error as error:
@@ -469,6 +487,7 @@ class Stretch(StretchState):
         if path and (pending or not stores_nothing):
             trace = Trace.of(path[-1], self.floats)
             plan = Plan(trace, pending, -np.inf, stores_nothing=stores_nothing, checks=())
+            plan = plan.at(trace.step.symbols)
             if not plan.has_effect:
                 plan.run(self.arrays, self.snapshots, self.floats)
                 self._commit(plan)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from treadle.compiler.capture import keys
+from treadle.compiler.capture import families, keys
 from treadle.compiler.capture.floats import Call, Condition, RuntimeFloat
 from treadle.compiler.capture.placeholders import Placeholder, Signature
+from treadle.compiler.capture.running import Runner, SizedGraph, SizedRunner
 from treadle.compiler.capture.tracer import Memory, Tracer
 from treadle.compiler.capture.trie import Step
 from treadle.compiler.graph import Graph, Input, Node, operands_first
@@ -20,6 +22,7 @@ from treadle.core.devices import CPU
 from treadle.core.dispatch import needs_grad
 from treadle.core.execution import context
 from treadle.core.primitives import TensorType
+from treadle.core.sizes import Symbol, is_symbolic, substitute
 from treadle.core.state import UNSEALED, Backward, Storage, TensorState, is_tensor, wrap
 from treadle.core.versions import VersionCounter, version_of
 
@@ -81,14 +84,28 @@ class Outcome:
     late_checks: list[Node]
     has_effect: bool
     warnings: list[str]
-    early_runner: Any = None
+    early_runner: Any = None  # It makes the early checks. If their sizes vary, a `SizedGraph`.
+    is_symbolic: bool = False
+
+    def at(self, symbols: Mapping[Symbol, int]) -> Outcome:
+        """A family's outcome, for the member with these sizes."""
+        if not self.is_symbolic:
+            return self
+        runner = self.early_runner
+        return replace(
+            self,
+            structure=substitute(self.structure, symbols),
+            made=substitute(self.made, symbols),
+            early_runner=SizedRunner(runner, symbols) if type(runner) is SizedGraph else runner,
+        )
 
 
 class Trace:
     """The tensors of a stretch by slot, and the graph behind them, as they are after `step`."""
 
-    def __init__(self, root: Step) -> None:
-        self.step = root
+    def __init__(self, root: Step, is_trial: bool = False) -> None:
+        """A trial takes each size as it is, and leaves the steps alone."""
+        self.step, self._is_trial = root, is_trial
         self.tracer = Tracer()
         self.tensors: list[Tensor] = []
         self.edges: list[Any] = []  # The leaves and boundaries, in the stretch's own order.
@@ -107,17 +124,43 @@ class Trace:
         self._parameters: set[Node] = set()  # Inputs that a check at its own line must not need.
 
     @staticmethod
-    def of(end: Step, floats: Sequence[float]) -> Trace:
+    def of(end: Step, floats: Sequence[float], is_trial: bool = False) -> Trace:
         """Traces a whole path, with the floats of one of its runs."""
         path = end.path()
-        trace = Trace(path[0].parent or end) if path else Trace(end)
+        trace = Trace((path[0].parent or end) if path else end, is_trial)
         for step in path:
             trace.advance(step, floats)
         return trace
 
     def advance(self, step: Step, floats: Sequence[float]) -> None:
         """Traces the next call, and gives its step an outcome. An error spoils the trace."""
-        entry, grad_enabled, autocast, *tokens = step.key
+        if self._is_trial:
+            self._call(step, step.key, floats)
+            return
+        if step.outcome is None:
+            families.join(step, most_variants=math.inf)
+        family, assumptions = step.family, self.tracer.assumptions
+        known = len(assumptions.guards)
+        try:
+            key = step.key if family is None else families.symbolic_key(step, assumptions)
+            conditions, outcome = self._call(step, key, floats)
+        except Exception:
+            if not step.symbols:
+                raise
+            outcome = None
+        if outcome is None:
+            Trace.of(step, floats, is_trial=True)  # If the call itself is at fault, this raises.
+            raise families.whole_path(step)
+        if family is not None and family.outcome is None:
+            family.conditions, family.outcome = conditions, outcome
+            family.guards = [*assumptions.guards][known:]
+        if step.outcome is None:
+            step.conditions, step.outcome = conditions, outcome.at(step.symbols)
+
+    def _call(
+        self, step: Step, key: tuple[Any, ...], floats: Sequence[float]
+    ) -> tuple[list[Condition], Any]:
+        entry, grad_enabled, autocast, *tokens = key
         tracer, conditions = self.tracer, list[Condition]()
         tracer.source, tracer.written, tracer.used, tracer.warnings = step.source, {}, {}, []
         tracer.edited = {}
@@ -144,9 +187,8 @@ class Trace:
             context.executor, context.recorder, context.grad_enabled, context.generator = saved
             context.autocast = outer_autocast
         self.has_effect |= outcome.has_effect
-        if step.outcome is None:
-            step.conditions, step.outcome = conditions, outcome
         self.step = step
+        return conditions, outcome
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls a function that works on the trace's tensors."""
@@ -262,6 +304,13 @@ class Trace:
             False,
             tracer.warnings,
         )
+        graph = outcome.early_checks and outcome.early_checks.graph
+        if graph and tracer.has_symbols and is_symbolic([x.primitive for x in graph.nodes]):
+            outcome.early_runner = SizedGraph(graph, tracer.assumptions.resolver())
+            outcome.is_symbolic = True
+        elif graph:
+            outcome.early_runner = Runner(graph)
+        outcome.is_symbolic |= tracer.has_symbols and is_symbolic([outcome.structure, made])
         return outcome
 
     def _altered(self) -> list[tuple[int, bool, Backward | None]]:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from treadle.compiler.capture.placeholders import Traits, hollow
+from treadle.compiler.capture.layouts import hollow, seen_through
+from treadle.compiler.capture.placeholders import Traits
 from treadle.compiler.graph import Input, Node, operands_first
 from treadle.compiler.graph.interpreter import FOLDED_UP_TO
 from treadle.core import devices
@@ -33,6 +34,7 @@ from treadle.core.primitives import (
     TensorType,
     Transfer,
 )
+from treadle.core.sizes import Assumptions, DerivedFloat, is_symbolic
 from treadle.core.state import Backward, Storage, saved_by, tick, wrap
 from treadle.core.versions import VersionCounter, version_of, views_in
 
@@ -77,6 +79,7 @@ class Tracer:
     def __init__(self) -> None:
         self.source = ""  # The user's line for new nodes.
         self.effects = 0  # How many of its nodes act outside the process.
+        self.assumptions = Assumptions()  # About the sizes that vary, if any do.
         self.checks: list[Node] = []
         self.warnings: list[str] = []
         self.memories: dict[Storage, Memory] = {}
@@ -88,6 +91,10 @@ class Tracer:
         self._interned: dict[tuple[Primitive, tuple[Node, ...]], Node] = {}
         self._constants: set[Node] = set()  # The nodes on the CPU that depend on no input.
         self._input_count = 0
+
+    @property
+    def has_symbols(self) -> bool:
+        return bool(self.assumptions.values)
 
     # What an executor does.
 
@@ -161,7 +168,7 @@ class Tracer:
             raise NotDeferrable("a tensor that is not among the call's arguments")
         layout = hollow(root.type) if memory is None else memory.layout
         for view in views_in(tensor._path):
-            layout = view.evaluate(layout)
+            layout = seen_through(layout, view) if self.has_symbols else view.evaluate(layout)
         return layout
 
     def is_iota(self, tensor: Tensor) -> bool:
@@ -173,6 +180,8 @@ class Tracer:
     def note_gradient_rule(
         self, vjp: Callable[..., Pullbacks], result: Tensor, saved: Tensor, *operands: Tensor
     ) -> None:
+        if DerivedFloat in map(type, getattr(vjp, "keywords", {}).values()):
+            raise NotImplementedError("a gradient rule's option that is computed from a size")
         node, tensors = result._grad_fn, (saved, *operands)
         assert node is not None and node.pullbacks is not None
         read = {id(tensor) for pullback in node.pullbacks for tensor in saved_by(pullback)}
@@ -231,6 +240,7 @@ class Tracer:
                 self._constants.issuperset(operands)
                 and node.device is CPU
                 and not primitive.has_effect
+                and not (self.has_symbols and is_symbolic(primitive))
             ):
                 self._constants.add(node)
         return node
@@ -246,7 +256,7 @@ def _check_writable(memory: Memory) -> None:
         raise NotDeferrable("a write to a tensor that overlaps another operand")
     if not memory.traits.is_writable:
         raise NotDeferrable("a write to read-only memory")
-    if _overlaps_itself(memory.layout):
+    if memory.traits.strides and _overlaps_itself(memory.layout):
         raise NotDeferrable("a write to a tensor whose elements overlap")
 
 

@@ -7,32 +7,24 @@ code at the same call each time, and repeats bit for bit.
 from __future__ import annotations
 
 import enum
-import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from treadle.compiler.graph import Graph
 from treadle.compiler.graph.simplify import Rule
-from treadle.core.primitives import Contract, View
 from treadle.core.recording import Entry
 
 if TYPE_CHECKING:
+    from treadle.compiler.capture.families import Family, Key
     from treadle.compiler.capture.floats import Condition
     from treadle.compiler.capture.plan import Plan
     from treadle.compiler.capture.trace import Outcome, Trace
+    from treadle.core.sizes import Symbol
     from treadle.core.tensor import Tensor
 
 MAX_STEPS = 50_000  # A trie that grows past this, or past the next, starts afresh.
 MAX_PLANS = 512
+MAX_MEMBERS = 20_000  # Past this many steps in families they are dropped, and the families stay.
 MAX_VARIANTS = 8  # Of one call, for floats that send it down different branches.
-
-# A stretch is traced, and then deferred, once it has this share of the hot threshold. Tracing
-# costs a few runs in NumPy, whereas compiling costs hundreds.
-TRACED_AT = 0.1
-ELEMENTS_PER_CALL = 20_000  # A cold call on this many elements takes twice as long as a small one.
-ELEMENTS_PER_NODE = 2500  # Likewise, for a node in the interpreter.
-PRODUCTS_PER_ELEMENT = 100  # NumPy's contractions are good, so compiling gains little on them.
-NODES_PER_BUILD = 40  # Compiling even an empty graph takes as long as compiling this many nodes.
 
 
 class Action(enum.Enum):
@@ -52,18 +44,24 @@ class Step:
         "children",
         "conditions",
         "depth",
+        "families",
+        "family",
         "first",
         "floats",
         "heat",
         "held_bytes",
         "hits",
         "is_repeated",
+        "is_resized",
         "key",
+        "kin",
         "outcome",
         "parent",
+        "parts",
         "plan",
         "shortcuts",
         "source",
+        "symbols",
         "trace",
         "variant",
         "varying",
@@ -92,6 +90,14 @@ class Step:
         self.held_bytes: int = 0 if parent is None else parent.held_bytes
         self.plan: Plan | None = None
         self.trace: Trace | None = None  # Kept from finding the outcomes until making the plan.
+        # Sizes that vary; see `families`.
+        self.parts: tuple[Key, list[int]] | None = None  # Its key's outline, and its sizes.
+        self.families: dict[Key, Family] = {}  # Those that its children found, by outline.
+        self.kin: Family | None = None  # The one that it joins, if its parent is in none.
+        self.family: Family | None = None
+        self.symbols: dict[Symbol, int] = {}  # The value of each one on its path.
+        # Whether its path has been taken before with other sizes.
+        self.is_resized: bool = parent is not None and parent.is_resized
 
     @property
     def entry(self) -> Entry:
@@ -104,6 +110,12 @@ class Step:
                 self.held_bytes += tensor.nbytes
             elif self.anchor is None:
                 self.anchor = self.entry, self.key[1], tensor._slot
+
+    def run_at_once(self, cause: str) -> None:
+        """Notes that its call cannot be deferred, at any size."""
+        self.action, self.cause = Action.RUN_AT_ONCE, cause
+        if self.family is not None:
+            self.family.action, self.family.cause = self.action, cause
 
     def path(self) -> list[Step]:
         """The steps from the first to this one."""
@@ -129,6 +141,7 @@ class Step:
                 step.variant = Step(step.parent, step.key, floats, step.source)
                 step.variant.varying |= step.varying
                 step.variant.anchor, step.variant.held_bytes = step.anchor, step.held_bytes
+                step.variant.kin, step.variant.is_resized = step.kin, step.is_resized
             step = step.variant
         return None
 
@@ -152,17 +165,24 @@ class Step:
 class Trie:
     """The paths of one compiled function, or of all undecorated code.
 
-    `version` is that of the settings when it began. If `is_static`, all sizes are fixed ones.
-    `rewrites` are the user's rules, which are applied to the graph of each plan.
+    `version` is that of the settings when it began. If `is_static`, all sizes are fixed ones. If it
+    `has_families`, calls that differ in their sizes share programs. `rewrites` are the user's
+    rules, which are applied to the graph of each plan.
     """
 
     def __init__(
-        self, version: object, is_static: bool = False, rewrites: Sequence[Rule] = ()
+        self,
+        version: object,
+        is_static: bool = False,
+        rewrites: Sequence[Rule] = (),
+        has_families: bool = False,
     ) -> None:
         self.version, self._is_static, self.rewrites = version, is_static, rewrites
+        self.has_families = has_families
         self._first_sizes: set[int] = set()
         self.root = Step(None, (), [], "")
         self.steps = 0
+        self.members = 0  # Steps in families, which `steps` does not count.
         self.plans = 0
 
     def keeps_to(self, size: int) -> bool:
@@ -172,18 +192,19 @@ class Trie:
         return self._is_static or size in self._first_sizes
 
     def serves(self, version: object) -> bool:
+        """Whether it is still of use. This is asked between stretches, so it also tidies up."""
+        if self.members > MAX_MEMBERS:
+            self._drop_members()
         return self.version is version and self.steps < MAX_STEPS and self.plans < MAX_PLANS
 
-
-def heat_of_run(graph: Graph) -> float:
-    """What one run in the interpreter counts toward compiling. A small step's is about one."""
-    elements = 0.0
-    for node in graph.nodes:
-        if isinstance(node.primitive, Contract):
-            labels = node.primitive.left + node.primitive.right
-            sizes = dict(zip(labels, node.operands[0].shape + node.operands[1].shape))
-            elements += math.prod(sizes.values()) / PRODUCTS_PER_ELEMENT
-        if node.operands and not isinstance(node.primitive, View):
-            elements += max(node.type.size, node.operands[0].type.size)
-    count = len(graph.nodes)
-    return (count + elements / ELEMENTS_PER_NODE) / (count + NODES_PER_BUILD)
+    def _drop_members(self) -> None:
+        """Sizes that never repeat would otherwise fill the trie. A member is soon made again."""
+        self.members = 0
+        for step in self.root.descendants():
+            for family in step.families.values():
+                if family.is_founded:
+                    family.drop_members()
+            kept = {key: child for key, child in [*step.children.items()] if child.family is None}
+            if len(kept) < len(step.children):
+                step.children = kept
+                step.shortcuts.clear()

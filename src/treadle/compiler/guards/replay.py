@@ -10,7 +10,7 @@ import ctypes
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from treadle.compiler.capture.placeholders import hollow
+from treadle.compiler.capture.layouts import hollow
 from treadle.compiler.capture.plan import Plan
 from treadle.compiler.capture.stretch import Stretch
 from treadle.compiler.cpu.protocol import WORD

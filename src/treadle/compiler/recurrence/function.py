@@ -6,21 +6,22 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from treadle.compiler.capture.exporting import is_exporting
 from treadle.compiler.capture.recorder import Recorder
 from treadle.compiler.graph import Node
 from treadle.compiler.recurrence.bodies import Bodies, Body, Operands, Step, traced, with_gaps
-from treadle.compiler.recurrence.loop import Block
+from treadle.compiler.recurrence.loop import Block, WholeBlock
 from treadle.core.backward import gradients_by
 from treadle.core.dispatch import apply, needs_grad, record
 from treadle.core.execution import context
-from treadle.core.functions.joining import stack
+from treadle.core.functions.joining import cat, stack
 from treadle.core.functions.views import slice_axis
 from treadle.core.grad_mode import recording
-from treadle.core.primitives import Contract, Pullbacks, Reshape, Slice, TensorType
+from treadle.core.primitives import Contract, Pullbacks, Reshape, TensorType
 from treadle.core.recording import recorded
+from treadle.core.sizes import span
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -82,75 +83,76 @@ def _looped(
 ) -> list[Tensor]:
     present = [x for x in weights if x is not None]
     is_present = tuple([x is not None for x in weights])
-    operands, trips = [*states, *sequences, *present], len(sequences[0])
+    operands, trips = [*states, *sequences, *present], sequences[0].shape[0]
     needs = tuple([context.grad_enabled and needs_grad(x) for x in operands])
     described = Operands(_types(states), _types(sequences, 1), _types(present), is_present, needs)
     bodies = traced(step, described, reverse)
     with recording(False):
-        history = _Values(dict(zip(bodies.arguments, operands)), trips).run(bodies.forward)
-        last_state = bodies.forward.loop.blocks(trips)[len(states) - 1]
-        result = slice_axis(history, 0, range(last_state.elements.stop))
+        blocks = _blocks(_Values(dict(zip(bodies.arguments, operands)), trips), bodies.forward)
+        _, written = bodies.forward.loop.rows_of_states(trips)
+        result = cat([slice_axis(block, 0, written) for block in blocks[: len(states)]], -1)
     if bodies.backward is not None:
-        rule = _GradientRule(step, is_present, bodies, len(sequences), trips)
-        record(bodies.forward.loop, rule, result, [history, *operands])
-    return _states_in(result, bodies.forward, trips)
+        rule = _GradientRule(step, is_present, bodies, len(sequences))
+        record(bodies.forward.loop, rule, result, [*blocks, *operands])
+    return _states_in(result, bodies.forward)
 
 
 def _types(tensors: Sequence[Tensor], from_axis: int = 0) -> tuple[TensorType, ...]:
-    return tuple([TensorType(x._data.shape[from_axis:], x._data.dtype) for x in tensors])
+    """A step's own sizes are fixed ones: only the number of steps may vary."""
+    return tuple([TensorType((*map(int, x.shape[from_axis:]),), x._data.dtype) for x in tensors])
 
 
-def _states_in(flat: Tensor, body: Body, trips: int) -> list[Tensor]:
-    """The states that the trips of a loop wrote."""
-    _, written = body.loop.rows_of_states(trips)
-    return [_rows(flat, block, written) for block in body.loop.blocks(trips)[: body.loop.carried]]
+def _blocks(values: _Values, body: Body) -> list[Tensor]:
+    """Runs a loop, and gives each block of its result on memory of its own."""
+    flat = apply(body.loop, *[values[node] for node in body.inputs])
+    return [_block(flat, block) for block in body.loop.blocks(values.trips)]
 
 
-def _rows(flat: Tensor, block: Block, rows: range) -> Tensor:
-    width = len(block.elements) // block.shape[0]
-    kept = Slice((block.elements[rows.start * width : rows.stop * width],))
-    return apply(Reshape((len(rows), *block.shape[1:])), apply(kept, flat))
+def _block(flat: Tensor, block: Block) -> Tensor:
+    return apply(Reshape(block.shape), apply(WholeBlock((block.elements,)), flat)).clone()
+
+
+def _states_in(joined: Tensor, body: Body) -> list[Tensor]:
+    """The states, which lie side by side along the last axis."""
+    widths = [type.shape[-1] for type in body.loop.body.inputs[: body.loop.carried]]
+    return list(joined.split(widths, -1))
 
 
 class _Values:
     """The tensors that the nodes of a step stand for. One that varies has a row for each trip."""
 
     def __init__(self, known: dict[Node, Tensor], trips: int) -> None:
-        self._known, self._trips = known, trips
+        self._known, self.trips = known, trips
         self.totals: dict[Node, Tensor] = {}  # Over all trips.
-        self._places: dict[Node, tuple[Tensor, Block, range]] = {}
+        self._places: dict[Node, tuple[Tensor, range]] = {}
 
     def __getitem__(self, node: Node) -> Tensor:
         if node in self._places:
-            self._known[node] = _rows(*self._places.pop(node))
+            block, rows = self._places.pop(node)
+            self._known[node] = slice_axis(block, 0, rows)
         elif node not in self._known:  # It depends on the weights alone.
             self._known[node] = apply(node.primitive, *[self[x] for x in node.operands])
         return self._known[node]
 
-    def run(self, body: Body) -> Tensor:
-        return apply(body.loop, *[self[node] for node in body.inputs])
-
-    def learn(self, body: Body, flat: Tensor) -> None:
+    def learn(self, body: Body, blocks: Sequence[Tensor]) -> None:
         """Takes the result of a loop. Its states then have rows too, in place of initial values."""
-        read, written = body.loop.rows_of_states(self._trips)
-        blocks = body.loop.blocks(self._trips)
-        for node, (elements, shape) in zip(body.summed, blocks[len(body.outputs) :]):
-            self.totals[node] = apply(Reshape(shape), apply(Slice((elements,)), flat))
+        read, written = body.loop.rows_of_states(self.trips)
+        self.totals.update(zip(body.summed, blocks[len(body.outputs) :]))
         for position, (node, block) in enumerate(zip(body.outputs, blocks)):
             is_state = position < body.loop.carried
-            self._places[node] = flat, block, written if is_state else range(self._trips)
+            self._places[node] = block, written if is_state else span(0, self.trips)
             if is_state:
-                self._places[body.inputs[position]] = flat, block, read
+                self._places[body.inputs[position]] = block, read
 
 
 class _GradientRule:
-    """The `vjp` of a forward loop's states. Its operands are that loop's result and `recur`'s."""
+    """The `vjp` of a forward loop's states. Its operands are that loop's blocks and `recur`'s."""
 
     def __init__(
-        self, step: Step, is_present: tuple[bool, ...], bodies: Bodies, sequences: int, trips: int
+        self, step: Step, is_present: tuple[bool, ...], bodies: Bodies, sequences: int
     ) -> None:
         self._is_present = is_present
-        self._step, self._bodies, self._trips = step, bodies, trips
+        self._step, self._bodies = step, bodies
         self._first_sequence = bodies.forward.loop.carried
         self._first_weight = self._first_sequence + sequences
 
@@ -158,12 +160,13 @@ class _GradientRule:
         shared = _OncePerGradient(functools.partial(self._pull, *saved))
         cells = tuple(map(types.CellType, saved))
         gradients = enumerate(self._bodies.gradients)
-        return [None, *[node and _Pullback(shared, i, cells) for i, node in gradients]]  # type: ignore[list-item]
+        pullbacks: list[Any] = [node and _Pullback(shared, i, cells) for i, node in gradients]
+        return [None] * len(self._bodies.forward.outputs) + pullbacks
 
-    def _pull(self, history: Tensor, *operands: Tensor, grad: Tensor) -> Callable[[int], Tensor]:
+    def _pull(self, *saved: Tensor, grad: Tensor) -> Callable[[int], Tensor]:
         """Runs the backward pass, and gives a function from a position to that one's gradient."""
-        bodies, trips = self._bodies, self._trips
-        seeds = _states_in(grad, bodies.forward, trips)
+        bodies, trips, count = self._bodies, grad.shape[0], len(self._bodies.forward.outputs)
+        history, operands, seeds = saved[:count], saved[count:], _states_in(grad, bodies.forward)
         if context.grad_enabled:
             return self._pull_step_by_step(operands, seeds).__getitem__
         assert bodies.backward is not None
@@ -171,7 +174,7 @@ class _GradientRule:
         nodes = [*bodies.arguments, *bodies.seeds, *bodies.backward.inputs]
         values = _Values(dict(zip(nodes, [*operands, *seeds, *zeros])), trips)
         values.learn(bodies.forward, history)
-        values.learn(bodies.backward, values.run(bodies.backward))
+        values.learn(bodies.backward, _blocks(values, bodies.backward))
         return functools.partial(self._gradient, values)
 
     def _gradient(self, values: _Values, position: int) -> Tensor:

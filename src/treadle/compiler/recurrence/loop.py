@@ -7,18 +7,21 @@ import hashlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.compiler.capture.trie import heat_of_run
-from treadle.compiler.graph import Graph
+from treadle.compiler.capture.costs import heat_of_run
+from treadle.compiler.graph import Graph, Node
+from treadle.compiler.graph.padding import Padder
+from treadle.compiler.graph.padding_rules import require_same, rule_for
 from treadle.compiler.program import address, executable_for, packed
 from treadle.core import settings
 from treadle.core.execution import NumpyExecutor, context
 from treadle.core.memory import aligned_empty
-from treadle.core.primitives import Primitive, Shape, TensorType
+from treadle.core.primitives import Primitive, Shape, Slice, TensorType
+from treadle.core.sizes import span
 
 # What a trip counts toward compiling, where a run of a stretch of the same size counts one. A
 # single call makes many trips, so they say less about whether more will follow.
@@ -52,6 +55,7 @@ class Loop(Primitive):
     carried: int
     stepped: int
     reverse: bool  # Whether it goes from the last row to the first.
+    is_counted: bool = False  # Whether a last operand says how many rows are not padding.
     digest: str = field(init=False)  # It stands for the body where programs are compared.
 
     def __post_init__(self) -> None:
@@ -63,21 +67,25 @@ class Loop(Primitive):
 
         A state has one more row, for its initial value. In `reverse` that is the last.
         """
-        return _layout(self, trips).blocks
+        shapes = [(trips + (i < self.carried), *x.shape) for i, x in enumerate(self.body.outputs)]
+        shapes += [total.shape for total in self.body.stores.values()]
+        counts = [*map(math.prod, shapes)]
+        starts = itertools.accumulate(counts, initial=0)
+        return [Block(span(at, count), shape) for at, count, shape in zip(starts, counts, shapes)]
 
     def rows_of_states(self, trips: int) -> tuple[range, range]:
         """The rows of a state's block that the trips read, and those that they write."""
-        lower, upper = range(trips), range(1, trips + 1)
+        lower, upper = span(0, trips), span(1, trips)
         return (upper, lower) if self.reverse else (lower, upper)
 
     def infer(self, *operands: Any) -> TensorType:
         blocks = self.blocks(operands[self.carried].shape[0])
-        return TensorType((blocks[-1].elements.stop,), self.body.outputs[0].dtype)
+        size = sum(math.prod(block.shape) for block in blocks)
+        return TensorType((size,), self.body.outputs[0].dtype)
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        result = aligned_empty(*self.infer(*operands))
-        runner = _runner(self, settings.counts_version[0])
-        layout = _layout(self, len(operands[self.carried]))
+        layout, runner = self._layout(operands), _runner(self, settings.counts_version[0])
+        result = aligned_empty((layout.size,), self.body.outputs[0].dtype)
         run = runner.natively if runner.warm_up(layout.trips) else runner.in_numpy
         outer = context.numpy
         try:
@@ -88,8 +96,31 @@ class Loop(Primitive):
         return result
 
     def fill(self, result: np.ndarray, *operands: np.ndarray) -> None:
-        layout = _layout(self, len(operands[self.carried]))
-        _runner(self, settings.counts_version[0]).natively(layout, [*operands, result])
+        runner = _runner(self, settings.counts_version[0])
+        runner.natively(self._layout(operands), [*operands, result])
+
+    def _layout(self, operands: Sequence[np.ndarray]) -> _Layout:
+        rows = len(operands[self.carried])
+        return _layout(self, min(int(operands[-1]), rows) if self.is_counted else rows, rows)
+
+
+class WholeBlock(Slice):
+    """One block of a loop's result. Where sizes vary, each block has padding of its own."""
+
+
+@rule_for.register
+def _pad_loop(loop: Loop, padder: Padder, node: Node, *operands: Node) -> Node:
+    sequences = node.operands[loop.carried : loop.carried + loop.stepped]
+    lengths = [padder.axes(x.shape[:1]) for x in sequences]
+    require_same(*lengths)
+    if (trips := lengths[0][0]).constant is not None:
+        return padder.node(loop, *operands)
+    return padder.node(replace(loop, is_counted=True), *operands, padder.value(trips))
+
+
+@rule_for.register
+def _pad_block(block: WholeBlock, padder: Padder, node: Node, result: Node) -> Node:
+    return padder.node(padder.at_capacity(block), result)
 
 
 class _Cursor(NamedTuple):
@@ -102,15 +133,15 @@ class _Cursor(NamedTuple):
 
 
 class _Layout:
-    """Where everything is, for so many trips. `arrays` are the operands, then the result."""
+    """Where everything is, for so many trips, in arrays that have so many rows.
 
-    def __init__(self, loop: Loop, trips: int) -> None:
+    `arrays` are the operands, then the result.
+    """
+
+    def __init__(self, loop: Loop, trips: int, rows: int) -> None:
         body, carried = loop.body, loop.carried
-        shapes = [(trips + (i < carried), *x.shape) for i, x in enumerate(body.outputs)]
-        shapes += [total.shape for total in body.stores.values()]
-        bounds = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
-        self.trips = trips
-        self.blocks = [Block(range(*ends), shape) for ends, shape in zip(bounds, shapes)]
+        self.trips, self.blocks = trips, loop.blocks(rows)
+        self.size = self.blocks[-1].elements.stop
 
         def cursor(array: int, element: int, type: TensorType, rows: range | None) -> _Cursor:
             start, width = element * type.dtype.itemsize, type.size * type.dtype.itemsize

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, SupportsIndex, TypeAlias, TypeVar, overload
 
 from treadle.core.kinds import is_float
+from treadle.core.sizes import SymbolicInt, as_integer
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -60,17 +61,21 @@ def describe(tensor: Tensor) -> str:
 def integers(name: str, *values: Any) -> tuple[int, ...]:
     """Integers that were passed one by one, or as one sequence."""
     given = values
-    if len(values) == 1 and type(values[0]) is not int and getattr(values[0], "ndim", None) != 0:
+    if (
+        len(values) == 1
+        and type(values[0]) not in (int, SymbolicInt)
+        and getattr(values[0], "ndim", None) != 0
+    ):
         (given,) = values
     try:
-        return tuple(map(operator.index, given))
+        return tuple(map(as_integer, given))
     except TypeError:
         raise TypeError(f"{name}: expected integers, got {given!r}") from None
 
 
 def sizes(name: str, *values: Any) -> tuple[int, ...]:
     shape = integers(name, *values)
-    if shape and min(shape) < 0:
+    if any(size < 0 for size in shape):
         raise RuntimeError(f"{name}: the shape {list(shape)} has a negative dimension")
     return shape
 

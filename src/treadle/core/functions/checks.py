@@ -16,11 +16,18 @@ if TYPE_CHECKING:
 
 @recorded()
 def require(
-    holds: Tensor, error: type[Exception], message: str, witness: Tensor | None = None
+    holds: Tensor,
+    error: type[Exception],
+    message: str,
+    witness: Tensor | None = None,
+    size: int = 0,
 ) -> None:
-    """Raises unless all of `holds` is true. A failing entry of `witness` replaces `{}`."""
+    """Raises unless all of `holds` is true.
+
+    In the message, a failing entry of `witness` replaces `{}`, and `size` replaces `{size}`.
+    """
     shown = convert(holds if witness is None else witness, dtypes.int64)
-    apply(Require(error, message), holds, shown)
+    apply(Require(error, message, size), holds, shown)
 
 
 def checked_index(
@@ -30,6 +37,6 @@ def checked_index(
     if index._data.dtype.kind != "i":
         raise error(f"{name}: expected an integer index, got {index.dtype}")
     index = convert(index, dtypes.int64)
-    message = f"{name}: index {{}} is out of bounds for a dimension of size {size}"
-    require((index >= (-size if wraps else 0)) & (index < size), error, message, index)
+    message = f"{name}: index {{}} is out of bounds for a dimension of size {{size}}"
+    require((index >= (-size if wraps else 0)) & (index < size), error, message, index, size)
     return (index + size).where(index < 0, index) if wraps else index

@@ -26,6 +26,7 @@ from treadle.core.functions.promotion import (
 )
 from treadle.core.primitives import Cast, Expand, Iota
 from treadle.core.recording import is_compiling, recorded
+from treadle.core.sizes import SymbolicInt
 from treadle.core.state import TensorState, is_tensor, wrap
 from treadle.core.symbolic import SymbolicFloat
 
@@ -109,7 +110,7 @@ def _read(data: Any, wanted: DType | None) -> Tensor:
         is_usable = array.flags.aligned and (array.flags.writeable or array is data)
         return from_numpy(array if is_usable else array.copy())
     leaves = _leaf_types(data)
-    if any(issubclass(leaf, (SymbolicFloat, TensorState)) for leaf in leaves):
+    if any(issubclass(leaf, (SymbolicFloat, SymbolicInt, TensorState)) for leaf in leaves):
         return _assemble(data, wanted)
     array = np.array(data)
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
@@ -168,7 +169,7 @@ def size_argument(name: str, given: Sequence[Integers], size: Integers | None) -
     return given or (size,)
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, takes_sizes=True)
 def full(size: Sequence[int], fill_value: Operand, **options: Unpack[Options]) -> Tensor:
     options["dtype"] = dtype = chosen_dtype("full", options, result_type(fill_value))
     if is_literal(fill_value):
@@ -176,17 +177,17 @@ def full(size: Sequence[int], fill_value: Operand, **options: Unpack[Options]) -
     return _filled("full", [size], fill_value, options)
 
 
-@recorded(only_moves=True, short=short.filled(np.zeros))
+@recorded(only_moves=True, takes_sizes=True, short=short.filled(np.zeros))
 def zeros(*sizes: Integers, size: Integers | None = None, **options: Unpack[Options]) -> Tensor:
     return _filled("zeros", size_argument("zeros", sizes, size), 0, options)
 
 
-@recorded(only_moves=True, short=short.filled(np.ones))
+@recorded(only_moves=True, takes_sizes=True, short=short.filled(np.ones))
 def ones(*sizes: Integers, size: Integers | None = None, **options: Unpack[Options]) -> Tensor:
     return _filled("ones", size_argument("ones", sizes, size), 1, options)
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, takes_sizes=True)
 def empty(*sizes: Integers, size: Integers | None = None, **options: Unpack[Options]) -> Tensor:
     """Zeros, so that eager and compiled code agree even on values that nobody set."""
     return _filled("empty", size_argument("empty", sizes, size), 0, options)
@@ -216,21 +217,21 @@ def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
     return tensor(data, **like(input, options))
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, takes_sizes=True)
 def new_full(
     input: Tensor, size: Sequence[int], fill_value: Operand, **options: Unpack[Options]
 ) -> Tensor:
     return full(size, fill_value, **like(input, options))
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, takes_sizes=True)
 def new_zeros(
     input: Tensor, *sizes: Integers, size: Integers | None = None, **options: Unpack[Options]
 ) -> Tensor:
     return zeros(*sizes, size=size, **like(input, options))
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, takes_sizes=True)
 def new_ones(
     input: Tensor, *sizes: Integers, size: Integers | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -257,7 +258,7 @@ def iota(size: int, device: Device, trailing_axes: int = 0) -> Tensor:
     return positions.view(size, *[1] * trailing_axes) if trailing_axes else positions
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, takes_sizes=True)
 def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Options]) -> Tensor:
     if end is None:
         start, end = 0, start
@@ -265,13 +266,16 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Opt
     dtype = chosen_dtype("arange", options, result_type(start, end, step))
     if not dtype.is_floating_point and (start % 1 or end % 1 or step % 1):
         raise NotImplementedError(f"arange: {dtype} values need a whole start, end and step")
-    if step == 0 or not math.isfinite(end - start) or (end - start) * step < 0:
+    is_finite = type(end - start) is SymbolicInt or math.isfinite(end - start)
+    if step == 0 or not is_finite or (end - start) * step < 0:
         raise RuntimeError(f"arange: cannot go from {start} to {end} in steps of {step}")
     device = chosen_device(options)
     if result_type(start, end, step).is_floating_point:
         values = convert(iota(math.ceil((end - start) / step), device), dtypes.float64)
     else:
-        values = iota(len(range(start, end, step)), device)
+        values = iota(
+            -((start - end) // step) if step < 0 else (end - start + step - 1) // step, device
+        )
     if (start, step) != (0, 1):
         values = values * step + start
     return as_leaf(convert(values, dtype), options)
@@ -305,7 +309,7 @@ def logspace(
     return as_leaf(convert(convert(base, dtypes.float64) ** exponents, dtype), options)
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, takes_sizes=True)
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     rows, columns = sizes("eye", n, n if m is None else m)
     dtype, device = chosen_dtype("eye", options), chosen_device(options)

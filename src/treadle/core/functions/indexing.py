@@ -24,6 +24,7 @@ from treadle.core.functions.views import broadcast_tensors, movedim, with_axes
 from treadle.core.mutation import scatter_into
 from treadle.core.primitives import Combine, Constant, Gather, Scatter, Slice
 from treadle.core.recording import recorded
+from treadle.core.sizes import whole
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def _corner(name: str, x: Tensor, index: Tensor, whole_axis: int | None = None) 
     ]
     if x.ndim != index.ndim or any(wanted > size for wanted, size in zip(shape, x.shape)):
         raise RuntimeError(f"{name}: the index {describe(index)} does not fit in {describe(x)}")
-    return x if tuple(shape) == x.shape else apply(Slice(tuple(map(range, shape))), x)
+    return x if tuple(shape) == x.shape else apply(Slice(tuple(whole(shape))), x)
 
 
 @recorded(only_moves=True)
@@ -66,7 +67,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
         return gather(input.flatten(), 0, indices.flatten())
     axis = wrap_axis("take_along_dim", dim, input.ndim)
     pairs = list(zip(input.shape, indices.shape))
-    clashes = {i for i, pair in enumerate(pairs) if len(set(pair) - {1}) > 1}
+    clashes = {i for i, (first, second) in enumerate(pairs) if 1 != first != second != 1}
     if input.ndim != indices.ndim or clashes - {axis}:
         raise RuntimeError(f"take_along_dim: {describe(indices)} does not fit {describe(input)}")
     shape = [second if first == 1 else first for first, second in pairs]
@@ -134,7 +135,7 @@ def _rows(
     if index.ndim > 1:
         raise IndexError(f"{name}: expected a vector as the index, got {describe(index)}")
     table = movedim(with_axes(x), wrap_axis(name, dim, x.ndim), 0)
-    return table, checked_index(name, with_axes(index), len(table), IndexError, wraps=wraps)
+    return table, checked_index(name, with_axes(index), table.shape[0], IndexError, wraps=wraps)
 
 
 @recorded(only_moves=True)
@@ -177,8 +178,8 @@ def index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tenso
 def index_fill_(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     table, positions = _rows("index_fill", input, dim, index, wraps=True)
     # A mask, so that a position which is named twice counts once in the gradient of `value`.
-    is_named = positions.new_zeros(len(table)).scatter_(0, positions, 1).bool()
-    table.masked_fill_(is_named.view(len(table), *[1] * (table.ndim - 1)), value)
+    is_named = positions.new_zeros(table.shape[0]).scatter_(0, positions, 1).bool()
+    table.masked_fill_(is_named.view(table.shape[0], *[1] * (table.ndim - 1)), value)
     return input
 
 

@@ -22,6 +22,7 @@ from treadle.core.functions.promotion import convert
 from treadle.core.functions.views import meshgrid, slice_axis, unsqueeze, with_axes
 from treadle.core.primitives import Concatenate, Slice
 from treadle.core.recording import recorded
+from treadle.core.sizes import span
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -127,7 +128,9 @@ def tile(input: Tensor, *counts: Integers, dims: Sequence[int] | None = None) ->
 @recorded(only_moves=True)
 def flip(input: Tensor, *axes: Integers, dims: Integers | None = None) -> Tensor:
     flipped = wrap_axes("flip", integers("flip", *axes) if dims is None else dims, input.ndim)
-    ranges = [range(n)[:: -1 if axis in flipped else 1] for axis, n in enumerate(input.shape)]
+    ranges = [
+        span(n - 1, n, -1) if axis in flipped else span(0, n) for axis, n in enumerate(input.shape)
+    ]
     return apply(Slice(tuple(ranges)), input).clone()
 
 
@@ -142,7 +145,10 @@ def roll(input: Tensor, shifts: Integers, dims: Integers | None = None) -> Tenso
     for amount, dim in zip(amounts, axes):
         axis = wrap_axis("roll", dim, input.ndim)
         size = input.shape[axis]
-        cut = -amount % (size or 1)
-        parts = slice_axis(input, axis, range(cut, size)), slice_axis(input, axis, range(cut))
+        cut = size - amount if 0 < amount <= size else -amount % (size or 1)
+        parts = (
+            slice_axis(input, axis, span(cut, size - cut)),
+            slice_axis(input, axis, span(0, cut)),
+        )
         input = cat(parts, axis)
     return input

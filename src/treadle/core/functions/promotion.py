@@ -13,8 +13,9 @@ from treadle.core.dispatch import apply
 from treadle.core.dtypes import DType
 from treadle.core.execution import context
 from treadle.core.kinds import FLOAT_KINDS
-from treadle.core.primitives import Cast, Primitive, Transfer
+from treadle.core.primitives import Cast, Primitive, SizeOf, Transfer
 from treadle.core.recording import is_compiling
+from treadle.core.sizes import DerivedFloat, SymbolicInt, broadcast
 from treadle.core.state import is_tensor, wrap
 from treadle.core.symbolic import SymbolicFloat
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 Number: TypeAlias = "float | SymbolicFloat"
 Operand: TypeAlias = "Tensor | Number"
 
-NUMBER_TYPES = (int, float, np.bool_, np.integer, np.floating, SymbolicFloat)
+NUMBER_TYPES = (int, float, np.bool_, np.integer, np.floating, SymbolicFloat, SymbolicInt)
 _LITERAL_TYPES = (float, int, bool)
 # The numbers that leave a tensor's type as it is, by the kind of that type.
 _ABSORBED_BY: dict[str, tuple[type, ...]] = {"i": (int, bool), "u": (int, bool), "b": (bool,)}
@@ -58,7 +59,7 @@ def result_type(*operands: Operand) -> DType:
 def _number_type(number: object) -> DType:
     if isinstance(number, (bool, np.bool_)):
         return dtypes.bool_
-    if isinstance(number, (int, np.integer)):
+    if isinstance(number, (int, np.integer, SymbolicInt)):
         return dtypes.int64
     if isinstance(number, NUMBER_TYPES):
         return dtypes.get_default_dtype()
@@ -73,6 +74,11 @@ def convert(operand: Operand, dtype: DType) -> Tensor:
         cast = None if is_compiling() else short.cast(operand, dtype.numpy)
         return apply(Cast(dtype.numpy), operand) if cast is None else cast
     if not is_literal(operand):
+        if isinstance(operand, SymbolicInt):
+            return convert(apply(SizeOf(operand)), dtype)
+        if isinstance(operand, DerivedFloat):
+            parts = [convert(part, dtypes.float64) for part in operand.operands]
+            return convert(operand.function(*parts), dtype)
         if isinstance(operand, SymbolicFloat):
             return convert(operand.as_tensor(), dtype)
         _number_type(operand)
@@ -123,7 +129,7 @@ def as_floating(x: Tensor) -> Tensor:
 
 def broadcast_shape(name: str, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     try:
-        return np.broadcast_shapes(*shapes)
+        return broadcast(*shapes)
     except ValueError:
         listed = " and ".join(str(list(shape)) for shape in shapes)
         raise RuntimeError(f"{name}: shapes {listed} do not broadcast") from None

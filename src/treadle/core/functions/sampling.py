@@ -68,7 +68,7 @@ def _normal(
     return convert(radius * angle.cos(), dtype)
 
 
-@recorded(draws=True, is_long=True)
+@recorded(draws=True, is_long=True, takes_sizes=True)
 def rand(
     *sizes: Integers,
     size: Integers | None = None,
@@ -80,7 +80,7 @@ def rand(
     return as_leaf(_uniform("rand", shape, dtype, device, generator), options)
 
 
-@recorded(draws=True, is_long=True)
+@recorded(draws=True, is_long=True, takes_sizes=True)
 def randn(
     *sizes: Integers,
     size: Integers | None = None,

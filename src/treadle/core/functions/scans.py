@@ -14,6 +14,7 @@ from treadle.core.functions.reductions import accumulated
 from treadle.core.functions.views import slice_axis
 from treadle.core.primitives import Combine, Pullbacks, Scan
 from treadle.core.recording import recorded
+from treadle.core.sizes import sliced, span
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -34,7 +35,7 @@ def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
 def _shift(x: Tensor, axis: int, by: int, fill: int) -> Tensor:
     """`result[i] = x[i + by]` along `axis`, and `fill` where that is outside."""
     size = x.shape[axis]
-    kept = slice_axis(x, axis, range(max(by, 0), min(size + by, size)))
+    kept = slice_axis(x, axis, span(max(by, 0), max(size - abs(by), 0)))
     gap = x.new_full((*x.shape[:axis], size - kept.shape[axis], *x.shape[axis + 1 :]), fill)
     return cat([kept, gap] if by > 0 else [gap, kept], axis)
 
@@ -87,7 +88,8 @@ def diff(
     if prepend is not None or append is not None:
         x = cat([part for part in (prepend, input, append) if part is not None], axis)
     for _ in range(min(n, x.shape[axis] or 1)):
-        places = range(x.shape[axis])
-        later, earlier = slice_axis(x, axis, places[1:]), slice_axis(x, axis, places[:-1])
+        later, earlier = (
+            slice_axis(x, axis, sliced(x.shape[axis], key)) for key in (slice(1, None), slice(-1))
+        )
         x = later ^ earlier if x.dtype is dtypes.bool_ else later - earlier
     return x

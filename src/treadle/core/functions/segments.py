@@ -75,6 +75,6 @@ def scatter_reduce(
     values = cat([input.flatten(), src[tuple(map(slice, index.shape))].flatten()])
     result = _reduce(values, slots, combine=_COMBINES[reduce], count=count)
     if reduce == "mean":
-        members = _reduce(slots.new_ones(len(slots)), slots, combine=Combine.ADD, count=count)
+        members = _reduce(slots.new_ones(slots.shape[0]), slots, combine=Combine.ADD, count=count)
         result = (result / members if input.is_floating_point() else result // members).to(input)
     return result.view(input.shape)

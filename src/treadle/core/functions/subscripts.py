@@ -25,6 +25,7 @@ from treadle.core.functions.views import can_view, movedim, position_in, select
 from treadle.core.mutation import scatter_into, write
 from treadle.core.primitives import Combine, Gather, Reshape, Scatter, Shape, Slice
 from treadle.core.recording import Entry, recorded
+from treadle.core.sizes import SymbolicInt, broadcast, length, sliced, whole
 from treadle.core.state import is_tensor, wrap
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ def _is_several(key: Any) -> bool:
 
 def _entry(entry: Any) -> Any:
     """One part of a key, as None, an ellipsis, a slice, an integer or a tensor."""
-    if entry is None or entry is Ellipsis or type(entry) in (int, slice):
+    if entry is None or entry is Ellipsis or type(entry) in (int, slice, SymbolicInt):
         return entry
     if isinstance(entry, np.integer):
         return int(entry)
@@ -89,19 +90,19 @@ def _subscript(x: Tensor, key: Any) -> Subscript:
     spare = len(sizes) - sum(map(_axes_taken, entries))
     if spare < 0:
         raise IndexError(f"index: too many indices for {describe(x)}")
-    ranges = list(map(range, sizes))
+    ranges = whole(sizes)
     shape: list[int] = []
     indices = {}
     axis = 0
     for entry in entries:
         taken = _axes_taken(entry)
-        if type(entry) is int:
+        if type(entry) in (int, SymbolicInt):
             ranges[axis] = position_in("index", entry, axis, sizes[axis])
         elif type(entry) is slice:
-            ranges[axis] = ranges[axis][entry]
+            ranges[axis] = sliced(sizes[axis], entry)
             if ranges[axis].step < 0:
                 raise ValueError("a slice's step must be greater than zero; use flip")
-            shape.append(len(ranges[axis]))
+            shape.append(length(ranges[axis]))
         elif entry is Ellipsis:
             taken, spare = spare, 0
             shape += sizes[axis : axis + taken]
@@ -115,7 +116,7 @@ def _subscript(x: Tensor, key: Any) -> Subscript:
             shape += sizes[axis : axis + taken] or [1]
         axis += taken
     view = x
-    if tuple(map(len, ranges)) != sizes:
+    if tuple(map(length, ranges)) != sizes:
         view = apply(Slice(tuple(ranges)), view)
     if view._data.shape != (*shape, *sizes[axis:]) or (view is x and not indices):
         view = apply(Reshape((*shape, *sizes[axis:])), view)
@@ -135,12 +136,12 @@ def _rows(view: Tensor, indices: dict[int, Tensor]) -> Rows:
     axes = list(by_axis)
     shapes = [index.shape for index in by_axis.values()]
     try:
-        shape = np.broadcast_shapes(*shapes) if len(axes) > 1 else ()
+        shape = broadcast(*shapes) if len(axes) > 1 else ()
     except ValueError:
         listed = ", ".join(str(list(each)) for each in shapes)
         raise IndexError(f"index: shapes {listed} do not broadcast") from None
     source = movedim(view, axes, range(len(axes)))
-    shared = int(bool(shape) and _counts_rows(indices.get(axes[0]), len(source), shape))
+    shared = int(bool(shape) and _counts_rows(indices.get(axes[0]), source.shape[0], shape))
     positions = by_axis[axes[shared]]
     for axis in axes[shared + 1 :]:
         positions = positions * view.shape[axis] + by_axis[axis]
@@ -205,7 +206,7 @@ def _getitem(input: Tensor, key: Any) -> Tensor:
     return movedim(picked, range(rows.positions.ndim), rows.picked_axes).contiguous()
 
 
-_GETITEM = Entry(_getitem, only_moves=True)
+_GETITEM = Entry(_getitem, only_moves=True, takes_sizes=True)
 
 
 def setitem(input: Tensor, key: Any, value: Any) -> None:
@@ -254,7 +255,7 @@ def _assign(x: Tensor, key: Any, value: Any, combine: Combine) -> None:
         write(rows.source, updated.view(rows.source.shape))
 
 
-_ASSIGN = Entry(_assign, writes=True, only_moves=True)
+_ASSIGN = Entry(_assign, writes=True, only_moves=True, takes_sizes=True)
 
 
 def _spread(values: Tensor, shape: Shape) -> Tensor:

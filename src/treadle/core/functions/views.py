@@ -25,6 +25,7 @@ from treadle.core.functions.arguments import (
 from treadle.core.functions.promotion import broadcast_shape
 from treadle.core.primitives import Cast, Diagonal, Expand, Permute, Reshape, Shape, Slice, Window
 from treadle.core.recording import Function, recorded
+from treadle.core.sizes import as_integer, span, whole
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 
 
 def _view_by_integers(function: Function) -> Function:
-    return recorded(only_moves=True, short=short.viewing(function))(function)
+    return recorded(only_moves=True, takes_sizes=True, short=short.viewing(function))(function)
 
 
 def _completed(name: str, shape: Shape, count: int, input: Tensor) -> Shape:
@@ -41,7 +42,7 @@ def _completed(name: str, shape: Shape, count: int, input: Tensor) -> Shape:
     filled = shape
     if shape.count(-1) == 1 and known > 0:
         filled = tuple(count // known if size == -1 else size for size in shape)
-    if math.prod(filled) != count or (filled and min(filled) < 0):
+    if math.prod(filled) != count or any(size < 0 for size in filled):
         raise RuntimeError(f"{name}: shape {list(shape)} is invalid for {describe(input)}")
     return filled
 
@@ -108,7 +109,7 @@ def ravel(input: Tensor) -> Tensor:
     return flatten(contiguous(input))
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, takes_sizes=True)
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     shape = input._data.shape
     if not shape or not len(sizes):
@@ -219,7 +220,7 @@ def expand(input: Tensor, *sizes: Integers, size: Sequence[int] | None = None) -
     added = len(wanted) - len(old)
     kept = [had if new == -1 else new for had, new in zip(old, wanted[added:])]
     shape = (*wanted[:added], *kept)
-    if added < 0 or min(shape, default=0) < 0 or any(a not in (1, b) for a, b in zip(old, kept)):
+    if added < 0 or any(n < 0 for n in shape) or any(a not in (1, b) for a, b in zip(old, kept)):
         raise RuntimeError(f"expand: cannot broadcast {describe(input)} to {list(wanted)}")
     return apply(Expand(shape), input)
 
@@ -229,7 +230,7 @@ def expand_as(input: Tensor, other: Tensor) -> Tensor:
     return expand(input, other.shape)
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, takes_sizes=True)
 def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
     return expand(input, size)
 
@@ -265,7 +266,7 @@ def meshgrid(
 
 
 def slice_axis(x: Tensor, axis: int, kept: range) -> Tensor:
-    ranges = list(map(range, x._data.shape))
+    ranges = whole(x._data.shape)
     ranges[axis] = kept
     return apply(Slice(tuple(ranges)), x)
 
@@ -276,16 +277,16 @@ def _existing_axis(name: str, x: Tensor, dim: int, error: type[Exception] = Runt
     return wrap_axis(name, dim, x.ndim)
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, takes_sizes=True)
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     axis = _existing_axis("narrow", input, dim)
     size = input.shape[axis]
-    first = operator.index(start) + (size if start < 0 else 0)
+    first = as_integer(start) + (size if start < 0 else 0)
     if not 0 <= first <= size:
         raise IndexError(f"narrow: start {start} is out of range for a dimension of size {size}")
     if not 0 <= length <= size - first:
         raise RuntimeError(f"narrow: {length} items from {start} do not fit in a size of {size}")
-    return slice_axis(input, axis, range(first, first + length))
+    return slice_axis(input, axis, span(first, as_integer(length)))
 
 
 def position_in(name: str, index: int, axis: int, size: int) -> range:
@@ -294,14 +295,14 @@ def position_in(name: str, index: int, axis: int, size: int) -> range:
         raise IndexError(
             f"{name}: index {index} is out of bounds for dimension {axis} with size {size}"
         )
-    return range(index % size, index % size + 1)
+    return span(index + size if index < 0 else index, 1)
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, takes_sizes=True)
 def select(input: Tensor, dim: int, index: int) -> Tensor:
     axis = _existing_axis("select", input, dim, IndexError)
     shape = input._data.shape
-    kept = slice_axis(input, axis, position_in("select", operator.index(index), axis, shape[axis]))
+    kept = slice_axis(input, axis, position_in("select", as_integer(index), axis, shape[axis]))
     return apply(Reshape(shape[:axis] + shape[axis + 1 :]), kept)
 
 
@@ -312,7 +313,7 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     return tuple(cut(input, axis, [1] * input.shape[axis], drops_axis=True))
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, takes_sizes=True)
 @numpy_keywords
 def split(tensor: Tensor, split_size_or_sections: Integers, dim: int = 0) -> tuple[Tensor, ...]:
     axis = _existing_axis("split", tensor, dim)
@@ -322,14 +323,14 @@ def split(tensor: Tensor, split_size_or_sections: Integers, dim: int = 0) -> tup
     else:
         step = operator.index(split_size_or_sections)
         lengths = [min(step, size - start) for start in range(0, size or 1, max(step, 1))]
-    if sum(lengths) != size or min(lengths, default=0) < 0:
+    if sum(lengths) != size or any(n < 0 for n in lengths):
         raise RuntimeError(
             f"split: cannot cut dimension {dim} of {describe(tensor)} by {split_size_or_sections}"
         )
     return tuple(cut(tensor, axis, lengths))
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, takes_sizes=True)
 def split_method(input: Tensor, split_size: Integers, dim: int = 0) -> tuple[Tensor, ...]:
     """As a method, `split` has another name for its argument."""
     return split(input, split_size, dim)
@@ -365,5 +366,5 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
     *batch, rows, columns = matrices.shape
     count = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
     starts = (max(-offset, 0), max(offset, 0)) if count else (0, 0)
-    square = Slice((*map(range, batch), *(range(start, start + count) for start in starts)))
+    square = Slice((*whole(batch), *(span(start, count) for start in starts)))
     return apply(Diagonal(), apply(square, matrices))

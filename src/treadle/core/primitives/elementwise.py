@@ -16,6 +16,7 @@ from treadle.core.kinds import widened
 from treadle.core.memory import aligned_empty
 from treadle.core.primitives.base import Primitive, Pullbacks, TensorType
 from treadle.core.primitives.erf import erf
+from treadle.core.sizes import broadcast
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -33,7 +34,7 @@ class Elementwise(Primitive):
         return self.ufunc.nin
 
     def infer(self, *operands: Any, **_: Any) -> TensorType:
-        shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+        shape = broadcast(*[operand.shape for operand in operands])
         return TensorType(shape, self.result_dtype(operands[-1].dtype))
 
     def result_dtype(self, operand: np.dtype[Any]) -> np.dtype[Any]:

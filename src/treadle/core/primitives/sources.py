@@ -52,6 +52,19 @@ class Iota(Placed):
         return np.arange(self.size, dtype=np.int64)
 
 
+@dataclass(frozen=True)
+class SizeOf(Primitive):
+    """A size that varies, as an int64 without axes. No back end sees one: it becomes an input."""
+
+    size: int
+
+    def infer(self) -> TensorType:
+        return TensorType((), np.dtype(np.int64))
+
+    def evaluate(self) -> np.ndarray:
+        return np.array(self.size, np.int64)
+
+
 class Transfer(Placed):
     """A copy on `device`."""
 
@@ -71,11 +84,14 @@ class Require(Primitive):
     """Raises `error` unless all of `holds` is true. It runs even though nothing uses its result.
 
     `witness` is an integer tensor of the same shape. Its entry at a failing position replaces
-    `{}` in the message.
+    `{}` in the message's `template`, and `size` replaces `{size}`.
     """
 
+    __match_args__ = ("error", "message")
+
     error: type[Exception]
-    message: str
+    template: str
+    size: int = 0
 
     def infer(self, holds: TensorType, witness: TensorType) -> TensorType:
         return TensorType((), holds.dtype)
@@ -84,6 +100,11 @@ class Require(Primitive):
         if not holds.all():
             raise self.failure(int(witness[~holds][0]))
         return np.array(True)
+
+    @property
+    def message(self) -> str:
+        """The template with its size, and with `{}` still in place of the witness."""
+        return self.template.replace("{size}", str(self.size))
 
     def failure(self, witness: int) -> Exception:
         return self.error(self.message.replace("{}", str(witness)))

@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from treadle.core.kinds import is_bfloat16, widened
 from treadle.core.primitives.base import Combine, Primitive, Pullbacks, Shape, TensorType
+from treadle.core.sizes import length, span, whole
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -93,7 +94,7 @@ class Slice(View):
     ranges: tuple[range, ...]
 
     def infer(self, x: TensorType) -> TensorType:
-        return TensorType(tuple(map(len, self.ranges)), x.dtype)
+        return TensorType(tuple(map(length, self.ranges)), x.dtype)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         slices = [
@@ -192,11 +193,11 @@ class Concatenate(Primitive):
         return np.ascontiguousarray(np.concatenate(parts, self.axis))
 
     def vjp(self, result: Tensor, *parts: Tensor) -> Pullbacks:
-        ranges = [range(size) for size in result.shape]
+        ranges = whole(result.shape)
         pullbacks = []
         start = 0
         for part in parts:
-            ranges[self.axis] = range(start, start + part.shape[self.axis])
+            ranges[self.axis] = span(start, part.shape[self.axis])
             start += part.shape[self.axis]
             pullbacks.append(lambda grad, own=Slice(tuple(ranges)): grad._apply(own))
         return pullbacks

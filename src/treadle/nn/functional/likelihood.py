@@ -54,8 +54,9 @@ class _Classes:
                 mismatch(name, rule, input=self.input, target=target)
             )
         counted = target != ignore_index
-        message = f"{name}: target {{}} is out of bounds for {self.count} classes"
-        require(~counted | ((target >= 0) & (target < self.count)), IndexError, message, target)
+        message = f"{name}: target {{}} is out of bounds for {{size}} classes"
+        is_valid = ~counted | ((target >= 0) & (target < self.count))
+        require(is_valid, IndexError, message, target, self.count)
         classes = self._along_axis(
             treadle.arange(self.count, dtype=target.dtype, device=target.device)
         )

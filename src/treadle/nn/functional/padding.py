@@ -11,6 +11,7 @@ from treadle.core.dispatch import apply
 from treadle.core.functions.promotion import convert
 from treadle.core.primitives import Combine, Slice, Update
 from treadle.core.recording import recorded
+from treadle.core.sizes import span
 from treadle.nn.functional.checks import mismatch
 
 # How much to add before and after each of the last axes, in the order of the axes.
@@ -64,7 +65,7 @@ def _surround(x: Tensor, margins: Margins, value: float) -> Tensor:
         return x
     shape, inside = [], []
     for size, (before, after) in zip(x.shape, [*[(0, 0)] * (x.ndim - len(margins)), *margins]):
-        inside.append(range(max(before, 0), max(before, 0) + size))
+        inside.append(span(max(before, 0), size))
         shape.append(inside[-1].stop + max(after, 0))
     background = convert(value, x.dtype).expand(shape)
     return apply(Update(Slice(tuple(inside)), Combine.SET), background, x)

@@ -20,8 +20,8 @@ def _checked_rows(name: str, indices: Tensor, weight: Tensor, lowest: int = 0) -
     if weight.ndim != 2:
         raise RuntimeError(mismatch(name, "the table must have 2 axes", weight=weight))
     rows = weight.shape[0]
-    message = f"{name}: index {{}} is out of range for a table of {rows} rows"
-    require((indices >= lowest) & (indices < rows), IndexError, message, indices)
+    message = f"{name}: index {{}} is out of range for a table of {{size}} rows"
+    require((indices >= lowest) & (indices < rows), IndexError, message, indices, rows)
     return indices
 
 

@@ -10,7 +10,6 @@ from treadle.core.functions.checks import require
 from treadle.core.recording import recorded
 from treadle.core.sparse import Gradient, SparseRows
 
-
 _NORM_EPSILON = 1e-6  # Added to the norm, as PyTorch does, so that zero gradients divide safely.
 
 

@@ -1,0 +1,62 @@
+"""The estimates by which a stretch earns its programs.
+
+Costs are counted in *heat*: compiling a graph costs the default hot threshold, whatever its size.
+They go by counts and never by the clock, so a seeded run changes its programs at the same calls.
+"""
+
+from __future__ import annotations
+
+import math
+
+from treadle.compiler.graph import Graph, Node
+from treadle.core.primitives import Contract, View
+from treadle.core.sizes import Polynomial, polynomial_of
+
+# A stretch is traced, and then deferred, once it has this share of the hot threshold. Tracing
+# costs a few runs in NumPy, whereas compiling costs hundreds.
+TRACED_AT = 0.1
+ELEMENTS_PER_CALL = 20_000  # A cold call on this many elements takes twice as long as a small one.
+ELEMENTS_PER_NODE = 2500  # Likewise, for a node in the interpreter.
+PRODUCTS_PER_ELEMENT = 100  # NumPy's contractions are good, so compiling gains little on them.
+NODES_PER_BUILD = 40  # Compiling even an empty graph takes as long as compiling this many nodes.
+
+# Native *work* is counted in a contraction's products, of which a core makes 100 in a nanosecond.
+WORK_PER_ELEMENT = 10
+WORK_PER_HEAT_AND_NODE = 2_000_000  # Compiling a node takes about a millisecond.
+NEGLIGIBLE_WORK = 300_000
+OVERHEAD_OF_PADDED_RUN = 3_000_000  # The copies, and a compiled function's Python.
+
+
+def heat_of_run(graph: Graph) -> float:
+    """What one run in the interpreter counts toward compiling. A small step's is about one."""
+    elements = 0.0
+    for node in graph.nodes:
+        elements += _products(node) / PRODUCTS_PER_ELEMENT
+        if node.operands and not isinstance(node.primitive, View):
+            elements += max(node.type.size, node.operands[0].type.size)
+    count = len(graph.nodes)
+    return (count + elements / ELEMENTS_PER_NODE) / (count + NODES_PER_BUILD)
+
+
+def native_work(graph: Graph) -> Polynomial:
+    """The work of one native run, in the graph's symbolic sizes."""
+    counts = []
+    for node in graph.nodes:
+        if isinstance(node.primitive, Contract):
+            counts.append(_products(node))
+        elif node.operands and not isinstance(node.primitive, View):
+            counts.append(node.type.size * WORK_PER_ELEMENT)
+    fixed = sum(count for count in counts if type(count) is int)
+    return polynomial_of(sum([count for count in counts if type(count) is not int], fixed))
+
+
+def heat_of_work(graph: Graph, work: float) -> float:
+    """What this much needless work in a native run counts toward compiling the graph again."""
+    return max(work, 0) / (WORK_PER_HEAT_AND_NODE * (len(graph.nodes) + NODES_PER_BUILD))
+
+
+def _products(node: Node) -> int:
+    if not isinstance(node.primitive, Contract):
+        return 0
+    labels = node.primitive.left + node.primitive.right
+    return math.prod(dict(zip(labels, node.operands[0].shape + node.operands[1].shape)).values())

@@ -1,0 +1,287 @@
+"""Calls that differ only in their sizes, and so share a trace and a program.
+
+The trie keeps a step for each set of sizes, so a known call is still one lookup. Once a step has
+enough siblings that differ from it only in sizes, they become members of a family, as does each
+step after them. A family is traced once, with a symbol for each size that it has seen vary. A new
+member only checks the family's guards, and puts its sizes into the family's outcome.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from treadle.compiler.capture.costs import TRACED_AT
+from treadle.compiler.capture.keys import Alias, Neighbour
+from treadle.compiler.capture.placeholders import Signature
+from treadle.core import settings
+from treadle.core.devices import CPU
+from treadle.core.sizes import SMALLEST_VARYING, Assumptions, Guard, Symbol, SymbolicInt
+
+if TYPE_CHECKING:
+    from treadle.compiler.capture.floats import Condition
+    from treadle.compiler.capture.plan import Plan
+    from treadle.compiler.capture.trace import Outcome
+    from treadle.compiler.capture.trie import Action, Step
+
+Key = tuple[Any, ...]
+
+# Two sets of sizes are usually a batch and a last, short one, of which only the first repeats.
+FOUNDING_MEMBERS = 3
+MAX_VARIANTS = 8  # Of one family, for sizes or floats that send its call down different branches.
+
+_ANY_SIZE = -1
+
+
+class TooSpecial(Exception):
+    """These families have sizes that no one trace can cover."""
+
+    def __init__(self, families: Sequence[Family]) -> None:
+        self.families = families
+
+    def dissolve(self) -> None:
+        """From now on each of their sizes has a path of its own. No stretch may be on them."""
+        for family in self.families:
+            variant: Family | None = family.eldest
+            family.eldest.is_dissolved = True
+            while variant is not None:
+                variant.forget_traces()
+                variant = variant.variant
+
+
+class Family:
+    """What a `Step` is to one call, for all the calls that differ from it only in sizes."""
+
+    def __init__(self, sizes: list[int], floats: list[float], eldest: Family | None = None) -> None:
+        self.sizes, self.floats = sizes, floats  # Those of one member.
+        self.varying_sizes: set[int] = set()  # Positions in `sizes`,
+        self.varying_floats: set[int] = set()  # and in `floats`.
+        self.eldest = eldest or self  # The first among its variants.
+        self.variant: Family | None = None  # For members that fail the guards or conditions.
+        self.children: dict[Key, Family] = {}
+        self.members: list[Step] = []
+        self.is_founded = self.is_dissolved = self.is_repeated = False
+        self.guards: list[Guard] = []
+        self.conditions: list[Condition] = []
+        self.outcome: Outcome | None = None
+        self.plan: Plan | None = None
+        self.heat = 0.0
+        self.action: Action | None = None
+        self.cause = ""
+
+    def child(self, key: Key, step: Step) -> Family:
+        if (child := self.children.get(key)) is None:
+            child = self.children[key] = Family(parts_of(step)[1], step.floats)
+        return child
+
+    def observe(self, step: Step) -> None:
+        """Notes which of a member's sizes and floats are other than those seen before."""
+        sizes = {i for i, pair in enumerate(zip(self.sizes, parts_of(step)[1])) if len({*pair}) > 1}
+        pairs = enumerate(zip(self.floats, step.floats))
+        floats = step.varying | {i for i, (old, new) in pairs if old.hex() != new.hex()}
+        if not (sizes <= self.varying_sizes and floats <= self.varying_floats):
+            self.varying_sizes |= sizes
+            self.varying_floats |= floats
+            self.forget_traces()
+
+    def symbols_of(self, step: Step) -> dict[Symbol, int]:
+        """The value of each symbol up to this member."""
+        assert step.parent is not None
+        earlier, sizes = step.parent.symbols, parts_of(step)[1]
+        own = {Symbol(step.depth, i): sizes[i] for i in self.varying_sizes}
+        return earlier | own if own else earlier
+
+    def forget_traces(self) -> None:
+        """Of this family, of all after it, and of their members. The counts stay."""
+        if self.outcome is not None:
+            for member in self.members:
+                if member.family is self:
+                    member.forget_traces()
+            for family in self.descendants():
+                family.outcome = family.plan = None
+                family.guards, family.conditions = [], []
+
+    def require(self, guards: Sequence[Guard], met_by: Step) -> None:
+        """Adds guards, which all members but one have yet to pass."""
+        self.guards += guards
+        for member in self.members if guards else ():
+            if member is not met_by and member.family is self:
+                member.forget_traces()
+
+    def drop_members(self) -> None:
+        """Of this family, its variants and all after them. One that is in use is not misled."""
+        for family in self.descendants():
+            for member in family.members:
+                member.outcome = member.plan = None
+            family.members = []
+        if self.variant is not None:
+            self.variant.drop_members()
+
+    def descendants(self) -> Iterator[Family]:
+        pending = [self]
+        while pending:
+            family = pending.pop()
+            yield family
+            pending += family.children.values()
+            if family.variant is not None and family is not self:
+                pending.append(family.variant)
+
+
+def is_familiar(parent: Step, outline: Key) -> bool:
+    """Whether a call with this outline would be a member of a family that has been used before."""
+    family = (parent.family.children if parent.family else parent.families).get(outline)
+    if family is None or family.is_dissolved:
+        return False
+    return family.is_founded or parent.family is not None
+
+
+def branches(step: Step) -> int:
+    """How many different calls have followed a step, where those of one family count as one."""
+    if step.family is not None:
+        return len(step.family.children)
+    return len({child.family.eldest if child.family else child for child in step.children.values()})
+
+
+def note_sibling(step: Step) -> None:
+    """Takes a new step whose parent is in no family. It may found one with its siblings."""
+    assert step.parent is not None
+    outline, sizes = parts_of(step)
+    if not sizes:
+        return
+    family = step.parent.families.setdefault(outline, Family(sizes, step.floats))
+    step.is_resized |= family.is_founded or bool(family.members)
+    if family.is_founded:
+        step.kin = family
+        return
+    family.members.append(step)
+    if len(family.members) >= FOUNDING_MEMBERS:
+        founders, family.members, family.is_founded = family.members, [], True
+        for founder in founders:
+            joins = founder is step or not _is_established(founder)
+            _learn_from(founder, family, joins)
+            if joins:
+                founder.kin = family
+                founder.forget_traces()
+
+
+def _is_established(founder: Step) -> bool:
+    """Whether it has repeated so often that its own programs are likely to pay."""
+    for step in founder.descendants():
+        runner = step.plan and step.plan.runner
+        if (runner.heat if runner else step.heat) >= settings.hot_threshold * TRACED_AT:
+            return True
+        if runner and runner.is_native:
+            return True
+    return False
+
+
+def _learn_from(founder: Step, top: Family, takes_heat: bool) -> None:
+    """The paths after the founders show, before anything is traced, which later sizes vary."""
+    pending = [(founder, top)]
+    while pending:
+        step, family = pending.pop()
+        family.observe(step)
+        family.heat += step.heat * takes_heat
+        family.is_repeated |= step.is_repeated
+        pending += [(x, family.child(parts_of(x)[0], x)) for x in step.children.values()]
+
+
+def join(step: Step, most_variants: float = MAX_VARIANTS) -> None:
+    """Finds the family of a step that has no outcome, and gives it that family's, if it has one."""
+    assert step.parent is not None
+    family, above = step.kin, step.parent.family
+    if above is not None:
+        family = above.child(parts_of(step)[0], step)
+        family = above.child(step.key, step) if family.is_dissolved else family
+    if family is None or (above is None and family.is_dissolved):
+        step.family, step.symbols = None, {}
+        return
+    count = 1
+    while (failed := _failed_guard(family, step)) is not None:
+        if family.variant is None:
+            if count >= most_variants:
+                raise TooSpecial(_origins(step, family, failed))
+            family.variant = Family(parts_of(step)[1], step.floats, family.eldest)
+            family.variant.varying_sizes |= family.varying_sizes
+            family.variant.varying_floats |= family.varying_floats
+        family, count = family.variant, count + 1
+    family.observe(step)
+    if step.family is not family:
+        family.members.append(step)
+    step.family, step.symbols, step.is_resized = family, family.symbols_of(step), True
+    step.varying = set(family.varying_floats)
+    if family.action is not None and step.action is None:
+        step.action, step.cause = family.action, family.cause
+    if family.outcome is not None:
+        step.conditions, step.outcome = family.conditions, family.outcome.at(step.symbols)
+
+
+def _failed_guard(family: Family, step: Step) -> set[Symbol] | None:
+    """The symbols of the first guard that a step fails: none, if it fails a float's condition."""
+    if not all(condition.holds(step.floats) for condition in family.conditions):
+        return set()
+    symbols = family.symbols_of(step) if family.guards else {}
+    return next((x.polynomial.symbols for x in family.guards if not x.holds(symbols)), None)
+
+
+def _origins(step: Step, own: Family, symbols: set[Symbol]) -> list[Family]:
+    """The families that brought in these symbols, or the first one on the path if there is none."""
+    families = {x.depth: x.family for x in step.path() if x.family} | {step.depth: own}
+    return [families[depth] for depth in {x.call for x in symbols} or [min(families)]]
+
+
+def whole_path(step: Step) -> TooSpecial:
+    """For a call that cannot be traced with symbolic sizes at all."""
+    assert step.family is not None
+    return TooSpecial(_origins(step, step.family, set(step.symbols)))
+
+
+def symbolic_key(step: Step, assumptions: Assumptions) -> Key:
+    """A member's key, with a symbolic integer for each size that varies in its family."""
+    positions = iter(range(len(parts_of(step)[1])))
+
+    def symbolic(size: int) -> Any:
+        if (symbol := Symbol(step.depth, next(positions))) not in step.symbols:
+            return size
+        return SymbolicInt(assumptions.declare(symbol, size), assumptions)
+
+    return _with_sizes(step.key, symbolic, Signature)
+
+
+def parts_of(step: Step) -> tuple[Key, list[int]]:
+    if step.parts is None:
+        step.parts = split(step.key)
+    return step.parts
+
+
+def split(key: Key) -> tuple[Key, list[int]]:
+    """A key's *outline*, which is the same for all sizes, and the sizes."""
+    sizes: list[int] = []
+    return _with_sizes(key, lambda size: sizes.append(size) or _ANY_SIZE, lambda x: x), sizes  # type: ignore[func-returns-value]
+
+
+def _with_sizes(key: Key, replace: Callable[[int], Any], wrap: Callable[[Any], Any]) -> Key:
+    """The key with each size replaced, and each operand's new `Traits` wrapped.
+
+    A parameter's shape is no size in this sense, since it belongs to the model.
+    """
+
+    def sizes(values: tuple[int, ...]) -> tuple[Any, ...]:
+        return tuple([x if x < SMALLEST_VARYING else replace(x) for x in values])
+
+    def operand(signature: Signature) -> Any:
+        traits = signature.traits
+        if traits.is_parameter or traits.device is not CPU:
+            return signature
+        shape, strides = sizes(traits.shape), traits.strides and sizes(traits.strides)
+        return wrap(traits._replace(shape=shape, strides=strides))
+
+    tokens, takes_sizes = list(key), key[0].takes_sizes
+    for position, token in enumerate(key):
+        if (kind := type(token)) is Signature:
+            tokens[position] = operand(token)
+        elif kind is Alias or kind is Neighbour:
+            tokens[position] = token._replace(signature=operand(token.signature))
+        elif kind is tuple and takes_sizes and token and token[0] is int:
+            tokens[position] = (int, *sizes(token[1:]))
+    return tuple(tokens)

@@ -1,0 +1,244 @@
+"""Runs a plan's graph: in NumPy until that has cost as much as compiling would, and then natively.
+
+A graph whose sizes vary runs padded to a capacity. It gets a further program, for a smaller
+capacity or for one exact size, once the work that this would have saved has paid for it too.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.compiler.capture import costs
+from treadle.compiler.graph import Graph
+from treadle.compiler.graph.padding import CannotPad, Resolve, Sizes, specialized
+from treadle.compiler.graph.padding_rules import padded
+from treadle.compiler.graph.rewriting import rewrite
+from treadle.compiler.graph.simplify import Rule
+from treadle.compiler.program import Executable, executable_for
+from treadle.core import settings
+from treadle.core.devices import CPU
+from treadle.core.memory import aligned_empty
+from treadle.core.sizes import SMALLEST_VARYING, Symbol, is_symbolic, mapped, substitute, symbols_in
+
+SMALLEST_CAPACITY = 8
+MOST_HEADROOM = 6  # How often a capacity may be doubled, where that adds next to no work.
+# A size with this share of the runs that earned a program, and this many, gets it for itself.
+DOMINANT_SHARE, DOMINANT_RUNS = 0.75, 4
+
+
+class Runner:
+    """Runs a graph of fixed shapes."""
+
+    def __init__(self, graph: Graph, heat: float = 0) -> None:
+        self.executable = executable_for(graph)
+        self.is_native = False
+        self.heat = heat
+        self.discount = 1.0  # What the next run counts for.
+        self.heat_of_run, self._is_on_cpu = costs.heat_of_run(graph), graph.device is CPU
+
+    def __call__(self, arrays: Sequence[Any]) -> None:
+        if not self.is_native:
+            self.heat += self.heat_of_run * self.discount
+            if self.heat < settings.hot_threshold and self._is_on_cpu:
+                return self.executable.interpret(arrays)
+            self.is_native = True
+        self.executable.run(arrays)
+
+
+class Bucket:
+    """A graph padded to some capacities, and the arrays that its padded operands are copied to."""
+
+    def __init__(self, owner: SizedGraph, capacities: Sizes, heat: float) -> None:
+        self.capacities, self.work = capacities, owner.work(capacities)
+        graph, self.sizes = padded(owner.graph, owner.resolve, capacities)
+        self.runner = Runner(owner.rewritten(graph), heat)
+        types = [*graph.inputs[: len(owner.graph.inputs)], *(x.type for x in graph.outputs)]
+        self.staging = {i: aligned_empty(*types[i]) for i in owner.varying_operands}
+        for array in self.staging.values():
+            array[...] = 0  # Stray denormals would slow the arithmetic on the padding.
+
+    def holds(self, sizes: Sizes) -> bool:
+        return all(sizes[symbol] <= most for symbol, most in self.capacities.items())
+
+
+class SizedGraph:
+    """A graph with symbolic sizes, and the programs that all its sizes share."""
+
+    def __init__(
+        self, graph: Graph, resolve: Resolve, heat: float = 0, rewrites: Sequence[Rule] = ()
+    ) -> None:
+        self.graph, self.resolve, self._rewrites = graph, resolve, rewrites
+        self.fired: Counter[str] = Counter()
+        self.types = [*graph.inputs, *(node.type for node in graph.outputs)]
+        self.varying_operands = [i for i, x in enumerate(self.types) if is_symbolic(x.shape)]
+        self._work = resolve(costs.native_work(graph))
+        everything = [[node.primitive for node in graph.nodes], self.types]
+        self.symbols = symbols_in(mapped(everything, lambda x: x.like(resolve(x.polynomial))))
+        self.can_pad = graph.device is CPU and bool(self.symbols)
+        self.native: list[Bucket] = []
+        self.cold: Bucket | None = None  # It holds each size so far that no native one holds.
+        self.heat = heat  # Until there is a cold bucket to keep it.
+        self.cold_runs = 0
+        self.waste: dict[tuple[int, ...], float] = defaultdict(float)  # Heat, by capacities.
+
+    @property
+    def earned_heat(self) -> float:
+        if self.native:
+            return settings.hot_threshold
+        return self.heat if self.cold is None else self.cold.runner.heat
+
+    def work(self, sizes: Sizes) -> float:
+        return self._work.bounds(lambda symbol: (SMALLEST_VARYING, sizes[symbol]))[1]
+
+    def rewritten(self, graph: Graph) -> Graph:
+        return rewrite(graph, self._rewrites, self.fired)
+
+    def bucket_for(self, sizes: Sizes) -> Bucket | None:
+        """The cheapest native bucket that holds these sizes, or else the cold one, grown to."""
+        if self.cold is not None and self.cold.runner.is_native:
+            self.native.append(self.cold)
+            self.cold, self.heat, self.cold_runs = None, 0, 0
+        if fitting := [bucket for bucket in self.native if bucket.holds(sizes)]:
+            return min(fitting, key=lambda bucket: bucket.work)
+        if self.cold is None or not self.cold.holds(sizes):
+            wanted = self.tightest(sizes)
+            if self.cold is not None:
+                wanted = {x: max(wanted[x], self.cold.capacities[x]) for x in wanted}
+                self.heat = self.cold.runner.heat
+            self.cold = self.new_bucket(self._with_headroom(wanted), self.heat)
+        return self.cold
+
+    def new_bucket(self, capacities: Sizes, heat: float) -> Bucket | None:
+        try:
+            return Bucket(self, capacities, heat) if self.can_pad else None
+        except CannotPad:
+            self.can_pad = False
+            return None
+
+    def tightest(self, sizes: Sizes) -> dict[Symbol, int]:
+        return {symbol: capacity_for(sizes[symbol]) for symbol in self.symbols}
+
+    def _with_headroom(self, capacities: dict[Symbol, int]) -> dict[Symbol, int]:
+        """Room for sizes that are yet to come, such as those of a text that keeps growing."""
+        most = self.work(capacities) + costs.NEGLIGIBLE_WORK
+        for _ in range(MOST_HEADROOM):
+            for symbol in self.symbols:
+                if self.work(doubled := capacities | {symbol: 2 * capacities[symbol]}) <= most:
+                    capacities = doubled
+        return capacities
+
+
+def capacity_for(size: int) -> int:
+    """The next power of two, or three quarters of it, so that padding adds at most a half."""
+    power = max(1 << (size - 1).bit_length(), SMALLEST_CAPACITY)
+    return power * 3 // 4 if power > SMALLEST_CAPACITY * 2 and size <= power * 3 // 4 else power
+
+
+class SizedRunner:
+    """Runs a `SizedGraph` at one set of sizes. It `is_native` once it has a program of its own."""
+
+    def __init__(self, shared: SizedGraph, sizes: Sizes) -> None:
+        self._shared, self._sizes = shared, sizes
+        self.discount = 1.0
+        self._heat = 0.0  # Toward a program of its own.
+        self._cold_runs = 0
+        self._own: Runner | None = None
+        self._bucket: Bucket | None = None
+        self._choices = -1  # How many native buckets there were when it chose its own.
+
+    @property
+    def is_native(self) -> bool:
+        return self._own is not None and self._own.is_native
+
+    @property
+    def executable(self) -> Executable:
+        assert self._own is not None
+        return self._own.executable
+
+    def __call__(self, arrays: Sequence[Any]) -> None:
+        if self._own is None:
+            self._choose()
+        if self._own is not None:
+            self._own.discount = self.discount
+            return self._own(arrays)
+        try:
+            self._run_padded(arrays)
+        except Exception:
+            # Nothing has changed, and the graph for these very sizes has the right message.
+            if not any(node.primitive.has_effect for node in self._shared.graph.nodes):
+                self._exact(-math.inf)(arrays)
+            raise
+
+    def _choose(self) -> None:
+        """Counts this run toward each program that would have been quicker, and takes the best."""
+        shared, bucket, threshold = self._shared, self._bucket, settings.hot_threshold
+        if bucket is None or self._choices != len(shared.native) or not bucket.runner.is_native:
+            if (bucket := shared.bucket_for(self._sizes)) is None:
+                self._own = self._exact(shared.heat if not shared.symbols else 0)
+                return
+            self._choices = len(shared.native)
+            if bucket is not self._bucket:
+                self._prepare(bucket)
+        if not bucket.runner.is_native:
+            self._cold_runs += 1
+            shared.cold_runs += 1
+            is_due = bucket.runner.heat + bucket.runner.heat_of_run * self.discount >= threshold
+            if is_due and self._cold_runs >= max(DOMINANT_SHARE * shared.cold_runs, DOMINANT_RUNS):
+                self._own = self._exact(threshold)
+                bucket.runner.heat = shared.cold_runs = 0
+            return
+        self._heat += self._own_saving
+        if self._heat >= threshold:
+            self._own = self._exact(threshold)
+        elif self._tighter_saving:
+            shared.waste[self._tightest] += self._tighter_saving
+            if shared.waste[self._tightest] >= threshold:
+                if tighter := shared.new_bucket(shared.tightest(self._sizes), threshold):
+                    tighter.runner.is_native = True
+                    shared.native.append(tighter)
+                del shared.waste[self._tightest]
+
+    def _exact(self, heat: float) -> Runner:
+        return Runner(self._shared.rewritten(specialized(self._shared.graph, self._sizes)), heat)
+
+    def _prepare(self, bucket: Bucket) -> None:
+        shared, sizes, graph = self._shared, self._sizes, self._shared.graph
+        self._bucket, count = bucket, len(graph.inputs)
+        parts = {
+            i: array[tuple(map(slice, substitute(shared.types[i].shape, sizes)))]
+            for i, array in bucket.staging.items()
+        }
+        self._copied_in = [(i, part) for i, part in parts.items() if i < count]
+        self._copied_out = [(i, x) for i, x in parts.items() if i >= count or i in graph.stores]
+        self._values = [np.array(size.evaluate(sizes), np.int64) for size in bucket.sizes]
+        tightest = shared.tightest(sizes)
+        self._tightest = tuple(tightest.values())
+        self._tighter_saving = costs.heat_of_work(graph, bucket.work - shared.work(tightest))
+        saved = bucket.work - shared.work(sizes) + costs.OVERHEAD_OF_PADDED_RUN
+        self._own_saving = costs.heat_of_work(graph, saved)
+
+    def _run_padded(self, arrays: Sequence[Any]) -> None:
+        bucket, count = self._bucket, len(self._shared.graph.inputs)
+        assert bucket is not None
+        operands = list(arrays)
+        for position, array in bucket.staging.items():
+            operands[position] = array
+        operands[count:count] = self._values
+        for position, part in self._copied_in:
+            part[...] = arrays[position]
+        bucket.runner.discount = self.discount
+        try:
+            bucket.runner(operands)
+            self._copy_out(arrays)
+        except KeyboardInterrupt:
+            self._copy_out(arrays)  # A step happens in full or not at all.
+            raise
+
+    def _copy_out(self, arrays: Sequence[Any]) -> None:
+        for position, part in self._copied_out:
+            arrays[position][...] = part

@@ -1,0 +1,130 @@
+"""What a trace has taken for granted about the sizes that vary in it."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from treadle.core.sizes.polynomials import Atom, Polynomial, Symbol
+
+# Smaller sizes broadcast, or are empty, so each has a trace of its own.
+SMALLEST_VARYING = 2
+
+
+class Relation(enum.Enum):
+    """How a polynomial compares with zero."""
+
+    EQUAL = "=="
+    UNEQUAL = "!="
+    AT_LEAST = ">="
+
+
+class Guard(NamedTuple):
+    """A condition that other sizes must meet to share a trace."""
+
+    polynomial: Polynomial
+    relation: Relation
+
+    def holds(self, sizes: Mapping[Symbol, int]) -> bool:
+        value: int = self.polynomial.evaluate(sizes)
+        if self.relation is Relation.AT_LEAST:
+            return value >= 0
+        return (value == 0) == (self.relation is Relation.EQUAL)
+
+    def __str__(self) -> str:
+        return f"{self.polynomial} {self.relation.value} 0"
+
+
+class Assumptions:
+    """Answers questions about sizes from their values in the traced call, and guards each answer.
+
+    An equality also replaces one of its symbols from then on. So `x.view(b, -1)` ends up with the
+    very size of `x`, although `b` arrived as an integer of its own.
+    """
+
+    def __init__(self) -> None:
+        self.values: dict[Symbol, int] = {}
+        self.guards: dict[Guard, None] = {}  # In the order that they must be checked.
+        self.replacements: dict[Atom, Polynomial] = {}
+
+    def declare(self, symbol: Symbol, value: int) -> Polynomial:
+        """Adds a symbol. If an earlier one has its value, they are taken to be one size."""
+        twin = next((other for other, known in self.values.items() if known == value), None)
+        self.values[symbol] = value
+        if twin is not None:
+            self.is_zero(Polynomial.of(symbol) - Polynomial.of(twin))
+        return Polynomial.of(symbol)
+
+    def resolve(self, polynomial: Polynomial) -> Polynomial:
+        """Its simplest form under the equalities so far."""
+        return polynomial.replace(self.replacements)
+
+    def resolver(self) -> Callable[[Polynomial], Polynomial]:
+        """`resolve` as it is now. A graph must not rely on the guards of later calls."""
+        return functools.partial(Polynomial.replace, replacements=dict(self.replacements))
+
+    def bounds(self, polynomial: Polynomial) -> tuple[float, float]:
+        return polynomial.bounds(lambda symbol: (SMALLEST_VARYING, math.inf))
+
+    def is_zero(self, polynomial: Polynomial) -> bool:
+        if (polynomial := self.resolve(polynomial)).constant is None:
+            polynomial = polynomial.without_common_factor()
+        low, high = self.bounds(polynomial)
+        if low > 0 or high < 0 or low == high:
+            return low == high == 0
+        if polynomial.evaluate(self.values):
+            self.guards[Guard(polynomial, Relation.UNEQUAL)] = None
+            return False
+        self.guards[Guard(polynomial, Relation.EQUAL)] = None
+        self._solve(polynomial)
+        return True
+
+    def is_negative(self, polynomial: Polynomial) -> bool:
+        low, high = self.bounds(polynomial := self.resolve(polynomial))
+        if low >= 0 or high < 0:
+            return high < 0
+        answer: bool = polynomial.evaluate(self.values) < 0
+        known = Polynomial.of(-1) - polynomial if answer else polynomial
+        self.guards[Guard(known, Relation.AT_LEAST)] = None
+        return answer
+
+    def pin(self, polynomial: Polynomial) -> int:
+        """Its value, which ties the trace to that one."""
+        value: int = polynomial.evaluate(self.values)
+        self.is_zero(polynomial - Polynomial.of(value))
+        return value
+
+    def divide(self, dividend: Polynomial, divisor: Polynomial) -> Polynomial:
+        """Floor division, by a divisor that is positive."""
+        dividend, divisor = self.resolve(dividend), self.resolve(divisor)
+        is_exact = (dividend // divisor) * divisor == dividend
+        if not is_exact and len(dividend.terms) == 1 and divisor.constant is None:
+            # In `x.view(b * t, -1)` the divisor is a product of some of the dividend's sizes.
+            (atoms, _), wanted = dividend.terms[0], divisor.evaluate(self.values)
+            for count in range(1, len(atoms) + 1):
+                for chosen in itertools.combinations(atoms, count):
+                    product = math.prod(map(Polynomial.of, chosen), start=Polynomial.of(1))
+                    factor, rest = divmod(wanted, product.evaluate(self.values) or wanted + 1)
+                    product *= Polynomial.of(factor)
+                    if not rest and (dividend // product) * product == dividend:  # fmt: skip
+                        self.is_zero(divisor - product)
+                        return dividend // product
+        return dividend // divisor
+
+    def _solve(self, zero: Polynomial) -> None:
+        """Finds an atom that this equation gives in terms of others. The newest goes first."""
+        alone = [(x[0], factor) for x, factor in zero.terms if len(x) == 1 and abs(factor) == 1]
+        for atom, factor in sorted(alone, key=lambda pair: _age(pair[0]), reverse=True):
+            rest = Polynomial.of(atom) - zero * Polynomial.of(factor)
+            if rest.replace({atom: Polynomial.of(1)}) == rest:
+                self.replacements[atom] = rest
+                return
+
+
+def _age(atom: Atom) -> tuple[bool, Symbol]:
+    """A quotient counts as newer than any symbol."""
+    return not isinstance(atom, Symbol), max(Polynomial.of(atom).symbols)

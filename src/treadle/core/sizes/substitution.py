@@ -1,0 +1,83 @@
+"""Puts values for the symbolic sizes in what a trace has left: shapes, primitives, options."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from treadle.core.sizes.integers import DerivedFloat, SymbolicInt
+from treadle.core.sizes.polynomials import Symbol
+from treadle.core.sizes.shapes import Span, span
+
+Value = TypeVar("Value")
+
+_PLAIN = frozenset({int, float, bool, str, range, type(None)})
+
+
+def substitute(value: Value, sizes: Mapping[Symbol, int]) -> Value:
+    """`value` for these sizes, which may be the symbolic ones of another trace."""
+    return mapped(value, lambda size: size.polynomial.evaluate(sizes))
+
+
+def is_symbolic(value: object) -> bool:
+    """Whether there is a symbolic size anywhere in `value`."""
+    return mapped(value, lambda size: 1) is not value
+
+
+def symbols_in(value: object) -> list[Symbol]:
+    found: set[Symbol] = set()
+    mapped(value, lambda size: found.update(size.polynomial.symbols) or size)  # type: ignore[func-returns-value]
+    return sorted(found)
+
+
+def resolved(value: Value) -> Value:
+    """`value` with each size in its simplest form, under the equalities of its trace so far."""
+    return mapped(value, lambda size: size.like(size.assumptions.resolve(size.polynomial)))
+
+
+def mapped(value: Any, function: Callable[[SymbolicInt], Any]) -> Any:
+    """`value` with each symbolic size replaced by `function` of it: itself, if it has none.
+
+    It looks into sequences, dataclasses, bound methods and keywords. Any other class that holds
+    sizes must have a method `with_sizes(function)`.
+    """
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind is SymbolicInt:
+        return function(value)
+    if hasattr(kind, "with_sizes"):
+        return value.with_sizes(function)
+    parts, rebuild = _taken_apart(value)
+    new = [mapped(part, function) for part in parts]
+    return value if all(map(operator.is_, new, parts)) else rebuild(new)
+
+
+def _taken_apart(value: Any) -> tuple[Any, Callable[[list[Any]], Any]]:
+    """The parts of a value that may hold a size, and how to make a like one from others."""
+    kind = type(value)
+    if kind is list:
+        return value, list
+    if isinstance(value, tuple):
+        return value, functools.partial(tuple.__new__, kind)
+    if kind is Span:
+        return (value.start, value.count), lambda parts: span(parts[0], parts[1], value.step)
+    if kind is DerivedFloat:
+        return value.operands, lambda parts: value.function(*parts)
+    if kind is types.MethodType:
+        return (value.__self__,), lambda parts: types.MethodType(value.__func__, *parts)
+    if kind is functools.partial:
+        names = list(value.keywords)
+        return list(value.keywords.values()), lambda parts: functools.partial(
+            value.func, *value.args, **dict(zip(names, parts))
+        )
+    if dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind) if field.init and field.compare]
+        return [getattr(value, name) for name in names], lambda parts: dataclasses.replace(
+            value, **dict(zip(names, parts))
+        )
+    return (), list
