@@ -34,7 +34,7 @@ FOREIGN_PROGRAM = """
 import sys
 from llvmlite import binding
 from tests.compiler.steps import traced_step
-from treadle.compiler.cpu import bridge, jit, protocol, target
+from treadle.compiler.cpu import bridge, checking, jit, protocol, target
 from treadle.compiler.pipeline import CpuPipeline
 
 triple, cpu, lanes, registers, prefix = sys.argv[1:]
@@ -46,8 +46,9 @@ for name in (*protocol.PYTHON_API, "bzero", "memcpy", "memmove", "memset", "__ch
     binding.add_symbol(prefix + name, 1 << 60)
 
 image = CpuPipeline(graph, foreign, threads=2).link().image()
-library = jit.Library([*image.objects, jit.object_code(bridge.source(foreign), foreign)], foreign)
-names = ["call", "serve", *(f"kernel_{number}" for number in range(image.kernels))]
+shared = [jit.object_code(x, foreign) for x in (bridge.source(foreign), checking.source())]
+library = jit.Library([*image.objects, *shared], foreign)
+names = ["call", "serve", "check", *(f"kernel_{number}" for number in range(image.kernels))]
 print(all(map(library.address, names)), image.objects[0][:4].hex())
 """
 ELF, MACH_O = "7f454c46", "cffaedfe"

@@ -250,3 +250,10 @@ def test_tiles_whose_rows_are_not_padded_agree_with_numpy(use_threads):
     graph, inputs = traced_step("lenet:batch=36", warm_up=2)
     for ours, theirs in zip(execute(graph, inputs), evaluate(graph, inputs), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4 * np.abs(theirs).max())
+
+
+def test_a_step_without_checks_still_tries_its_batch_axis(explain):
+    """Code without a decorator checks its indices apart, so fewer nests share the batch."""
+    graph = explain("fm").graph
+    unchecked = report.CpuReport(Graph(graph.inputs, graph.outputs, graph.stores, ()))
+    assert unchecked.pipeline.schedule.cycles <= report.CpuReport(graph).pipeline.schedule.cycles

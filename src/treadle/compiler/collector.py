@@ -16,3 +16,13 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
+
+
+@contextmanager
+def making_lasting_objects() -> Iterator[None]:
+    """For imports. What exists afterwards counts as old, so no young collection goes through it."""
+    with collector_paused():
+        yield
+        if not gc.get_freeze_count():  # Or else the program has frozen objects of its own.
+            gc.freeze()
+            gc.unfreeze()

@@ -1,4 +1,4 @@
-"""Loads the native code that all programs share: the driver, and its bridge to Python."""
+"""Loads the native code that all programs share: the driver, and the checking of guards."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ import importlib
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from treadle.compiler.collector import collector_paused
+from treadle.compiler.collector import making_lasting_objects
 from treadle.compiler.cpu.protocol import PYTHON_API
 from treadle.compiler.cpu.together import together
 
 if TYPE_CHECKING:
     from treadle.compiler.cpu import jit
+    from treadle.compiler.cpu.target import Target
 
 _METH_FASTCALL = 0x80
+_RUNNING = {"call", "repeat", "point", "serve", "stamp"}  # What `library` has.
 _PASSES = [f"treadle.compiler.{x}" for x in ("cpu.linker", "schedule.search", "schedule.fusion")]
 
 
@@ -35,30 +37,49 @@ _new_built_in = ctypes.PYFUNCTYPE(
 
 
 @functools.cache
-@collector_paused()  # These imports make enough objects to set off a full collection.
 def library() -> jit.Library:
+    """The driver, and the built-ins that run a program."""
+
+    def build(target: Target) -> bytes:
+        from treadle.compiler.cpu import bridge, jit  # Slow to import, and seldom needed.
+
+        return jit.object_code(bridge.source(target), target)
+
+    return _load("runtime", build)
+
+
+@functools.cache
+@making_lasting_objects()
+def _guards_library() -> jit.Library:
+    """A compiled function needs this first, and `library` can be built while it is planned."""
+
+    def build(target: Target) -> bytes:
+        from treadle.compiler.cpu import checking, jit
+
+        # The cache is empty, so a program will be compiled next. Its passes load while LLVM works.
+        compile_ = functools.partial(jit.object_code, checking.source(), target)
+        return together([lambda: [*map(importlib.import_module, _PASSES)], compile_])[1]
+
+    return _load("guards", build)
+
+
+def _load(name: str, build: Callable[[Target], bytes]) -> jit.Library:
     from treadle.compiler import cache
     from treadle.compiler.cpu import jit
     from treadle.compiler.cpu.target import runnable_targets
 
     target = next(iter(runnable_targets().values()))
-
-    def build() -> bytes:
-        from treadle.compiler.cpu import bridge  # Slow to import, and seldom needed.
-
-        # The cache is empty, so a program will be compiled next. Its passes load while LLVM works.
-        compile_ = functools.partial(jit.object_code, bridge.source(target), target)
-        return together([lambda: [*map(importlib.import_module, _PASSES)], compile_])[1]
-
-    for name in PYTHON_API:
-        jit.provide(name, getattr(ctypes.pythonapi, name))
-    return immortal(jit.Library([cache.cached(f"runtime {target}".encode(), build)], target))
+    for function in PYTHON_API:
+        jit.provide(function, getattr(ctypes.pythonapi, function))
+    content = cache.cached(f"{name} {target}".encode(), lambda: build(target))
+    return immortal(jit.Library([content], target))
 
 
 @functools.cache
 def address(name: str) -> int:
-    """Of a function of the library, or else of Python's C API."""
-    return library().address(name) or ctypes.c_int64.from_buffer(ctypes.pythonapi[name]).value
+    """Of a function that runs programs, of one that guards call, or else of Python's C API."""
+    found = (library if name in _RUNNING else _guards_library)().address(name)
+    return found or ctypes.c_int64.from_buffer(ctypes.pythonapi[name]).value
 
 
 def built_in(name: str, words: Iterable[int], *objects: object) -> Callable[..., Any]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import replace
 
 from treadle.compiler.loops.lower import Lowered
 from treadle.compiler.loops.nests import Access, Axis, Buffer, Nest
 from treadle.compiler.schedule import tuning
 from treadle.compiler.schedule.arena import round_up
-from treadle.compiler.schedule.axes import is_fixed_column
+from treadle.compiler.schedule.axes import SharedAxis, is_fixed_column
 from treadle.compiler.schedule.costs import Machine, contention_cycles, rescan_cycles, work
 from treadle.compiler.schedule.recompute import cheap_producers, recompute
 from treadle.compiler.schedule.regions import Phase, Region, Schedule, phases_of, tile_local_buffers
@@ -26,36 +26,43 @@ def cheapest_schedule(lowered: Lowered, machine: Machine) -> Schedule:
     is_small = total < tuning.SMALL_STEP_CYCLES
     schedules: list[Schedule] = []
     if machine.threads > 1 and (not is_small or total > 2 * tuning.SMALLEST_CHUNK_CYCLES):
-        good_enough = total / machine.threads * tuning.GOOD_ENOUGH
-        schedules.append(_cheapest(_candidates(lowered, machine), good_enough))
+        schedules.append(_cheapest(lowered, machine, total / machine.threads * tuning.GOOD_ENOUGH))
     if not schedules or (is_small and schedules[0].cycles >= total):
-        schedules.insert(0, _cheapest(_candidates(lowered, replace(machine, threads=1)), total))
+        schedules.insert(0, _cheapest(lowered, replace(machine, threads=1), total))
     return min(schedules, key=lambda schedule: schedule.cycles)
 
 
-def _cheapest(schedules: Iterator[Schedule], good_enough: float) -> Schedule:
-    """The cheapest of the schedules up to the first that is `good_enough`."""
-    best = next(schedules)
-    while int(best.cycles) > good_enough and (other := next(schedules, None)):
-        best = other if other.cycles < best.cycles else best
+def _cheapest(lowered: Lowered, machine: Machine, good_enough: float) -> Schedule:
+    """The cheapest schedule for the promising row axes, up to the first that is `good_enough`."""
+    producers = cheap_producers(lowered, machine)
+
+    def schedule_along(axis: SharedAxis) -> Schedule:
+        phases = recompute(phases_of(tile(lowered.nests, axis, machine), lowered), producers)
+        local = tile_local_buffers(phases)
+        return Schedule(lowered, phases, sum(_assign_workers(x, local, machine) for x in phases))
+
+    (first, *likely), unlikely = _candidate_axes(lowered, machine)
+    best = schedule_along(first)
+    # Axes are ranked by arithmetic, which is a poor guide to a step that mostly waits for memory.
+    for axes, enough in (likely, good_enough), (unlikely, good_enough * tuning.MEMORY_BOUND):
+        for axis in axes:
+            if int(best.cycles) > enough and best.cycles > (other := schedule_along(axis)).cycles:
+                best = other
     return best
 
 
-def _candidates(lowered: Lowered, machine: Machine) -> Iterator[Schedule]:
-    """A schedule for each promising row axis, made as it is asked for."""
+def _candidate_axes(
+    lowered: Lowered, machine: Machine
+) -> tuple[list[SharedAxis], list[SharedAxis]]:
+    """The promising row axes, and the runners-up."""
     ranked = ranked_axes(lowered.nests, machine)
     best = ranked[: tuning.CANDIDATE_AXES]
     axes = [axis for score, axis in best if score >= best[0][0] * tuning.CANDIDATE_COVERAGE]
     # The optimizer can outweigh the model, so the axes that most nests share are always tried.
     widest = sorted((axis for _, axis in ranked), key=len, reverse=True)[: tuning.WIDEST_AXES]
-    widest = widest or [{}]
-    axes += [x for x in widest if len(x) == len(widest[0]) and not any(x is y for y in axes)]
-    producers = cheap_producers(lowered, machine)
-    for axis in axes:
-        phases = recompute(phases_of(tile(lowered.nests, axis, machine), lowered), producers)
-        local = tile_local_buffers(phases)
-        cycles = sum(_assign_workers(phase, local, machine) for phase in phases)
-        yield Schedule(lowered, phases, cycles)
+    others = [x for x in widest or [{}] if not any(x is y for y in axes)]
+    most = max(map(len, widest), default=0)
+    return axes + [x for x in others if len(x) == most], [x for x in others if len(x) < most]
 
 
 def _assign_workers(phase: Phase, local: dict[Buffer, int | None], machine: Machine) -> float:

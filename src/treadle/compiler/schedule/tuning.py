@@ -155,6 +155,7 @@ LONGEST_SIFTED_ROW = 8  # In vectors. Beside longer rows, a branch for each cost
 CANDIDATE_AXES = 3
 CANDIDATE_COVERAGE = 0.8  # Of the best axis's work, that another must cover to be tried.
 GOOD_ENOUGH = 1.05  # A plan that takes this multiple of the least possible time ends the search.
+MEMORY_BOUND = 2  # One that takes this multiple of a good enough one widens the search.
 WIDEST_AXES = 2  # Of those that the most nests share.
 MOST_TILE_SIZES = 32  # Past these, one more vector of rows makes no difference.
 STARTING_LANE_AXES = 3
