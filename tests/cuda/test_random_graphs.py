@@ -51,7 +51,8 @@ def execute(graph, inputs):
 def test_kernels_agree_with_numpy(sanitized_gpu, costs, seed, monkeypatch):
     for name, value in COSTS[costs].items():
         monkeypatch.setattr(f"treadle.compiler.cuda.tiling.{name}", value)
-    case = RandomGraph(seed + 1000 * list(COSTS).index(costs))
+    dtype = treadle.bfloat16.numpy if seed % 5 == 4 else None
+    case = RandomGraph(seed + 1000 * list(COSTS).index(costs), dtype=dtype)
     found, expected = execute(case.graph, case.inputs), evaluate(case.graph, case.inputs)
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)

@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 import treadle
+from tests.compiler import test_arm
 from tests.compiler.graphs import RandomGraph, evaluate, execute
-from treadle.compiler.cpu.target import runnable_targets
+from treadle.compiler.cpu import jit
+from treadle.compiler.cpu.target import Target, runnable_targets
 from treadle.compiler.graph import Graph, Input, Node
+from treadle.compiler.pipeline import CpuPipeline
 from treadle.compiler.schedule import tuning
 from treadle.core import primitives as p
 
@@ -30,6 +33,13 @@ def assert_compiles_exactly(build, arrays, target):
     assert_same(execute(graph, arrays, target), evaluate(graph, arrays))
 
 
+def take_paths_of_large_graphs(target, monkeypatch):
+    monkeypatch.setattr(tuning, "SMALLEST_CHUNK_CYCLES", 20)
+    monkeypatch.setattr(tuning, "LONGEST_RUNNING_SUM", 3)
+    monkeypatch.setattr(tuning, "SMALL_STEP_CYCLES", 0)
+    return replace(target, l1_bytes=1024, l2_bytes=16384)
+
+
 @pytest.fixture(autouse=True)
 def threads():
     before = treadle.get_num_threads()
@@ -43,12 +53,43 @@ def test_random_graphs(name, seed, monkeypatch):
     target = runnable_targets()[name]
     treadle.set_num_threads([1, 3, 7][seed % 3])
     if seed % 4:
-        target = replace(target, l1_bytes=1024, l2_bytes=16384)
-        monkeypatch.setattr(tuning, "SMALLEST_CHUNK_CYCLES", 20)
-        monkeypatch.setattr(tuning, "LONGEST_RUNNING_SUM", 3)
-        monkeypatch.setattr(tuning, "SMALL_STEP_CYCLES", 0)
+        target = take_paths_of_large_graphs(target, monkeypatch)
     case = RandomGraph(seed + 10_000 * target.lanes, dtype=BFLOAT16, sizes=EVEN_SIZES)
     assert_same(execute(case.graph, case.inputs, target), evaluate(case.graph, case.inputs))
+
+
+class RandomProducts(RandomGraph):
+    """Mostly contractions, of operands in every layout."""
+
+    try_a = try_b = try_c = try_d = try_e = try_f = try_g = try_h = RandomGraph.try_contract
+    try_i = try_j = RandomGraph.try_permute
+
+
+@pytest.mark.parametrize("seed", range(2 * SEEDS))
+def test_products_in_pairs(seed, monkeypatch):
+    """Without the instruction, each pair is taken apart again, so this runs on any processor."""
+    target = next(iter(runnable_targets().values()))
+    monkeypatch.setattr(Target, "pair_instruction", target.pair_instruction or "none")
+    treadle.set_num_threads([1, 3, 7][seed % 3])
+    if seed % 4:
+        target = take_paths_of_large_graphs(target, monkeypatch)
+    case = RandomProducts(seed, steps=8, dtype=BFLOAT16, sizes=EVEN_SIZES)
+    assert_same(execute(case.graph, case.inputs, target), evaluate(case.graph, case.inputs))
+
+
+@pytest.mark.parametrize("instruction", ["vdpbf16ps", "bfdot"])
+def test_a_product_uses_the_instruction(instruction, tmp_path, monkeypatch):
+    x86 = Target("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx512bf16", lanes=16, registers=32)
+    target = replace(test_arm.ARM, features="+neon,+bf16") if instruction == "bfdot" else x86
+    arrays = [*np.random.default_rng(0).integers(-3, 4, (2, 38, 38)).astype(BFLOAT16)]
+    x, y = (Node(Input(i, p.TensorType((38, 38), BFLOAT16))) for i in range(2))
+    products = [Node(p.Contract((0, 1), right, (0, 2)), (x, y)) for right in ((1, 2), (2, 1))]
+    graph = Graph((x.type, y.type), tuple(products), {}, ())
+    linker = CpuPipeline(graph, target, 2).link()
+    assert instruction in jit.assembly(linker.source(linker.kernels), target)
+    if instruction == "bfdot" and not test_arm.needs_emulator.args[0]:
+        monkeypatch.setattr(test_arm, "ARM", target)
+        assert_same(test_arm.emulate(graph, arrays, tmp_path), evaluate(graph, arrays))
 
 
 @pytest.mark.parametrize("name", runnable_targets())

@@ -33,6 +33,8 @@ class Pipeline:
     `rules` simplify the graph. `fired` counts, by name, how often each of them replaced a node.
     """
 
+    multiplies_pairs = False  # Whether the back end has an instruction for products of bfloat16.
+
     def __init__(self, traced: Graph, rules: Sequence[Rule] = RULES) -> None:
         verify_graph(traced)
         self.traced = traced
@@ -46,7 +48,7 @@ class Pipeline:
         from treadle.compiler.loops.lower import lower
         from treadle.compiler.loops.verify import verify_nests
 
-        lowered = lower(self.graph)
+        lowered = lower(self.graph, self.multiplies_pairs)
         verify_nests(lowered)
         return lowered
 
@@ -57,6 +59,7 @@ class CpuPipeline(Pipeline):
     def __init__(self, traced: Graph, target: Target, threads: int) -> None:
         super().__init__(traced)
         self.target, self.threads = target, threads
+        self.multiplies_pairs = target.pair_instruction is not None
 
     @cached_property
     def schedule(self) -> Schedule:

@@ -15,6 +15,7 @@ import numpy as np
 from llvmlite import ir
 
 from treadle.compiler.codegen import bfloat16, elementary, periodic
+from treadle.compiler.codegen.pairs import DotPairs, Interleave
 from treadle.compiler.codegen.values import FLOAT32, Value, call, select
 from treadle.core.kinds import is_bfloat16
 from treadle.core.primitives import elementwise as primitives
@@ -29,6 +30,8 @@ def emit(primitive: primitives.Elementwise, operands: Sequence[Value]) -> Value:
     """
     if isinstance(primitive, primitives.Cast):
         return cast(operands[0], primitive.dtype)
+    if isinstance(primitive, DotPairs | Interleave):
+        return primitive.emit(*operands)
     if not is_bfloat16(operands[-1].dtype):
         return _EMITTERS[type(primitive)](*operands)
     result = emit(primitive, [bfloat16.widen(x) if is_bfloat16(x.dtype) else x for x in operands])

@@ -19,6 +19,7 @@ from llvmlite import ir
 from treadle.compiler.codegen import elementwise
 from treadle.compiler.codegen import instructions as code
 from treadle.compiler.codegen.instructions import INT64
+from treadle.compiler.codegen.pairs import DotPairs
 from treadle.compiler.codegen.values import BOOL, Value, constant, fma, select
 from treadle.compiler.cpu import table
 from treadle.compiler.cpu.templates import Loops
@@ -179,6 +180,8 @@ class Emitter:
     def reduce(self, _: list[Value]) -> list[Value]:
         (write,) = self.kernel.writes
         combiner, dtype = COMBINERS[write.combine], write.address.dtype
+        product = getattr(self.kernel.operations[write.value], "primitive", None)
+        multiply_add = product.emit if isinstance(product, DotPairs) else fma
         results = list(self.points(self.outer))
         # Along the lanes, each vector of a block has an accumulator of its own.
         across = self.lane if self.lane in self.inner else None
@@ -191,7 +194,7 @@ class Emitter:
                 result = tuple(0 if loop in self.inner else i for loop, i in enumerate(point))
                 i = first_of[result] + (0 if across is None else point[across])
                 if factors := [self.vector(x, point) for x in self.kernel.factors]:
-                    total = fma(factors[0], factors[1], totals[i])
+                    total = multiply_add(factors[0], factors[1], totals[i])
                 else:
                     total = combine(totals[i], self.vector(write.value, point))
                 mask = None if across is None else self.mask(point)

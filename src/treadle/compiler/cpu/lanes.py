@@ -15,8 +15,8 @@ from typing import NamedTuple, TypeAlias
 
 from treadle.compiler.cpu.grouping import cycles_of
 from treadle.compiler.cpu.layouts import Layouts
+from treadle.compiler.cpu.pairs import specialise
 from treadle.compiler.cpu.target import Target
-from treadle.compiler.loops.kernels import specialise
 from treadle.compiler.loops.nests import Access, Axis, Buffer, Nest, Var, structure_of, variables_in
 from treadle.compiler.schedule import tuning
 from treadle.compiler.schedule.axes import shared_axes
@@ -108,9 +108,8 @@ class LanePrices:
     def _price(self, nest: Nest, axis: Axis | None, rows: int, number: int | None) -> _Price:
         lane = None if number is None else nest.variables[number]
         wanted = [wanted_dimension(access, lane) for access in nest.accesses]
-        innermost = dict(zip(nest.accesses, wanted))
         kernel, _ = specialise(
-            nest, axis, rows, lane, lambda x: self.layouts.strides(x.buffer, innermost[x])
+            nest, axis, rows, lane, self.layouts, dict(zip(nest.accesses, wanted))
         )
         return _Price(number, cycles_of(kernel, self.target), wanted)
 

@@ -27,6 +27,8 @@ class Layouts:
     scratch: dict[Buffer, Shape] = field(default_factory=dict)
     unpadded: set[Buffer] = field(default_factory=set)  # If their last dimension is innermost.
     packed: set[Buffer] = field(default_factory=set)  # Those of tiles whose rows are not padded.
+    # Copies of bfloat16 in which each two neighbours along a dimension lie together.
+    paired: dict[Buffer, int] = field(default_factory=dict)
 
     def home(self, buffer: Buffer) -> int | None:
         """The innermost dimension, or None if that is still open."""
@@ -34,9 +36,14 @@ class Layouts:
             return len(buffer.shape) - 1
         return self.innermost.get(buffer)
 
-    def strides(self, buffer: Buffer, innermost: int | None = None) -> Strides:
-        """In bytes. Given `innermost`, those of the buffer or a copy with that layout."""
-        return self._measure(buffer, innermost)[1:]
+    def strides(
+        self, buffer: Buffer, innermost: int | None = None, paired: int | None = None
+    ) -> Strides:
+        """In bytes. Given `innermost` or `paired`, those of a copy with that layout.
+
+        The stride of a paired dimension holds for even indices only.
+        """
+        return self._measure(buffer, innermost, paired)[1:]
 
     def traits(self, buffer: Buffer) -> Hashable:
         """All that the strides of the buffer, and of its copies, depend on."""
@@ -50,9 +57,11 @@ class Layouts:
         )
 
     def nbytes(self, buffer: Buffer) -> int:
-        return self._measure(buffer, None)[0]
+        return self._measure(buffer, None, None)[0]
 
-    def _measure(self, buffer: Buffer, innermost: int | None) -> tuple[int, ...]:
+    def _measure(
+        self, buffer: Buffer, innermost: int | None, paired: int | None
+    ) -> tuple[int, ...]:
         if not buffer.shape:
             return (buffer.dtype.itemsize,)
         home = self.home(buffer)
@@ -60,6 +69,8 @@ class Layouts:
             innermost = len(buffer.shape) - 1 if home is None else home
         shape = self.scratch.get(buffer, buffer.shape)
         itemsize = buffer.dtype.itemsize
+        if (paired := self.paired.get(buffer, paired)) is not None:
+            shape, itemsize = tuple(-(-n // (1 + (d == paired))) for d, n in enumerate(shape)), 4
         is_unpadded = buffer in self.unpadded and innermost == len(shape) - 1
         if is_unpadded or (buffer.row_major and innermost == home):
             slack = 0.0
@@ -69,7 +80,10 @@ class Layouts:
         else:
             lines = shape[innermost] * itemsize / CACHE_LINE
             slack = tuning.MOST_PADDING if lines >= tuning.SHORTEST_PADDED_LINES else 1
-        return _size_and_strides(shape, itemsize, innermost, slack, buffer.per_chunk)
+        sizes = _size_and_strides(shape, itemsize, innermost, slack, buffer.per_chunk)
+        if paired is None:
+            return sizes
+        return tuple(size // (1 + (d == paired)) for d, size in enumerate(sizes, -1))
 
 
 def gradients_of_ragged_rows(schedule: Schedule) -> set[Buffer]:

@@ -8,8 +8,15 @@ from typing import NamedTuple
 
 from treadle.compiler.cpu.lanes import LanePrices, choose_lanes, other_dimension, wanted_dimension
 from treadle.compiler.cpu.layouts import Layouts, gradients_of_ragged_rows
+from treadle.compiler.cpu.pairs import (
+    Paired,
+    pair_up,
+    paired_dimension,
+    paired_variable,
+    specialise,
+)
 from treadle.compiler.cpu.target import Target
-from treadle.compiler.loops.kernels import Argument, Kernel, specialise
+from treadle.compiler.loops.kernels import Argument, Kernel
 from treadle.compiler.loops.lower import Lowered
 from treadle.compiler.loops.nests import (
     CHUNK,
@@ -58,13 +65,12 @@ class Plan:
     layouts: Layouts
 
     def calls(self, steps: list[Step], rows: int) -> list[Call]:
-        def strides(access: Access) -> tuple[int, ...]:
-            return self.layouts.strides(access.buffer)
-
-        return [Call(s, *specialise(s.nest, s.row_axis, rows, s.lane, strides)) for s in steps]
+        return [Call(s, *specialise(s.nest, s.row_axis, rows, s.lane, self.layouts)) for s in steps]
 
 
 def make_plan(schedule: Schedule, target: Target) -> Plan:
+    if instruction := target.pair_instruction:
+        schedule = pair_up(schedule, instruction)
     phases = schedule.phases
     local, layouts = (
         tile_local_buffers(phases),
@@ -85,7 +91,7 @@ class _RoutineBuilder:
     def __init__(self, region: Region, local: dict[Buffer, int | None], layouts: Layouts) -> None:
         self.region, self.layouts = region, layouts
         self.routine = Routine(region)
-        self.copies: dict[Buffer, dict[tuple[int, int | None], Buffer]] = {}
+        self.copies: dict[Buffer, dict[tuple[int, int | None, int | None], Buffer]] = {}
         for buffer in region.written:
             if buffer in local:
                 self.keep_in_scratch(buffer, local[buffer])
@@ -139,14 +145,29 @@ class _RoutineBuilder:
         nest, axis, lane = step
         written = {access.buffer for access in nest.writes}
         chosen: list[Buffer] = []
+        in_pairs = paired_variable(nest)
         for read in nest.reads:
-            innermost = wanted_dimension(read, lane)
-            if innermost is None or read.buffer in written or self.suits(nest, read, innermost):
+            innermost, paired = wanted_dimension(read, lane), paired_dimension(read, in_pairs)
+            rows = read.dimension_of.get(axis) if axis else None
+            if paired is not None and paired != innermost:
+                chosen.append(self.interleaved(read.buffer, innermost, paired, rows, nest.source))
+            elif innermost is None or read.buffer in written or self.suits(nest, read, innermost):
                 chosen.append(read.buffer)
             else:
-                rows = read.dimension_of.get(axis) if axis else None
                 chosen.append(self.copy(read.buffer, innermost, rows, nest.source))
         return Step(*reading(nest, axis, chosen), lane)
+
+    def interleaved(
+        self, source: Buffer, innermost: int | None, paired: int, rows: int | None, line: str
+    ) -> Buffer:
+        """`source` or a copy, with pairs along one dimension. Pairs transpose twice as fast."""
+        home = self.layouts.home(source)
+        home = len(source.shape) - 1 if home is None else home
+        if home != paired:
+            source = self.copy(source, home, rows, line, paired)
+        if innermost is None or innermost == home:
+            return source
+        return self.copy(source, innermost, rows, line, paired)
 
     def suits(self, nest: Nest, read: Access, innermost: int) -> bool:
         buffer = read.buffer
@@ -161,19 +182,29 @@ class _RoutineBuilder:
         reuse = nest.points / self.region.tiling.chunks / (buffer.nbytes / buffer.dtype.itemsize)
         return reuse < tuning.REPACKING_REUSE or not (straddles or row % tuning.CONFLICT_BYTES == 0)
 
-    def copy(self, source: Buffer, innermost: int, row_dimension: int | None, line: str) -> Buffer:
-        known = self.copies.setdefault(source, {})
-        if (innermost, row_dimension) not in known:
-            copy = known[innermost, row_dimension] = Buffer(source.shape, source.dtype)
+    def copy(
+        self,
+        source: Buffer,
+        innermost: int,
+        row_dimension: int | None,
+        line: str,
+        paired: int | None = None,
+    ) -> Buffer:
+        known, key = self.copies.setdefault(source, {}), (innermost, row_dimension, paired)
+        if key not in known:
+            copy = known[key] = Buffer(source.shape, source.dtype)
             self.layouts.innermost[copy] = innermost
-            if source in self.layouts.unpadded:
+            if paired is not None:
+                self.layouts.paired[copy] = paired
+            elif source in self.layouts.unpadded:
                 self.layouts.unpadded.add(copy)
             self.keep_in_scratch(copy, row_dimension)
             self.add_copy(source, copy, row_dimension, line)
-        return known[innermost, row_dimension]
+        return known[key]
 
     def add_copy(self, source: Buffer, copy: Buffer, row_dimension: int | None, line: str) -> None:
-        variables = tuple(map(Var, source.shape))
+        paired = self.layouts.paired.get(copy)
+        variables = tuple((Paired if d == paired else Var)(n) for d, n in enumerate(source.shape))
         statement = Statement(whole(copy, variables), whole(source, variables))
         innermost = self.layouts.innermost[copy]
         self.add_over_rows(Nest(variables, (statement,), line), row_dimension, innermost)

@@ -14,7 +14,7 @@ import numpy as np
 from treadle.compiler.graph.nodes import Graph, Node
 from treadle.compiler.graph.sorting import spell_out_sort
 from treadle.compiler.graph.verify import VerificationError, describe, fault_of
-from treadle.compiler.graph.widening import accumulate_in_float32, drop_round_trip
+from treadle.compiler.graph.widening import accumulate_in_float32, drop_round_trip, widen_last
 from treadle.core.primitives import (
     Cast,
     Concatenate,
@@ -123,7 +123,7 @@ def fold_constants(node: Node) -> Node | None:
 
 
 SHRINKING: list[Rule] = [drop_empty_work, drop_identity, merge_views, expand_last, fold_constants]
-RULES = [*SHRINKING, spell_out_sort, accumulate_in_float32, drop_round_trip]
+RULES = [*SHRINKING, spell_out_sort, accumulate_in_float32, drop_round_trip, widen_last]
 
 
 def rule_name(rule: Rule) -> str:

@@ -6,9 +6,54 @@ import numpy as np
 
 from treadle.compiler.graph.nodes import Node
 from treadle.core.kinds import is_bfloat16
-from treadle.core.primitives import Cast, Combine, Contract, Reduce, Scan, Scatter, Update
+from treadle.core.primitives import (
+    Cast,
+    Combine,
+    Concatenate,
+    Constant,
+    Contract,
+    Expand,
+    Gather,
+    Reduce,
+    Scan,
+    Scatter,
+    Update,
+    View,
+)
 
-_WIDEN = Cast(np.dtype(np.float32))
+WIDEN = Cast(np.dtype(np.float32))
+
+
+def is_widening(node: Node) -> bool:
+    """Whether it makes a float32 of a bfloat16."""
+    return (
+        type(node.primitive) is Cast
+        and node.primitive == WIDEN
+        and is_bfloat16(node.operands[0].dtype)
+    )
+
+
+def widen_last(node: Node) -> Node | None:
+    """Moves values while they are half the size. Exact, and the widening comes later.
+
+    Then a table is read in bfloat16, and a product sees that its padded operand is one.
+    """
+    if node.dtype != WIDEN.dtype or not any(map(is_widening, node.operands)):
+        return None
+    match node:
+        case Node(Expand()):
+            return None  # That moves later still.
+        case Node(View() | Gather(), [x, *index]):
+            operands = (*x.operands, *index)
+        case Node(Concatenate(), parts) if all(map(is_widening, parts)):
+            operands = tuple(x.operands[0] for x in parts)
+        case Node(Update(_, Combine.SET), [Node(Expand(), [Node(Constant(fill))]) as base, x]):
+            if fill.any():
+                return None
+            operands = Node(Cast(x.operands[0].dtype), (base,)), *x.operands
+        case _:
+            return None
+    return Node(WIDEN, (Node(node.primitive, operands),))
 
 
 def accumulate_in_float32(node: Node) -> Node | None:
@@ -19,14 +64,13 @@ def accumulate_in_float32(node: Node) -> Node | None:
         case Scatter(Combine.SET) | Update(_, Combine.SET):
             return None
         case Reduce() | Scan() | Contract() | Scatter() | Update():
-            wide = [Node(_WIDEN, (x,)) if x.dtype == node.dtype else x for x in node.operands]
+            wide = [Node(WIDEN, (x,)) if x.dtype == node.dtype else x for x in node.operands]
             return Node(Cast(node.dtype), (Node(node.primitive, tuple(wide)),))
     return None
 
 
 def drop_round_trip(node: Node) -> Node | None:
     """Rounding what was only widened gives it back. Exact, and two nodes disappear."""
-    match node:
-        case Node(Cast(), [Node(primitive, [x])]) if is_bfloat16(x.dtype) and primitive == _WIDEN:
-            return x if node.dtype == x.dtype else None
+    if is_bfloat16(node.dtype) and type(node.primitive) is Cast and is_widening(node.operands[0]):
+        return node.operands[0].operands[0]
     return None

@@ -25,6 +25,8 @@ from treadle.core.primitives import Combine, Expand, Reshape, Shape, View, Windo
 
 
 class NestBuilder:
+    multiplies_pairs = False
+
     """The nests so far, in order. `source` is the user's line, which each new nest is given."""
 
     def __init__(self) -> None:
@@ -67,7 +69,11 @@ class NestBuilder:
 
     def reusable(self, x: Formula) -> Formula:
         """`x` as a plain load, for a reader that takes each element many times."""
-        return self.store(x) if x.operations else x
+        if not x.operations:
+            return x
+        if self.multiplies_pairs and (narrow := x.narrow) is not None:
+            return self.reusable(narrow).widened()
+        return self.store(x)
 
     def view(self, view: View, x: Formula) -> Formula:
         """The formula of a view. `x` is stored first if the view repeats it, or cannot index it."""

@@ -19,9 +19,21 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from treadle.compiler.graph import Strided
+from treadle.compiler.graph.widening import WIDEN
 from treadle.compiler.lazy import lazy
-from treadle.compiler.loops.nests import Access, Apply, Buffer, Expr, Index, Literal, Var
+from treadle.compiler.loops.nests import (
+    Access,
+    Apply,
+    Buffer,
+    Expr,
+    Index,
+    Literal,
+    Var,
+    operands_of,
+    unwidened,
+)
 from treadle.core import primitives as p
+from treadle.core.kinds import LOADED
 from treadle.core.primitives import Diagonal, Expand, Permute, Reshape, Shape, Slice, View, Window
 
 SINGLE_INSTRUCTIONS = (
@@ -94,6 +106,25 @@ class Formula:
                 case Access() as load if len(load.axes) >= len(self.dimensions):
                     streams.add(load)
         return len(streams) <= 1
+
+    @property
+    def narrow(self) -> Formula | None:
+        """The bfloat16 that it only makes a float32 of, if that is all it does."""
+        if not LOADED or (element := unwidened(self.element)) is None:
+            return None
+
+        def at(point: Point) -> Expr:
+            return operands_of(self.at(point))[0]
+
+        return Formula(self.factors, element.dtype, at, self.operations - 1, self.depth + 1)
+
+    def widened(self) -> Formula:
+        """It as a float32."""
+
+        def at(point: Point) -> Expr:
+            return Apply(WIDEN, (self.at(point),), WIDEN.dtype)
+
+        return Formula(self.factors, WIDEN.dtype, at, self.operations + 1, self.depth + 1)
 
     def access(self, point: Point) -> Access:
         """The element at `point`, of a formula that is known to be a view of a buffer."""

@@ -60,13 +60,15 @@ class Lowered:
         return "\n".join(line for nest in self.nests for line in printer.nest(nest))
 
 
-def lower(graph: Graph) -> Lowered:
-    return _Lowering(graph).run()
+def lower(graph: Graph, multiplies_pairs: bool = False) -> Lowered:
+    """If the back end `multiplies_pairs`, a contraction reads its bfloat16 operands as they are."""
+    return _Lowering(graph, multiplies_pairs).run()
 
 
 class _Lowering(Operations):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, multiplies_pairs: bool) -> None:
         super().__init__()
+        self.multiplies_pairs = multiplies_pairs
         self.graph = graph
         self.result = Lowered(self.nests, len(graph.inputs), len(graph.outputs))
         self.formulas: dict[Node, Formula] = {}
@@ -209,9 +211,9 @@ class _Lowering(Operations):
     def snapshot(self, node: Node) -> Formula:
         """The node's value, in memory that no store changes."""
         self.source = node.source
-        x = self.reusable(self.formulas[node])
-        element = x.element
-        return self.store(x) if isinstance(element, Access) and element.buffer.row_major else x
+        x = self.formulas[node]
+        is_external = isinstance(x.element, Access) and x.element.buffer.row_major
+        return self.store(x) if x.operations or is_external else x
 
 
 def _external(type_: TensorType, slot: int) -> Buffer:

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from treadle.compiler.graph.widening import WIDEN
 from treadle.compiler.lazy import lazy
+from treadle.core.kinds import is_bfloat16
 from treadle.core.primitives import (
     Add,
     Combine,
@@ -195,6 +197,13 @@ class Statement:
     atomic: bool = False  # Tiles that run at the same time combine into the one buffer.
     is_contraction: bool = False  # It adds a product that nothing else sees, so need not round it.
 
+    @property
+    def bfloat16_factors(self) -> list[Access]:
+        """The two loads, if it is a contraction of values that are stored as bfloat16."""
+        found = map(unwidened, operands_of(self.value)) if self.is_contraction else ()
+        loads = [x for x in found if type(x) is Access]
+        return loads if len(loads) == 2 else []
+
 
 @dataclass(frozen=True, eq=False)
 class Nest:
@@ -252,6 +261,13 @@ class Nest:
         longer = Nest(self.variables, self.statements + statements, self.source, self.on_host)
         vars(longer)["expressions"] = _evaluated(statements, dict.fromkeys(self.expressions))
         return longer
+
+
+def unwidened(expr: Expr) -> Expr | None:
+    """The bfloat16 that `expr` only makes a float32 of, if that is all it does."""
+    if type(expr) is Apply and expr.primitive == WIDEN and is_bfloat16(expr.operands[0].dtype):
+        return expr.operands[0]
+    return None
 
 
 def operands_of(expr: Expr) -> Sequence[Expr]:

@@ -102,8 +102,16 @@ class Operations(NestBuilder):
     def contract(self, labels: p.Contract, x: Formula, y: Formula) -> Formula:
         sizes = dict(zip(labels.left + labels.right, x.shape + y.shape))
         points = math.prod(sizes.values())
+        is_even = any(size % 2 == 0 for label, size in sizes.items() if label not in labels.result)
+        in_pairs = self.multiplies_pairs and is_even and x.narrow and y.narrow
+
+        def operand(z: Formula) -> Formula:
+            if in_pairs:
+                return self.reusable(z)
+            return self.store(z) if z.operations and math.prod(z.shape) < points else z
+
         (x, y), factors = self.align(
-            [z if math.prod(z.shape) == points else self.reusable(z) for z in (x, y)],
+            [operand(x), operand(y)],
             [labels.left, labels.right],
         )
 

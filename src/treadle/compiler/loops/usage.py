@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from treadle.compiler.graph import Graph, Input, Node
+from treadle.compiler.graph.widening import is_widening
 from treadle.core import primitives as p
 from treadle.core.primitives import Combine, Shape
 
@@ -51,10 +52,11 @@ def read_in_passing(graph: Graph) -> set[Node]:
     sizes = {node: node.type.size for node in graph.nodes}
     for user in reversed(graph.nodes):
         is_plain = isinstance(user.primitive, (p.Elementwise, p.Reduce, p.Require))
+        is_plain = is_plain and not is_widening(user)
         for operand in user.operands:
             if is_plain:
                 passes = sizes[user] <= sizes[operand]
-            elif isinstance(user.primitive, p.View):
+            elif isinstance(user.primitive, p.View) or is_widening(user):
                 passes = user in found and sizes[user] <= sizes[operand]
             elif isinstance(user.primitive, p.Contract):
                 labels = user.primitive.left, user.primitive.right

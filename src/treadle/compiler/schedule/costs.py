@@ -83,6 +83,8 @@ def work(nest: Nest, machine: Machine) -> float:
         applied = [expr.primitive for expr in nest.expressions if isinstance(expr, Apply)]
         lookups = tuning.LOOKUP_CYCLES * sum([len(access.lookups) for access in nest.accesses])
         each = max(sum(map(cycles_per_vector, applied)) + lookups, tuning.INSTRUCTION_CYCLES)
+        if nest.statements[0].bfloat16_factors:
+            each = tuning.INSTRUCTION_CYCLES / 2 + lookups  # One instruction takes two terms.
         moved = sum([access.nbytes for access in nest.accesses])
         cycles = _WORK[nest] = nest.points * each + moved / tuning.CACHED_RATE_PER_LANE
     return cycles / machine.lanes
