@@ -13,7 +13,7 @@ from treadle.compiler.cpu.plan import Routine, Step
 from treadle.compiler.cpu.program import Program
 from treadle.compiler.cpu.report import CpuReport
 from treadle.compiler.graph import Graph
-from treadle.compiler.loops.nests import Apply
+from treadle.compiler.loops.nests import Apply, unwidened
 from treadle.compiler.pipeline import CpuPipeline
 from treadle.compiler.report import with_source
 from treadle.core.kinds import is_float
@@ -105,7 +105,7 @@ class Profile:
     def _rates(self, steps: list[Step]) -> str:
         seconds = sum(self.step_seconds[step] for step in steps)
         operations = sum(
-            nest.points * sum(isinstance(expr, Apply) for expr in nest.expressions)
+            nest.points * sum(isinstance(x, Apply) and not unwidened(x) for x in nest.expressions)
             + nest.points * (nest.statements[0].combine is not Combine.SET)
             for nest, _, _ in steps
         )
