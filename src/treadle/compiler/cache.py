@@ -25,6 +25,7 @@ SUFFIX = ".treadle"
 
 
 def cached(key: bytes, build: Callable[[], bytes]) -> bytes:
+    """What is saved under `key`, or else the result of `build`, which is then saved."""
     if (content := load(key)) is None:
         save(key, content := build())
     return content
@@ -44,6 +45,7 @@ def load(key: bytes) -> bytes | None:
 
 
 def save(key: bytes, content: bytes) -> None:
+    """Saves `content` under `key`, atomically. A failure is ignored."""
     if (path := _path(key)) is None:
         return
     with contextlib.suppress(OSError):

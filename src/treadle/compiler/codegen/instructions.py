@@ -21,7 +21,10 @@ POINTER, I64, I32 = ir.PointerType(), ir.IntType(64), ir.IntType(32)
 def define(
     module: ir.Module, name: str, signature: ir.FunctionType
 ) -> tuple[ir.IRBuilder, list[Any]]:
-    """A new function's builder and arguments, with integers as values."""
+    """Starts a function, and gives its builder and arguments.
+
+    A 64-bit integer comes as a `Value`.
+    """
     function = ir.Function(module, signature, name)
     function.attributes.add("noinline")
     function.attributes.add("nounwind")
@@ -30,10 +33,12 @@ def define(
 
 
 def integer(builder: ir.IRBuilder, number: int) -> Value:
+    """A 64-bit constant."""
     return constant(builder, number, INT64)
 
 
 def vector_of(builder: ir.IRBuilder, numbers: Sequence[int], dtype: np.dtype[Any]) -> Value:
+    """A constant vector of these integers."""
     literal = _vector(tuple(map(int, numbers)), llvm_type(dtype))
     return Value(builder, literal, dtype, len(numbers))
 
@@ -51,6 +56,7 @@ def mask_of(bits: Value, lanes: int) -> Value:
 
 
 def shuffle(first: Value, second: Value, order: Sequence[int]) -> Value:
+    """LLVM's `shufflevector`: the lanes `order` of the two vectors laid end to end."""
     picked = first.builder.shuffle_vector(first.llvm, second.llvm, _vector(tuple(order), I32))
     return Value(first.builder, picked, first.dtype, len(order))
 
@@ -58,7 +64,10 @@ def shuffle(first: Value, second: Value, order: Sequence[int]) -> Value:
 def loop(
     carried: Sequence[Value], body: Callable[[list[Value]], tuple[Sequence[Value], Value]]
 ) -> list[Value]:
-    """Runs `body`, which gives new `carried` values and whether to go again, at least once."""
+    """Emits a do-while loop, and gives the last of its loop-carried values.
+
+    `body` takes those values, and gives their next ones and whether to go round again.
+    """
     builder = carried[0].builder
     entry, start = builder.block, builder.append_basic_block()
     builder.branch(start)
@@ -82,7 +91,11 @@ def repeat(
     body: Callable[[Value, list[Value]], Sequence[Value] | None],
     is_opaque: bool = False,
 ) -> list[Value]:
-    """A counted loop over a range that is not empty. LLVM cannot follow an opaque counter."""
+    """Emits a loop over `range(start, stop, step)`, which must not be empty.
+
+    `body` takes the counter and the loop-carried values, and gives their next ones. `is_opaque`
+    hides the counter from LLVM's strength reduction.
+    """
 
     def iteration(values: list[Value]) -> tuple[list[Value], Value]:
         counter, *rest = values
@@ -99,7 +112,10 @@ def repeat(
 def when(
     condition: Value, carried: Sequence[Value], body: Callable[[], Sequence[Value] | None]
 ) -> list[Value]:
-    """What `body` gives if `condition` holds, and otherwise `carried`."""
+    """Emits an `if`.
+
+    It gives the values of `body` if `condition` holds, and otherwise `carried`.
+    """
     builder = condition.builder
     skipped = builder.block
     with builder.if_then(condition.llvm):
@@ -117,7 +133,7 @@ def either(
     if_true: Callable[[], Sequence[Value] | None],
     if_false: Callable[[], Sequence[Value] | None],
 ) -> list[Value]:
-    """What one body or the other gives."""
+    """Emits an `if` with an `else`, and gives the values of the branch that is taken."""
     builder, arms = condition.builder, []
     with builder.if_else(condition.llvm) as branches:
         for branch, body in zip(branches, (if_true, if_false)):
@@ -131,7 +147,7 @@ def either(
 
 
 def advance(builder: ir.IRBuilder, pointer: ir.Value, by: Value | int) -> ir.Value:
-    """The pointer `by` bytes on. A vector of distances gives a vector of pointers."""
+    """`pointer` plus `by` bytes. A vector of distances gives a vector of pointers."""
     if isinstance(by, int):
         return advance(builder, pointer, integer(builder, by)) if by else pointer
     moved = builder.gep(pointer, [by.llvm], source_etype=ir.IntType(8))
@@ -147,7 +163,10 @@ def load(
     lanes: int = 1,
     mask: Value | None = None,
 ) -> Value:
-    """Lanes outside `mask` are zero, and touch no memory. A vector of pointers gathers."""
+    """Emits a load, or for a vector of pointers a gather.
+
+    Lanes outside `mask` read nothing: zero.
+    """
     if dtype == BOOL:
         return load(builder, pointer, BYTE, lanes, mask).astype(BOOL)
     if is_bfloat16(dtype):
@@ -161,6 +180,7 @@ def load(
 
 
 def store(value: Value, pointer: ir.Value, mask: Value | None = None) -> None:
+    """Emits a store, or for a vector of pointers a scatter. Lanes outside `mask` write nothing."""
     if value.dtype == BOOL:
         value = value.astype(BYTE)
     elif is_bfloat16(value.dtype):
@@ -184,6 +204,7 @@ def _is_first_lane_alone(mask: Value | None) -> bool:
 
 
 def clear(builder: ir.IRBuilder, pointer: ir.Value, nbytes: Value) -> None:
+    """Emits a `memset` to zero."""
     zero, is_volatile = ir.IntType(8)(0), ir.IntType(1)(0)
     intrinsic(
         builder, "llvm.memset.p0.i64", ir.VoidType(), [pointer, zero, nbytes.llvm, is_volatile]
@@ -191,11 +212,13 @@ def clear(builder: ir.IRBuilder, pointer: ir.Value, nbytes: Value) -> None:
 
 
 def prefetch(builder: ir.IRBuilder, pointer: ir.Value, *, to_write: bool) -> None:
+    """Emits a prefetch into the L1 cache."""
     write, into_l1, data = I32(int(to_write)), I32(3), I32(1)
     intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, write, into_l1, data])
 
 
 def _masked(pointer: ir.Value, type_: ir.Type, contiguous: str, scattered: str) -> str:
+    """The name of the masked intrinsic for one pointer, or for a vector of them."""
     if isinstance(pointer.type, ir.VectorType):
         return f"llvm.masked.{scattered}.{suffix(type_)}.v{type_.count}p0"
     return f"llvm.masked.{contiguous}.{suffix(type_)}.p0"

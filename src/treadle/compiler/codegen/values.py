@@ -39,13 +39,13 @@ class Value:
     lanes: int
 
     def like(self, other: Operand) -> Value:
-        """A number as a constant of this type; a `Value` as it is."""
+        """`other` as a `Value`: a number becomes a constant of this dtype and these lanes."""
         if isinstance(other, Value):
             return other
         return constant(self.builder, other, self.dtype, self.lanes)
 
     def holding(self, llvm: ir.Value, dtype: DTypeLike | None = None) -> Value:
-        """`llvm` with these lanes, and this dtype unless another is given."""
+        """Wraps `llvm` as a `Value` with these lanes, and this dtype unless another is given."""
         dtype = self.dtype if dtype is None else np.dtype(dtype)
         return Value(self.builder, llvm, dtype, self.lanes)
 
@@ -74,7 +74,7 @@ class Value:
         return self.view(f"i{self.dtype.itemsize}")
 
     def astype(self, dtype: DTypeLike) -> Value:
-        """The same number. A float must be in the range of an integer dtype."""
+        """Converts to `dtype`. A float must be within the range of an integer dtype."""
         source, target, builder = self.dtype, np.dtype(dtype), self.builder
         if target == source:
             return self
@@ -175,6 +175,7 @@ class Value:
         return self._compare(">=", other)
 
     def equals(self, other: Operand) -> Value:
+        """Elementwise `==`. The operator itself compares identity, so values can be dict keys."""
         return self._compare("==", other)
 
     def is_nan(self) -> Value:
@@ -191,6 +192,7 @@ class Value:
 
 @functools.cache
 def llvm_type(dtype: np.dtype[Any], lanes: int = 1) -> ir.Type:
+    """The LLVM type that holds `lanes` elements of `dtype` in a register."""
     if lanes > 1:
         return ir.VectorType(llvm_type(dtype), lanes)
     if is_float(dtype):
@@ -205,7 +207,7 @@ def constant(builder: ir.IRBuilder, number: float, dtype: np.dtype[Any], lanes: 
 
 @functools.lru_cache(maxsize=4096)
 def _constant(number: float, sign: float, dtype: np.dtype[Any], lanes: int) -> ir.Constant:
-    """`sign` keeps the two zeros apart in the cache."""
+    """The cached LLVM constant. `sign` keeps the two zeros apart in the cache."""
     if lanes > 1:
         return _Literal(llvm_type(dtype, lanes), f"splat ({_constant(number, sign, dtype, 1)})")
     if not is_float(dtype):
@@ -216,7 +218,7 @@ def _constant(number: float, sign: float, dtype: np.dtype[Any], lanes: int) -> i
 
 
 def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
-    """Either choice may be a number, but not both."""
+    """LLVM's `select`. Either choice may be a number, but not both."""
     model = if_true if isinstance(if_true, Value) else if_false
     assert isinstance(model, Value)
     choices = model.like(if_true).llvm, model.like(if_false).llvm

@@ -39,7 +39,7 @@ def shared_module(target: Target) -> ir.Module:
 
 
 def _define_claim(module: ir.Module, run_job: ir.Function) -> ir.Function:
-    """Runs a mailbox's job, if it can claim it, and says whether it did."""
+    """Defines a function that runs a mailbox's job if it can claim it, and says whether it did."""
     builder, (pool, worker) = code.define(module, "claim", ir.FunctionType(I64, [POINTER, I64]))
     builder.function.linkage = "internal"
     mailbox, zero = _mailbox(pool, worker), worker.like(0)
@@ -63,6 +63,7 @@ def _define_claim(module: ir.Module, run_job: ir.Function) -> ir.Function:
 def _define_run(
     module: ir.Module, run_job: ir.Function, claim: ir.Function, target: Target
 ) -> None:
+    """Defines the calling thread's loop over the phases."""
     builder, (call,) = code.define(module, "run", ir.FunctionType(I64, [POINTER]))
     start, program = (word(builder, call, field) for field in (Call.TABLE, Call.PROGRAM))
     slots, pool, failed = (
@@ -116,7 +117,7 @@ def _define_run(
 
 
 def _define_serve(module: ir.Module, claim: ir.Function, target: Target) -> None:
-    """A helper's loop. It returns when there has been no work for a while."""
+    """Defines a helper's loop, which returns when there has been no work for a while."""
     signature = ir.FunctionType(ir.VoidType(), [POINTER, I64])
     builder, (pool, worker) = code.define(module, "serve", signature)
 
@@ -142,6 +143,7 @@ def _define_serve(module: ir.Module, claim: ir.Function, target: Target) -> None
 
 
 def _pause(pool: ir.Value, spins: Value, target: Target) -> None:
+    """Emits one step of a spin-wait, which after a while yields the processor."""
     builder = spins.builder
     if target.triple.startswith("x86"):
         intrinsic(builder, "llvm.x86.sse2.pause", ir.VoidType(), [])
@@ -159,10 +161,12 @@ def _mailbox(pool: ir.Value, worker: Value) -> ir.Value:
 
 
 def _peek(like: Value, pointer: ir.Value) -> Value:
+    """Emits an atomic load, with acquire ordering."""
     return like.holding(like.builder.load_atomic(pointer, "acquire", WORD, typ=I64))
 
 
 def _publish(builder: ir.IRBuilder, value: ir.Value, pointer: ir.Value) -> None:
+    """Emits an atomic store, with release ordering."""
     # llvmlite's atomic store wants a pointer that names what it points to.
     typed = builder.inttoptr(builder.ptrtoint(pointer, I64), value.type.as_pointer())
     builder.store_atomic(value, typed, "release", value.type.width // 8)

@@ -17,7 +17,11 @@ class Function(NamedTuple):
 
 
 class Image(NamedTuple):
-    """The slots are the inputs, the outputs, the fixtures, the arena, a stamp, and the kernels."""
+    """All that is needed to load a program.
+
+    Its slots are the inputs, the outputs, the fixtures, the arena, the profiler's stamp function,
+    and the kernels.
+    """
 
     functions: list[Function]
     table: bytes
@@ -35,7 +39,7 @@ class Image(NamedTuple):
         return list(dict.fromkeys(function.object_code for function in self.functions))
 
     def to_bytes(self) -> bytes:
-        """`marshal` writes an object only once, however many functions are in it."""
+        """The image for the disk cache. `marshal` writes object code that is shared only once."""
         return marshal.dumps((list(map(tuple, self.functions)), *self[1:]))
 
     @staticmethod

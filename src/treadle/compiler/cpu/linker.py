@@ -22,10 +22,14 @@ from treadle.compiler.loops.nests import Buffer
 from treadle.compiler.schedule.arena import host_call, pack, round_up
 
 PAGE = 4096
+_STAMP, _FIRST_KERNEL = 1, 2  # Their slots, counted from the arena's.
 
 
 class Linker:
-    """If `stamped`, the time of each step adds up in the arena, at `stamps[step]` per worker."""
+    """Places a plan's buffers in the arena, and writes the table that calls its kernels.
+
+    If `stamped`, each worker adds up the time of each step in the arena, at `stamps[step]`.
+    """
 
     def __init__(self, graph: Graph, plan: Plan, target: Target, stamped: bool = False) -> None:
         self.graph, self.plan, self.target, self.stamped = graph, plan, target, stamped
@@ -59,13 +63,15 @@ class Linker:
         return counts
 
     def source(self, templates: Iterable[Template]) -> str:
+        """The LLVM IR of these templates."""
         return source_of(self.symbols(templates))
 
     def symbols(self, templates: Iterable[Template]) -> dict[Template, str]:
+        """The name of each template's function."""
         return {template: f"kernel_{self.kernels[template]}" for template in templates}
 
     def image(self, find: Finder = lambda _: {}) -> Image:
-        """Compiles the kernels that `find` does not have."""
+        """The finished image. Only the kernels that `find` does not have are compiled."""
         found = find([template.digest for template in self.kernels])
         missing = self.symbols(x for x in self.kernels if x.digest not in found)
         found |= {x.digest: x for x in compile_templates(missing, self.target)}
@@ -79,7 +85,7 @@ class Linker:
         )
 
     def place_buffers(self) -> None:
-        """The arena holds what outlives a tile, and after that each worker's scratch memory."""
+        """Lays out the arena: first what outlives a tile, then each worker's scratch memory."""
         layouts = self.plan.layouts
         lifetimes = [
             [buffer for routine in phase for buffer in _buffers(routine)]
@@ -105,7 +111,7 @@ class Linker:
         self.arena_bytes = self.scratch_start + self.workers * self.scratch_bytes
 
     def overwrites(self, routine: Routine) -> dict[Buffer, list[Buffer]]:
-        """An elementwise result can replace an operand, whose lines are already in cache."""
+        """For each elementwise result, the operands whose cached memory it may take over."""
         layouts = self.plan.layouts
 
         def form(buffer: Buffer) -> object:
@@ -125,6 +131,7 @@ class Linker:
         return found
 
     def jobs(self, phase: list[Routine]) -> list[int]:
+        """Appends each worker's job for a phase to the table, and gives their places."""
         workers = max(r.region.first_worker + r.region.tiling.chunks for r in phase)
         runs: list[list[Run]] = [[] for _ in range(workers)]
         if self.stamped:  # The time since this worker's last job is nobody's.
@@ -145,10 +152,11 @@ class Linker:
         return [self.table.job(own) for own in runs]
 
     def invoke(self, routine: Routine, calls: list[Call]) -> int:
+        """Appends a list of calls to the table, and gives its place."""
         invocations = []
         for step, kernel, arguments in calls:
             template, sizes = self.instances[kernel]
-            slot = self.arena_slot + 2 + self.kernels[template]
+            slot = self.arena_slot + _FIRST_KERNEL + self.kernels[template]
             pointers = [self.pointer(each, routine) for each in arguments]
             invocations.append(Invocation(slot, pointers, sizes))
             if self.stamped:
@@ -156,6 +164,7 @@ class Linker:
         return self.table.calls(invocations)
 
     def pointer(self, argument: Argument, routine: Routine) -> Pointer:
+        """The table's entry for a kernel's argument."""
         buffer, offset, per_row, per_chunk = argument
         if buffer.slot is not None:
             return Pointer(buffer.slot, offset, per_row, 0)
@@ -174,14 +183,15 @@ class Linker:
         return Pointer(self.arena_slot, offset, per_row, per_worker)
 
     def stamp(self, step: Step | None) -> Invocation:
+        """A call that adds the time since the last stamp to a step's total."""
         total = self.stamps_start + WORD * (1 + self.stamps.setdefault(step, len(self.stamps)))
         places = self.stamps_start, total
         pointers = [Pointer(self.arena_slot, place, 0, self.scratch_bytes) for place in places]
-        return Invocation(self.arena_slot + 1, pointers)
+        return Invocation(self.arena_slot + _STAMP, pointers)
 
 
 def _calls_of(routine: Routine, plan: Plan) -> list[list[Call]]:
-    """Those of its setup, of a whole tile, and of the short last tile if it has one."""
+    """The calls of a routine's setup, of a whole tile, and of the short last tile if any."""
     tiling = routine.region.tiling
     short = tiling.extent % tiling.tile
     last = plan.calls(routine.body, short) if short else []

@@ -17,6 +17,8 @@ from treadle.core.threads import MAX_THREADS, after_fork
 
 
 class ThreadPool:
+    """The helper threads, which start on first use, and the words that they share."""
+
     def __init__(self) -> None:
         serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
         self._serve = serve(runtime.address("serve"))
@@ -37,6 +39,7 @@ class ThreadPool:
         self._alarms: dict[int, SimpleQueue[None]] = {}
 
     def wake(self, workers: int) -> None:
+        """Wakes, or starts, the helpers that a program of so many workers needs."""
         for worker in range(1, workers):
             if self.asleep[worker]:
                 self.asleep[worker] = 0

@@ -36,6 +36,8 @@ class Pool(IntEnum):
 
 
 class Mailbox(IntEnum):
+    """The words in which the calling thread posts a job for one helper."""
+
     POSTED = 0
     JOB = 1
     TABLE = 2

@@ -50,6 +50,7 @@ def loaded(object_code: bytes, target: Target) -> jit.Library:
 
 
 def _find(digests: Collection[bytes], target: Target) -> dict[bytes, Function]:
+    """The kernels with these digests that are in memory, or in an image on disk."""
     known, index = _in_memory.get(target, {}), _index(target)
     keys = dict.fromkeys(index[x] for x in digests if x in index and x not in known)
     for entry in filter(None, map(cache.load, keys)):
@@ -72,5 +73,6 @@ def _index(target: Target) -> dict[bytes, bytes]:
 
 
 def _latest(old: dict[bytes, Item], new: dict[bytes, Item], most: int) -> dict[bytes, Item]:
+    """The entries of both, with the new ones last, cut to the `most` latest."""
     kept = [item for item in old.items() if item[0] not in new]
     return dict([*kept, *new.items()][-most:])

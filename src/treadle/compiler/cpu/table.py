@@ -41,6 +41,8 @@ MOST_POINTERS = 448  # In a group. More than any kernel takes, and less than a p
 
 
 class Pointer(NamedTuple):
+    """The address `slots[slot] + offset + per_row * first_row + per_worker * worker`."""
+
     slot: int
     offset: int
     per_row: int
@@ -48,12 +50,16 @@ class Pointer(NamedTuple):
 
 
 class Invocation(NamedTuple):
+    """One call of a kernel, with its pointers and the lengths of its loops."""
+
     kernel_slot: int
     pointers: Sequence[Pointer]
     sizes: Sequence[int] = ()
 
 
 class Run(NamedTuple):
+    """A loop that makes a list of calls for each tile from `first_row` to `end_row`."""
+
     tile: int
     first_row: int
     end_row: int
@@ -62,7 +68,7 @@ class Run(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """What the body of a kernel starts from."""
+    """The arguments of a kernel, as its body sees them."""
 
     first_row: Value
     is_first_tile: Value
@@ -71,7 +77,7 @@ class Frame(NamedTuple):
 
 
 class Table:
-    """Each method appends a list, and returns where it is."""
+    """A table under construction. Each method appends a list, and returns its place."""
 
     def __init__(self) -> None:
         self.words: list[int] = []
@@ -101,7 +107,7 @@ class Table:
 
 
 def _encoded(pointers: Sequence[Pointer]) -> list[int]:
-    """The start of a group."""
+    """The words that begin a group: its commonest base, the offsets, and the other pointers."""
     bases = [pointer._replace(offset=0) for pointer in pointers]
     ((base, _),) = Counter(bases).most_common(1)
     offsets = [pointer.offset for pointer in pointers] + [0] * (-len(pointers) % OFFSET_LANES)
@@ -110,10 +116,12 @@ def _encoded(pointers: Sequence[Pointer]) -> list[int]:
 
 
 def word(builder: ir.IRBuilder, pointer: ir.Value, index: Value | int = 0) -> Value:
+    """Emits a load of the 64-bit word at `index`."""
     return code.load(builder, code.advance(builder, pointer, index * WORD))
 
 
 def address_in(builder: ir.IRBuilder, pointer: ir.Value, index: Value | int) -> ir.Value:
+    """Emits a load of the word at `index`, as a pointer."""
     return builder.inttoptr(word(builder, pointer, index).llvm, POINTER)
 
 

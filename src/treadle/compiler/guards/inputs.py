@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -24,12 +24,9 @@ from treadle.core.memory import address
 from treadle.core.state import TensorState, is_tensor
 from treadle.core.versions import version_of
 
-if TYPE_CHECKING:
-    pass
-
 
 def guard_identities(proof: Proof) -> None:
-    """An argument must not turn out to be an object that the call knows by another name."""
+    """Guards that no argument is an object which the call also knows by another name."""
     found = [
         x for x in proof.reach.found.values() if isinstance(x.value, TensorState | list | dict)
     ]
@@ -42,12 +39,15 @@ def guard_identities(proof: Proof) -> None:
 
 
 class Inputs:
+    """Adds the guards and the lines of a replay that supply its program's inputs."""
+
     def __init__(self, proof: Proof, stretch: Stretch, results: Results, body: Body) -> None:
         self._proof, self._stretch, self._results, self._body = proof, stretch, results, body
         self._table, self._name = proof.table, proof.source.name
         self.pointing: list[tuple[int, Register]] = []  # The address for an input of the graph.
 
     def describe(self, plan: Plan) -> None:
+        """Works out where each input of the plan's graph comes from in a later call."""
         stretch, table = self._stretch, self._table
         starts: dict[int, Register] = {}
         for slot in stretch.arrays:
@@ -112,7 +112,7 @@ class Inputs:
         self._body.committing.append(f"{version}.edited_at = now")
 
     def _guard_aliasing(self, plan: Plan, starts: dict[int, Register]) -> None:
-        """Memory that is written must overlap no other, and two names for one must stay so."""
+        """Guards that memory which is written overlaps no other, and that aliases stay aliases."""
         stretch = self._stretch
         outsides = {slot: self._results.outside(slot) for slot in starts}
         moving = {slot for slot, x in outsides.items() if x is not None and not x.is_fixed}
@@ -135,7 +135,10 @@ class Inputs:
             self._table.require_apart(starts[slot], others, outside.found.origin.then("'s memory"))
 
     def _describe_floats(self, plan: Plan) -> None:
-        """Any float but a hyperparameter follows from guarded values, and so stays as it is."""
+        """Points the program at its floats.
+
+        Any but a hyperparameter follows from guarded values.
+        """
         stretch, table, free = self._stretch, self._table, self._proof.hyperparameters
         assert stretch.step is not None
         values, first = np.array(stretch.floats), 0

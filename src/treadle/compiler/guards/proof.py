@@ -51,7 +51,7 @@ _MODES = {"grad_enabled": "no_grad", "autocast": "autocast", "detects_anomalies"
 
 
 class Outside(NamedTuple):
-    """A tensor that existed before the call, as it was then."""
+    """A captured tensor: one that existed before the call. The fields are as they were then."""
 
     tensor: Tensor
     found: Found
@@ -72,7 +72,10 @@ class Hyperparameter(NamedTuple):
 
 
 class Proof(Session):
-    """If `is_thorough`, it goes on after an obstacle, to find the names of more tensors."""
+    """A session that collects guards as the function runs, until it meets an obstacle.
+
+    If `is_thorough`, it goes on after an obstacle, so that `explain` can name more tensors.
+    """
 
     def __init__(
         self,
@@ -119,11 +122,12 @@ class Proof(Session):
         return next(filter(None, lines), self.watch.first_line)
 
     def stop(self) -> None:
+        """Stops watching. If something replaced the trace function meanwhile, the proof fails."""
         if self.watch.is_on and not self.watch.stop():
             self.hinder("a debugger", "")
 
     def _require_unchanged(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """The call must have left all that it reached as it found it."""
+        """Fails the proof unless the guards, taken before the lines ran, hold at the return."""
         if (context.grad_enabled, context.autocast) != self._modes:
             self.hinder("a change of the gradient mode or of autocast", "")
         if self.obstacle is None:
@@ -161,6 +165,7 @@ class Proof(Session):
         return lambda: self.watch.start() if self.obstacle is None or self._is_thorough else None
 
     def _reach_roots(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Guards the thread's modes and the settings, and reaches the function and arguments."""
         table, reach = self.table, self.reach
         modes = table.constant(table.hold(context))
         for name, label in _MODES.items():
@@ -176,6 +181,7 @@ class Proof(Session):
     # Tensors.
 
     def _add_tensor(self, found: Found) -> None:
+        """Guards a captured tensor's memory, or an argument's layout, and its autograd state."""
         value, place, origin, expression = found
         table, was_of_tensor = self.table, self.table.is_of_tensor
         if type(value) is np.ndarray:
@@ -210,6 +216,7 @@ class Proof(Session):
         self.outside[id(value)] = Outside(value, found, array, value._grad_fn)
 
     def note_gradient(self, tensor: Tensor) -> None:
+        """Guards the `.grad` of a captured tensor, if the call reads it before assigning it."""
         key = id(tensor)
         if key in self.outside and key not in self.journal.assigned and key not in self.read:
             self.read.add(key)
@@ -227,6 +234,7 @@ class Proof(Session):
     # Optimizers. Their groups are guarded here, since users' code need not be able to see them.
 
     def note_groups(self, optimizer: Optimizing) -> None:
+        """Guards the structure of an optimizer's `param_groups`, and reaches its parameters."""
         if id(optimizer) in self._groups:
             return
         reach = self.reach
@@ -243,6 +251,7 @@ class Proof(Session):
             groups.append((group, registers, inner))
 
     def note_update(self, optimizer: Optimizing, rule: Rule) -> None:
+        """Guards an optimizer's state and options. Its float hyperparameters become inputs."""
         self.note_groups(optimizer)
         self.reach.privately(optimizer.state, *self._attribute(optimizer, "state"))
         stretch = self.recorder.stretch
@@ -261,6 +270,7 @@ class Proof(Session):
     def _hyperparameter(
         self, value: Any, place: Register, origin: Origin, positions: Iterator[int]
     ) -> None:
+        """Makes a nonzero float an input of the program, and guards any other value as it is."""
         if type(value) in (tuple, list):
             has_type(self.table, value, place, origin)
             for item, register in items_of(self.table, value, place, origin):

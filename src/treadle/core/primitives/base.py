@@ -26,11 +26,14 @@ Pullbacks: TypeAlias = "Sequence[Pullback | None]"
 
 
 class TensorType(NamedTuple):
+    """A shape and a NumPy dtype: all that is known of a value before it is computed."""
+
     shape: Shape
     dtype: np.dtype[Any]
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     def __str__(self) -> str:
@@ -48,6 +51,7 @@ class Combine(Enum):
 
     @cached_property
     def ufunc(self) -> np.ufunc:
+        """The NumPy function that combines two values. `SET` has none."""
         return _UFUNCS[self]
 
     def identity(self, dtype: np.dtype[Any]) -> float:
@@ -79,11 +83,11 @@ class Primitive:
     Each subclass names its own operands, hence the open signatures here.
     """
 
-    has_effect: ClassVar[bool] = (
-        False  # Whether it acts outside the process, so must run just once.
-    )
+    # Whether it acts outside the process, and so must run exactly once.
+    has_effect: ClassVar[bool] = False
 
     def infer(self, *operands: Any, **_: Any) -> TensorType:
+        """The type of the result, from the types of the operands."""
         raise NotImplementedError
 
     def evaluate(self, *operands: Any, **_: Any) -> np.ndarray:
@@ -99,12 +103,16 @@ class Primitive:
         self.fill(result, *operands)
 
     def vjp(self, *result_and_operands: Any, **_: Any) -> Pullbacks:
-        """The pullbacks, in tensor ops. Only asked of floating-point results."""
+        """The pullback of each operand, given the result and the operands as tensors.
+
+        Pullbacks are written in tensor operations, so they can be differentiated and traced. Only
+        floating-point results are asked for them.
+        """
         return [None] * (len(result_and_operands) - 1)
 
 
 @dataclass(frozen=True)
 class Placed(Primitive):
-    """It says where its result lives. Any other result is on the GPU if an operand is."""
+    """A primitive that names the device of its result. Others follow their operands to the GPU."""
 
     device: Device = field(default=CPU, kw_only=True, repr=False)

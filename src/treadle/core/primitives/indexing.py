@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Gather(Primitive):
+    """The rows of `table` that `index` names, with zeros for an index that is out of range."""
+
     batch_axes: int = 0
 
     def infer(self, table: TensorType, index: TensorType) -> TensorType:

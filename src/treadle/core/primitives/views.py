@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class View(Primitive):
+    """The family whose result shares the memory of its one operand."""
+
     def put(self, x: Tensor, value: Tensor) -> Tensor:
         """What `x` becomes when `value` is written through this view of it."""
         return x._apply(Update(self, Combine.SET), value)
@@ -119,6 +121,7 @@ class Window(View):
     dilation: int = 1
 
     def shape_from(self, shape: Shape) -> Shape:
+        """The result's shape, for an operand of this shape."""
         count = (shape[self.axis] - (self.size - 1) * self.dilation - 1) // self.step + 1
         return (*shape[: self.axis], count, *shape[self.axis + 1 :], self.size)
 
@@ -182,6 +185,8 @@ class Update(Primitive):
 
 @dataclass(frozen=True)
 class Concatenate(Primitive):
+    """The operands joined along `axis`."""
+
     axis: int
 
     def infer(self, *parts: TensorType) -> TensorType:
