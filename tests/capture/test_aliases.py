@@ -42,6 +42,8 @@ PROGRAMS = [
     ("h = k + 1; y = h * w", "h.data = k * 5"),
     ("h = w.tanh(); y = h * h", "h.data = k * 5"),
     ("h = w[0]; float(h.detach()[0])", "T.no_grad()(h.add_)(1); y = h * k"),
+    ("h = w.tanh(); k[1].add_(h[0].clone()); y = h * k", "pass"),
+    ("d = k.detach(); h = d[:]", "d[0].add_(w[1]); y = h * w"),
 ]
 
 
@@ -90,6 +92,19 @@ def test_the_same_gradient_or_error_as_pytorch(forward, between):
         treadle.set_hot_threshold(threshold)
         for found in outcomes(treadle, first, second, prepare, runs=7):
             assert found == pytest.approx(expected, 1e-4), (threshold, first, second)
+
+
+def test_a_loop_goes_on_after_the_gradient_of_a_leaf_that_was_dropped():
+    treadle.set_hot_threshold(20)
+    w = treadle.ones(2, requires_grad=True)
+    for has_backward in [False] * 5 + [True] * 8:
+        y = (treadle.ones(2, requires_grad=True) * w).sum()
+        for _ in range(2 * has_backward):
+            w.grad = None
+            y.backward(retain_graph=True)
+            y = y + (w * 3).sum()
+        assert y.item() == 2 + 12 * has_backward
+    assert w.grad.tolist() == [4, 4]
 
 
 def test_a_step_that_edits_through_data_skips_its_python_and_counts_no_edit():

@@ -159,6 +159,16 @@ PLACES = {
 }
 
 
+def test_a_function_that_is_renamed():
+    def named():
+        pass
+
+    function = treadle.compile(lambda x: x * len(named.__name__))
+    for name in "a", "a", "abc", "abc", "ab":
+        named.__name__ = name
+        assert function(treadle.ones(1)).item() == len(name)
+
+
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize(("kind", "traces"), [(int, 6), (float, 2), (tensor, 3)])
 def test_a_changed_value_is_seen(place, kind, traces):

@@ -19,6 +19,7 @@ from treadle.core.sparse import Gradient, SparseRows, add_gradients
 from treadle.core.state import UNSEALED, Backward, is_tensor, saved_by
 
 if TYPE_CHECKING:
+    from treadle.core.stretch import StretchState
     from treadle.core.tensor import Tensor
 
 # Where a gradient collects: at the operation that made a tensor, or at a leaf itself.
@@ -87,6 +88,9 @@ def _fill_leaves(outputs: Sequence[Tensor], gradients: Sequence[Tensor | None], 
         starts = _seeded(outputs, gradients)
     else:
         grads = recorder.call(PULL_TO_EDGES, (outputs, gradients, keep, edges), None)
+        if not edges.stretch.is_deferred and any(edge is None for edge in edges):
+            # Its trace gives the dropped leaf a gradient too, so later slots would not agree.
+            edges.stretch.end("a backward pass to a leaf that was dropped")
         if _assign_directly(edges, grads, recorder.journal):
             return
         pairs = zip(edges, grads)
@@ -184,7 +188,7 @@ class Edges(list[Any]):
 
     __slots__ = ("stretch",)
 
-    stretch: object
+    stretch: StretchState
 
 
 def pull_to_edges(

@@ -121,6 +121,9 @@ def _rewrite_history(target: Tensor, value: Tensor) -> None:
             "a leaf tensor that requires grad, or a view of one, cannot be changed in place; "
             "do it under treadle.no_grad()"
         )
+    if target._stretch.is_open and base._stretch is not target._stretch:
+        # Coming later, the base would pass for older than the calls that its gradient goes through.
+        target._stretch.end("a write that needs gradients, through a view that was made earlier")
     updated = put(base, views_between(base, target), value)
     if not needs_grad(updated):  # What was overwritten whole still gets a gradient, of zero.
         updated = updated.where(base.new_ones(()).bool(), base)

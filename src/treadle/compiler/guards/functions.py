@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import types
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,9 @@ from treadle.compiler.guards.table import FIRST_FIELD, Origin
 
 if TYPE_CHECKING:
     from treadle.compiler.guards.reach import Reach
+
+# What a function says of itself, in fields that can be assigned.
+_LABELS = ("__name__", "__qualname__", "__doc__", "__module__", "__defaults__", "__kwdefaults__")
 
 
 class Functions:
@@ -47,10 +51,15 @@ class Functions:
             if callable(inner := vars(function).get("__wrapped__")):  # It may be users' code.
                 self._reach.fixed(inner, found.origin, is_visible=False)
             return
+        self._reach.names.add_follower(functools.partial(self._follow_label, found))
         for code in nested_in(function.__code__):
             self.reached[code].append(found)
             for line, source in list(self._ran.get(code, ())):
                 self._run_in(found, code, line, source)
+
+    def _follow_label(self, found: Found, name: str, line: str) -> None:
+        if name in _LABELS:
+            self._reach.part(found, name)
 
     def _run_in(self, found: Found, code: types.CodeType, line: Line, source: str) -> None:
         function, register = found.value, found.register

@@ -174,7 +174,7 @@ class Reach:
             return follow_module(self, value, origin)
         elif (parts := _PARTS.get(kind)) is not None:
             for name in parts:
-                self._part(found, name)
+                self.part(found, name)
         elif kind is weakref.ref:
             return self.fixed(value(), origin)
         elif kind is types.BuiltinMethodType and type(value.__self__) in allowed.BASES:
@@ -185,13 +185,13 @@ class Reach:
         if kind not in _PARTS and kind is not np.ndarray:
             self.fixed(kind, Origin(kind.__name__, origin.line))
         if isinstance(value, collections.defaultdict):
-            self._part(found, "default_factory")
+            self.part(found, "default_factory")
         if isinstance(value, dict | set | frozenset):
             self._keyed_items(found)
         elif isinstance(value, list | tuple):
             self._items(found)
 
-    def _part(self, found: Found, name: str) -> None:
+    def part(self, found: Found, name: str) -> None:
         """An attribute that a built-in class keeps in a field of its own."""
         origin = found.origin.then(f".{name}")
         key = self.table.hold(name)

@@ -153,7 +153,9 @@ class Results:
             source = self.expression(outside.tensor)
             array = f"{self._name(viewed)}({source}._data, {views})"
             lines.append(f"{name} = {make}({array}, {source}._storage, {source}._path + {views})")
-            if tensor._base is not None:
+            if tensor._base is not None and self._is_made(tensor._base):  # By `detach`.
+                lines.append(f"{name}._base = {self.expression(tensor._base)}")
+            elif tensor._base is not None:
                 lines.append(
                     f"{name}._base = {source} if {source}._base is None else {source}._base"
                 )
@@ -224,8 +226,9 @@ class Results:
                 if flag and tensor._grad_fn is None:
                     self._body.committing.append(f"{name}._base = None")
                 elif flag:
-                    miss = self._name(Miss("an argument became a view"))
-                    self._body.opening.append(f"if {name}._base is not None: return {miss}")
+                    miss = self._name(Miss("an argument became a view, or retains its gradient"))
+                    test = f"{name}._base is not None or {name}.retains_grad"
+                    self._body.opening.append(f"if {test}: return {miss}")
         template, spent = plan.sealing.template, plan.sealing.spent
         if template is not None:
             edges = [self._stretch.edges[position]() for position in template.edges]
