@@ -16,7 +16,6 @@ from treadle.compiler.graph import Graph, Node
 from treadle.compiler.graph.interpreter import Interpreter
 from treadle.core.devices import CPU, Array, Device, DeviceArray, gpu, layout_of
 from treadle.core.memory import ALIGNED_FROM, aligned_empty
-from treadle.core.memory import address as address
 from treadle.core.primitives import Cast, TensorType
 from treadle.core.threads import after_fork, get_num_threads
 

@@ -40,8 +40,8 @@ class Blocking(NamedTuple):
     cycles: float
     # The loops of the operands that stay in registers while the most numerous one passes through.
     held: frozenset[int] = frozenset()
-    # The outermost reduced loop runs in pieces of this length, each through the whole result.
-    piece: int | None = None
+    # The outermost reduced loop runs in blocks of this length, each through the whole result.
+    reduction_block: int | None = None
     look_aheads: tuple[LookAhead, ...] = ()
 
 
@@ -56,12 +56,12 @@ def block(kernel: Kernel, target: Target, is_compact: bool = False) -> Blocking:
     outer = _outer_loops(kernel, width)
     inner = sorted(kernel.reduced, key=lambda loop: loop == kernel.lane)
     cycles = cycles if _can_vectorise(kernel) else math.inf
-    piece = _piece(kernel, model, counts, inner, target)
+    reduction_block = _reduction_block(kernel, model, counts, inner, target)
     operands = sorted(model.loads, key=lambda loops: math.prod(counts[loop] for loop in loops))
     held = frozenset(itertools.chain(*operands[:-1]))
     order = (*outer, *inner)
     look_aheads = tuple(_look_aheads(kernel, order, counts, width, target))
-    return Blocking(width, counts, order, cycles, held, piece, look_aheads)
+    return Blocking(width, counts, order, cycles, held, reduction_block, look_aheads)
 
 
 def _look_aheads(
@@ -103,12 +103,12 @@ def _outer_loops(kernel: Kernel, width: int) -> list[int]:
     if kernel.writes[0].combine is not Combine.SET and not kernel.writes[0].fresh:
         reach = address.strides[lane] * min(width, kernel.extents[lane])
         outer.sort(key=lambda loop: not 0 < abs(address.strides[loop]) < reach)
-    if not kernel.guard:
+    if not kernel.bounds_checks:
         # One strip of columns, a panel of weights say, is reused from cache.
         return [lane, *outer] if kernel.reduced else [*outer, lane]
     # So is a strip of a table, if its rows come up again. Otherwise whole rows stream best.
-    looked_up = kernel.loops_of[kernel.guard[0].value]
-    if math.prod(kernel.extents[loop] for loop in looked_up) >= kernel.guard[0].extent:
+    looked_up = kernel.loops_of[kernel.bounds_checks[0].value]
+    if math.prod(kernel.extents[loop] for loop in looked_up) >= kernel.bounds_checks[0].extent:
         return [lane, *outer]
     return [*outer[:1], lane, *outer[1:]]
 
@@ -194,7 +194,7 @@ class _CostModel:
 
         points, blocks = math.prod(mean), math.prod(trips)
         arithmetic, loads = per_block(self.arithmetic), per_block(self.loads)
-        checks = tuning.BOUNDS_CHECK_CYCLES * len(kernel.guard)
+        checks = tuning.BOUNDS_CHECK_CYCLES * len(kernel.bounds_checks)
         if not kernel.reduced:
             memory = loads + points * self.write
             step = np.maximum(arithmetic, memory) + tuning.MAP_TRIP_CYCLES + checks
@@ -218,8 +218,8 @@ def _best_counts(
     steps, size = list(model.steps), len(kernel.operations)
     if kernel.lane is not None and kernel.lane not in kernel.reduced:
         steps[kernel.lane] = min(steps[kernel.lane], _widest_strip(kernel, model.width, target))
-    if not kernel.reduced or kernel.guard:
-        unrolling = tuning.CHECKED_UNROLLING if kernel.guard else tuning.UNROLLING
+    if not kernel.reduced or kernel.bounds_checks:
+        unrolling = tuning.CHECKED_UNROLLING if kernel.bounds_checks else tuning.UNROLLING
         most = next((vectors for operations, vectors in unrolling if size <= operations), 1)
         most = 1 if is_compact else most
         only = tuple(min(n, most) if loop == kernel.lane else 1 for loop, n in enumerate(steps))
@@ -283,7 +283,7 @@ def _widest_strip(kernel: Kernel, width: int, target: Target) -> int:
     return target.registers
 
 
-def _piece(
+def _reduction_block(
     kernel: Kernel, model: _CostModel, counts: tuple[int, ...], inner: list[int], target: Target
 ) -> int | None:
     """Splits a long sum of products, to keep its vectors in L1 and its rounding small."""
@@ -295,6 +295,6 @@ def _piece(
     if kernel.lane is not None and kernel.lane not in inner and is_reused:
         most = min(most, _usable_l1_bytes(target) // (counts[kernel.lane] * target.lanes * 4))
     trips = [math.ceil(model.steps[loop] / counts[loop]) for loop in inner]
-    pieces = math.ceil(math.prod(trips) / max(most, 1))
+    blocks = math.ceil(math.prod(trips) / max(most, 1))
     step = counts[inner[0]] * (model.width if inner[0] == kernel.lane else 1)
-    return step * math.ceil(trips[0] / pieces) if pieces > 1 else None
+    return step * math.ceil(trips[0] / blocks) if blocks > 1 else None

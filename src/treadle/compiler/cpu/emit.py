@@ -12,27 +12,24 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from llvmlite import ir
 
 from treadle.compiler.codegen import elementwise
 from treadle.compiler.codegen import instructions as code
+from treadle.compiler.codegen.emitter import KernelEmitter, Point
 from treadle.compiler.codegen.instructions import INT64
-from treadle.compiler.codegen.pairs import DotPairs
-from treadle.compiler.codegen.values import BOOL, Value, constant, fma, select
+from treadle.compiler.codegen.values import BOOL, Value, constant, select
 from treadle.compiler.cpu import table
 from treadle.compiler.cpu.templates import Loops
-from treadle.compiler.loops.kernels import Address, Compute, Count, Indirection, Write
-from treadle.compiler.loops.nests import COMBINERS, Literal
+from treadle.compiler.loops.kernels import Address, AffineIndex, Indirection, Write
+from treadle.compiler.loops.nests import COMBINERS
 from treadle.compiler.schedule import tuning
 from treadle.core.primitives import Combine
 
 # Strength reduction would take 40% of LLVM's time, and make these loops no faster.
 _repeat = functools.partial(code.repeat, is_opaque=True)
-
-# An iteration within the current block: for each loop, which of its written-out copies.
-Point: TypeAlias = tuple[int, ...]
 
 
 class Span(NamedTuple):
@@ -43,9 +40,13 @@ class Span(NamedTuple):
     tail: int | Value = 0  # How many lanes of the last vector are in use if not all, or a mask.
 
 
-class Emitter:
+class Emitter(KernelEmitter):
+    """Emits the loops of one kernel. `spans` has the loops that the builder is now inside."""
+
     def __init__(self, form: Loops, frame: table.Frame) -> None:
-        kernel, blocking = self.kernel, self.blocking = form.kernel, form.blocking
+        kernel, blocking = form.kernel, form.blocking
+        super().__init__(kernel, frame.first_row.builder, blocking.width)
+        self.blocking, self.lane = blocking, kernel.lane
         self.first_row, self.is_first_tile, self.pointers, sizes = frame
         self.loops = form.loops
         self.ends: list[Value | int] = []
@@ -53,34 +54,35 @@ class Emitter:
         for end, _, _, tail in form.loops:
             self.ends.append(next(sizes) if end is None else end)
             self.tails.append(code.mask_of(next(sizes), blocking.width) if tail is None else tail)
-        self.builder = self.first_row.builder
-        self.lane, self.width = kernel.lane, blocking.width
         self.outer = [loop for loop in blocking.order if loop not in kernel.reduced]
         self.inner = [loop for loop in blocking.order if loop in kernel.reduced]
         self.origin: Point = (0,) * len(kernel.extents)
         self.spans: dict[int, Span] = {}
-        self.known: dict[Any, Any] = {}  # What is already computed at this place in the code.
-        self.piece_start: Value | None = None
+        self.reduction_start: Value | None = None
 
     def run(self) -> None:
-        def whole_result(piece_start: Value | None = None, _: object = None) -> None:
-            self.piece_start = piece_start
+        """Emits the whole kernel. A long sum goes one reduction block at a time."""
+
+        def whole_result(reduction_start: Value | None = None, _: object = None) -> None:
+            self.reduction_start = reduction_start
             self.nest(self.outer, [], self.reduce if self.inner else self.map)
 
-        if self.blocking.piece is None:
+        if self.blocking.reduction_block is None:
             whole_result()
         else:
             end = self.ends[self.inner[0]]
-            _repeat(self.first_row.like(0), end, self.blocking.piece, [], whole_result)
+            _repeat(self.first_row.like(0), end, self.blocking.reduction_block, [], whole_result)
 
     # Loops.
 
     def unit(self, loop: int) -> int:
+        """How far one unrolled copy advances a loop."""
         return self.width if loop == self.lane else 1
 
     def nest(
         self, loops: Sequence[int], carried: list[Value], body: Callable[[list[Value]], list[Value]]
     ) -> list[Value]:
+        """Emits `loops`, outermost first, around `body`. `carried` are the loop-carried values."""
         if not loops:
             return body(carried)
         loop, count = loops[0], self.blocking.counts[loops[0]]
@@ -105,10 +107,10 @@ class Emitter:
             return block(Span(end, last, self.tails[loop]), carried)
 
         self.hoist()
-        if self.piece_start is not None and loop == self.inner[0]:
-            stop = self.piece_start + (self.blocking.piece or 0)
+        if self.reduction_start is not None and loop == self.inner[0]:
+            stop = self.reduction_start + (self.blocking.reduction_block or 0)
             stop = select(stop < end, stop, end)
-            carried = _repeat(self.piece_start, stop, step, carried, full_block)
+            carried = _repeat(self.reduction_start, stop, step, carried, full_block)
             return code.when(stop.equals(end), carried, last_block) if last else carried
         if isinstance(end, Value):
             carried = code.when(end > 0, carried, full_blocks) if may_be_empty else full_blocks()
@@ -119,12 +121,14 @@ class Emitter:
         return last_block() if last else carried
 
     def hoist(self) -> None:
+        """Emits the operations that the loops still to be entered cannot change."""
         for number, loops in enumerate(self.kernel.loops_of):
             if all(loop in self.spans for loop in loops):
                 for point in self.points(loops):
                     self.value(number, point)
 
     def points(self, loops: Iterable[int]) -> Iterator[Point]:
+        """The current block's iterations along these loops."""
         order = sorted(loops, key=lambda loop: loop in self.blocking.held)
         point = [0] * len(self.kernel.extents)
         for copies in itertools.product(*(range(self.spans[loop].copies) for loop in order)):
@@ -132,13 +136,13 @@ class Emitter:
                 point[loop] = copy
             yield tuple(point)
 
-    def guarded(self, carried: list[Value], body: Callable[[], list[Value]]) -> list[Value]:
+    def if_in_bounds(self, carried: list[Value], body: Callable[[], list[Value]]) -> list[Value]:
         """Skips the block when the row that it gathers or scatters is an empty slot."""
         self.look_ahead()
-        if not self.kernel.guard or "checked" in self.known:
+        if not self.kernel.bounds_checks or "checked" in self.known:
             return body()
-        present = [self.position(each, self.origin)[1] for each in self.kernel.guard]
-        self.known["checked"] = self.kernel.guard
+        present = [self.position(each, self.origin)[1] for each in self.kernel.bounds_checks]
+        self.known["checked"] = self.kernel.bounds_checks
         return code.when(functools.reduce(operator.and_, present), carried, body)
 
     def look_ahead(self) -> None:
@@ -163,6 +167,8 @@ class Emitter:
     # Statements.
 
     def map(self, _: list[Value]) -> list[Value]:
+        """Emits the body of a kernel that reduces nothing."""
+
         def write_all() -> list[Value]:
             for point in self.points(self.outer):
                 values = [self.vector(write.value, point) for write in self.kernel.writes]
@@ -175,13 +181,11 @@ class Emitter:
                         code.prefetch(self.builder, ahead, to_write=True)
             return []
 
-        return self.guarded([], write_all)
+        return self.if_in_bounds([], write_all)
 
     def reduce(self, _: list[Value]) -> list[Value]:
+        """Emits the reduced loops for a block of results, and then writes those."""
         (write,) = self.kernel.writes
-        combiner, dtype = COMBINERS[write.combine], write.address.dtype
-        product = getattr(self.kernel.operations[write.value], "primitive", None)
-        multiply_add = product.emit if isinstance(product, DotPairs) else fma
         results = list(self.points(self.outer))
         # Along the lanes, each vector of a block has an accumulator of its own.
         across = self.lane if self.lane in self.inner else None
@@ -193,34 +197,29 @@ class Emitter:
             for point in self.points(self.spans):
                 result = tuple(0 if loop in self.inner else i for loop, i in enumerate(point))
                 i = first_of[result] + (0 if across is None else point[across])
-                if factors := [self.vector(x, point) for x in self.kernel.factors]:
-                    total = multiply_add(factors[0], factors[1], totals[i])
-                else:
-                    total = combine(totals[i], self.vector(write.value, point))
+                total = self.add_term(totals[i], point)
                 mask = None if across is None else self.mask(point)
                 totals[i] = total if mask is None else select(mask, total, totals[i])
             return totals
-
-        def combine(x: Value, y: Value) -> Value:
-            return elementwise.emit(combiner, [x, y])
 
         if write.is_sink and across is None:
             # Another core read these lines last. Fetching them back overlaps with the sum.
             for point in results:
                 code.prefetch(self.builder, self.locate(write.address, point, 1)[0], to_write=True)
-        identity = constant(self.builder, write.combine.identity(dtype), dtype, self.width)
         totals = self.nest(
             self.inner,
-            [identity] * (len(results) * copies),
-            lambda totals: self.guarded(totals, lambda: accumulate(totals)),
+            [self.identity()] * (len(results) * copies),
+            lambda totals: self.if_in_bounds(totals, lambda: accumulate(totals)),
         )
         if across is not None:
-            vectors = [functools.reduce(combine, totals[i : i + copies]) for i in first_of.values()]
-            totals = _across_lanes(vectors, combine)
+            groups = (totals[i : i + copies] for i in first_of.values())
+            vectors = [functools.reduce(self.combine, group) for group in groups]
+            totals = _across_lanes(vectors, self.combine)
         self.write(write, dict(zip(results, totals)))
         return []
 
     def write(self, write: Write, results: dict[Point, Value]) -> None:
+        """Stores results, combined with what is in memory unless that is to be ignored."""
         places = [self.locate(write.address, at, value.lanes) for at, value in results.items()]
         values = list(results.values())
 
@@ -239,44 +238,22 @@ class Emitter:
             code.store(with_old(value, pointer, mask) if adds else value, pointer, mask)
 
     def has_begun(self, write: Write) -> Value | None:
-        """Whether an earlier tile or piece has written a fresh sum, if one can have."""
+        """Whether an earlier tile or reduction block has written a fresh sum. None if never."""
         reasons = [~self.is_first_tile] if write.is_sink else []
-        reasons += [self.piece_start > 0] if self.piece_start else []
+        reasons += [self.reduction_start > 0] if self.reduction_start else []
         return functools.reduce(operator.or_, reasons) if reasons else None
 
     # Values.
 
-    def vector(self, number: int, point: Point) -> Value:
-        return self.once(
-            number, point, "splat", lambda: self.value(number, point).splat(self.width)
-        )
+    def index(self, index: AffineIndex, point: Point, lanes: int) -> Value:
+        moving, fixed = self.distance(index.strides, point)
+        first = self.first_row * index.row_stride + (index.offset + fixed)
+        return self.spread(first if moving is None else first + moving, index.strides, lanes)
 
-    def value(self, number: int, point: Point) -> Value:
-        """A vector if it depends on the lane loop, and otherwise a scalar."""
-        return self.once(number, point, "value", lambda: self.compute(number, point))
-
-    def once(self, number: int, point: Point, kind: str, make: Callable[[], Value]) -> Value:
-        key = kind, number, *[point[loop] for loop in self.kernel.loops_of[number]]
-        if key not in self.known:
-            self.known[key] = make()
-        return self.known[key]
-
-    def compute(self, number: int, point: Point) -> Value:
-        lanes = self.width if self.lane in self.kernel.loops_of[number] else 1
-        match operation := self.kernel.operations[number]:
-            case Literal():
-                return constant(self.builder, operation.value, operation.dtype)
-            case Compute(primitive, operands):
-                operand = self.value if lanes == 1 else self.vector
-                return elementwise.emit(primitive, [operand(x, point) for x in operands])
-            case Count(strides, offset, row_stride):
-                moving, fixed = self.distance(strides, point)
-                count = self.first_row * row_stride + (offset + fixed)
-                return self.spread(count if moving is None else count + moving, strides, lanes)
-            case Address():
-                pointer, mask, present = self.locate(operation, point, lanes)
-                value = code.load(self.builder, pointer, operation.dtype, lanes, mask)
-                return value if present is None else select(present, value, 0)
+    def load(self, address: Address, point: Point, lanes: int) -> Value:
+        pointer, mask, present = self.locate(address, point, lanes)
+        value = code.load(self.builder, pointer, address.dtype, lanes, mask)
+        return value if present is None else select(present, value, 0)
 
     # Addresses.
 
@@ -343,12 +320,14 @@ class Emitter:
         return self.known.get(key), fixed
 
     def spread(self, first: Value, strides: Sequence[int], lanes: int) -> Value:
+        """`first` in lane zero, and one stride of the lane loop more in each next lane."""
         if lanes == 1 or self.lane is None:
             return first
         steps = [i * strides[self.lane] for i in range(lanes)]
         return first.splat(lanes) + code.vector_of(self.builder, steps, INT64)
 
     def mask(self, point: Point) -> Value | None:
+        """The lanes in use at this point, or None if all are."""
         assert self.lane is not None
         _, count, tail = self.spans[self.lane]
         if not tail or point[self.lane] < count - 1:

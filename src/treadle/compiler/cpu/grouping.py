@@ -67,7 +67,7 @@ def _grouped(kernel: Kernel, target: Target) -> Grouping | None:
     if loop in single.reduced:
         if len(single.reduced) > 1:
             return None
-        blocking = blocking._replace(counts=_with(blocking.counts, loop, 1), piece=None)
+        blocking = blocking._replace(counts=_with(blocking.counts, loop, 1), reduction_block=None)
     repeated_rows = (blocking.counts[loop] - 1) / 2
     each = blocking.cycles * (usual_rows + repeated_rows) / planned_rows
     cycles = choice.extent * (each + rows * tuning.LISTING_CYCLES)

@@ -67,7 +67,7 @@ class SiftingEmitter:
             counter = rest if loop == self.form.loops[-1] else rest % extent
             emitter.spans[loop], rest = Span(counter.view(INT64), 1), rest / extent
             emitter.outer.remove(loop)
-        emitter.known["checked"] = self.kernel.guard
+        emitter.known["checked"] = self.kernel.bounds_checks
         return emitter
 
     def prefetch(self, emitter: Emitter) -> None:

@@ -19,15 +19,13 @@ from treadle.compiler.cpu.target import Target
 from treadle.compiler.loops.kernels import Argument, Kernel
 from treadle.compiler.loops.lower import Lowered
 from treadle.compiler.loops.nests import (
-    CHUNK,
     Access,
     Axis,
     Buffer,
-    Index,
-    Literal,
     Nest,
     Statement,
     Var,
+    identity_fill,
     on_twins,
     reading,
     whole,
@@ -38,6 +36,8 @@ from treadle.core.memory import CACHE_LINE
 
 
 class Step(NamedTuple):
+    """A nest, with the axis that tiles cut and the loop that runs across the lanes."""
+
     nest: Nest
     row_axis: Axis | None
     lane: Var | None
@@ -60,15 +60,19 @@ class Routine:
 
 @dataclass
 class Plan:
+    """The routines of each phase, and the layout of each buffer."""
+
     lowered: Lowered
     phases: list[list[Routine]]
     layouts: Layouts
 
     def calls(self, steps: list[Step], rows: int) -> list[Call]:
+        """The kernel and arguments of each step, for a tile of so many rows."""
         return [Call(s, *specialise(s.nest, s.row_axis, rows, s.lane, self.layouts)) for s in steps]
 
 
 def make_plan(schedule: Schedule, target: Target) -> Plan:
+    """Chooses each nest's lanes and each buffer's layout."""
     if instruction := target.pair_instruction:
         schedule = pair_up(schedule, instruction)
     phases = schedule.phases
@@ -97,22 +101,26 @@ class _RoutineBuilder:
                 self.keep_in_scratch(buffer, local[buffer])
 
     def build(self, prices: LanePrices, writers: Counter[Buffer]) -> Routine:
-        """`writers` counts the regions that write each buffer."""
+        """The region's routine. `writers` counts the regions that write each buffer."""
         if self.region.on_host:
             return self.routine
         leaving = self.leaving_buffers(writers)
         lanes = choose_lanes(self.region, self.layouts, prices, leaving)
         # Threads would share the cache lines of these, so they are made in scratch and copied out.
-        drafts = {b: self.draft(b, d) for b, d in leaving.items() if self.layouts.home(b) == d}
+        scratch_copies = {
+            b: self.scratch_copy(b, d) for b, d in leaving.items() if self.layouts.home(b) == d
+        }
         last_writers = {access.buffer: nest for nest in lanes for access in nest.writes}
         for nest, lane in lanes.items():
-            step = self.with_copies(Step(*on_twins(nest, self.region.nests[nest], drafts), lane))
+            step = self.with_copies(
+                Step(*on_twins(nest, self.region.nests[nest], scratch_copies), lane)
+            )
             for access in step.nest.writes:
                 self.copies.pop(access.buffer, None)
             self.add(self.with_fill(step))
             for buffer in (access.buffer for access in nest.writes):
-                if buffer in drafts and last_writers[buffer] is nest:
-                    self.add_copy(drafts[buffer], buffer, leaving[buffer], nest.source)
+                if buffer in scratch_copies and last_writers[buffer] is nest:
+                    self.add_copy(scratch_copies[buffer], buffer, leaving[buffer], nest.source)
         return self.routine
 
     def leaving_buffers(self, writers: Counter[Buffer]) -> dict[Buffer, int]:
@@ -127,7 +135,7 @@ class _RoutineBuilder:
             if self.layouts.home(buffer) is None and buffer not in self.layouts.scratch
         }
 
-    def draft(self, buffer: Buffer, row_dimension: int) -> Buffer:
+    def scratch_copy(self, buffer: Buffer, row_dimension: int) -> Buffer:
         twin = Buffer(buffer.shape, buffer.dtype)
         self.layouts.innermost[twin] = row_dimension
         self.keep_in_scratch(twin, row_dimension)
@@ -142,6 +150,7 @@ class _RoutineBuilder:
             self.layouts.packed.add(buffer)
 
     def with_copies(self, step: Step) -> Step:
+        """The step, reading a transposed copy of each operand whose layout does not suit it."""
         nest, axis, lane = step
         written = {access.buffer for access in nest.writes}
         chosen: list[Buffer] = []
@@ -210,21 +219,17 @@ class _RoutineBuilder:
         self.add_over_rows(Nest(variables, (statement,), line), row_dimension, innermost)
 
     def with_fill(self, step: Step) -> Step:
-        """A fresh sum that skips or revisits elements needs its buffer to hold the identity."""
+        """Adds a fill before a fresh sum that skips or revisits elements. Gives the sum's step."""
         nest, axis, lane = step
         statement = nest.statements[0]
         target, buffer = statement.target, statement.target.buffer
         if not statement.fresh or target.covers_buffer:
             return step
-        own = (Index.of(CHUNK),) * buffer.per_chunk
-        variables = tuple(map(Var, buffer.shape[len(own) :]))
-        identity = Literal.of(statement.combine.identity(buffer.dtype), buffer.dtype)
-        fill = Statement(Access(buffer, own + tuple(map(Index.of, variables))), identity)
         home = self.layouts.home(buffer)
         self.add_over_rows(
-            Nest(variables, (fill,), nest.source),
+            identity_fill(nest),
             target.dimension_of.get(axis) if axis else None,
-            -1 if home is None else home - len(own),
+            -1 if home is None else home - buffer.per_chunk,
         )
         return Step(nest.with_statement(fresh=False), axis, lane)
 

@@ -131,7 +131,11 @@ def _compact_blockings(
         before = sum([cycles[kernel] for kernel in family])
         is_unrolled = math.prod(block(family[0], target).counts) > 1
         # The cost model does not know how long a looked-up row takes to arrive.
-        if is_unrolled and before <= tuning.LARGEST_COMPACT_SHARE * total and not family[0].guard:
+        if (
+            is_unrolled
+            and before <= tuning.LARGEST_COMPACT_SHARE * total
+            and not family[0].bounds_checks
+        ):
             blockings = {kernel: block(kernel, target, is_compact=True) for kernel in family}
             after = sum([calls[kernel] * each.cycles for kernel, each in blockings.items()])
             if len(_families(blockings, target)) == 1:
@@ -186,8 +190,8 @@ def _unit(kernel: Kernel, blocking: Blocking, loop: int) -> int:
 
 def _is_fixed(blocking: Blocking, kernel: Kernel, loop: int) -> bool:
     """Pieces and prefetches are laid out for one extent."""
-    is_in_pieces = blocking.piece is not None and loop in kernel.reduced
-    return is_in_pieces or bool(blocking.look_aheads)
+    is_in_blocks = blocking.reduction_block is not None and loop in kernel.reduced
+    return is_in_blocks or bool(blocking.look_aheads)
 
 
 def _families(blockings: Mapping[Kernel, Blocking], target: Target) -> list[list[Kernel]]:

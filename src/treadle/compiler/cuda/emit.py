@@ -10,23 +10,22 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 
-from treadle.compiler.codegen import elementwise
 from treadle.compiler.codegen import instructions as code
+from treadle.compiler.codegen.emitter import KernelEmitter, Point
 from treadle.compiler.codegen.instructions import INT64
-from treadle.compiler.codegen.values import Value, constant, fma, select
+from treadle.compiler.codegen.values import Value, select
 from treadle.compiler.cuda import hardware, products
 from treadle.compiler.cuda.hardware import INT32, WARP, WARP_BITS
 from treadle.compiler.cuda.mapping import Task, inner_loops, map_threads, outer_loops, patches
-from treadle.compiler.loops.kernels import Address, Compute, Count, Write, inputs_of
-from treadle.compiler.loops.nests import COMBINERS, Literal
+from treadle.compiler.loops.kernels import Address, AffineIndex, Write, inputs_of
 
-# One of a thread's iterations: for each loop, which of its written-out copies.
-Point: TypeAlias = tuple[int, ...]
+_INT32_LIMIT = 1 << 30  # Offsets below this cannot overflow 32 bits when two are added.
 
 
 class Place(NamedTuple):
@@ -38,7 +37,11 @@ class Place(NamedTuple):
 
 
 def emit(module: ir.Module, name: str, task: Task, types: list[ir.Type]) -> ir.Function:
-    """Its arguments are the first row or else the patch, the thread's number, and the pointers."""
+    """Defines the function for a task.
+
+    Its arguments are the tile's first row (or the patch's number, if the task is spread), the
+    thread's number, and the pointers.
+    """
     builder, (start, thread, *pointers) = code.define(
         module, name, ir.FunctionType(ir.VoidType(), types)
     )
@@ -52,31 +55,36 @@ def emit(module: ir.Module, name: str, task: Task, types: list[ir.Type]) -> ir.F
     return builder.function
 
 
-class _Emitter:
-    def __init__(self, task: Task, start: Value, thread: Value, pointers: list[Any]) -> None:
-        self.task, self.kernel, self.mapping = task, task.kernel, map_threads(task)
-        self.builder, self.start, self.pointers = start.builder, start, pointers
+class _Emitter(KernelEmitter):
+    """Emits one thread's share of a task. `places` has its position in each loop entered."""
+
+    def __init__(self, task: Task, start: Value, thread: Value, pointers: list[ir.Value]) -> None:
+        super().__init__(task.kernel, start.builder)
+        self.task, self.mapping = task, map_threads(task)
+        self.start, self.pointers = start, pointers
         self.outer, self.inner = outer_loops(self.kernel), inner_loops(self.kernel)
         bits = self.mapping.bits
-        self.team = [bit for bit, loop in enumerate(bits[:WARP_BITS]) if loop in self.inner]
+        self.shuffled_bits = [
+            bit for bit, loop in enumerate(bits[:WARP_BITS]) if loop in self.inner
+        ]
         self.thread = thread.astype(self.index_type())
-        self.permits: dict[int, Value] = {}  # What a write through a pointer depends on.
+        self.write_conditions: dict[int, Value] = {}  # What a write through a pointer depends on.
         self.places: dict[int, list[Place]] = {}
-        self.known: dict[Any, Any] = {}  # What is already computed at this place in the code.
 
-    def index_type(self) -> Any:
-        """A GPU takes two instructions for 64-bit arithmetic, so that is kept for large arrays."""
+    def index_type(self) -> np.dtype[Any]:
+        """The type of offsets: 32 bits if they fit, since 64-bit arithmetic takes twice as long."""
         kernel = self.kernel
-        walks = [x.strides for x in kernel.operations if isinstance(x, Address | Count)]
+        walks = [x.strides for x in kernel.operations if isinstance(x, Address | AffineIndex)]
         walks += [write.address.strides for write in kernel.writes]
         reach = [sum(abs(s) * n for s, n in zip(strides, kernel.extents)) for strides in walks]
-        return INT32 if max(*reach, *kernel.extents, patches(self.task)) < 1 << 30 else INT64
+        return INT32 if max(*reach, *kernel.extents, patches(self.task)) < _INT32_LIMIT else INT64
 
     # Loops.
 
     def run(self) -> None:
+        """Emits the whole task, for the threads that have work."""
         count, first = patches(self.task), self.thread.like(0)
-        working = max(1 << len(self.mapping.bits), WARP if self.team else 1)
+        working = max(1 << len(self.mapping.bits), WARP if self.shuffled_bits else 1)
         conditions = [self.thread < working]
         if self.task.stores:
             may_store = code.load(self.builder, self.pointers[-1]).equals(0)
@@ -84,7 +92,7 @@ class _Emitter:
             if all(write.address.pointer in self.task.stores for write in self.kernel.writes):
                 conditions.append(may_store)
             else:
-                self.permits = dict.fromkeys(self.task.stores, may_store)
+                self.write_conditions = dict.fromkeys(self.task.stores, may_store)
         with self.builder.if_then(_all(conditions).llvm):
             if self.task.processors is not None:
                 self.patch(self.start.astype(first.dtype))
@@ -94,13 +102,14 @@ class _Emitter:
                 self.patch(first)
 
     def patch(self, number: Value) -> None:
+        """Emits the work for the patch of results with this number."""
         rest = number.view(f"u{number.dtype.itemsize}")
         for loop in reversed(self.outer):
             trips = self.mapping.trips[loop]
             self.enter(loop, (rest % trips).view(number.dtype) * self.mapping.stride(loop))
             rest = rest / trips
         inside = self.inside(self.outer, (0,) * len(self.kernel.extents))
-        if inside and not self.team:
+        if inside and not self.shuffled_bits:
             with self.builder.if_then(_all(inside).llvm):
                 self.work()
         else:
@@ -116,7 +125,10 @@ class _Emitter:
         else:
             self.nest(self.inner, [], self.map)
 
-    def nest(self, loops: Sequence[int], carried: list[Value], body: Any) -> list[Value]:
+    def nest(
+        self, loops: Sequence[int], carried: list[Value], body: Callable[[list[Value]], list[Value]]
+    ) -> list[Value]:
+        """Emits `loops`, outermost first, around `body`. `carried` are the loop-carried values."""
         if not loops:
             return body(carried)
         loop, outside = loops[0], self.known
@@ -155,13 +167,14 @@ class _Emitter:
         return itertools.product(*map(range, counts))
 
     def inside(self, loops: Iterable[int], point: Point) -> list[Value]:
+        """The conditions under which a point is within the ends of these loops."""
         places = (self.places[loop][point[loop]] for loop in loops)
         return [place.inside for place in places if place.inside is not None]
 
     # Statements.
 
     def map(self, _: list[Value]) -> list[Value]:
-        """Every load comes before any write, so that the thread waits for them all at once."""
+        """Emits a body that reduces nothing. All loads come first, so that their waits overlap."""
         writes, points = self.kernel.writes, list(self.points(self.outer))
         for point, write in itertools.product(points, writes):
             for number in (write.value, *inputs_of(write.address)):
@@ -171,8 +184,8 @@ class _Emitter:
         return []
 
     def reduce(self) -> None:
+        """Emits the reduced loops, the shuffles that add up a warp's parts, and the writes."""
         (write,) = self.kernel.writes
-        combiner, dtype = COMBINERS[write.combine], write.address.dtype
         results = list(self.points(self.outer))
 
         def accumulate(totals: list[Value]) -> list[Value]:
@@ -180,30 +193,24 @@ class _Emitter:
             for copy in self.points(self.inner):
                 inside = self.inside(self.inner, copy)
                 for i, result in enumerate(results):
-                    point = tuple(map(operator.add, result, copy))
-                    if factors := [self.value(x, point) for x in self.kernel.factors]:
-                        total = fma(factors[0], factors[1], totals[i])
-                    else:
-                        value = self.value(write.value, point)
-                        total = elementwise.emit(combiner, [totals[i], value])
+                    total = self.add_term(totals[i], tuple(map(operator.add, result, copy)))
                     totals[i] = select(_all(inside), total, totals[i]) if inside else total
             return totals
 
-        identity = constant(self.builder, write.combine.identity(dtype), dtype)
-        totals = self.nest(self.inner, [identity] * len(results), accumulate)
-        for bit in self.team:
-            totals = [elementwise.emit(combiner, [x, hardware.exchange(x, bit)]) for x in totals]
+        totals = self.nest(self.inner, [self.identity()] * len(results), accumulate)
+        for bit in self.shuffled_bits:
+            totals = [self.combine(x, hardware.exchange(x, bit)) for x in totals]
         for point, total in zip(results, totals):
             self.write(write, point, total)
 
     def write(self, write: Write, point: Point, value: Value) -> None:
         pointer, conditions = self.locate(write.address, point)
         conditions += self.inside(self.outer, point)
-        # One thread writes for a team, and for the threads of its warp that have no work.
-        silent = [*self.team, *range(len(self.mapping.bits), WARP_BITS)]
+        # One thread writes for all that share its sum, and for those of its warp without work.
+        silent = [*self.shuffled_bits, *range(len(self.mapping.bits), WARP_BITS)]
         conditions.append((self.thread & sum(1 << bit for bit in silent)).equals(0))
-        if write.address.pointer in self.permits:
-            conditions.append(self.permits[write.address.pointer])
+        if write.address.pointer in self.write_conditions:
+            conditions.append(self.write_conditions[write.address.pointer])
         with self.builder.if_then(_all(conditions).llvm):
             if self.task.is_atomic:
                 hardware.combine_atomically(write.combine, value, pointer)
@@ -212,25 +219,14 @@ class _Emitter:
 
     # Values and addresses.
 
-    def value(self, number: int, point: Point) -> Value:
-        key = number, *[point[loop] for loop in self.kernel.loops_of[number]]
-        if key not in self.known:
-            self.known[key] = self.compute(number, point)
-        return self.known[key]
+    def index(self, index: AffineIndex, point: Point, lanes: int) -> Value:
+        moving, fixed = self.distance(index.strides, point)
+        return self.start * index.row_stride + moving.astype(INT64) + (index.offset + fixed)
 
-    def compute(self, number: int, point: Point) -> Value:
-        match operation := self.kernel.operations[number]:
-            case Literal():
-                return constant(self.builder, operation.value, operation.dtype)
-            case Compute(primitive, operands):
-                return elementwise.emit(primitive, [self.value(x, point) for x in operands])
-            case Count(strides, offset, row_stride):
-                moving, fixed = self.distance(strides, point)
-                return self.start * row_stride + moving.astype(INT64) + (offset + fixed)
-            case Address():
-                pointer, present = self.locate(operation, point)
-                value = code.load(self.builder, pointer, operation.dtype)
-                return select(_all(present), value, 0) if present else value
+    def load(self, address: Address, point: Point, lanes: int) -> Value:
+        pointer, present = self.locate(address, point)
+        value = code.load(self.builder, pointer, address.dtype)
+        return select(_all(present), value, 0) if present else value
 
     def locate(self, address: Address, point: Point) -> tuple[ir.Value, list[Value]]:
         """A pointer that is safe to read, and whether each row that it looks up is present."""

@@ -16,7 +16,7 @@ from treadle.compiler.cuda.hardware import SHARED_BYTES
 from treadle.compiler.cuda.mapping import Task, patches
 from treadle.compiler.loops.kernels import Argument, specialise
 from treadle.compiler.loops.lower import Lowered
-from treadle.compiler.loops.nests import Access, Buffer, Literal, Nest, Statement, Var, whole
+from treadle.compiler.loops.nests import Access, Buffer, Nest, Statement, identity_fill
 from treadle.compiler.schedule.arena import pack
 from treadle.compiler.schedule.axes import is_sink
 from treadle.compiler.schedule.regions import Region, Schedule, phases_of, tile_local_buffers
@@ -164,11 +164,7 @@ def _filled_first(nest: Nest) -> list[Nest]:
     (statement,) = nest.statements
     if not statement.fresh:
         return [nest]
-    buffer = statement.target.buffer
-    variables = tuple(map(Var, buffer.shape))
-    identity = Literal.of(statement.combine.identity(buffer.dtype), buffer.dtype)
-    fill = Nest(variables, (Statement(whole(buffer, variables), identity),), nest.source)
-    return [fill, nest.with_statement(fresh=False)]
+    return [identity_fill(nest), nest.with_statement(fresh=False)]
 
 
 def _collides(statement: Statement) -> bool:

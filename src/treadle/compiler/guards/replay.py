@@ -27,9 +27,9 @@ from treadle.compiler.guards.table import (
     Table,
     slot_offset,
 )
-from treadle.compiler.program import address
 from treadle.compiler.source import indented
 from treadle.core.devices import CPU, DeviceArray
+from treadle.core.memory import address
 from treadle.core.primitives import TensorType
 from treadle.core.state import Storage, TensorState, is_tensor, tick
 from treadle.core.stretch import StretchState, deferred

@@ -25,6 +25,8 @@ from treadle.core.primitives import Combine, Expand, Reshape, Shape, View, Windo
 
 
 class NestBuilder:
+    """The nests so far, in order. `source` is the user's line, which each new nest is given."""
+
     multiplies_pairs = False
 
     """The nests so far, in order. `source` is the user's line, which each new nest is given."""

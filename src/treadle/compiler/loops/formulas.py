@@ -52,9 +52,13 @@ SINGLE_INSTRUCTIONS = (
     p.Cast,
 )
 LARGEST_TABLE_READ_AGAIN = 2 << 20  # One that stays in cache.
+GATHER_OPERATIONS = 2  # What a gathered element costs beyond its index and its load.
+MOST_TRIVIAL_OPERATIONS = 3
 
 
 class Digit(NamedTuple):
+    """The position along one factor of an axis. `radix` is that factor's size."""
+
     value: Index
     radix: int
 
@@ -67,7 +71,10 @@ Point: TypeAlias = tuple[Coordinate, ...]
 
 @dataclass(frozen=True)
 class Formula:
-    """`at` accepts any point whose digits split the axes at least where `factors` does."""
+    """A tensor as the function `at`, from a position to the expression for that element.
+
+    `at` accepts any point whose digits split the axes at least where `factors` does.
+    """
 
     factors: tuple[Factors, ...]
     dtype: np.dtype[Any]
@@ -82,6 +89,7 @@ class Formula:
 
     @property
     def dimensions(self) -> Shape:
+        """The factors of all axes, in one tuple."""
         return tuple(itertools.chain(*self.factors))
 
     @property
@@ -92,7 +100,7 @@ class Formula:
     @property
     def is_trivial(self) -> bool:
         """Whether computing an element again costs no more than storing and loading it."""
-        if self.operations > 3:
+        if self.operations > MOST_TRIVIAL_OPERATIONS:
             return False
         pending, streams = [self.element], set()
         while pending:
@@ -102,7 +110,8 @@ class Formula:
                 case Apply():
                     return False
                 case Access() as load if load.lookups:
-                    return self.operations <= 2 and load.buffer.nbytes <= LARGEST_TABLE_READ_AGAIN
+                    is_cached = load.buffer.nbytes <= LARGEST_TABLE_READ_AGAIN
+                    return is_cached and self.operations <= GATHER_OPERATIONS
                 case Access() as load if len(load.axes) >= len(self.dimensions):
                     streams.add(load)
         return len(streams) <= 1
@@ -134,10 +143,12 @@ class Formula:
 
 
 def unfactored(shape: Shape) -> tuple[Factors, ...]:
+    """The factors of a shape in which no axis is split."""
     return tuple((size,) if size != 1 else () for size in shape)
 
 
 def literal(value: Literal, shape: Shape = ()) -> Formula:
+    """A tensor that has one value everywhere."""
     return Formula(unfactored(shape), value.dtype, lambda _: value)
 
 
@@ -163,6 +174,7 @@ def loops_over(factors: Iterable[Factors]) -> tuple[tuple[Var, ...], Point]:
 
 
 def flat_index(coordinate: Coordinate) -> Index:
+    """The index that a coordinate's digits spell."""
     if len(coordinate) == 1:
         return coordinate[0].value
     total = Index()
@@ -172,6 +184,7 @@ def flat_index(coordinate: Coordinate) -> Index:
 
 
 def coordinate_of(index: Index, size: int) -> Coordinate:
+    """An index as a coordinate along an axis that is not split."""
     return (Digit(index, size),) if size != 1 else ()
 
 
@@ -191,6 +204,7 @@ def shared_dimensions(old: Shape, new: Shape) -> Shape:
 
 
 def broadcast_point(point: Point, operand: Formula) -> Point:
+    """The point of `operand` that is broadcast to `point`."""
     if not operand.factors:
         return ()
     own = point[len(point) - len(operand.factors) :]
@@ -279,21 +293,25 @@ def _through(
     source: Callable[[Point], Point],
     owned: Buffer | None = None,
 ) -> Formula:
+    """A view of `x` whose element at a point is that of `x` at `source(point)`."""
     return replace(
         x, factors=factors, at=lambda point: x.at(source(point)), depth=x.depth + 1, owned=owned
     )
 
 
 def _cuts(sizes: Iterable[int]) -> set[int]:
+    """The running products of `sizes`: the places where they split one flat axis."""
     return set(itertools.accumulate(sizes, operator.mul, initial=1))
 
 
 def _between(cuts: list[int]) -> Factors:
+    """The inverse of `_cuts`."""
     return tuple(later // earlier for earlier, later in itertools.pairwise(cuts))
 
 
 @functools.lru_cache(maxsize=1024)
 def _reshaped_factors(old: Shape, new: Shape) -> tuple[Factors, ...] | None:
+    """The factors of each new axis after a reshape, or None if it would need division."""
     pieces = common_factors((), old, new)
     if pieces is None:
         return None

@@ -35,7 +35,7 @@ _FIXED: dict[Axis | None, int] = {None: 0}  # The steps of a scalar.
 
 
 class Indirection(NamedTuple):
-    """Adds `stride` bytes for each unit of operation `value`, which must be below `extent`."""
+    """A computed row: it adds `stride` bytes times operation `value`, if that is below `extent`."""
 
     value: int
     extent: int
@@ -44,7 +44,10 @@ class Indirection(NamedTuple):
 
 
 class Address(NamedTuple):
-    """Argument `pointer`, plus each loop's counter times its stride in bytes. Also its load."""
+    """The place `pointer + sum(counter[i] * strides[i])`, in bytes, plus its `indirections`.
+
+    `pointer` is the number of an argument. As an operation, it is the load from that place.
+    """
 
     pointer: int
     strides: Strides
@@ -52,8 +55,8 @@ class Address(NamedTuple):
     dtype: np.dtype[Any]
 
 
-class Count(NamedTuple):
-    """`offset`, plus each loop's counter times its stride, plus the tile's first row times its."""
+class AffineIndex(NamedTuple):
+    """The integer `offset + sum(counter[i] * strides[i]) + first_row * row_stride`."""
 
     strides: Strides
     offset: int
@@ -61,14 +64,18 @@ class Count(NamedTuple):
 
 
 class Compute(NamedTuple):
+    """An elementwise primitive, applied to earlier operations."""
+
     primitive: Elementwise
     operands: tuple[int, ...]
 
 
-Operation: TypeAlias = Address | Count | Literal | Compute
+Operation: TypeAlias = Address | AffineIndex | Literal | Compute
 
 
 class Write(NamedTuple):
+    """Stores operation `value` at `address`, or combines it with what is there."""
+
     address: Address
     value: int
     combine: Combine
@@ -78,7 +85,11 @@ class Write(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """Loops are known by number, and so are operations, which follow their operands."""
+    """A box of loops with these `extents`, and the operations and writes of each iteration.
+
+    Loops and operations are known by number, and an operation follows its operands. `lane` is the
+    loop that runs across the lanes of a vector.
+    """
 
     extents: tuple[int, ...]
     lane: int | None
@@ -101,7 +112,7 @@ class Kernel:
         found: list[tuple[int, ...]] = []
         for operation in self.operations:
             loops = {loop for operand in inputs_of(operation) for loop in found[operand]}
-            if isinstance(operation, (Address, Count)):
+            if isinstance(operation, (Address, AffineIndex)):
                 loops.update([loop for loop, stride in enumerate(operation.strides) if stride])
             found.append(tuple(sorted(loops)))
         return found
@@ -115,8 +126,8 @@ class Kernel:
         return tuple(loop for loop, stride in enumerate(address.strides) if not stride)
 
     @lazy
-    def guard(self) -> tuple[Indirection, ...]:
-        """Positions that leave a whole iteration with nothing to do when they are out of range."""
+    def bounds_checks(self) -> tuple[Indirection, ...]:
+        """The computed rows whose being out of range lets a whole iteration be skipped."""
         address, value, combine, *_ = self.writes[0]
         if address.indirections:
             return address.indirections
@@ -127,7 +138,7 @@ class Kernel:
 
     @lazy
     def zeroed_bytes(self) -> int:
-        """If all that it does is clear one run of memory, its length."""
+        """The length of the run of memory that it clears, if that is all that it does, or zero."""
         match self.extents, self.operations, self.writes:
             case [extent], [Literal(bits)], [Write(Address(_, [stride], ()), _, Combine.SET)]:
                 return extent * stride if stride == len(bits) and not any(bits) else 0
@@ -135,7 +146,7 @@ class Kernel:
 
     @lazy
     def transposed_loop(self) -> int | None:
-        """If it only copies, and swaps the contiguous loop as it does, the source's."""
+        """The loop that is contiguous in the source, if the kernel is just a transposing copy."""
         match self.operations, self.writes:
             case [Address(_, strides, (), dtype)], [Write(target, _, Combine.SET)]:
                 size = dtype.itemsize
@@ -156,6 +167,7 @@ class Argument(NamedTuple):
 
 
 def inputs_of(operation: Operation) -> Iterable[int]:
+    """The numbers of the operations that this one reads."""
     if isinstance(operation, Address):
         return [indirection.value for indirection in operation.indirections]
     return operation.operands if isinstance(operation, Compute) else ()
@@ -210,7 +222,7 @@ def specialise(
             operation = Compute(expr.primitive, tuple([numbers[x] for x in expr.operands]))
         elif isinstance(expr, Position):
             strides, per_row = movement(steps[expr])
-            operation = Count(strides, steps[expr][None], per_row)
+            operation = AffineIndex(strides, steps[expr][None], per_row)
         else:
             operation = expr
         numbers[expr] = operations.setdefault(operation, len(operations))

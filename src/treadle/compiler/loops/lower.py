@@ -41,7 +41,11 @@ LARGEST_FORMULA = 48  # Keeps kernels, and the time to compile them, in proporti
 
 @dataclass
 class Lowered:
-    """The nests, and what else they need: slots hold the inputs, the outputs, then `fixtures`."""
+    """A graph's nests, with the memory that they use.
+
+    Slots number the external buffers: the inputs, the outputs, and then the `fixtures`, which are
+    arrays that the program brings with it.
+    """
 
     nests: list[Nest]
     inputs: int
@@ -61,7 +65,7 @@ class Lowered:
 
 
 def lower(graph: Graph, multiplies_pairs: bool = False) -> Lowered:
-    """If the back end `multiplies_pairs`, a contraction reads its bfloat16 operands as they are."""
+    """The nests that compute the graph, in an order in which they can run."""
     return _Lowering(graph, multiplies_pairs).run()
 
 
@@ -116,6 +120,7 @@ class _Lowering(Operations):
         return self.result
 
     def settle(self, node: Node, x: Formula) -> Formula:
+        """Decides whether a node stays a formula. It is stored if shared, large or a table."""
         if node in self.tables:
             x = self.as_table(x, self.tables[node])
         if self.uses[node] > 1:
@@ -126,6 +131,7 @@ class _Lowering(Operations):
         return x
 
     def formula(self, node: Node) -> Formula:
+        """Lowers one node, given the formulas of its operands."""
         operands = [
             self.formula(x) if x in self.lowered_for_each_use else self.formulas[x]
             for x in node.operands
@@ -162,11 +168,13 @@ class _Lowering(Operations):
         return self.on_host(primitive, node.type, operands)
 
     def fixture(self, array: np.ndarray) -> Buffer:
+        """A buffer in the next slot, which starts out holding `array`."""
         slot = len(self.inputs) + len(self.graph.outputs) + len(self.result.fixtures)
         self.result.fixtures.append(array)
         return _external(TensorType(array.shape, array.dtype), slot)
 
     def write_checks(self) -> None:
+        """Adds the nests that report each check's witness, and whether any check failed."""
         passed, lowest = (literal(Literal.of(value, INT64)) for value in (PASSED, PASSED + 1))
         witnesses = []
         for check in self.graph.checks:
@@ -188,6 +196,7 @@ class _Lowering(Operations):
             self.result.exits.append(self.nests[-1])
 
     def write_stores(self) -> None:
+        """Adds the nests that overwrite inputs."""
         stores = {
             position: node
             for position, node in self.graph.stores.items()

@@ -37,6 +37,8 @@ COMBINERS: dict[Combine, Elementwise] = {
 
 @dataclass(eq=False)
 class Buffer:
+    """A block of memory that nests read and write. Its layout is chosen later, by a back end."""
+
     shape: Shape
     dtype: np.dtype[Any]
     slot: int | None = None  # Where the caller puts its address; None if the program owns it.
@@ -178,6 +180,8 @@ class Position:
 
 @dataclass(frozen=True, eq=False)
 class Apply:
+    """An elementwise primitive applied to expressions, or the whole of a host call."""
+
     primitive: Primitive
     operands: tuple[Expr, ...]
     dtype: np.dtype[Any]
@@ -242,6 +246,7 @@ class Nest:
 
     @lazy
     def points(self) -> int:
+        """The number of iterations."""
         return math.prod(variable.extent for variable in self.variables)
 
     @lazy
@@ -253,6 +258,7 @@ class Nest:
         return all(v in statement.target.axes and not v.serial for v in self.variables)
 
     def with_statement(self, **changes: Any) -> Nest:
+        """A copy in which these fields of its one statement are changed."""
         (statement,) = self.statements
         return replace(self, statements=(replace(statement, **changes),))
 
@@ -271,6 +277,7 @@ def unwidened(expr: Expr) -> Expr | None:
 
 
 def operands_of(expr: Expr) -> Sequence[Expr]:
+    """The expressions that this one reads: an operation's operands, or a load's computed rows."""
     if type(expr) is Apply:
         return expr.operands
     return [lookup.value for lookup in expr.lookups] if type(expr) is Access else ()
@@ -398,3 +405,14 @@ def on_twins(
 def whole(buffer: Buffer, variables: tuple[Var, ...]) -> Access:
     """The element of `buffer` that has one variable for each dimension."""
     return Access(buffer, tuple(map(Index.of, variables)))
+
+
+def identity_fill(nest: Nest) -> Nest:
+    """A nest that fills the buffer of a sum, or the running chunk's copy, with the identity."""
+    statement = nest.statements[0]
+    buffer = statement.target.buffer
+    chunk = (Index.of(CHUNK),) * buffer.per_chunk
+    variables = tuple(map(Var, buffer.shape[len(chunk) :]))
+    identity = Literal.of(statement.combine.identity(buffer.dtype), buffer.dtype)
+    target = Access(buffer, chunk + tuple(map(Index.of, variables)))
+    return Nest(variables, (Statement(target, identity),), nest.source)

@@ -11,6 +11,7 @@ import numpy as np
 
 from treadle.compiler.loops.builder import NestBuilder
 from treadle.compiler.loops.formulas import (
+    GATHER_OPERATIONS,
     Digit,
     Factors,
     Formula,
@@ -43,6 +44,8 @@ LONGEST_FLOAT32_SUM = 1024  # A longer running total drifts, so it is kept in fl
 
 
 class Operations(NestBuilder):
+    """A method for each family of primitives, from its operands' formulas to its result's."""
+
     def align(
         self, operands: Sequence[Formula], labels: Sequence[Sequence[Hashable]]
     ) -> tuple[Sequence[Formula], dict[Any, Factors]]:
@@ -57,6 +60,7 @@ class Operations(NestBuilder):
         return operands, factors
 
     def elementwise(self, primitive: p.Primitive, dtype: np.dtype[Any], *given: Formula) -> Formula:
+        """Fuses the primitive into its reader. An operand that is broadcast is stored first."""
         distinct = {id(x): x for x in given}
         order = [list(distinct).index(id(x)) for x in given]
         operands: Sequence[Formula] = list(distinct.values())
@@ -80,7 +84,7 @@ class Operations(NestBuilder):
         return Formula(factors, dtype, at, operations, 1 + max([x.depth for x in operands]))
 
     def merged_sum(self, x: Formula, y: Formula) -> Formula | None:
-        """Adds two sums by letting the later one go on in the earlier one's buffer."""
+        """Adds two sums by accumulating the later in the earlier one's buffer, if it can."""
         x_start, y_start = self.first_write_of_sum(x), self.first_write_of_sum(y)
         if x_start is None or y_start is None or x.shape != y.shape:
             return None
@@ -88,6 +92,7 @@ class Operations(NestBuilder):
         return earlier if self.redirect(later, earlier, fresh=False) else None
 
     def reduce(self, combine: Combine, axes: Sequence[int], x: Formula) -> Formula:
+        """One nest that combines `x` along `axes`."""
         count = math.prod(x.shape[axis] for axis in axes)
         if combine is Combine.ADD and x.dtype == FLOAT32 and count > LONGEST_FLOAT32_SUM:
             total = self.reduce(combine, axes, self.elementwise(p.Cast(FLOAT64), FLOAT64, x))
@@ -100,6 +105,7 @@ class Operations(NestBuilder):
         return result
 
     def contract(self, labels: p.Contract, x: Formula, y: Formula) -> Formula:
+        """One nest that sums the products. An outer product sums nothing, and stays a formula."""
         sizes = dict(zip(labels.left + labels.right, x.shape + y.shape))
         points = math.prod(sizes.values())
         is_even = any(size % 2 == 0 for label, size in sizes.items() if label not in labels.result)
@@ -138,6 +144,7 @@ class Operations(NestBuilder):
         return result
 
     def scan(self, combine: Combine, axis: int, x: Formula) -> Formula:
+        """Copies `x`, and then accumulates in place along a serial loop."""
         size = x.shape[axis]
         if size == 1:
             return x
@@ -155,6 +162,7 @@ class Operations(NestBuilder):
         return result
 
     def concatenate(self, axis: int, shape: Shape, parts: list[Formula]) -> Formula:
+        """A nest for each part, which writes it into its slice of the result."""
         result = self.allocate(shape, parts[0].dtype)
         ranges = [range(size) for size in shape]
         start = 0
@@ -170,6 +178,7 @@ class Operations(NestBuilder):
         return x if is_stored and len(x.factors[axis]) <= 1 else self.store(x, x.shape)
 
     def gather(self, batch_axes: int, table: Formula, index: Formula) -> Formula:
+        """A formula that loads from the table at a computed row."""
         table = self.as_table(table, batch_axes)
         features = table.factors[batch_axes + 1 :]
         if any(features):
@@ -184,9 +193,13 @@ class Operations(NestBuilder):
 
         factors = (*shared.values(), *index.factors[batch_axes:], *table.factors[batch_axes + 1 :])
         depth = 2 + max(table.depth, index.depth)
-        return Formula(factors, table.dtype, at, 2 + index.operations, depth)
+        return Formula(factors, table.dtype, at, GATHER_OPERATIONS + index.operations, depth)
 
     def edited_copy(self, edit: p.Update | p.Scatter, base: Formula, *rest: Formula) -> Formula:
+        """The result of an update or a scatter.
+
+        It reuses `base`'s buffer if nothing else has that.
+        """
         zero = Literal.of(0, base.dtype)
         fresh = edit.combine is Combine.ADD and base.element == zero
         if fresh:
@@ -199,6 +212,7 @@ class Operations(NestBuilder):
     def edit(
         self, edit: p.Update | p.Scatter, base: Formula, rest: Sequence[Formula], fresh: bool
     ) -> None:
+        """Applies an update or a scatter to `base` in place. `rest` are its other operands."""
         if isinstance(edit, p.Update):
             (value,) = rest
             target = self.view(edit.view, base)
@@ -220,24 +234,26 @@ class Operations(NestBuilder):
     def on_host(
         self, primitive: p.Primitive, type_: TensorType, operands: list[Formula]
     ) -> Formula:
-        def anchored(shape: Shape, dtype: np.dtype[Any]) -> Formula:
+        """A host call, for a primitive that has no nest. Its operands and result are row-major."""
+
+        def row_major_buffer(shape: Shape, dtype: np.dtype[Any]) -> Formula:
             return stored(Buffer(shape, dtype, row_major=True), shape)
 
-        def everything(x: Formula) -> Access:
+        def whole_access(x: Formula) -> Access:
             return x.access(loops_over(x.factors)[1])
 
-        def laid_out(x: Formula) -> Access:
+        def row_major_operand(x: Formula) -> Access:
             if (run := _consecutive_run(x)) is not None:
                 run.buffer.row_major = True
                 return run
-            copy = anchored(x.shape, x.dtype)
+            copy = row_major_buffer(x.shape, x.dtype)
             self.assign(copy, x)
-            return everything(copy)
+            return whole_access(copy)
 
-        accesses = tuple(map(laid_out, operands))
-        result = anchored(*type_)
+        accesses = tuple(map(row_major_operand, operands))
+        result = row_major_buffer(*type_)
         call = Apply(primitive, accesses, type_.dtype)
-        self.add((), Statement(everything(result), call), on_host=True)
+        self.add((), Statement(whole_access(result), call), on_host=True)
         return result
 
 

@@ -11,9 +11,10 @@ from treadle.core.primitives import Combine, Shape
 
 
 def input_dimensions(graph: Graph) -> dict[int, Shape]:
-    """Splits the rows of an input from the start, if a reshape will split them later.
+    """The buffer shapes of the inputs whose rows a later reshape will split.
 
-    Then `model(x).view(-1, 20)` has one row axis throughout. This is a guess, but any is correct.
+    Splitting them from the start gives `model(x).view(-1, 20)` one row axis throughout. It is a
+    heuristic, and any split is correct.
     """
     groups: dict[Node, int] = {}
     for node in reversed(graph.nodes):
@@ -35,7 +36,10 @@ def input_dimensions(graph: Graph) -> dict[int, Shape]:
 
 
 def shared_paddings(graph: Graph, uses: Counter[Node]) -> set[Node]:
-    """Gradients of slices that go into several sums. Each sum takes just the slice, anew."""
+    """The zero-padded slices, such as a slice's gradient, that several sums use.
+
+    They are lowered anew for each, so that a sum adds just the slice and never the zeros.
+    """
     found = set()
     for node in graph.nodes:
         match node:
@@ -47,7 +51,7 @@ def shared_paddings(graph: Graph, uses: Counter[Node]) -> set[Node]:
 
 
 def read_in_passing(graph: Graph) -> set[Node]:
-    """The nodes whose every user reads each element at most once, so needs none in memory."""
+    """The nodes whose users read each element at most once, so that it need not be stored."""
     found = set(graph.nodes) - {*graph.outputs, *graph.stores.values()}
     sizes = {node: node.type.size for node in graph.nodes}
     for user in reversed(graph.nodes):

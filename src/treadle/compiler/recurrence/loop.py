@@ -16,10 +16,10 @@ from treadle.compiler.capture.costs import heat_of_run
 from treadle.compiler.graph import Graph, Node
 from treadle.compiler.graph.padding import Padder
 from treadle.compiler.graph.padding_rules import require_same, rule_for
-from treadle.compiler.program import address, executable_for, packed
+from treadle.compiler.program import executable_for, packed
 from treadle.core import settings
 from treadle.core.execution import NumpyExecutor, context
-from treadle.core.memory import aligned_empty
+from treadle.core.memory import address, aligned_empty
 from treadle.core.primitives import Primitive, Shape, Slice, TensorType
 from treadle.core.sizes import span
 

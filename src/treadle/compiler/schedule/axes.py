@@ -20,12 +20,13 @@ SharedAxis: TypeAlias = dict[Nest, list[Axis]]
 
 
 class Partition(Generic[Item]):
-    """Union-find."""
+    """Disjoint sets, by union-find."""
 
     def __init__(self) -> None:
         self._parent: dict[Item, Item] = {}
 
     def find(self, item: Item) -> Item:
+        """The item that represents the set of `item`."""
         parent = self._parent
         while (above := parent.get(item, item)) != item:
             parent[item] = parent.get(above, above)
@@ -33,10 +34,12 @@ class Partition(Generic[Item]):
         return item
 
     def join(self, first: Item, second: Item) -> None:
+        """Merges the sets of two items."""
         self._parent[self.find(first)] = self.find(second)
 
 
 def shared_axes(nests: Iterable[Nest]) -> list[SharedAxis]:
+    """Groups the nests' loops into axes, by the dimensions of buffers that they run over."""
     partition: Partition[Hashable] = Partition()
     members = [(nest, axis) for nest in nests for axis in splittable_axes(nest)]
     first_users: dict[tuple[Buffer, int], tuple[Nest, Axis]] = {}  # Of each dimension.
@@ -54,7 +57,10 @@ def shared_axes(nests: Iterable[Nest]) -> list[SharedAxis]:
 
 
 def splittable_axes(nest: Nest) -> list[Axis]:
-    """The axes whose range threads can share out. A scatter's lookup is one: each owns rows."""
+    """The axes whose range threads can share.
+
+    A scatter's computed row is one too: each thread then owns some rows of the table.
+    """
     statement = nest.statements[0]
     target = statement.target
     axes: list[Axis] = [variable for variable in nest.variables if not variable.serial]

@@ -1,4 +1,4 @@
-"""Rough costs in cycles, from the numbers in `tuning`."""
+"""Estimates of time in cycles, from the numbers in `tuning`."""
 
 from __future__ import annotations
 
@@ -30,18 +30,18 @@ class Machine:
 
     @property
     def shared_cache_bytes(self) -> int:
-        """What a program can count on. Processors with more cores have more."""
+        """The last-level cache that a program can count on, which grows with the cores."""
         return max(
             tuning.LEAST_SHARED_CACHE_BYTES, tuning.SHARED_CACHE_BYTES_PER_THREAD * self.threads
         )
 
     def cycles_per_byte(self, footprint: int) -> float:
-        """To stream data that does not fit in L2, from the shared cache or else from memory."""
+        """The cost of streaming data too large for L2, from the shared cache or from memory."""
         cached = min(1, self.shared_cache_bytes / footprint)
         return cached / tuning.STREAM_RATE + (1 - cached) / tuning.MEMORY_RATE
 
     def transfer_cycles(self, nbytes: int, is_traded: bool = False) -> float:
-        """To fetch or write back a buffer, which another core has just used if `is_traded`."""
+        """The cost of moving a buffer in or out. If `is_traded`, another core just used it."""
         near = min(nbytes, self.l2_bytes * tuning.RESIDENT_SHARE_OF_L2)
         per_far_byte = max(1 / tuning.FETCH_RATE, self.cycles_per_byte(nbytes))
         return near / tuning.TRADED_RATE * is_traded + (nbytes - near) * per_far_byte
@@ -51,11 +51,12 @@ _WORK: WeakKeyDictionary[Nest, float] = WeakKeyDictionary()
 
 
 def cycles_per_vector(primitive: p.Primitive) -> float:
+    """The cost of an elementwise primitive on one full vector."""
     return tuning.SLOW_CYCLES.get(type(primitive), tuning.INSTRUCTION_CYCLES)
 
 
 def rescan_cycles(nest: Nest, row_axis: Axis | None) -> float:
-    """A tile that owns some rows of a table reads every index, to find those that are its own."""
+    """The cost for a tile that owns some rows of a table to search all indices for its own."""
     if not isinstance(row_axis, Lookup):
         return 0
     indices = math.prod(v.extent for v in variables_in(row_axis.value) if isinstance(v, Var))
@@ -63,7 +64,10 @@ def rescan_cycles(nest: Nest, row_axis: Axis | None) -> float:
 
 
 def contention_cycles(nest: Nest, row_axis: Axis, machine: Machine) -> float:
-    """For threads that write strips of the caller's matrix: each prefetches into the next one's."""
+    """The cost of false sharing, where threads write strips of columns of the caller's matrix.
+
+    Each one's prefetcher runs on into the next one's strip.
+    """
     (target,) = nest.writes
     buffer = target.buffer
     if machine.threads == 1 or not buffer.row_major:
@@ -78,7 +82,7 @@ def contention_cycles(nest: Nest, row_axis: Axis, machine: Machine) -> float:
 
 
 def work(nest: Nest, machine: Machine) -> float:
-    """Cycles on one core, with full vectors and the data in cache."""
+    """The cycles that a nest takes on one core, with full vectors and the data in cache."""
     if (cycles := _WORK.get(nest)) is None:
         applied = [expr.primitive for expr in nest.expressions if isinstance(expr, Apply)]
         lookups = tuning.LOOKUP_CYCLES * sum([len(access.lookups) for access in nest.accesses])

@@ -15,6 +15,7 @@ from treadle.compiler.schedule.regions import Region, Schedule
 
 
 def fuse(schedule: Schedule) -> Schedule:
+    """The schedule with each region's nests merged, and the stores left unread removed."""
     phases = [[replace(region) for region in phase] for phase in schedule.phases]
     regions = [region for phase in phases for region in phase]
     readers = _readers(regions)
@@ -27,12 +28,14 @@ def fuse(schedule: Schedule) -> Schedule:
 
 
 def _readers(regions: list[Region]) -> Counter[Buffer]:
+    """How many loads there are of each buffer."""
     return Counter(
         read.buffer for region in regions for nest in region.nests for read in nest.reads
     )
 
 
 def _fused(region: Region, readers: Counter[Buffer]) -> dict[Nest, Axis | None]:
+    """Merges each nest into the first earlier one that it can join without passing a dependency."""
     groups: list[tuple[Nest, Axis | None]] = []
     written_in: dict[Buffer, int] = {}
     used_in: dict[Buffer, list[int]] = defaultdict(list)
@@ -62,6 +65,7 @@ def _fused(region: Region, readers: Counter[Buffer]) -> dict[Nest, Axis | None]:
 
 
 def _merged(first: Nest, rows: Axis | None, second: Nest, second_rows: Axis | None) -> Nest | None:
+    """One nest that does the work of both, or None if they cannot share their loops."""
     if not (first.is_elementwise and second.is_elementwise):
         return None
     if first.points != second.points:
@@ -99,7 +103,7 @@ def _pattern(access: Access) -> list[tuple[list[tuple[int, int]], int]]:
 
 
 def _pruned(nest: Nest, readers: Counter[Buffer]) -> Nest:
-    """Without the stores that only its own statements read."""
+    """The nest without the stores that nothing loads any more."""
     kept = tuple(
         statement
         for statement in nest.statements

@@ -33,7 +33,7 @@ def cheapest_schedule(lowered: Lowered, machine: Machine) -> Schedule:
 
 
 def _cheapest(lowered: Lowered, machine: Machine, good_enough: float) -> Schedule:
-    """The cheapest schedule for the promising row axes, up to the first that is `good_enough`."""
+    """The cheapest of the schedules up to the first that is `good_enough`."""
     producers = cheap_producers(lowered, machine)
 
     def schedule_along(axis: SharedAxis) -> Schedule:
