@@ -42,12 +42,8 @@ class Rule(NamedTuple):
     casts_if: Callable[..., bool] = lambda *args, **kwargs: True
 
 
-def _has_three_axes(pooling: Any, *args: Any, **kwargs: Any) -> bool:
-    return pooling.axes == 3
-
-
-def _has_three_axes_and_no_indices(pooling: Any, *args: Any, **kwargs: Any) -> bool:
-    return pooling.axes == 3 and not (kwargs.get("return_indices") or any(args[6:]))
+def _gives_no_indices(*args: Any, **kwargs: Any) -> bool:
+    return not (kwargs.get("return_indices") or any(args[6:]))
 
 
 def _extends_edges(input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> bool:
@@ -89,9 +85,11 @@ RULES: dict[str, dict[str, Rule | None]] = {
     "nn.functional.normalization": {"*": NORMALISES},
     "nn.functional.padding": {"pad": Rule(_raised, widens=False, casts_if=_extends_edges)},
     "nn.functional.pooling": {
-        "_AveragePooling _AdaptiveAveragePooling": Rule(_raised, casts_if=_has_three_axes),
-        "_AdaptiveMaxPooling": Rule(_raised, widens=False, casts_if=_has_three_axes),
-        "_MaxPooling": Rule(_raised, widens=False, casts_if=_has_three_axes_and_no_indices),
+        "avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d": WIDENS,
+        "avg_pool3d adaptive_avg_pool3d": RAISES,
+        "max_pool1d max_pool2d adaptive_max_pool1d adaptive_max_pool2d": IGNORES_AUTOCAST,
+        "max_pool3d": Rule(_raised, widens=False, casts_if=_gives_no_indices),
+        "adaptive_max_pool3d": Rule(_raised, widens=False),
     },
     "nn.functional.quantized": {
         "screlu sqrrelu": WIDENS, "bucket_linear": LOWERS, "abs_power_error": RAISES,

@@ -24,11 +24,12 @@ Dims: TypeAlias = Integers | None
 
 
 class Size(tuple[int, ...]):
-    """A tensor's shape."""
+    """A tensor's shape: a tuple with the size of each axis."""
 
     __slots__ = ()
 
     def numel(self) -> int:
+        """The number of elements in a tensor of this shape."""
         return math.prod(self)
 
     @overload

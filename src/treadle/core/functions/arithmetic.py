@@ -36,12 +36,23 @@ _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE = p.Add(), p.Subtract(), p.Multiply(), p.Div
 
 @recorded(short=short.method(np.add))
 def add(input: Operand, other: Operand, *, alpha: Number | None = None) -> Tensor:
+    """`input + alpha * other`, element by element. It is the operator `+`.
+
+    As in every function of two operands, shapes broadcast, either operand may be a number, and the
+    dtype is their `result_type`.
+
+    Examples:
+        >>> treadle.add(treadle.tensor([[1], [2]]), treadle.tensor([10, 20]))
+        tensor([[11, 21],
+                [12, 22]])
+    """
     x, y = promote(input, other)
     return broadcasting("add", _ADD, x, y if alpha is None else _scaled("add", y, alpha))
 
 
 @recorded(short=short.method(np.subtract))
 def sub(input: Operand, other: Operand, *, alpha: Number | None = None) -> Tensor:
+    """`input - alpha * other`, element by element. It is the operator `-`."""
     _refuse_booleans("sub", input, other)
     x, y = promote(input, other)
     return broadcasting("sub", _SUBTRACT, x, y if alpha is None else _scaled("sub", y, alpha))
@@ -61,11 +72,17 @@ def _refuse_booleans(name: str, *operands: Operand) -> None:
 
 @recorded(short=short.method(np.multiply))
 def mul(input: Operand, other: Operand) -> Tensor:
+    """`input * other`, element by element."""
     return map_pair("mul", _MULTIPLY, input, other)
 
 
 @recorded(short=short.method(np.divide))
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """`input / other`, element by element. Integers give a float result.
+
+    `rounding_mode="floor"` rounds the quotient down and `"trunc"` toward zero, and both keep an
+    integer dtype.
+    """
     if rounding_mode is None:
         return map_pair("div", _DIVIDE, input, other, floating=True)
     if rounding_mode == "floor":
@@ -89,6 +106,7 @@ def _dividend_and_divisor(name: str, input: Operand, other: Operand) -> tuple[Te
 
 @recorded()
 def floor_divide(input: Operand, other: Operand) -> Tensor:
+    """`input // other`: the quotient rounded down, as in Python."""
     x, y = _dividend_and_divisor("floor_divide", input, other)
     return _floor_quotient(x, y) if x.dtype.is_floating_point else apply(p.FloorDivide(), x, y)
 
@@ -107,13 +125,13 @@ def _signs_differ(rest: Tensor, divisor: Tensor) -> Tensor:
 
 @recorded()
 def fmod(input: Operand, other: Operand) -> Tensor:
-    """The remainder with the dividend's sign."""
+    """The remainder of `input / other`, with the sign of `input`, as in C."""
     return apply(p.Fmod(), *_dividend_and_divisor("fmod", input, other))
 
 
 @recorded()
 def remainder(input: Operand, other: Operand) -> Tensor:
-    """The remainder with the divisor's sign, like Python's `%`."""
+    """`input % other`: the remainder with the sign of `other`, as in Python."""
     x, y = _dividend_and_divisor("remainder", input, other)
     rest = apply(p.Fmod(), x, y)
     return (rest + y).where(_signs_differ(rest, y), rest)
@@ -121,18 +139,21 @@ def remainder(input: Operand, other: Operand) -> Tensor:
 
 @recorded()
 def neg(input: Tensor) -> Tensor:
+    """`-input`, element by element."""
     _refuse_booleans("neg", input)
     return apply(p.Negate(), input)
 
 
 @recorded()
 def positive(input: Tensor) -> Tensor:
+    """`+input`, which is `input` itself."""
     _refuse_booleans("positive", input)
     return input
 
 
 @recorded()
 def abs(input: Tensor) -> Tensor:
+    """The absolute value of each element. Its gradient at zero is zero."""
     _refuse_booleans("abs", input)
     return apply(p.Abs(), input)
 
@@ -144,6 +165,7 @@ def _sign(x: Tensor) -> Tensor:
 
 @recorded()
 def sign(input: Tensor) -> Tensor:
+    """-1, 0 or 1 for each element that is negative, zero or positive."""
     return input.clone() if input.dtype is dtypes.bool_ else _sign(input)
 
 
@@ -154,26 +176,31 @@ def _reciprocal(x: Tensor) -> Tensor:
 
 @recorded()
 def reciprocal(input: Tensor) -> Tensor:
+    """`1 / input`, element by element."""
     return _reciprocal(as_floating(input))
 
 
 @recorded()
 def square(input: Tensor) -> Tensor:
+    """`input ** 2`, element by element."""
     return pow(input, 2)
 
 
 @recorded()
 def sqrt(input: Tensor) -> Tensor:
+    """The square root of each element, which is NaN for a negative one."""
     return apply(p.Sqrt(), as_floating(input))
 
 
 @recorded()
 def rsqrt(input: Tensor) -> Tensor:
+    """`1 / sqrt(input)`, element by element."""
     return _constant_power(as_floating(input), exponent=-0.5)
 
 
 @recorded()
 def pow(input: Operand, exponent: Operand) -> Tensor:
+    """`input ** exponent`, element by element."""
     if isinstance(exponent, np.generic):
         exponent = exponent.item()
     dtype = result_type(input, exponent)
@@ -223,27 +250,36 @@ def _integer_power(x: Tensor, y: Tensor) -> Tensor:
 
 @recorded()
 def floor(input: Tensor) -> Tensor:
+    """Rounds each element down to a whole number, and keeps the dtype."""
     return apply(p.Floor(), input) if input.dtype.is_floating_point else input.clone()
 
 
 @recorded()
 def ceil(input: Tensor) -> Tensor:
+    """Rounds each element up to a whole number, and keeps the dtype."""
     return -floor(-input)
 
 
 @recorded()
 def trunc(input: Tensor) -> Tensor:
+    """Rounds each element toward zero to a whole number, and keeps the dtype."""
     return ceil(input).where(input < 0, floor(input))
 
 
 @recorded()
 def frac(input: Tensor) -> Tensor:
+    """`input - trunc(input)`: the fractional part of each element, with its sign."""
     return input - trunc(input)
 
 
 @recorded()
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
-    """Ties go to the even neighbour."""
+    """Rounds each element to `decimals` places. A tie goes to the even neighbour.
+
+    Examples:
+        >>> treadle.tensor([0.5, 1.5, 2.5]).round()
+        tensor([0., 2., 2.])
+    """
     if decimals:
         if not input.dtype.is_floating_point:
             raise NotImplementedError(f"round: decimals are not supported for {input.dtype}")
@@ -254,12 +290,14 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
 
 @recorded()
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Operand, *, value: Number = 1) -> Tensor:
+    """`input + value * tensor1 * tensor2`, element by element."""
     scaled = _scaled("addcmul", promote(tensor1, input)[0], value)
     return map_pair("addcmul", _ADD, input, map_pair("addcmul", _MULTIPLY, scaled, tensor2))
 
 
 @recorded()
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    """`input + value * tensor1 / tensor2`, element by element."""
     dividend, divisor = promote(tensor1, tensor2)
     check_floating("addcdiv", divisor)
     return map_pair("addcdiv", _ADD, input, map_pair("addcdiv", _DIVIDE, dividend * value, divisor))
@@ -267,7 +305,10 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 
 
 @recorded()
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
-    """Interpolates from the nearer end, so that weights 0 and 1 give the ends exactly."""
+    """`input + weight * (end - input)`, element by element.
+
+    It is computed from the nearer end, so that weights of 0 and 1 give the ends exactly.
+    """
     span = map_pair("lerp", _SUBTRACT, end, input)
     if is_literal(weight):
         return input + span * weight if builtins.abs(weight) < 0.5 else end - span * (1 - weight)

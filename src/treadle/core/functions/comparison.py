@@ -30,46 +30,55 @@ _EQUAL, _LESS, _LESS_EQUAL, _NOT, _WHERE = p.Equal(), p.Less(), p.LessEqual(), p
 
 @recorded()
 def eq(input: Operand, other: Operand) -> Tensor:
+    """`input == other`, element by element, as booleans. NaN equals nothing."""
     return map_pair("eq", _EQUAL, input, other)
 
 
 @recorded()
 def ne(input: Operand, other: Operand) -> Tensor:
+    """`input != other`, element by element, as booleans."""
     return apply(_NOT, map_pair("ne", _EQUAL, input, other))
 
 
 @recorded()
 def lt(input: Operand, other: Operand) -> Tensor:
+    """`input < other`, element by element, as booleans."""
     return map_pair("lt", _LESS, input, other)
 
 
 @recorded()
 def le(input: Operand, other: Operand) -> Tensor:
+    """`input <= other`, element by element, as booleans."""
     return map_pair("le", _LESS_EQUAL, input, other)
 
 
 @recorded()
 def gt(input: Operand, other: Operand) -> Tensor:
+    """`input > other`, element by element, as booleans."""
     return map_pair("gt", _LESS, other, input)
 
 
 @recorded()
 def ge(input: Operand, other: Operand) -> Tensor:
+    """`input >= other`, element by element, as booleans."""
     return map_pair("ge", _LESS_EQUAL, other, input)
 
 
 @recorded()
 def isnan(input: Tensor) -> Tensor:
+    """Whether each element is NaN."""
     return ne(input, input)
 
 
 @recorded()
 def isinf(input: Tensor) -> Tensor:
+    """Whether each element is infinite, of either sign."""
     return eq(input, math.inf) | eq(input, -math.inf)
 
 
 @recorded()
 def isfinite(input: Tensor) -> Tensor:
+    """Whether each element is neither infinite nor NaN."""
     return lt(input, math.inf) & gt(input, -math.inf)
 
 
@@ -77,6 +86,10 @@ def isfinite(input: Tensor) -> Tensor:
 def isclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
+    """Whether `abs(input - other) <= atol + rtol * abs(other)`, element by element.
+
+    An infinity is close only to itself. Two NaNs are close only with `equal_nan`.
+    """
     check_same_dtype("isclose", input, other)
     if rtol < 0 or atol < 0:
         raise RuntimeError(f"isclose: tolerances cannot be negative, got {rtol} and {atol}")
@@ -90,10 +103,12 @@ def isclose(
 def allclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> bool:
+    """Whether `isclose` holds for every element, as a Python bool."""
     return bool(isclose(input, other, rtol, atol, equal_nan).all())
 
 
 def equal(input: Tensor, other: Tensor) -> bool:
+    """Whether two tensors have the same shape and the same elements, as a Python bool."""
     return input.shape == other.shape and bool(eq(input, other).all())
 
 
@@ -103,21 +118,25 @@ def _logical(name: str, primitive: p.Primitive, x: Tensor, y: Tensor) -> Tensor:
 
 @recorded()
 def logical_not(input: Tensor) -> Tensor:
+    """Whether each element is zero or false."""
     return apply(_NOT, convert(input, dtypes.bool_))
 
 
 @recorded()
 def logical_and(input: Tensor, other: Tensor) -> Tensor:
+    """Whether both operands are true or not zero, element by element."""
     return _logical("logical_and", p.And(), input, other)
 
 
 @recorded()
 def logical_or(input: Tensor, other: Tensor) -> Tensor:
+    """Whether either operand is true or not zero, element by element."""
     return _logical("logical_or", p.Or(), input, other)
 
 
 @recorded()
 def logical_xor(input: Tensor, other: Tensor) -> Tensor:
+    """Whether exactly one operand is true or not zero, element by element."""
     return _logical("logical_xor", p.Xor(), input, other)
 
 
@@ -136,32 +155,38 @@ def _check_kind(name: str, x: Tensor, kinds: str) -> None:
 
 @recorded()
 def bitwise_not(input: Tensor) -> Tensor:
+    """`~input`: inverts the bits of integers, and negates booleans."""
     _check_kind("bitwise_not", input, "biu")
     return apply(_NOT, input)
 
 
 @recorded()
 def bitwise_and(input: Operand, other: Operand) -> Tensor:
+    """`input & other`, element by element, for integers and booleans."""
     return _bitwise("bitwise_and", p.And(), input, other)
 
 
 @recorded()
 def bitwise_or(input: Operand, other: Operand) -> Tensor:
+    """`input | other`, element by element, for integers and booleans."""
     return _bitwise("bitwise_or", p.Or(), input, other)
 
 
 @recorded()
 def bitwise_xor(input: Operand, other: Operand) -> Tensor:
+    """`input ^ other`, element by element, for integers and booleans."""
     return _bitwise("bitwise_xor", p.Xor(), input, other)
 
 
 @recorded()
 def bitwise_left_shift(input: Operand, other: Operand) -> Tensor:
+    """`input << other`, element by element, for integers."""
     return _bitwise("bitwise_left_shift", p.ShiftLeft(), input, other, kinds="iu")
 
 
 @recorded()
 def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
+    """`input >> other`, element by element. A signed integer keeps its sign."""
     return _bitwise("bitwise_right_shift", p.ShiftRight(), input, other, kinds="iu")
 
 
@@ -173,7 +198,15 @@ def where(condition: Tensor, input: Operand, other: Operand) -> Tensor: ...
 def where(
     condition: Tensor, input: Operand | None = None, other: Operand | None = None
 ) -> Tensor | tuple[Tensor, ...]:
-    """`input` where the condition holds, else `other`. Alone, the positions where it holds."""
+    """Takes `input` where `condition` is true, and `other` elsewhere. All three broadcast.
+
+    Given only `condition`, it is `nonzero(condition, as_tuple=True)`.
+
+    Examples:
+        >>> x = treadle.tensor([-1.0, 2.0])
+        >>> treadle.where(x > 0, x, 0.0)
+        tensor([0., 2.])
+    """
     if input is None and other is None:
         return condition.nonzero(as_tuple=True)
     if input is None or other is None:
@@ -183,7 +216,7 @@ def where(
 
 @recorded()
 def choose(input: Operand, condition: Tensor, other: Operand) -> Tensor:
-    """`where` with its arguments in the method's order."""
+    """Keeps `input` where `condition` is true, and takes `other` elsewhere; see `treadle.where`."""
     if not is_tensor(condition) or condition._data.dtype.kind != "b":
         got = describe(condition) if is_tensor(condition) else type(condition).__name__
         raise RuntimeError(f"where: expected a boolean tensor as the condition, got {got}")
@@ -192,6 +225,13 @@ def choose(input: Operand, condition: Tensor, other: Operand) -> Tensor:
 
 @recorded()
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """A copy of `input` with `value` wherever the boolean `mask` is true. The mask broadcasts.
+
+    Examples:
+        >>> treadle.ones(2, 2).masked_fill(treadle.tensor([True, False]), 0)
+        tensor([[0., 1.],
+                [0., 1.]])
+    """
     if mask.dtype is not dtypes.bool_:
         raise RuntimeError(f"masked_fill: expected a boolean mask, got {describe(mask)}")
     if is_tensor(value) and value.ndim:
@@ -201,11 +241,13 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
 
 @recorded()
 def maximum(input: Operand, other: Operand) -> Tensor:
+    """The larger of each pair of elements, or NaN if either is. A tie shares the gradient."""
     return map_pair("maximum", p.Maximum(), input, other)
 
 
 @recorded()
 def minimum(input: Operand, other: Operand) -> Tensor:
+    """The smaller of each pair of elements, or NaN if either is. A tie shares the gradient."""
     return map_pair("minimum", p.Minimum(), input, other)
 
 
@@ -234,16 +276,26 @@ def _at_most(x: Tensor, high: Tensor) -> Tensor:
 
 @recorded()
 def clamp_min(input: Tensor, min: Operand) -> Tensor:
+    """Raises each element that is below `min` to `min`."""
     return _at_least(*promote(input, min))
 
 
 @recorded()
 def clamp_max(input: Tensor, max: Operand) -> Tensor:
+    """Lowers each element that is above `max` to `max`."""
     return _at_most(*promote(input, max))
 
 
 @recorded()
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """Limits each element to the range from `min` to `max`. Either may be left out.
+
+    The gradient passes within the range, and at both bounds.
+
+    Examples:
+        >>> treadle.tensor([-2.0, 0.5, 3.0]).clamp(0, 1)
+        tensor([0.0000, 0.5000, 1.0000])
+    """
     if min is None and max is None:
         raise RuntimeError("clamp: at least one of 'min' or 'max' must not be None")
     raised = input if min is None else clamp_min(input, min)
@@ -257,6 +309,7 @@ def _relu(x: Tensor) -> Tensor:
 
 @recorded()
 def relu(input: Tensor) -> Tensor:
+    """`max(input, 0)`, element by element. Its gradient at zero is zero."""
     if input._data.dtype.kind == "b":
         raise RuntimeError("relu: not defined for booleans")
     return _relu(input)
@@ -269,6 +322,10 @@ def nan_to_num(
     posinf: Number | None = None,
     neginf: Number | None = None,
 ) -> Tensor:
+    """Replaces NaN with `nan`, and infinities with `posinf` and `neginf`.
+
+    By default those are zero, and the largest and smallest finite numbers of the dtype.
+    """
     if not input.dtype.is_floating_point:
         return input.clone()
     largest = dtypes.FloatInfo(input.dtype).max

@@ -101,31 +101,45 @@ def _product(name: str, x: Tensor, y: Tensor, ranks: tuple[int, int] | None = No
 
 @recorded()
 def matmul(input: Tensor, other: Tensor) -> Tensor:
+    """The matrix product `input @ other`, from `(..., n, k)` and `(..., k, m)` to `(..., n, m)`.
+
+    The leading axes broadcast. A vector counts as a row on the left and as a column on the right,
+    and that axis is left out of the result.
+
+    Examples:
+        >>> (treadle.ones(5, 2, 3) @ treadle.ones(3, 4)).shape
+        treadle.Size([5, 2, 4])
+    """
     return _product("matmul", input, other)
 
 
 @recorded()
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The product of two matrices, from `(n, k)` and `(k, m)` to `(n, m)`."""
     return _product("mm", input, mat2, (2, 2))
 
 
 @recorded()
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The products of pairs of matrices, from `(b, n, k)` and `(b, k, m)` to `(b, n, m)`."""
     return _product("bmm", input, mat2, (3, 3))
 
 
 @recorded()
 def mv(input: Tensor, vec: Tensor) -> Tensor:
+    """The product of a matrix and a vector, from `(n, k)` and `(k,)` to `(n,)`."""
     return _product("mv", input, vec, (2, 1))
 
 
 @recorded()
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    """The sum of the products of two vectors' elements."""
     return _product("dot", input, tensor, (1, 1))
 
 
 @recorded()
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    """The matrix of all products of two vectors' elements: `result[i, j] = input[i] * vec2[j]`."""
     if input.ndim != 1 or vec2.ndim != 1:
         raise _mismatch("outer", input, vec2)
     return input.unsqueeze(1) * vec2
@@ -146,6 +160,7 @@ def _blend(name: str, input: Tensor, product: Tensor, beta: Number, alpha: Numbe
 def addmm(
     input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
+    """`beta * input + alpha * mm(mat1, mat2)`. With a `beta` of 0, a NaN in `input` is ignored."""
     return _blend("addmm", input, _product("addmm", mat1, mat2, (2, 2)), beta, alpha)
 
 
@@ -153,11 +168,17 @@ def addmm(
 def baddbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
+    """`beta * input + alpha * bmm(batch1, batch2)`: `addmm` for batches of matrices."""
     return _blend("baddbmm", input, _product("baddbmm", batch1, batch2, (3, 3)), beta, alpha)
 
 
 @recorded()
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> Tensor:
+    """Multiplies two tensors, and sums over pairs of their axes.
+
+    An integer `dims` pairs the last so many axes of `a` with the first of `b`, and two lists name
+    the axes of each. The result has the other axes of `a`, and then those of `b`.
+    """
     if isinstance(dims, Sequence):
         a_dims, b_dims = (integers("tensordot", side) for side in dims)
     elif 0 <= dims <= min(a.ndim, b.ndim):
@@ -177,7 +198,17 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> 
 
 @recorded()
 def einsum(equation: str, *operands: Any) -> Tensor:
-    """Contracts the operands from left to right."""
+    """A sum of products in Einstein's notation, such as `"ij,jk->ik"` for a matrix product.
+
+    Each letter names an axis, `...` stands for any number of axes, and letters that are not in the
+    result are summed over. Without `->`, the result has the letters that appear once, in
+    alphabetical order. Operands are contracted from left to right.
+
+    Examples:
+        >>> rows = treadle.tensor([[1.0, 2.0], [3.0, 4.0]])
+        >>> treadle.einsum("bi,bi->b", rows, rows)
+        tensor([ 5., 25.])
+    """
     if not isinstance(equation, str):
         raise NotImplementedError("einsum: the sublist format is not supported; pass an equation")
     tensors = list(operands[0] if len(operands) == 1 and not is_tensor(operands[0]) else operands)

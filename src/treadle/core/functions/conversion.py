@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 
 @recorded(only_moves=True)
 def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+    """A contiguous copy with its own memory. Gradients flow back through it."""
     return apply(Cast(input._data.dtype), input)
 
 
@@ -55,7 +56,15 @@ def to(
     copy: bool = False,
     memory_format: MemoryFormat | None = None,
 ) -> Tensor:
-    """Takes a dtype, a device, both, or a tensor to match. Copies only if it must."""
+    """Converts a tensor to a dtype, moves it to a device, or both.
+
+    It takes a dtype, a device, both, or another tensor to match. If nothing has to change it
+    returns the tensor itself, unless `copy` is set.
+
+    Examples:
+        >>> treadle.tensor([1.7, -1.7]).to(treadle.int64)
+        tensor([ 1, -1])
+    """
     flags = []
     for target in targets:
         if isinstance(target, bool):
@@ -75,13 +84,17 @@ def to(
 
 
 def caster(dtype: DType) -> Callable[[Tensor], Tensor]:
+    """The method that converts a tensor to `dtype`, such as `Tensor.float`."""
+
     def cast(input: Tensor) -> Tensor:
         return convert(input, dtype)
 
+    cast.__doc__ = f"The tensor as `{dtype.name}`: itself if it has that dtype, or else a copy."
     return cast
 
 
 def type_as(input: Tensor, other: Tensor) -> Tensor:
+    """Converts a tensor to the dtype and the device of `other`."""
     return moved(convert(input, other.dtype), other.device)
 
 
@@ -97,8 +110,17 @@ class TensorKind(type):
         return is_tensor(instance) and instance.dtype is cls.dtype
 
 
+def _kind(name: str, dtype: DType) -> TensorKind:
+    docstring = (
+        f"The older way to make a tensor of `{dtype.name}`: from data, or of zeros from sizes.\n\n"
+        "`isinstance` takes it to test a tensor's dtype."
+    )
+    members = {"dtype": dtype, "__module__": "treadle", "__doc__": docstring}
+    return TensorKind(f"{name}Tensor", (), members)
+
+
 KINDS = {
-    dtype: TensorKind(f"{name}Tensor", (), {"dtype": dtype, "__module__": "treadle"})
+    dtype: _kind(name, dtype)
     for name, dtype in {
         "Bool": dtypes.bool_,
         "Byte": dtypes.uint8,
@@ -124,13 +146,17 @@ def dtype_of_kind(name: str, kind: DType | TensorKind | str) -> DType:
 def type_(
     input: Tensor, dtype: DType | TensorKind | str | None = None, non_blocking: bool = False
 ) -> Any:
-    """Converts to `dtype`; without one, names the tensor's kind."""
+    """Converts a tensor to `dtype`.
+
+    Without one, it gives a name such as `"treadle.FloatTensor"`.
+    """
     if dtype is None:
         return f"treadle.{KINDS[input.dtype].__name__}"
     return convert(input, dtype_of_kind("type", dtype))
 
 
 def set_default_tensor_type(t: TensorKind | str) -> None:
+    """The older form of `set_default_dtype`, which takes `FloatTensor` or `DoubleTensor`."""
     dtypes.set_default_dtype(dtype_of_kind("set_default_tensor_type", t))
 
 
@@ -148,11 +174,16 @@ def item(input: Tensor) -> Any:
 
 
 def tolist(input: Tensor) -> Any:
+    """The values as nested lists of Python numbers, or one number for a tensor without axes."""
     return context.executor.read(input, "tolist()").tolist()
 
 
 def numpy(input: Tensor, *, force: bool = False) -> np.ndarray:
-    """An array on the tensor's own memory."""
+    """A NumPy array that shares the tensor's memory, so that a write to either changes both.
+
+    A tensor that requires grad, or is on the GPU, raises. `force` detaches it and copies it to the
+    CPU as needed.
+    """
     storage, recorder = input._storage, context.recorder
     if storage.stretch is NO_STRETCH and not (input._requires_grad or storage.is_exposed):
         # A new result is unlikely to have aliases, and the usual way shows in a small model's time.
@@ -189,7 +220,7 @@ def dlpack_device(input: Tensor) -> tuple[int, int]:
 
 
 def from_dlpack(ext_tensor: Any) -> Tensor:
-    """A tensor on the memory of any array that speaks DLPack."""
+    """A tensor that shares the memory of another library's array, through the DLPack protocol."""
     kind, index = getattr(ext_tensor, "__dlpack_device__", lambda: (DLPACK_CPU, 0))()
     if kind != DLPACK_CUDA:
         return from_numpy(array_from(ext_tensor.__dlpack__))

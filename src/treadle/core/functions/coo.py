@@ -34,7 +34,10 @@ def _on_values(method: str) -> Callable[..., SparseTensor]:
 
 
 class SparseTensor:
-    """What `sparse_coo_tensor` and `to_sparse` give. Values at one position add up."""
+    """A tensor stored as a list of positions and a value for each; other elements are zero.
+
+    `sparse_coo_tensor` and `Tensor.to_sparse` make one. Values at one position add up.
+    """
 
     is_sparse = True
 
@@ -51,18 +54,22 @@ class SparseTensor:
 
     @property
     def dtype(self) -> dtypes.DType:
+        """The type of the values."""
         return self._entries.dtype
 
     @property
     def device(self) -> Device:
+        """Where the values are."""
         return self._entries.device
 
     @property
     def requires_grad(self) -> bool:
+        """Whether gradients flow to the values."""
         return self._entries.requires_grad
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     def dim(self) -> int:
@@ -133,7 +140,7 @@ class SparseTensor:
         return zeros.index_add_(0, self._offsets(), self._entries).view(self.shape)
 
     def to_sparse(self) -> SparseTensor:
-        """Itself."""
+        """Returns the tensor itself, which is sparse already."""
         return self
 
     to, cpu, cuda, detach = map(_on_values, ("to", "cpu", "cuda", "detach"))
@@ -193,6 +200,7 @@ class SparseTensor:
         return -self + other
 
     def __matmul__(self, other: Any) -> Any:
+        """The matrix product; see `sparse.mm`."""
         return mm(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
@@ -213,7 +221,15 @@ def sparse_coo_tensor(
     check_invariants: bool | None = None,
     is_coalesced: bool | None = None,
 ) -> SparseTensor:
-    """The tensor that has `values[i]` at `indices[:, i]`. The indices are always checked."""
+    """The sparse tensor that has `values[i]` at the position `indices[:, i]`.
+
+    By default `size` is just large enough. The indices are always checked.
+
+    Examples:
+        >>> treadle.sparse_coo_tensor([[0, 1], [2, 0]], [5.0, 7.0]).to_dense()
+        tensor([[0., 0., 5.],
+                [7., 0., 0.]])
+    """
     name = "sparse_coo_tensor"
     entries = as_tensor(values, dtype=dtype, device=device)
     positions = as_tensor(indices, dtype=dtypes.int64, device=entries.device)
@@ -245,7 +261,7 @@ def to_sparse(input: Tensor) -> SparseTensor:
 
 
 def to_dense(input: Tensor) -> Tensor:
-    """Itself: it is dense already."""
+    """Returns the tensor itself, which is dense already."""
     return input
 
 

@@ -23,7 +23,12 @@ def repeat_interleave(
     *,
     output_size: int | None = None,
 ) -> Tensor:
-    """Repeats each slice. With a tensor of `repeats`, it compiles only given `output_size`."""
+    """Repeats each slice along `dim` in place, so that `[1, 2]` by 2 gives `[1, 1, 2, 2]`.
+
+    Without `dim` the input is flattened. `repeats` may be a tensor with a count for each slice. The
+    result's size then depends on its values, which must be read unless `output_size` gives their
+    sum.
+    """
     if repeats is None:
         input, repeats = iota(len(input), input.device).to(input.dtype), input
     x = input.flatten() if dim is None else input
@@ -46,6 +51,10 @@ def repeat_interleave(
 
 
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """Counts how often each of 0, 1, 2 and so on occurs in a vector of integers.
+
+    With `weights` it adds those up instead. The result has at least `minlength` entries.
+    """
     if input.ndim != 1 or input.dtype.category != 1 or minlength < 0:
         raise RuntimeError(f"bincount: expected a vector of integers, got {describe(input)}")
     require(input >= 0, RuntimeError, "bincount: cannot count the negative value {}", input)
@@ -64,7 +73,15 @@ def unique(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> Tensor | tuple[Tensor, ...]:
-    """The distinct elements, or the distinct slices along `dim`. Always sorted."""
+    """The distinct elements, or the distinct slices along `dim`, always in sorted order.
+
+    `return_inverse` also gives each input's index in the result, and `return_counts` how often each
+    result occurs.
+
+    Examples:
+        >>> treadle.tensor([3, 1, 3]).unique(return_counts=True)
+        (tensor([1, 3]), tensor([1, 2]))
+    """
     slices = input.detach().flatten() if dim is None else input.detach().movedim(dim, 0)
     rows = slices.unsqueeze(-1).flatten(1)
     order = iota(len(rows), rows.device)

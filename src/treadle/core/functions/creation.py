@@ -72,7 +72,7 @@ def like(tensor: Tensor, options: Options) -> Options:
 
 
 def from_numpy(ndarray: np.ndarray) -> Tensor:
-    """A tensor on the array's own memory."""
+    """A tensor that shares the memory of a NumPy array, so that a write to either changes both."""
     if is_tensor(ndarray) and is_compiling():
         return ndarray  # An array that was passed to a compiled function has become a tensor.
     if not isinstance(ndarray, np.ndarray):
@@ -84,7 +84,16 @@ def from_numpy(ndarray: np.ndarray) -> Tensor:
 
 
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
-    """A copy of `data`: a number, a nested sequence, an array, a data frame or a tensor."""
+    """A new tensor with a copy of `data`: a number, nested list, array, data frame or tensor.
+
+    Python's floats become the default dtype, and its integers `int64`. An array keeps its dtype.
+    Like every constructor, it takes `dtype`, `device` and `requires_grad`.
+
+    Examples:
+        >>> treadle.tensor([[1, 2], [3, 4]], dtype=treadle.float64)
+        tensor([[1., 2.],
+                [3., 4.]], dtype=treadle.float64)
+    """
     source = _read(data, options.get("dtype") and chosen_dtype("tensor", options))
     dtype = chosen_dtype("tensor", options, source.dtype)
     copy = None if is_compiling() else short.cast(source, dtype.numpy)
@@ -92,7 +101,7 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike | None = None) -> Tensor:
-    """Like `tensor`, but shares memory and history where it can."""
+    """Like `tensor`, but it shares memory where it can, and keeps a tensor's autograd graph."""
     dtype = dtype and dtypes.as_dtype("as_tensor", dtype)
     source = _read(data, dtype)
     result = convert(source, dtype or source.dtype)
@@ -171,6 +180,7 @@ def size_argument(name: str, given: Sequence[Integers], size: Integers | None) -
 
 @recorded(only_moves=True, takes_sizes=True)
 def full(size: Sequence[int], fill_value: Operand, **options: Unpack[Options]) -> Tensor:
+    """A tensor of shape `size` that is filled with `fill_value`, whose type decides the dtype."""
     options["dtype"] = dtype = chosen_dtype("full", options, result_type(fill_value))
     if is_literal(fill_value):
         _check_range("full", np.array(fill_value), dtype)
@@ -179,41 +189,54 @@ def full(size: Sequence[int], fill_value: Operand, **options: Unpack[Options]) -
 
 @recorded(only_moves=True, takes_sizes=True, short=short.filled(np.zeros))
 def zeros(*sizes: Integers, size: Integers | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of zeros, with the sizes given one by one or as a sequence.
+
+    Examples:
+        >>> treadle.zeros(2, 3)
+        tensor([[0., 0., 0.],
+                [0., 0., 0.]])
+    """
     return _filled("zeros", size_argument("zeros", sizes, size), 0, options)
 
 
 @recorded(only_moves=True, takes_sizes=True, short=short.filled(np.ones))
 def ones(*sizes: Integers, size: Integers | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of ones, with the sizes given one by one or as a sequence."""
     return _filled("ones", size_argument("ones", sizes, size), 1, options)
 
 
 @recorded(only_moves=True, takes_sizes=True)
 def empty(*sizes: Integers, size: Integers | None = None, **options: Unpack[Options]) -> Tensor:
-    """Zeros, so that eager and compiled code agree even on values that nobody set."""
+    """A tensor to be filled later. It holds zeros, so that eager and compiled code always agree."""
     return _filled("empty", size_argument("empty", sizes, size), 0, options)
 
 
 @recorded(only_moves=True)
 def full_like(input: Tensor, fill_value: Operand, **options: Unpack[Options]) -> Tensor:
+    """A tensor filled with `fill_value`, with the shape, dtype and device of `input`."""
     return full(input.shape, fill_value, **like(input, options))
 
 
 @recorded(only_moves=True, short=short.filled(np.zeros, is_like=True))
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """A tensor of zeros with the shape, dtype and device of `input`."""
     return zeros(input.shape, **like(input, options))
 
 
 @recorded(only_moves=True, short=short.filled(np.ones, is_like=True))
 def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """A tensor of ones with the shape, dtype and device of `input`."""
     return ones(input.shape, **like(input, options))
 
 
 @recorded(only_moves=True)
 def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """`empty`, with the shape, dtype and device of `input`."""
     return empty(input.shape, **like(input, options))
 
 
 def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
+    """`treadle.tensor(data)`, with this tensor's dtype and device by default."""
     return tensor(data, **like(input, options))
 
 
@@ -221,6 +244,7 @@ def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
 def new_full(
     input: Tensor, size: Sequence[int], fill_value: Operand, **options: Unpack[Options]
 ) -> Tensor:
+    """`treadle.full`, with this tensor's dtype and device by default."""
     return full(size, fill_value, **like(input, options))
 
 
@@ -228,6 +252,7 @@ def new_full(
 def new_zeros(
     input: Tensor, *sizes: Integers, size: Integers | None = None, **options: Unpack[Options]
 ) -> Tensor:
+    """`treadle.zeros`, with this tensor's dtype and device by default."""
     return zeros(*sizes, size=size, **like(input, options))
 
 
@@ -235,6 +260,7 @@ def new_zeros(
 def new_ones(
     input: Tensor, *sizes: Integers, size: Integers | None = None, **options: Unpack[Options]
 ) -> Tensor:
+    """`treadle.ones`, with this tensor's dtype and device by default."""
     return ones(*sizes, size=size, **like(input, options))
 
 
@@ -249,6 +275,7 @@ def from_data_or_sizes(dtype: DType, *arguments: Any, device: DeviceLike | None 
 
 
 def new(input: Tensor, *arguments: Any, device: DeviceLike | None = None) -> Tensor:
+    """A tensor of this one's dtype and device: from data, or of zeros if it is given sizes."""
     return from_data_or_sizes(input.dtype, *arguments, device=device or input.device)
 
 
@@ -260,6 +287,14 @@ def iota(size: int, device: Device, trailing_axes: int = 0) -> Tensor:
 
 @recorded(only_moves=True, takes_sizes=True)
 def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Options]) -> Tensor:
+    """The numbers from `start` up to, but not including, `end`, in steps of `step`.
+
+    `arange(end)` starts at 0. The dtype is `int64` unless an argument is a float.
+
+    Examples:
+        >>> treadle.arange(2, 10, 3)
+        tensor([2, 5, 8])
+    """
     if end is None:
         start, end = 0, start
     start, end, step = (x.item() if hasattr(x, "item") else x for x in (start, end, step))
@@ -283,6 +318,12 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Opt
 
 @recorded(only_moves=True)
 def linspace(start: Operand, end: Operand, steps: int, **options: Unpack[Options]) -> Tensor:
+    """`steps` evenly spaced numbers from `start` to `end`, with both ends included.
+
+    Examples:
+        >>> treadle.linspace(0, 1, 5)
+        tensor([0.0000, 0.2500, 0.5000, 0.7500, 1.0000])
+    """
     dtype = chosen_dtype("linspace", options)
     return as_leaf(convert(_evenly_spaced("linspace", start, end, steps, dtype), dtype), options)
 
@@ -304,6 +345,7 @@ def _evenly_spaced(name: str, start: Operand, end: Operand, steps: int, dtype: D
 def logspace(
     start: Operand, end: Operand, steps: int, base: Number = 10.0, **options: Unpack[Options]
 ) -> Tensor:
+    """`base ** linspace(start, end, steps)`."""
     dtype = chosen_dtype("logspace", options)
     exponents = _evenly_spaced("logspace", start, end, steps, dtype)
     return as_leaf(convert(convert(base, dtypes.float64) ** exponents, dtype), options)
@@ -311,6 +353,7 @@ def logspace(
 
 @recorded(only_moves=True, takes_sizes=True)
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
+    """A matrix of `n` rows and `m` columns, `n` by default, with ones on the diagonal only."""
     rows, columns = sizes("eye", n, n if m is None else m)
     dtype, device = chosen_dtype("eye", options), chosen_device(options)
     return as_leaf(convert(iota(rows, device, 1) == iota(columns, device), dtype), options)

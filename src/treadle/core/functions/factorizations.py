@@ -85,7 +85,11 @@ def _qr_rule(a: Tensor, q: Tensor, r: Tensor, q_grad: Tensor, r_grad: Tensor) ->
 
 @with_precision
 def qr(A: Tensor, mode: str = "reduced") -> QR:
-    """`Q` with orthonormal columns and upper triangular `R`, such that `A == Q @ R`."""
+    """Factorises each `(..., m, n)` as `Q @ R`, with orthonormal columns and a triangular `R`.
+
+    With `k = min(m, n)`, `Q` is `(..., m, k)` and `R` is `(..., k, n)`. `mode="complete"` makes `Q`
+    square, and `"r"` leaves it empty.
+    """
     check_matrices("linalg.qr", A)
     if mode not in ("reduced", "complete", "r"):
         raise RuntimeError(f"linalg.qr: mode is 'reduced', 'complete' or 'r', not {mode!r}")
@@ -114,7 +118,11 @@ def _svd_rule(
 
 @with_precision
 def svd(A: Tensor, full_matrices: bool = True) -> SVD:
-    """Orthonormal `U` and `Vh` and falling `S`, such that `A == U @ diag(S) @ Vh`."""
+    """The singular value decomposition `U @ diag(S) @ Vh` of each matrix `(..., m, n)`.
+
+    `S` has `k = min(m, n)` values, largest first. `U` and `Vh` are square and orthogonal, or with
+    `full_matrices=False` just `(..., m, k)` and `(..., k, n)`.
+    """
     check_matrices("linalg.svd", A)
     rows, columns = A.shape[-2:]
     count = min(rows, columns)
@@ -139,7 +147,7 @@ def _eigh_rule(
 
 @with_precision
 def eigh(A: Tensor, UPLO: str = "L") -> Eigh:
-    """The rising eigenvalues of a symmetric matrix, and its eigenvectors as columns.
+    """The eigenvalues of a symmetric matrix, smallest first, and its eigenvectors as columns.
 
     It reads only the lower triangle, or with `UPLO="U"` the upper.
     """

@@ -50,6 +50,16 @@ def _corner(name: str, x: Tensor, index: Tensor, whole_axis: int | None = None) 
 @recorded(only_moves=True)
 @numpy_keywords
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Picks one element along `dim` for each entry of `index`, whose shape the result has.
+
+    For matrices and `dim=1`, `result[i, j] = input[i, index[i, j]]`.
+
+    Examples:
+        >>> scores = treadle.tensor([[1, 2], [3, 4]])
+        >>> scores.gather(1, treadle.tensor([[1], [0]]))
+        tensor([[2],
+                [3]])
+    """
     check_tensors("gather", input, index)
     axis = wrap_axis("gather", dim, input.ndim)
     if not index.numel():
@@ -63,6 +73,10 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
 @recorded(only_moves=True)
 @numpy_keywords
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """`gather`, with `input` and `indices` broadcast along the other axes.
+
+    Without `dim`, both are flattened.
+    """
     if dim is None:
         return gather(input.flatten(), 0, indices.flatten())
     axis = wrap_axis("take_along_dim", dim, input.ndim)
@@ -80,6 +94,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
 
 @recorded(only_moves=True)
 def take(input: Tensor, index: Tensor) -> Tensor:
+    """The elements at `index` in the flattened input, in the shape of `index`."""
     positions = checked_index("take", index, input.numel(), IndexError, wraps=True)
     return apply(Gather(), input.flatten(), positions)
 
@@ -113,6 +128,11 @@ def scatter_(
     value: Number | None = None,
     reduce: str | None = None,
 ) -> Tensor:
+    """Writes `src`, or one number, to the positions that `index` gives along `dim`.
+
+    For matrices and `dim=1`, `input[i, index[i, j]] = src[i, j]`: the reverse of `gather`.
+    `reduce="add"` or `"multiply"` combines the values with what is there.
+    """
     source = value if src is None else src
     if source is None:
         raise TypeError("scatter: pass either src or value")
@@ -124,6 +144,10 @@ def scatter_(
 
 @recorded(writes=True, only_moves=True)
 def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """Adds `src` at the positions that `index` gives along `dim`. Repeated positions add up.
+
+    For matrices and `dim=1`, `input[i, index[i, j]] += src[i, j]`.
+    """
     return _scatter_along("scatter_add", Combine.ADD, input, dim, index, src)
 
 
@@ -141,6 +165,7 @@ def _rows(
 @recorded(only_moves=True)
 @numpy_keywords
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The slices along `dim` at the positions in the vector `index`, as a copy."""
     picked = apply(Gather(), *_rows("index_select", input, dim, index))
     return movedim(picked, 0, dim).contiguous() if input.ndim else picked.view(())
 
@@ -165,17 +190,23 @@ def _scatter_rows(
 def index_add_(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number | None = None
 ) -> Tensor:
+    """Adds `alpha` times slice `i` of `source` to slice `index[i]`, along `dim`.
+
+    A position that is named twice gets both.
+    """
     scaled = source if alpha is None else source * convert(alpha, source.dtype)
     return _scatter_rows("index_add", Combine.ADD, input, dim, index, scaled)
 
 
 @recorded(writes=True, only_moves=True)
 def index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """Overwrites slice `index[i]` with slice `i` of `source`, along `dim`."""
     return _scatter_rows("index_copy", Combine.SET, input, dim, index, source)
 
 
 @recorded(writes=True, only_moves=True)
 def index_fill_(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    """Fills the slices along `dim` that the vector `index` names with `value`."""
     table, positions = _rows("index_fill", input, dim, index, wraps=True)
     # A mask, so that a position which is named twice counts once in the gradient of `value`.
     is_named = positions.new_zeros(table.shape[0]).scatter_(0, positions, 1).bool()
@@ -191,6 +222,7 @@ def on_a_copy(update: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return update(input.clone(), *args, **kwargs)
 
     copying.__name__ = update.__name__.removesuffix("_")
+    copying.__doc__ = f"`Tensor.{update.__name__}` on a copy of `input`, which it returns."
     return recorded()(copying)
 
 
@@ -212,16 +244,22 @@ def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
 @overload
 def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
+    """The positions of the elements that are not zero, as rows of `(count, ndim)`.
+
+    `as_tuple` gives a vector for each axis instead, which can index the tensor.
+    """
     if as_tuple:
         return true_positions(with_axes(input), "nonzero()").unbind(1)
     return true_positions(input, "nonzero()")
 
 
 def argwhere(input: Tensor) -> Tensor:
+    """The positions of the elements that are not zero, as rows of `(count, ndim)`."""
     return true_positions(input, "argwhere()")
 
 
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """The elements where the boolean `mask` is true, as a new vector. The two broadcast."""
     if mask.dtype is not dtypes.bool_:
         raise RuntimeError(f"masked_select: expected a boolean mask, got {describe(mask)}")
     broadcast_shape("masked_select", [input.shape, mask.shape])

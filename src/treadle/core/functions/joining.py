@@ -42,6 +42,12 @@ def _listed(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
 @recorded(only_moves=True)
 @numpy_keywords
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Joins tensors along the existing axis `dim`. Their other sizes must be equal.
+
+    Examples:
+        >>> treadle.cat([treadle.zeros(2, 3), treadle.zeros(4, 3)]).shape
+        treadle.Size([6, 3])
+    """
     parts = _listed("cat", tensors)
     dtype = functools.reduce(dtypes.promote_types, [part.dtype for part in parts])
     # Programs grow a result from `tensor([])`, which PyTorch lets stand beside any shape.
@@ -69,6 +75,13 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 @recorded(only_moves=True, short=short.stack)
 @numpy_keywords
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Joins tensors of one shape along a new axis, at position `dim`.
+
+    Examples:
+        >>> treadle.stack([treadle.zeros(3), treadle.ones(3)])
+        tensor([[0., 0., 0.],
+                [1., 1., 1.]])
+    """
     parts = _listed("stack", tensors)
     for part in parts:
         if part._data.shape != parts[0]._data.shape:
@@ -81,17 +94,20 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @recorded(only_moves=True)
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Joins vectors end to end, and other tensors along axis 1."""
     parts = [with_axes(part) for part in _listed("hstack", tensors)]
     return cat(parts, 0 if parts[0].ndim == 1 else 1)
 
 
 @recorded(only_moves=True)
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Joins tensors along axis 0, with each vector as one row."""
     return cat([with_axes(part, 2) for part in _listed("vstack", tensors)])
 
 
 @recorded(only_moves=True)
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    """Joins tensors along axis 1, with each vector as one column."""
     parts = _listed("column_stack", tensors)
     return cat([x if x.ndim > 1 else x.reshape(x.numel(), 1) for x in parts], 1)
 
@@ -109,6 +125,10 @@ def cartesian_prod(*tensors: Tensor) -> Tensor:
 
 @recorded(only_moves=True)
 def repeat(input: Tensor, *counts: Integers, repeats: Sequence[int] | None = None) -> Tensor:
+    """Copies the whole tensor along each axis, so that `[1, 2]` by 2 gives `[1, 2, 1, 2]`.
+
+    It takes a count for every axis, and more counts add leading axes. `expand` avoids the copy.
+    """
     copies = sizes("repeat", *counts) if repeats is None else sizes("repeat", repeats)
     if len(copies) < input.ndim:
         raise RuntimeError(f"repeat: {list(copies)} has fewer entries than {describe(input)} axes")
@@ -121,12 +141,14 @@ def repeat(input: Tensor, *counts: Integers, repeats: Sequence[int] | None = Non
 
 @recorded(only_moves=True)
 def tile(input: Tensor, *counts: Integers, dims: Sequence[int] | None = None) -> Tensor:
+    """Like `Tensor.repeat`, but leading axes that have no count are left as they are."""
     copies = sizes("tile", *counts) if dims is None else sizes("tile", dims)
     return repeat(input, (1,) * (input.ndim - len(copies)) + copies)
 
 
 @recorded(only_moves=True)
 def flip(input: Tensor, *axes: Integers, dims: Integers | None = None) -> Tensor:
+    """A copy with the order of the elements reversed along the given axes."""
     flipped = wrap_axes("flip", integers("flip", *axes) if dims is None else dims, input.ndim)
     ranges = [
         span(n - 1, n, -1) if axis in flipped else span(0, n) for axis, n in enumerate(input.shape)
@@ -136,6 +158,10 @@ def flip(input: Tensor, *axes: Integers, dims: Integers | None = None) -> Tensor
 
 @recorded(only_moves=True)
 def roll(input: Tensor, shifts: Integers, dims: Integers | None = None) -> Tensor:
+    """Shifts the elements along `dims`, and brings those that leave one end in at the other.
+
+    Without `dims`, it shifts them as if the tensor were flat.
+    """
     amounts = integers("roll", shifts)
     axes = () if dims is None else integers("roll", dims)
     if len(amounts) != (len(axes) or 1):

@@ -27,16 +27,29 @@ def _diagonal_numbers(name: str, x: Tensor) -> Tensor:
 
 @recorded()
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Each matrix with zeros above a diagonal. 0 is the main diagonal, and 1 the next one up.
+
+    Examples:
+        >>> treadle.ones(3, 3).tril()
+        tensor([[1., 0., 0.],
+                [1., 1., 0.],
+                [1., 1., 1.]])
+    """
     return input.masked_fill(_diagonal_numbers("tril", input) > diagonal, 0)
 
 
 @recorded()
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Each matrix with zeros below a diagonal. 0 is the main diagonal, and 1 the next one up."""
     return input.masked_fill(_diagonal_numbers("triu", input) < diagonal, 0)
 
 
 @recorded()
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """Turns each vector along the last axis into a diagonal matrix, on axes `dim1` and `dim2`.
+
+    A positive `offset` puts it above the main diagonal, in a matrix that is so much larger.
+    """
     size = input.shape[-1] + abs(offset)
     matrices = input.new_zeros(*input.shape[:-1], size, size)
     matrices.diagonal(offset, -2, -1).copy_(input)
@@ -45,7 +58,7 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
 
 @recorded()
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
-    """The matrix with this diagonal, or the diagonal of this matrix."""
+    """Turns a vector into a diagonal matrix, or copies a matrix's diagonal out as a vector."""
     if input.ndim not in (1, 2):
         raise RuntimeError(f"diag: expected a vector or a matrix, got {describe(input)}")
     return diag_embed(input, diagonal) if input.ndim == 1 else input.diagonal(diagonal).clone()
@@ -53,6 +66,7 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
 
 @recorded()
 def trace(input: Tensor) -> Tensor:
+    """The sum of a matrix's diagonal."""
     if input.ndim != 2:
         raise RuntimeError(f"trace: expected a matrix, got {describe(input)}")
     return input.diagonal().sum()
@@ -60,6 +74,7 @@ def trace(input: Tensor) -> Tensor:
 
 @recorded(writes=True)
 def fill_diagonal_(input: Tensor, fill_value: float) -> Tensor:
+    """Fills a matrix's main diagonal with `fill_value`, in place."""
     if input.ndim != 2:
         raise NotImplementedError(f"fill_diagonal_: expected a matrix, got {describe(input)}")
     return input.masked_fill_(_diagonal_numbers("fill_diagonal_", input) == 0, fill_value)
@@ -72,11 +87,13 @@ def _positions(name: str, positions: Sequence[np.ndarray], options: Options) -> 
 
 @recorded()
 def tril_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
+    """The rows and columns, as `(2, count)`, that `tril` keeps of a `row` by `col` matrix."""
     rows, columns = sizes("tril_indices", row, col)
     return _positions("tril_indices", np.tril_indices(rows, offset, columns), options)
 
 
 @recorded()
 def triu_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
+    """The rows and columns, as `(2, count)`, that `triu` keeps of a `row` by `col` matrix."""
     rows, columns = sizes("triu_indices", row, col)
     return _positions("triu_indices", np.triu_indices(rows, offset, columns), options)

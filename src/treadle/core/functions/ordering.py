@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 
 class Selection(NamedTuple):
+    """Elements that were chosen along an axis, and their positions on it."""
+
     values: Tensor
     indices: Tensor
 
@@ -33,7 +35,7 @@ def _positions(x: Tensor, axis: int) -> Tensor:
 
 
 def _first_extreme(x: Tensor, combine: Combine, axis: int) -> tuple[Tensor, Tensor]:
-    """The extreme along `axis` and its first position, both without history. NaN wins."""
+    """The extreme along `axis` and its first position, both detached. NaN counts as extreme."""
     x = x.detach()
     extreme = reduce(x, combine, (axis,))
     is_extreme = (x == extreme) | x.isnan() if x.dtype.is_floating_point else x == extreme
@@ -53,12 +55,24 @@ def _arg_extreme(name: str, combine: Combine, x: Tensor, dim: int | None, keepdi
 @recorded()
 @numpy_keywords
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The position of the largest element along `dim`, or else in the flattened tensor.
+
+    Of equal elements it takes the first.
+
+    Examples:
+        >>> treadle.tensor([[1, 5, 2], [7, 0, 7]]).argmax(dim=1)
+        tensor([1, 0])
+    """
     return _arg_extreme("argmax", Combine.MAX, input, dim, keepdim)
 
 
 @recorded()
 @numpy_keywords
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The position of the smallest element along `dim`, or else in the flattened tensor.
+
+    Of equal elements it takes the first.
+    """
     return _arg_extreme("argmin", Combine.MIN, input, dim, keepdim)
 
 
@@ -108,7 +122,15 @@ def max(
     *,
     other: Tensor | None = None,
 ) -> Tensor | Selection:
-    """The largest element; the largest along `dim` with its index; or the larger of two."""
+    """The largest element, or the `(values, indices)` of the largest along the axis `dim`.
+
+    Given a second tensor, it is `maximum`. A NaN counts as the largest.
+
+    Examples:
+        >>> values, indices = treadle.tensor([[1, 5], [7, 0]]).max(dim=1)
+        >>> values, indices
+        (tensor([5, 7]), tensor([1, 0]))
+    """
     return _extreme("max", Combine.MAX, maximum, input, dim if other is None else other, keepdim)
 
 
@@ -125,14 +147,17 @@ def min(
     *,
     other: Tensor | None = None,
 ) -> Tensor | Selection:
-    """The smallest element; the smallest along `dim` with its index; or the smaller of two."""
+    """The smallest element, or the `(values, indices)` of the smallest along the axis `dim`.
+
+    Given a second tensor, it is `minimum`. A NaN counts as the smallest.
+    """
     return _extreme("min", Combine.MIN, minimum, input, dim if other is None else other, keepdim)
 
 
 @recorded()
 @numpy_keywords
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
-    """Always stable."""
+    """The positions that put the elements in order along `dim`. Equal ones keep their order."""
     axis = wrap_axis("argsort", dim, input.ndim)
     if not input.ndim:
         return input.new_zeros((), dtype=dtypes.int64)
@@ -152,7 +177,7 @@ def _ranked(name: str, x: Tensor, dim: int, descending: bool, ranks: slice) -> S
 @recorded()
 @numpy_keywords
 def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Selection:
-    """Always stable."""
+    """Sorts along `dim`, and returns `(values, indices)`. Equal elements keep their order."""
     return _ranked("sort", input, dim, descending, slice(None))
 
 
@@ -165,7 +190,14 @@ def _length(name: str, x: Tensor, dim: int) -> int:
 def topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Selection:
-    """Always sorted."""
+    """The `(values, indices)` of the `k` largest elements along `dim`, always in order.
+
+    `largest=False` takes the smallest.
+
+    Examples:
+        >>> treadle.tensor([3, 9, 1, 7]).topk(2).indices
+        tensor([1, 3])
+    """
     if not 0 <= k <= _length("topk", input, dim):
         raise RuntimeError(f"topk: k={k} is out of range for dimension {dim} of {describe(input)}")
     return _ranked("topk", input, dim, largest, slice(k))
@@ -174,6 +206,7 @@ def topk(
 @recorded()
 @numpy_keywords
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Selection:
+    """The `(values, indices)` of the `k`-th smallest element along `dim`, counting from 1."""
     if not 1 <= k <= _length("kthvalue", input, dim):
         raise RuntimeError(f"kthvalue: k={k} is out of range for {describe(input)}")
     chosen = _ranked("kthvalue", input, dim, False, slice(k - 1, k))
@@ -183,7 +216,10 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Sel
 @recorded()
 @numpy_keywords
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | Selection:
-    """The lower of the two middle values, or NaN if there is one."""
+    """The middle element, or with `dim` the `(values, indices)` of the middle along that axis.
+
+    Of two middle elements it takes the lower. Any NaN makes the result NaN.
+    """
     if dim is None:
         if not input.numel():
             return input.new_full((), float("nan"))
@@ -213,7 +249,11 @@ def quantile(
     *,
     interpolation: str = "linear",
 ) -> Tensor:
-    """If `q` is a vector, the result has a first axis for it."""
+    """The value below which the fraction `q` of the elements lie, along `dim` or over all.
+
+    Between two elements, `interpolation` is `"linear"`, `"lower"`, `"higher"`, `"nearest"` or
+    `"midpoint"`. If `q` is a vector, the result has a first axis for it.
+    """
     check_floating("quantile", input)
     if interpolation not in ("linear", "midpoint", *_ROUNDINGS):
         raise RuntimeError(f"quantile: unknown interpolation {interpolation!r}")
@@ -247,7 +287,11 @@ def searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    """Where each value would go in the last axis of `sorted_sequence`, by binary search."""
+    """The position at which each value would be inserted in the last axis of `sorted_sequence`.
+
+    It goes before any equal entries, or with `right` after them. `sorter` is the `argsort` of a
+    sequence that is not sorted itself.
+    """
     if side not in (None, "left", "right") or (right and side == "left"):
         raise RuntimeError(f"searchsorted: side {side!r} does not go with right={right}")
     table, values = (x.detach() for x in promote(sorted_sequence, input))
@@ -269,4 +313,8 @@ def searchsorted(
 def bucketize(
     input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
 ) -> Tensor:
+    """For each element, how many of the sorted `boundaries` are below it.
+
+    With `right`, a boundary that equals the element counts too.
+    """
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)

@@ -39,7 +39,15 @@ def is_literal(value: object) -> TypeGuard[float]:
 
 
 def result_type(*operands: Operand) -> DType:
-    """Tensors with axes outrank those without, which outrank numbers, unless of a higher kind."""
+    """The dtype of an arithmetic operation on these tensors and numbers.
+
+    Floats outrank integers, which outrank booleans. Within one of those kinds, tensors with axes
+    decide before tensors without, and those before Python's numbers.
+
+    Examples:
+        >>> treadle.result_type(treadle.ones(2), treadle.tensor(1.0, dtype=treadle.float64))
+        treadle.float32
+    """
     ranked: list[DType | None] = [None, None, None]
     for operand in operands:
         if is_tensor(operand):

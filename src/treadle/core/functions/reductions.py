@@ -72,6 +72,16 @@ def _floats(name: str, x: Tensor, dtype: DType | None) -> Tensor:
 def sum(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
+    """The sum over the axis or axes `dim`: by default, over all of them.
+
+    As in every reduction, `keepdim` keeps the reduced axes with size 1. Integers and booleans are
+    added as `int64`, unless `dtype` says otherwise.
+
+    Examples:
+        >>> treadle.tensor([[1, 2], [3, 4]]).sum(dim=1, keepdim=True)
+        tensor([[3],
+                [7]])
+    """
     axes = reduced_axes("sum", input, dim)
     return finish(reduce(accumulated("sum", input, dtype), Combine.ADD, axes), axes, keepdim)
 
@@ -93,6 +103,12 @@ def sum_to_size(input: Tensor, *size: Integers) -> Tensor:
 def mean(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
+    """The mean of floats over the axis or axes `dim`: by default, over all of them.
+
+    Examples:
+        >>> treadle.tensor([[1.0, 2.0], [3.0, 4.0]]).mean(dim=0)
+        tensor([2., 3.])
+    """
     x = _floats("mean", input, dtype)
     axes = reduced_axes("mean", x, dim)
     return finish(reduce(x, Combine.ADD, axes), axes, keepdim) / _count(x, axes)
@@ -103,6 +119,7 @@ def mean(
 def nansum(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
+    """`sum`, with each NaN counted as zero."""
     return sum(input.masked_fill(input.isnan(), 0), dim, keepdim, dtype=dtype)
 
 
@@ -111,6 +128,7 @@ def nansum(
 def nanmean(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
+    """`mean` of the elements that are not NaN."""
     x = _floats("nanmean", input, dtype)
     return nansum(x, dim, keepdim) / sum(~x.isnan(), dim, keepdim)
 
@@ -144,6 +162,7 @@ def _product(x: Tensor, *, axes: Axes) -> Tensor:
 def prod(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
+    """The product over the axis or axes `dim`: by default, over all of them."""
     axes = reduced_axes("prod", input, dim)
     return finish(_product(accumulated("prod", input, dtype), axes=axes), axes, keepdim)
 
@@ -160,6 +179,7 @@ def extreme_axes(name: str, x: Tensor, dim: Dims) -> Axes:
 @recorded()
 @numpy_keywords
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The largest value over the axes `dim`, without its position. Ties share the gradient."""
     axes = extreme_axes("amax", input, dim)
     return finish(reduce(input, Combine.MAX, axes), axes, keepdim)
 
@@ -167,6 +187,7 @@ def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 @recorded()
 @numpy_keywords
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The smallest value over the axes `dim`, without its position. Ties share the gradient."""
     axes = extreme_axes("amin", input, dim)
     return finish(reduce(input, Combine.MIN, axes), axes, keepdim)
 
@@ -180,18 +201,21 @@ def _truth(name: str, x: Tensor, combine: Combine, dim: Dims, keepdim: bool) -> 
 @recorded()
 @numpy_keywords
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether every element is true or not zero, over the axes `dim` or over all of them."""
     return _truth("all", input, Combine.MIN, dim, keepdim)
 
 
 @recorded()
 @numpy_keywords
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether some element is true or not zero, over the axes `dim` or over all of them."""
     return _truth("any", input, Combine.MAX, dim, keepdim)
 
 
 @recorded()
 @numpy_keywords
 def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
+    """The number of elements that are not zero, over the axes `dim` or over all of them."""
     return sum(convert(input, dtypes.bool_), dim)
 
 
@@ -223,6 +247,10 @@ def var(
     *,
     correction: float | None = None,
 ) -> Tensor:
+    """The variance over the axes `dim`: `sum((x - mean) ** 2) / (n - correction)`.
+
+    `correction` is 1 by default. `unbiased=False` is the older way to make it 0.
+    """
     return _variance("var", input, dim, unbiased, keepdim, correction)
 
 
@@ -236,18 +264,19 @@ def std(
     *,
     correction: float | None = None,
 ) -> Tensor:
+    """The standard deviation over the axes `dim`: the square root of `var`."""
     return _root(_variance("std", input, dim, unbiased, keepdim, correction), 2)
 
 
 @recorded()
 def var_mean(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    """Takes the arguments of `var`."""
+    """The pair of `var` and `mean`. It takes the arguments of `var`."""
     return var(input, *args, **kwargs), _mean_beside(input, *args, **kwargs)
 
 
 @recorded()
 def std_mean(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    """Takes the arguments of `std`."""
+    """The pair of `std` and `mean`. It takes the arguments of `std`."""
     return std(input, *args, **kwargs), _mean_beside(input, *args, **kwargs)
 
 
@@ -274,6 +303,11 @@ def vector_norm(
     *,
     dtype: DType | None = None,
 ) -> Tensor:
+    """`sum(abs(x) ** ord) ** (1 / ord)` over the axes `dim`, or over all of them.
+
+    An `ord` of `inf` gives the largest magnitude, `-inf` the smallest, and 0 the number of elements
+    that are not zero. The gradient of a norm of zero is zero.
+    """
     x = _floats("vector_norm", x, dtype)
     axes = reduced_axes("vector_norm", x, dim)
     if (ord < 0 or ord == math.inf) and not _count(x, axes):
@@ -303,6 +337,14 @@ def norm(
     *,
     dtype: DType | None = None,
 ) -> Tensor:
+    """`sum(abs(x) ** p) ** (1 / p)` over the axes `dim`, where `"fro"` stands for 2.
+
+    It is `linalg.vector_norm` under an older name.
+
+    Examples:
+        >>> treadle.tensor([3.0, 4.0]).norm()
+        tensor(5.)
+    """
     if isinstance(p, str) and p != "fro":
         raise NotImplementedError(f"norm: the {p!r} norm is not supported")
     return vector_norm(
@@ -312,12 +354,17 @@ def norm(
 
 @recorded()
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+    """The `p`-norm of `input - other`, over all elements."""
     return vector_norm(map_pair("dist", Subtract(), input, other), p)
 
 
 @recorded()
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
-    """Distances between rows. Every `compute_mode` takes exact differences, which cannot cancel."""
+    """The `p`-norm distance between each row of `x1` and each row of `x2`.
+
+    Shapes `(..., n, d)` and `(..., m, d)` give `(..., n, m)`. Every `compute_mode` subtracts the
+    rows, so that small distances keep their digits.
+    """
     if x1.ndim < 2 or x2.ndim < 2 or x1.shape[-1] != x2.shape[-1]:
         raise RuntimeError(f"cdist: cannot pair the rows of {describe(x1)} and {describe(x2)}")
     if p < 0:
@@ -339,6 +386,7 @@ def _logsumexp(x: Tensor, *, axes: Axes) -> Tensor:
 @recorded()
 @numpy_keywords
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+    """`log(sum(exp(x)))` over the axes `dim`, computed without overflow."""
     axes = reduced_axes("logsumexp", input, dim)
     return finish(_logsumexp(as_floating(input), axes=axes), axes, keepdim)
 
@@ -356,6 +404,12 @@ def _softmax(x: Tensor, *, axes: Axes) -> Tensor:
 @recorded()
 @numpy_keywords
 def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    """`exp(x) / sum(exp(x))` along `dim`, which turns scores into probabilities.
+
+    Examples:
+        >>> treadle.tensor([0.0, 1.0]).softmax(dim=0)
+        tensor([0.2689, 0.7311])
+    """
     return _softmax(_floats("softmax", input, dtype), axes=reduced_axes("softmax", input, dim))
 
 
@@ -370,5 +424,6 @@ def _log_softmax(x: Tensor, *, axes: Axes) -> Tensor:
 @recorded()
 @numpy_keywords
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    """`x - logsumexp(x)` along `dim`: the logarithm of `softmax`, without its underflow."""
     x = _floats("log_softmax", input, dtype)
     return _log_softmax(x, axes=reduced_axes("log_softmax", x, dim))

@@ -75,6 +75,7 @@ def rand(
     generator: Generator | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
+    """A tensor of uniform random numbers from 0 up to, but not including, 1."""
     shape = arguments.sizes("rand", *size_argument("rand", sizes, size))
     dtype, device = chosen_dtype("rand", options), chosen_device(options)
     return as_leaf(_uniform("rand", shape, dtype, device, generator), options)
@@ -87,6 +88,12 @@ def randn(
     generator: Generator | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
+    """A tensor of normal random numbers, with mean 0 and variance 1.
+
+    Examples:
+        >>> treadle.randn(2, 3).shape
+        treadle.Size([2, 3])
+    """
     shape = arguments.sizes("randn", *size_argument("randn", sizes, size))
     dtype, device = chosen_dtype("randn", options), chosen_device(options)
     return as_leaf(_normal("randn", shape, dtype, device, generator), options)
@@ -101,7 +108,10 @@ def randint(
     generator: Generator | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    """Also `randint(high, size)`."""
+    """A tensor of uniform random integers from `low` up to, but not including, `high`.
+
+    `randint(high, size)` starts at 0.
+    """
     if size is None:
         low, high, size = 0, low, high
     elif high is None:
@@ -142,6 +152,7 @@ def _whole_numbers(dtype: DType) -> tuple[int, int]:
 
 @recorded(draws=True, is_long=True)
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    """The integers from 0 to `n - 1`, in a random order."""
     dtype = chosen_dtype("randperm", options, dtypes.int64)
     if n - 1 > _whole_numbers(dtype)[1]:
         raise RuntimeError(f"randperm: {dtype} cannot count to {n}")
@@ -154,6 +165,7 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Op
 def rand_like(
     input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
+    """`rand`, with the shape, dtype and device of `input`."""
     return rand(input.shape, generator=generator, **like(input, options))
 
 
@@ -161,6 +173,7 @@ def rand_like(
 def randn_like(
     input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
+    """`randn`, with the shape, dtype and device of `input`."""
     return randn(input.shape, generator=generator, **like(input, options))
 
 
@@ -173,6 +186,7 @@ def randint_like(
     generator: Generator | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
+    """`randint`, with the shape, dtype and device of `input`. A single bound is `high`."""
     return randint(low, high, input.shape, generator=generator, **like(input, options))
 
 
@@ -185,7 +199,10 @@ def normal(
     generator: Generator | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    """No gradient flows to `mean` or `std`."""
+    """Normal random numbers with the given mean and standard deviation, which may be tensors.
+
+    The shape is `size`, or else that of the two broadcast together. No gradient flows to either.
+    """
     natural = result_type(mean, std, 0.0)
     dtype = chosen_dtype("normal", options, natural)
     centre, spread = (convert(x, dtype).detach() for x in (mean, std))
@@ -208,6 +225,7 @@ def _coin_flips(x: Tensor, p: Operand, generator: Generator | None) -> Tensor:
 def bernoulli(
     input: Tensor, p: Number | None = None, *, generator: Generator | None = None
 ) -> Tensor:
+    """Draws 1 with the probability in each element of `input`, or with `p`, and otherwise 0."""
     return convert(_coin_flips(input, input if p is None else p, generator), input.dtype)
 
 
@@ -219,6 +237,10 @@ def multinomial(
     *,
     generator: Generator | None = None,
 ) -> Tensor:
+    """Draws `num_samples` indices from a vector of weights, or from each row of a matrix.
+
+    An index is drawn in proportion to its weight, and only once unless `replacement` is set.
+    """
     check_floating("multinomial", input)
     if input.ndim not in (1, 2) or not 0 < num_samples <= (
         math.inf if replacement else input.size(-1)
@@ -248,6 +270,7 @@ def multinomial(
 def uniform_(
     input: Tensor, a: Number = 0, b: Number = 1, *, generator: Generator | None = None
 ) -> Tensor:
+    """Fills the tensor with uniform random numbers from `a` up to `b`."""
     low, high = convert(a, input.dtype), convert(b, input.dtype)
     require(low <= high, RuntimeError, "uniform_: the lower bound exceeds the upper")
     return write(
@@ -261,11 +284,13 @@ def uniform_(
 def normal_(
     input: Tensor, mean: Number = 0, std: Number = 1, *, generator: Generator | None = None
 ) -> Tensor:
+    """Fills the tensor with normal random numbers."""
     return write(input, normal(mean, std, input.shape, generator=generator, **like(input, {})))
 
 
 @recorded(writes=True, draws=True, is_long=True)
 def exponential_(input: Tensor, lambd: float = 1, *, generator: Generator | None = None) -> Tensor:
+    """Fills the tensor with exponential random numbers of rate `lambd`, and so mean `1 / lambd`."""
     if not lambd > 0:
         raise RuntimeError(f"exponential_: the rate must be positive, got {lambd}")
     draws = _exponential("exponential_", input.shape, input.dtype, input.device, generator) / lambd
@@ -274,6 +299,7 @@ def exponential_(input: Tensor, lambd: float = 1, *, generator: Generator | None
 
 @recorded(writes=True, draws=True, is_long=True)
 def bernoulli_(input: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
+    """Fills each element with 1 with probability `p`, and otherwise with 0."""
     return input.copy_(_coin_flips(input, p, generator))
 
 
@@ -285,7 +311,10 @@ def random_(
     *,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Also `random_(to)`, and `random_()` for any value of the dtype that is not negative."""
+    """Fills the tensor with uniform random integers from `low` up to, but not including, `to`.
+
+    `random_(to)` starts at 0, and `random_()` goes as high as the dtype holds every integer.
+    """
     if low is None and to is None:
         to = _whole_numbers(input.dtype)[1] + 1
     return write(input, randint_like(input, low or 0, to, generator=generator))

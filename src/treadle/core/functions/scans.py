@@ -28,6 +28,12 @@ def _scan(x: Tensor, combine: Combine, axis: int) -> Tensor:
 @recorded()
 @numpy_keywords
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """The running sums along `dim`.
+
+    Examples:
+        >>> treadle.tensor([1, 2, 3]).cumsum(0)
+        tensor([1, 3, 6])
+    """
     x, axis = accumulated("cumsum", input, dtype), wrap_axis("cumsum", dim, input.ndim)
     return _scan(x, Combine.ADD, axis) if x.ndim else x.clone()
 
@@ -64,6 +70,7 @@ def _running_product(x: Tensor, *, axis: int) -> Tensor:
 @recorded()
 @numpy_keywords
 def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """The running products along `dim`."""
     x, axis = accumulated("cumprod", input, dtype), wrap_axis("cumprod", dim, input.ndim)
     return _running_product(x, axis=axis) if x.numel() > 1 else x.clone()
 
@@ -77,6 +84,10 @@ def diff(
     prepend: Tensor | None = None,
     append: Tensor | None = None,
 ) -> Tensor:
+    """The differences `x[i + 1] - x[i]` along `dim`, taken `n` times over.
+
+    `prepend` and `append` are joined to the ends first.
+    """
     if n < 0 or not input.ndim:
         raise RuntimeError(
             f"diff: cannot take differences of order {n} of shape {list(input.shape)}"

@@ -51,7 +51,12 @@ def _right_hand_sides(name: str, a: Tensor, b: Tensor) -> tuple[Tensor, bool]:
 
 @with_precision
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
-    """The `X` with `A @ X == B`, or with `X @ A == B` if not `left`."""
+    """The `X` with `A @ X == B`, or with `X @ A == B` if not `left`.
+
+    Examples:
+        >>> treadle.linalg.solve(treadle.tensor([[2.0, 0.0], [0.0, 4.0]]), treadle.ones(2))
+        tensor([0.5000, 0.2500])
+    """
     check_matrices("linalg.solve", A, square=True)
     if not left:
         check_matrices("linalg.solve", B)
@@ -77,7 +82,7 @@ def _slogdet_rule(a: Tensor, sign: Tensor, log: Tensor, sign_grad: Tensor, grad:
 
 @with_precision
 def slogdet(A: Tensor) -> SignAndLog:
-    """The sign of the determinant, and the logarithm of its size."""
+    """The sign of each matrix's determinant, and the logarithm of its absolute value."""
     check_matrices("linalg.slogdet", A, square=True)
     sign, log = factorize(_SIGN_AND_LOG, _slogdet_rule, A)
     return SignAndLog(sign.detach(), log)

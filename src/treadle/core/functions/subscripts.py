@@ -273,6 +273,7 @@ def _spread(values: Tensor, shape: Shape) -> Tensor:
 def index_put_(
     input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Tensor:
+    """`input[tuple(indices)] = values`. With `accumulate` it adds, and repeated indices add up."""
     check_same_dtype("index_put", input, values)
     key = tuple(slice(None) if index is None else index for index in indices)
     _assign(input, key, values, Combine.ADD if accumulate else Combine.SET)

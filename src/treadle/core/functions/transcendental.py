@@ -22,26 +22,31 @@ if TYPE_CHECKING:
 
 @recorded()
 def exp(input: Tensor) -> Tensor:
+    """`e ** input`, element by element."""
     return apply(p.Exp(), as_floating(input))
 
 
 @recorded()
 def exp2(input: Tensor) -> Tensor:
+    """`2 ** input`, element by element."""
     return 2 ** as_floating(input)
 
 
 @recorded()
 def expm1(input: Tensor) -> Tensor:
+    """`exp(input) - 1`, without the loss of digits near zero."""
     return apply(p.Expm1(), as_floating(input))
 
 
 @recorded()
 def log(input: Tensor) -> Tensor:
+    """The natural logarithm of each element: `-inf` for zero, and NaN for a negative one."""
     return apply(p.Log(), as_floating(input))
 
 
 @recorded()
 def log1p(input: Tensor) -> Tensor:
+    """`log(1 + input)`, without the loss of digits near zero."""
     return apply(p.Log1p(), as_floating(input))
 
 
@@ -55,11 +60,13 @@ def _logarithm(x: Tensor, *, base: int) -> Tensor:
 
 @recorded()
 def log2(input: Tensor) -> Tensor:
+    """The logarithm of each element to base 2."""
     return _logarithm(as_floating(input), base=2)
 
 
 @recorded()
 def log10(input: Tensor) -> Tensor:
+    """The logarithm of each element to base 10."""
     return _logarithm(as_floating(input), base=10)
 
 
@@ -75,6 +82,7 @@ def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
 
 @recorded()
 def logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    """`log(exp(input) + exp(other))`, computed without overflow."""
     broadcast_shape("logaddexp", [input.shape, other.shape])
     return _logaddexp(*promote(input, other, floating=True))
 
@@ -104,6 +112,7 @@ def _sigmoid(x: Tensor) -> Tensor:
 
 @recorded()
 def sigmoid(input: Tensor) -> Tensor:
+    """`1 / (1 + exp(-input))`, element by element."""
     return _sigmoid(as_floating(input))
 
 
@@ -116,37 +125,47 @@ def _logit(x: Tensor) -> Tensor:
 
 @recorded()
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
+    """`log(input / (1 - input))`, the inverse of `sigmoid`.
+
+    With `eps`, the input is first clamped to the range from `eps` to `1 - eps`.
+    """
     x = as_floating(input)
     return _logit(x if eps is None or eps < 0 else x.clamp(eps, 1 - eps))
 
 
 @recorded()
 def erf(input: Tensor) -> Tensor:
+    """The error function: `2 / sqrt(pi)` times the integral of `exp(-t**2)` from 0 to `input`."""
     return apply(p.Erf(), as_floating(input))
 
 
 @recorded()
 def sin(input: Tensor) -> Tensor:
+    """The sine of each element, which is in radians."""
     return apply(p.Sin(), as_floating(input))
 
 
 @recorded()
 def cos(input: Tensor) -> Tensor:
+    """The cosine of each element, which is in radians."""
     return apply(p.Cos(), as_floating(input))
 
 
 @recorded()
 def tan(input: Tensor) -> Tensor:
+    """The tangent of each element, which is in radians."""
     return sin(input) / cos(input)
 
 
 @recorded()
 def atan2(input: Operand, other: Operand) -> Tensor:
+    """The angle of the point with `y = input` and `x = other`, from `-pi` to `pi`."""
     return map_pair("atan2", p.Atan2(), input, other, floating=True)
 
 
 @recorded()
 def atan(input: Tensor) -> Tensor:
+    """The inverse tangent of each element, from `-pi / 2` to `pi / 2`."""
     return atan2(input, 1)
 
 
@@ -162,6 +181,7 @@ def _asin(x: Tensor) -> Tensor:
 
 @recorded()
 def asin(input: Tensor) -> Tensor:
+    """The inverse sine of each element, from `-pi / 2` to `pi / 2`."""
     return _asin(as_floating(input))
 
 
@@ -172,16 +192,19 @@ def _acos(x: Tensor) -> Tensor:
 
 @recorded()
 def acos(input: Tensor) -> Tensor:
+    """The inverse cosine of each element, from 0 to `pi`."""
     return _acos(as_floating(input))
 
 
 @recorded()
 def tanh(input: Tensor) -> Tensor:
+    """The hyperbolic tangent of each element."""
     return apply(p.Tanh(), as_floating(input))
 
 
 @recorded()
 def cosh(input: Tensor) -> Tensor:
+    """The hyperbolic cosine of each element."""
     return _cosh(as_floating(input))
 
 
@@ -193,6 +216,7 @@ def _cosh(x: Tensor) -> Tensor:
 
 @recorded()
 def sinh(input: Tensor) -> Tensor:
+    """The hyperbolic sine of each element."""
     return _sinh(as_floating(input))
 
 
@@ -203,15 +227,18 @@ def _sinh(x: Tensor) -> Tensor:
 
 @recorded()
 def atanh(input: Tensor) -> Tensor:
+    """The inverse hyperbolic tangent of each element."""
     x = as_floating(input)
     return (log1p(x) - log1p(-x)) / 2
 
 
 @recorded()
 def deg2rad(input: Tensor) -> Tensor:
+    """Converts each element from degrees to radians."""
     return input * (math.pi / 180)
 
 
 @recorded()
 def rad2deg(input: Tensor) -> Tensor:
+    """Converts each element from radians to degrees."""
     return input * (180 / math.pi)

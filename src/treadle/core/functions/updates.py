@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 @recorded(writes=True, only_moves=True, short=short.copy)
 def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
+    """Overwrites the tensor with `src`, which is broadcast, converted and moved to fit."""
     value = convert(src, input.dtype)
     if devices.backend is not None:
         value = moved(value, input.device)
@@ -34,6 +35,7 @@ def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
 
 @recorded(writes=True, only_moves=True)
 def fill_(input: Tensor, value: Operand) -> Tensor:
+    """Sets every element to `value`."""
     if is_tensor(value) and value.ndim:
         raise RuntimeError(f"fill_: the value must have no axes, got {describe(value)}")
     return write(input, convert(value, input.dtype))
@@ -41,6 +43,7 @@ def fill_(input: Tensor, value: Operand) -> Tensor:
 
 @recorded(writes=True, only_moves=True)
 def zero_(input: Tensor) -> Tensor:
+    """Sets every element to zero."""
     return fill_(input, 0)
 
 

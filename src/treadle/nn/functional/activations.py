@@ -18,11 +18,18 @@ from treadle.nn.functional.checks import check_same_dtype, mismatch
 
 @recorded()
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`max(x, 0)` for each element. Its gradient at zero is zero.
+
+    Examples:
+        >>> F.relu(treadle.tensor([-1.0, 2.0]))
+        tensor([0., 2.])
+    """
     return input.relu_() if inplace else input.relu()
 
 
 @recorded()
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
     if inplace:
         return leaky_relu_(input, negative_slope)
     return input.where(input > 0, input * negative_slope)
@@ -30,7 +37,10 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
 
 @recorded()
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
-    """A leaky ReLU whose slopes are learned: one in all, or one for each channel."""
+    """`x` where it is positive, and `weight * x` elsewhere.
+
+    `weight` has one slope, or one for each channel on axis 1.
+    """
     check_same_dtype("prelu", input=input, weight=weight)
     channels = input.shape[1] if input.ndim > 1 else 1
     if weight.ndim > 1 or weight.numel() not in (1, channels):
@@ -44,7 +54,7 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
 def hardtanh(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
-    """`clamp`, but with no gradient at the bounds themselves."""
+    """`clamp(x, min_val, max_val)`, but with no gradient at the bounds themselves."""
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val {min_val} is greater than max_val {max_val}")
     if inplace:
@@ -65,21 +75,25 @@ def _hardtanh(x: Tensor, *, low: float, high: float) -> Tensor:
 
 @recorded()
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """`clamp(x, 0, 6)` for each element."""
     return hardtanh(input, 0, 6, inplace)
 
 
 @recorded()
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """`clamp(x / 6 + 1 / 2, 0, 1)`, a sigmoid made of straight lines."""
     return _hardsigmoid_(input) if inplace else relu6(input + 3) / 6
 
 
 @recorded()
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`x * hardsigmoid(x)` for each element."""
     return _hardswish_(input) if inplace else input * hardsigmoid(input)
 
 
 @recorded()
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     if inplace:
         return elu_(input, alpha)
     positive = input > 0
@@ -89,20 +103,29 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 
 @recorded()
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
     if inplace:
         return celu_(input, alpha)
     positive = input > 0
     return input.where(positive, alpha * (input.masked_fill(positive, 0) / alpha).expm1())
 
 
+# The constants at which a mean of 0 and a variance of 1 are a fixed point (Klambauer et al., 2017).
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+
+
 @recorded()
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
-    return selu_(input) if inplace else 1.0507009873554805 * elu(input, 1.6732632423543772)
+    """`1.0507 * elu(x, alpha=1.6733)`, whose constants keep a mean of 0 and a variance of 1."""
+    return selu_(input) if inplace else _SELU_SCALE * elu(input, _SELU_ALPHA)
 
 
 @recorded()
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
-    """`x` times the normal distribution function at `x`, or its approximation by `tanh`."""
+    """`x * (1 + erf(x / sqrt(2))) / 2`: `x` times the normal distribution function at `x`.
+
+    `approximate="tanh"` replaces the `erf` with `tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))`.
+    """
     if approximate not in ("none", "tanh"):
         raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
     check_floating("gelu", input)
@@ -143,6 +166,7 @@ def _tanh_gelu(x: Tensor) -> Tensor:
 
 @recorded()
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`x * sigmoid(x)` for each element. It is also called swish."""
     return _silu_(input) if inplace else input * input.sigmoid()
 
 
@@ -154,34 +178,38 @@ def log1p_exp(x: Tensor) -> Tensor:
 
 @recorded()
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    """A smooth ReLU. It is the identity where `input * beta` is above `threshold`."""
+    """`log(1 + exp(beta * x)) / beta`, a smooth ReLU. It is `x` where `beta * x > threshold`."""
     scaled = input * beta
     return input.where(scaled > threshold, log1p_exp(scaled) / beta)
 
 
 @recorded()
 def logsigmoid(input: Tensor) -> Tensor:
+    """`log(sigmoid(x))` for each element, computed without overflow."""
     return -log1p_exp(-input)
 
 
 @recorded()
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`x * tanh(softplus(x))` for each element."""
     return _mish_(input) if inplace else input * log1p_exp(input).tanh()
 
 
 @recorded()
 def softsign(input: Tensor) -> Tensor:
+    """`x / (1 + abs(x))` for each element."""
     return input / (input.abs() + 1)
 
 
 @recorded()
 def tanhshrink(input: Tensor) -> Tensor:
+    """`x - tanh(x)` for each element."""
     return input - input.tanh()
 
 
 @recorded()
 def glu(input: Tensor, dim: int = -1) -> Tensor:
-    """The first half along `dim`, gated by the sigmoid of the second."""
+    """Halves the input along `dim` into `a` and `b`, and gives `a * sigmoid(b)`."""
     if input.ndim == 0 or input.size(dim) % 2:
         raise RuntimeError(mismatch("glu", f"dim {dim} must have an even size", input=input))
     half = input.size(dim) // 2
@@ -190,11 +218,13 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
 
 @recorded()
 def softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+    """`exp(x) / sum(exp(x))` along `dim`. Without `dim` it guesses the axis, and warns."""
     return treadle.softmax(input, _class_axis("softmax", input, dim), dtype=dtype)
 
 
 @recorded()
 def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+    """`x - logsumexp(x)` along `dim`: the logarithm of `softmax`, without its underflow."""
     return treadle.log_softmax(input, _class_axis("log_softmax", input, dim), dtype=dtype)
 
 

@@ -27,10 +27,22 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Tensors are `(..., positions, features)`.
+    """Gives each query a mean of the values, weighted by how well their keys match it.
 
-    A boolean mask is true where attention is allowed; any other is added to the scores. With
-    `enable_gqa`, consecutive heads of the query share a head of the key and of the value.
+        softmax(query @ key.mT * scale + mask) @ value
+
+    `query` is `(..., queries, e)`, `key` is `(..., keys, e)` and `value` is
+    `(..., keys, features)`. The result is `(..., queries, features)`, and `scale` is `1 / sqrt(e)`
+    by default.
+
+    A boolean mask is true where attention is allowed; any other is added to the scores. `is_causal`
+    lets each query see only the keys up to its own position. With `enable_gqa`, consecutive heads
+    of the query share a head of the key and of the value.
+
+    Examples:
+        >>> x = treadle.randn(2, 4, 10, 16)  # Batch, heads, positions and features.
+        >>> F.scaled_dot_product_attention(x, x, x, is_causal=True).shape
+        treadle.Size([2, 4, 10, 16])
     """
     operands = {"query": query, "key": key, "value": value}
     check_same_dtype(_NAME, **operands)

@@ -5,20 +5,13 @@ from __future__ import annotations
 from treadle import Tensor
 from treadle.core.dispatch import apply
 from treadle.core.primitives import Contract
-from treadle.core.recording import Opaque, recorded
 from treadle.nn.functional.checks import Sizes, check_same_dtype, check_spatial, mismatch, per_axis
 from treadle.nn.functional.padding import Margins, with_margins
+from treadle.nn.functional.spatial import Spatial, as_function
 from treadle.nn.functional.windows import Kernel
 
 
-class Convolution(Opaque):
-    """`conv1d` and its like. `weight` is `(outputs, inputs / groups, *kernel)`."""
-
-    def __init__(self, axes: int) -> None:
-        self.axes = axes
-        self.__name__ = f"conv{axes}d"
-
-    @recorded()
+class _Convolution(Spatial):
     def __call__(
         self,
         input: Tensor,
@@ -29,21 +22,14 @@ class Convolution(Opaque):
         dilation: Sizes = 1,
         groups: int = 1,
     ) -> Tensor:
-        name, axes = self.__name__, self.axes
+        name, axes = self.name, self.axes
         _check(name, axes, input, weight, bias, groups, transposed=False)
         kernel = Kernel.of(name, axes, weight.shape[2:], stride, dilation)
         windows = kernel.slide(input, convolution_margins(kernel, padding))
         return _add_bias(_contract(windows, weight, groups, transposed=False), bias, axes)
 
 
-class TransposedConvolution(Opaque):
-    """`conv_transpose1d` and its like. `weight` is `(inputs, outputs / groups, *kernel)`."""
-
-    def __init__(self, axes: int) -> None:
-        self.axes = axes
-        self.__name__ = f"conv_transpose{axes}d"
-
-    @recorded()
+class _TransposedConvolution(Spatial):
     def __call__(
         self,
         input: Tensor,
@@ -55,7 +41,7 @@ class TransposedConvolution(Opaque):
         groups: int = 1,
         dilation: Sizes = 1,
     ) -> Tensor:
-        name, axes = self.__name__, self.axes
+        name, axes = self.name, self.axes
         _check(name, axes, input, weight, bias, groups, transposed=True)
         kernel = Kernel.of(name, axes, weight.shape[2:], stride, dilation)
         extras = per_axis(name, "output_padding", output_padding, axes, least=0)
@@ -71,10 +57,59 @@ class TransposedConvolution(Opaque):
         return _add_bias(output, bias, axes).contiguous()
 
 
-conv1d, conv2d, conv3d = Convolution(1), Convolution(2), Convolution(3)
-conv_transpose1d = TransposedConvolution(1)
-conv_transpose2d = TransposedConvolution(2)
-conv_transpose3d = TransposedConvolution(3)
+conv1d = as_function(
+    _Convolution("conv", 1),
+    """`conv2d` over one axis, for an input of `([batch,] inputs, length)`.""",
+)
+conv2d = as_function(
+    _Convolution("conv", 2),
+    """Slides filters over an image, and sums their products with each window of it.
+
+    `input` is `([batch,] inputs, height, width)`, `weight` is
+    `(outputs, inputs // groups, *kernel)` and `bias` is `(outputs,)`. The result has `outputs`
+    channels, and along each axis this size:
+
+        (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+
+    `stride`, `padding` and `dilation` are each one integer, or one for each axis.
+
+    - `stride` is the step from one window to the next.
+    - `padding` is the number of zeros added on each side. `"same"` keeps the size, and `"valid"`
+      adds none.
+    - `dilation` is the step between the elements of one window.
+    - `groups` cuts the channels into that many parts, which are convolved separately.
+
+    Examples:
+        >>> F.conv2d(treadle.ones(1, 3, 3), treadle.ones(1, 1, 2, 2))
+        tensor([[[4., 4.],
+                 [4., 4.]]])
+    """,
+)
+conv3d = as_function(
+    _Convolution("conv", 3),
+    """`conv2d` over three axes, for an input of `([batch,] inputs, depth, height, width)`.""",
+)
+conv_transpose1d = as_function(
+    _TransposedConvolution("conv_transpose", 1),
+    """`conv_transpose2d` over one axis, for an input of `([batch,] inputs, length)`.""",
+)
+conv_transpose2d = as_function(
+    _TransposedConvolution("conv_transpose", 2),
+    """Adds a copy of the filters, scaled by each input pixel, into a larger image.
+
+    It is the gradient of `conv2d` with respect to its input. `input` is
+    `([batch,] inputs, height, width)`, and `weight` is `(inputs, outputs // groups, *kernel)`. The
+    result has `outputs` channels, and along each axis this size:
+
+        (size - 1) * stride - 2 * padding + dilation * (kernel - 1) + output_padding + 1
+
+    So `padding` crops both sides, and `output_padding` extends the far one.
+    """,
+)
+conv_transpose3d = as_function(
+    _TransposedConvolution("conv_transpose", 3),
+    """`conv_transpose2d` over three axes: `([batch,] inputs, depth, height, width)`.""",
+)
 
 
 def convolution_margins(kernel: Kernel, padding: Sizes | str) -> Margins:

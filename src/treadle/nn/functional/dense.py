@@ -15,7 +15,14 @@ from treadle.nn.functional.quantized import clamp_pass_through
 
 @recorded()
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`input @ weight.T + bias`, for shapes `(..., inputs)` and `(outputs, inputs)`."""
+    """`input @ weight.T + bias`, from `(..., inputs)` to `(..., outputs)`.
+
+    `weight` is `(outputs, inputs)` and `bias` is `(outputs,)`.
+
+    Examples:
+        >>> F.linear(treadle.ones(1, 3), treadle.ones(2, 3), treadle.tensor([0.0, 1.0]))
+        tensor([[3., 4.]])
+    """
     check_same_dtype("linear", input=input, weight=weight, bias=bias)
     if weight.ndim not in (1, 2) or input.shape[-1:] != weight.shape[-1:]:
         rule = "expected shapes (..., inputs) and (outputs, inputs)"
@@ -42,13 +49,17 @@ def _last_axes(input_axes: int, weight_axes: int) -> Contract:
 def normalize(
     input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: Tensor | None = None
 ) -> Tensor:
-    """Scales the vectors along `dim` to a `p`-norm of one."""
+    """Divides each vector along `dim` by its `p`-norm, or by `eps` if that is larger."""
     unit = input / input.norm(p, dim, keepdim=True).clamp(min=eps)
     return unit if out is None else out.copy_(unit)
 
 
 @recorded()
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """`dot(x1, x2) / (norm(x1) * norm(x2))`, the cosine of the angle, for vectors along `dim`.
+
+    The inputs broadcast, and each norm is taken to be at least `eps`.
+    """
     shape = broadcast_shape("cosine_similarity", [x1.shape, x2.shape])
     first, second = (
         x / clamp_pass_through(x.norm(2, dim, keepdim=True), eps)
@@ -61,4 +72,5 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 def pairwise_distance(
     x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> Tensor:
+    """The `p`-norm of `x1 - x2 + eps` along the last axis."""
     return (x1 - x2 + eps).norm(p, -1, keepdim=keepdim)

@@ -18,6 +18,9 @@ from treadle.nn.functional.checks import as_index, check_same_dtype, mismatch
 from treadle.nn.functional.quantized import clamp_pass_through
 from treadle.nn.functional.regression import chosen_reduction, reduce_losses
 
+# PyTorch's bounds, which keep binary cross-entropy and its gradient finite at 0 and 1.
+_LEAST_LOG, _LEAST_VARIANCE = -100, 1e-12
+
 
 class _Classes:
     """The class axis of a loss's input: the second, or the only one."""
@@ -96,7 +99,10 @@ def nll_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """Minus the log-probability that `input` gives to each `target` class."""
+    """The negative log-likelihood of each row's class: `-input[row, target[row]]`.
+
+    `input` holds log-probabilities. The shapes and options are those of `cross_entropy`.
+    """
     classes = _Classes("nll_loss", input, weight)
     chosen, counted = classes.match(target, ignore_index)
     reduction = chosen_reduction(size_average, reduce, reduction)
@@ -114,7 +120,22 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The cross-entropy of logits against classes, or against probabilities of the same shape."""
+    """The usual loss of a classifier: the mean of `-log_softmax(input)[row, target[row]]`.
+
+    - `input` holds unnormalised scores, of shape `(batch, classes, ...)` or `(classes,)`.
+    - `target` holds class indices, and has that shape without the axis of classes. Or it holds
+      probabilities, and has the same shape.
+    - `weight` scales the loss of each class. With indices, the mean then divides by the sum of the
+      rows' weights.
+    - Rows whose target is `ignore_index` do not count.
+    - `label_smoothing` spreads that fraction of each target evenly over all classes.
+    - `reduction` is `"mean"`, `"sum"` or `"none"`.
+
+    Examples:
+        >>> scores = treadle.tensor([[2.0, 0.0], [0.0, 0.0]])
+        >>> F.cross_entropy(scores, treadle.tensor([0, 1]), reduction="none")
+        tensor([0.1269, 0.6931])
+    """
     name = "cross_entropy"
     classes = _Classes(name, input, weight)
     axis = classes.axis
@@ -131,7 +152,7 @@ def cross_entropy(
         return reduce_losses(name, losses, reduction)
 
     chosen, counted = classes.match(target, ignore_index)
-    losses = _surprise(input, chosen, axis=axis)
+    losses = _log_loss(input, chosen, axis=axis)
     if label_smoothing == 0:
         return classes.reduce(losses, chosen, counted, reduction)
     uniform = -label_smoothing * classes.weigh(input.log_softmax(axis)).mean(axis)
@@ -142,7 +163,7 @@ def _below_maximum(logits: Tensor, axis: int) -> Tensor:
     return logits - logits.detach().amax(axis, keepdim=True)
 
 
-def _surprise_vjp(result: Tensor, logits: Tensor, chosen: Tensor, *, axis: int) -> Pullbacks:
+def _log_loss_vjp(result: Tensor, logits: Tensor, chosen: Tensor, *, axis: int) -> Pullbacks:
     def softmax_less_target(grad: Tensor) -> Tensor:
         # The same expressions as in the forward pass, so that compiled code shares them.
         odds = _below_maximum(logits, axis).exp()
@@ -152,8 +173,8 @@ def _surprise_vjp(result: Tensor, logits: Tensor, chosen: Tensor, *, axis: int) 
     return [softmax_less_target, None]
 
 
-@custom_gradient(_surprise_vjp)
-def _surprise(logits: Tensor, chosen: Tensor, *, axis: int) -> Tensor:
+@custom_gradient(_log_loss_vjp)
+def _log_loss(logits: Tensor, chosen: Tensor, *, axis: int) -> Tensor:
     """Minus the log-softmax of the chosen class."""
     shifted = _below_maximum(logits, axis)
     log_total = shifted.exp().sum(axis, keepdim=True).log()
@@ -179,28 +200,33 @@ def binary_cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The cross-entropy of probabilities. Logarithms stop at -100, so it is always finite."""
+    """`-(target * log(input) + (1 - target) * log(1 - input))`, averaged by default.
+
+    Both hold probabilities, in one shape, and `weight` scales each element's loss. Logarithms stop
+    at -100, so the loss is always finite.
+    """
     name = "binary_cross_entropy"
     check_same_dtype(name, input=input, target=target)
     _check_binary(name, input, target, weight)
     for role, values in (("input", input), ("target", target)):
         message = f"{name}: all elements of {role} should be between 0 and 1"
         require((values >= 0) & (values <= 1), RuntimeError, message)
-    losses = _binary_surprise(input, target)
+    losses = _binary_log_loss(input, target)
     losses = losses if weight is None else losses * weight
     return reduce_losses(name, losses, chosen_reduction(size_average, reduce, reduction))
 
 
-def _binary_surprise_vjp(result: Tensor, p: Tensor, target: Tensor) -> Pullbacks:
+def _binary_log_loss_vjp(result: Tensor, p: Tensor, target: Tensor) -> Pullbacks:
     return [
-        lambda grad: grad * (p - target) / (p * (1 - p)).clamp(min=1e-12),
+        lambda grad: grad * (p - target) / (p * (1 - p)).clamp(min=_LEAST_VARIANCE),
         lambda grad: grad * -p.logit(),
     ]
 
 
-@custom_gradient(_binary_surprise_vjp)
-def _binary_surprise(p: Tensor, target: Tensor) -> Tensor:
-    return (target - 1) * (-p).log1p().clamp(min=-100) - target * p.log().clamp(min=-100)
+@custom_gradient(_binary_log_loss_vjp)
+def _binary_log_loss(p: Tensor, target: Tensor) -> Tensor:
+    log_no, log_yes = (-p).log1p().clamp(min=_LEAST_LOG), p.log().clamp(min=_LEAST_LOG)
+    return (target - 1) * log_no - target * log_yes
 
 
 @recorded()
@@ -213,6 +239,14 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
 ) -> Tensor:
+    """`binary_cross_entropy(sigmoid(input), target)`, computed without overflow.
+
+    `pos_weight` scales the term of the positive class, to make up for its being rare.
+
+    Examples:
+        >>> F.binary_cross_entropy_with_logits(treadle.zeros(2), treadle.tensor([0.0, 1.0]))
+        tensor(0.6931)
+    """
     name = "binary_cross_entropy_with_logits"
     _check_binary(name, input, target, weight, pos_weight)
     if not target.dtype.is_floating_point:
@@ -234,7 +268,11 @@ def kl_div(
     reduction: str = "mean",
     log_target: bool = False,
 ) -> Tensor:
-    """The divergence of `target` from the distribution whose log-probabilities are `input`."""
+    """`target * (log(target) - input)`: the terms of the Kullback-Leibler divergence.
+
+    `input` holds log-probabilities, and so does `target` with `log_target`. `reduction="batchmean"`
+    gives the mean divergence of a row. `"mean"` divides by the number of classes too, and warns.
+    """
     broadcast_shape("kl_div", [input.shape, target.shape])
     reduction = chosen_reduction(size_average, reduce, reduction)
     if log_target:
@@ -258,7 +296,12 @@ def gaussian_nll_loss(
     eps: float = 1e-6,
     reduction: str = "mean",
 ) -> Tensor:
-    """`input` is the mean. `var` may lack its last axis, or have one axis of size one."""
+    """`(log(var) + (input - target) ** 2 / var) / 2`, averaged by default.
+
+    It is the negative log-likelihood of `target` under a normal distribution with mean `input`, and
+    `full` adds the constant `log(2 * pi) / 2`. `var` is taken to be at least `eps`. It may lack the
+    input's last axis, or have one axis of size 1.
+    """
     name = "gaussian_nll_loss"
     broadcast_shape(name, [input.shape, target.shape])
     if not isinstance(var, Tensor):

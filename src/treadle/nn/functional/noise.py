@@ -57,7 +57,10 @@ def dropout2d(
 def gumbel_softmax(
     logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1
 ) -> Tensor:
-    """A soft draw of one class. A `hard` one is one-hot, and has the soft one's gradient."""
+    """A differentiable draw of a class: `softmax((logits + gumbel_noise) / tau)` along `dim`.
+
+    A `hard` draw is one-hot, but has the soft one's gradient.
+    """
     noise = -treadle.empty_like(logits).exponential_().log()
     soft = ((logits + noise) / tau).softmax(dim)
     if not hard:

@@ -80,7 +80,10 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Standardises over the last axes, whose sizes are `normalized_shape`."""
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over each sample's last axes.
+
+    `normalized_shape` gives their sizes, and is the shape of `weight` and `bias`.
+    """
     axes = _last_axes("layer_norm", input, normalized_shape, weight=weight, bias=bias)
     return _affine(_standardize(input, axes=axes, eps=eps), weight, bias)
 
@@ -89,7 +92,10 @@ def layer_norm(
 def rms_norm(
     input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    """Divides by the root mean square over the last axes."""
+    """`x / sqrt(mean(x**2) + eps) * weight`, over last axes of the sizes `normalized_shape`.
+
+    By default `eps` is the dtype's `finfo(...).eps`.
+    """
     axes = _last_axes("rms_norm", input, normalized_shape, weight=weight)
     eps = float(np.finfo(input.dtype.numpy).eps) if eps is None else eps
     return _affine(input * (input.square().mean(axes, keepdim=True) + eps).rsqrt(), weight, None)
@@ -118,7 +124,10 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Standardises each sample's channels in `num_groups` groups."""
+    """Gives each group of a sample's channels a mean of 0 and a variance of 1.
+
+    `input` is `(batch, channels, ...)`. `weight` and `bias` then scale and shift each channel.
+    """
     _check_channels("group_norm", input, weight=weight, bias=bias)
     if num_groups < 1 or input.shape[1] % num_groups:
         rule = f"the channels must divide into {num_groups} groups"
@@ -139,7 +148,12 @@ def batch_norm(
     momentum: float | Tensor = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Standardises each channel by the batch's statistics if `training`, else by running ones."""
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, for each channel.
+
+    `input` is `(batch, channels, ...)`. If `training`, it uses the batch's mean and variance, and
+    moves the running ones the fraction `momentum` of the way towards them, in place. Otherwise it
+    uses the running ones.
+    """
     if input.shape == (0,):  # An empty batch, with no axis of channels to check.
         return input.clone()
     _check_channels("batch_norm", input, weight=weight, bias=bias)
@@ -159,7 +173,7 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Standardises each channel of each sample."""
+    """`batch_norm`, with the mean and variance of each sample's channel by itself."""
     _check_channels("instance_norm", input, weight=weight, bias=bias)
     axes = tuple(range(2, input.ndim)) if use_input_stats else None
     standard = _track("instance_norm", input, running_mean, running_var, axes, momentum, eps)
@@ -205,7 +219,7 @@ def _track(
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
-    """Divides by a power of the mean square over `size` neighbouring channels."""
+    """`x / (k + alpha * mean(x**2)) ** beta`, with the mean over `size` neighbouring channels."""
     name = "local_response_norm"
     if input.ndim < 3:
         raise ValueError(mismatch(name, "expected at least 3 axes", input=input))

@@ -22,7 +22,16 @@ Margins = Sequence[tuple[int, int]]
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
-    """`pad` lists the amounts before and after each axis, starting from the last."""
+    """Pads the last axes of a tensor. A negative amount crops instead.
+
+    `pad` lists the amounts before and after each axis, starting from the last:
+    `(left, right, top, bottom)` for an image. `mode` is `"constant"`, which fills with `value` or
+    zero, `"reflect"`, `"replicate"` or `"circular"`.
+
+    Examples:
+        >>> F.pad(treadle.tensor([[1, 2, 3]]), (2, 1), mode="reflect")
+        tensor([[3, 2, 1, 2, 3, 2]])
+    """
     amounts = list(map(operator.index, pad))
     if len(amounts) % 2 or len(amounts) > 2 * input.ndim:
         rule = f"{amounts} must be a pair of amounts for each of the last axes"

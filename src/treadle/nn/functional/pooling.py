@@ -10,9 +10,9 @@ import treadle
 from treadle import Tensor
 from treadle.core.dispatch import custom_gradient
 from treadle.core.primitives import Combine, Pullbacks
-from treadle.core.recording import Opaque, recorded
 from treadle.nn.functional.checks import Sizes, check_spatial, mismatch, per_axis
 from treadle.nn.functional.padding import Margins, with_margins
+from treadle.nn.functional.spatial import Spatial, as_function
 from treadle.nn.functional.windows import Kernel
 
 # A size for every spatial axis or one for each, where None keeps the input's.
@@ -21,22 +21,16 @@ OutputSize = int | Sequence[int | None] | None
 _NOWHERE = 2**31 - 1  # After every place in an image.
 
 
-class _Pooling(Opaque):
-    """A function that exists for one, two and three spatial axes."""
-
-    def __init__(self, name: str, axes: int) -> None:
-        self.axes = axes
-        self.__name__ = f"{name}{axes}d"
-
+class _Pooling(Spatial):
     def _check(self, input: Tensor) -> None:
-        check_spatial(self.__name__, input, self.axes)
+        check_spatial(self.name, input, self.axes)
         if 0 in input.shape[-self.axes - 1 :]:
-            raise RuntimeError(mismatch(self.__name__, "only the batch may be empty", input=input))
+            raise RuntimeError(mismatch(self.name, "only the batch may be empty", input=input))
 
     def _kernel(self, input: Tensor, size: Sizes, stride: Sizes | None, dilation: Sizes) -> Kernel:
         self._check(input)
         stride = size if stride is None or stride in ((), []) else stride
-        return Kernel.of(self.__name__, self.axes, size, stride, dilation)
+        return Kernel.of(self.name, self.axes, size, stride, dilation)
 
 
 def _margins(input: Tensor, kernel: Kernel, padding: Sizes, ceil_mode: bool) -> Margins:
@@ -59,7 +53,6 @@ def _margins(input: Tensor, kernel: Kernel, padding: Sizes, ceil_mode: bool) -> 
 
 
 class _MaxPooling(_Pooling):
-    @recorded()
     def __call__(
         self,
         input: Tensor,
@@ -70,7 +63,6 @@ class _MaxPooling(_Pooling):
         ceil_mode: bool = False,
         return_indices: bool = False,
     ) -> Any:
-        """The maxima, and with `return_indices` the place of each in its flattened image."""
         kernel = self._kernel(input, kernel_size, stride, dilation)
         margins = _margins(input, kernel, padding, ceil_mode)
         windows = kernel.slide(input, margins, Combine.MAX.identity(input.dtype.numpy))
@@ -114,7 +106,6 @@ def _maximum(windows: Tensor, places: Tensor, *, axes: tuple[int, ...]) -> Tenso
 
 
 class _AveragePooling(_Pooling):
-    @recorded()
     def __call__(
         self,
         input: Tensor,
@@ -155,9 +146,9 @@ class _AdaptivePooling(_Pooling):
             list(output_size) if isinstance(output_size, Iterable) else [output_size] * self.axes
         )
         if len(given) != self.axes:
-            raise RuntimeError(f"{self.__name__}: expected {self.axes} sizes, got {output_size}")
+            raise RuntimeError(f"{self.name}: expected {self.axes} sizes, got {output_size}")
         wanted = [old if new is None else new for old, new in zip(input.shape[-self.axes :], given)]
-        counts = per_axis(self.__name__, "output_size", wanted, self.axes)
+        counts = per_axis(self.name, "output_size", wanted, self.axes)
         return list(enumerate(counts, -self.axes))[::-1]
 
 
@@ -175,7 +166,6 @@ def _joined(parts: list[Tensor], axis: int) -> Tensor:
 
 
 class _AdaptiveAveragePooling(_AdaptivePooling):
-    @recorded()
     def __call__(self, input: Tensor, output_size: OutputSize) -> Tensor:
         for axis, count in self._counts(input, output_size):
             input = _joined([run.mean(axis) for run in _runs(input, axis, count)], axis)
@@ -183,7 +173,6 @@ class _AdaptiveAveragePooling(_AdaptivePooling):
 
 
 class _AdaptiveMaxPooling(_AdaptivePooling):
-    @recorded()
     def __call__(self, input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
         counts = self._counts(input, output_size)
         maxima, places = input, _numbered(input.shape[-self.axes :], input).expand(input.shape)
@@ -197,11 +186,71 @@ class _AdaptiveMaxPooling(_AdaptivePooling):
         return (maxima, places.long()) if return_indices else maxima
 
 
-max_pool1d, max_pool2d, max_pool3d = (_MaxPooling("max_pool", axes) for axes in (1, 2, 3))
-avg_pool1d, avg_pool2d, avg_pool3d = (_AveragePooling("avg_pool", axes) for axes in (1, 2, 3))
-adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = (
-    _AdaptiveAveragePooling("adaptive_avg_pool", axes) for axes in (1, 2, 3)
+max_pool1d = as_function(
+    _MaxPooling("max_pool", 1),
+    """`max_pool2d` over one axis, for an input of `([batch,] channels, length)`.""",
 )
-adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = (
-    _AdaptiveMaxPooling("adaptive_max_pool", axes) for axes in (1, 2, 3)
+max_pool2d = as_function(
+    _MaxPooling("max_pool", 2),
+    """The maximum of each window of `([batch,] channels, height, width)`.
+
+    `stride` is `kernel_size` by default, and the other sizes are as in `conv2d`. The padding never
+    wins. `ceil_mode` keeps a last window that hangs over the edge. With `return_indices`, it also
+    returns each maximum's position in its flattened image.
+
+    Examples:
+        >>> F.max_pool2d(treadle.tensor([[[1, 2, 5, 0], [3, 4, 6, 0]]]), 2)
+        tensor([[[4, 6]]])
+    """,
+)
+max_pool3d = as_function(
+    _MaxPooling("max_pool", 3),
+    """`max_pool2d` over three axes: `([batch,] channels, depth, height, width)`.""",
+)
+avg_pool1d = as_function(
+    _AveragePooling("avg_pool", 1),
+    """`avg_pool2d` over one axis, for an input of `([batch,] channels, length)`.""",
+)
+avg_pool2d = as_function(
+    _AveragePooling("avg_pool", 2),
+    """The mean of each window of `([batch,] channels, height, width)`.
+
+    The sizes are as in `max_pool2d`. The padding is zeros, which count towards the mean unless
+    `count_include_pad` is false. `divisor_override` divides each sum by that number instead.
+    """,
+)
+avg_pool3d = as_function(
+    _AveragePooling("avg_pool", 3),
+    """`avg_pool2d` over three axes: `([batch,] channels, depth, height, width)`.""",
+)
+adaptive_avg_pool1d = as_function(
+    _AdaptiveAveragePooling("adaptive_avg_pool", 1),
+    """`adaptive_avg_pool2d` over one axis, for an input of `([batch,] channels, length)`.""",
+)
+adaptive_avg_pool2d = as_function(
+    _AdaptiveAveragePooling("adaptive_avg_pool", 2),
+    """Shrinks `([batch,] channels, height, width)` to `output_size`, by the mean of each window.
+
+    Along an axis that goes from `n` to `m`, window `i` runs from `floor(i * n / m)` up to
+    `ceil((i + 1) * n / m)`. A size of None keeps the input's.
+    """,
+)
+adaptive_avg_pool3d = as_function(
+    _AdaptiveAveragePooling("adaptive_avg_pool", 3),
+    """`adaptive_avg_pool2d` over three axes: `([batch,] channels, depth, height, width)`.""",
+)
+adaptive_max_pool1d = as_function(
+    _AdaptiveMaxPooling("adaptive_max_pool", 1),
+    """`adaptive_max_pool2d` over one axis, for an input of `([batch,] channels, length)`.""",
+)
+adaptive_max_pool2d = as_function(
+    _AdaptiveMaxPooling("adaptive_max_pool", 2),
+    """`adaptive_avg_pool2d`, with the maximum of each window in place of its mean.
+
+    With `return_indices`, it also returns each maximum's position in its flattened image.
+    """,
+)
+adaptive_max_pool3d = as_function(
+    _AdaptiveMaxPooling("adaptive_max_pool", 3),
+    """`adaptive_max_pool2d` over three axes: `([batch,] channels, depth, height, width)`.""",
 )

@@ -48,9 +48,16 @@ def pairwise_mul(input: Tensor) -> Tensor:
 
 @recorded()
 def select_bucket(input: Tensor, bucket: Tensor, buckets: int) -> Tensor:
-    """Cuts the features into `buckets` equal runs, and keeps the one that each row names.
+    """Cuts the features into `buckets` equal parts, and keeps the part that each row names.
 
-    `input` is `(..., buckets * outputs)` and `bucket` is `(...)` or `(..., 1)`.
+    `input` is `(..., buckets * outputs)`, `bucket` holds integers of shape `(...)` or `(..., 1)`,
+    and the result is `(..., outputs)`. A bucket out of range raises `IndexError`.
+
+    Examples:
+        >>> scores = treadle.tensor([[1.0, 2, 3, 4], [5, 6, 7, 8]])
+        >>> F.select_bucket(scores, treadle.tensor([1, 0]), 2)
+        tensor([[3., 4.],
+                [5., 6.]])
     """
     name = "select_bucket"
     if input.ndim == 0 or buckets < 1 or input.shape[-1] % buckets:
@@ -67,7 +74,8 @@ def bucket_linear(
 ) -> Tensor:
     """A linear layer for each bucket, of which each row computes only the one that it names.
 
-    `weight` is `(buckets, outputs, inputs)`, and `bias` is `(buckets, outputs)`.
+    It gives what `select_bucket` would after one wide layer. `weight` is
+    `(buckets, outputs, inputs)`, and `bias` is `(buckets, outputs)`.
     """
     name = "bucket_linear"
     if input.ndim == 0 or weight.ndim != 3 or weight.shape[2] != input.shape[-1]:
@@ -94,7 +102,10 @@ def _one_for_each_row(name: str, input: Tensor, bucket: Tensor, buckets: int) ->
 
 @recorded()
 def abs_power_error(input: Tensor, target: Tensor, power: float, reduction: str = "mean") -> Tensor:
-    """`|input - target| ** power`, whose gradient is zero where the two are equal."""
+    """The loss `abs(input - target) ** power`, for a positive `power`, averaged by default.
+
+    Its gradient is zero where the two are equal. Like `mse_loss`, it warns if their shapes differ.
+    """
     if not power > 0:
         raise ValueError(f"abs_power_error: power must be positive, got {power}")
     error = difference("abs_power_error", input, target)
@@ -109,9 +120,14 @@ def _pass_through(result: Tensor, x: Tensor, **options: object) -> Pullbacks:
 
 @recorded()
 def fake_quantize(input: Tensor, scale: float, round: bool = True) -> Tensor:
-    """Moves each value to a multiple of `1 / scale`, and passes the gradient through unchanged.
+    """Rounds each value to a multiple of `1 / scale`, and passes the gradient through unchanged.
 
-    It takes the nearest, with ties away from zero, or without `round` the next toward zero.
+    It takes the nearest, with ties away from zero, or with `round=False` the next toward zero. The
+    product with `scale` is taken in float64, as it is for an exported network.
+
+    Examples:
+        >>> F.fake_quantize(treadle.tensor([0.999, -0.125]), 4)
+        tensor([ 1.0000, -0.2500])
     """
     check_floating("fake_quantize", input)
     if not scale > 0:

@@ -24,7 +24,10 @@ def margin_ranking_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """`target` is 1 where `input1` should be the greater, and -1 where `input2` should."""
+    """`max(margin - target * (input1 - input2), 0)`, averaged by default.
+
+    `target` is 1 where `input1` should be the greater, and -1 where `input2` should.
+    """
     name = "margin_ranking_loss"
     _check_axes(name, input1=input1, input2=input2, target=target)
     losses = (margin - target * (input1 - input2)).clamp(min=0)
@@ -44,7 +47,11 @@ def triplet_margin_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """With `swap`, the negative is measured from whichever of the other two is nearer to it."""
+    """`max(distance(anchor, positive) - distance(anchor, negative) + margin, 0)`, averaged.
+
+    The distance is `pairwise_distance`. With `swap`, the negative is measured from whichever of the
+    other two is nearer to it.
+    """
     name = "triplet_margin_loss"
     _check_axes(name, anchor=anchor, positive=positive, negative=negative)
     if margin <= 0:

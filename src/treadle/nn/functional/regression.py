@@ -60,6 +60,16 @@ def mse_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
+    """The mean of `(input - target) ** 2`.
+
+    As in every loss, `reduction="sum"` adds the terms up and `"none"` returns them, while
+    `size_average` and `reduce` are older ways to say that. `weight` makes it a weighted mean.
+    Shapes that differ are broadcast, with a warning, since that is seldom meant.
+
+    Examples:
+        >>> F.mse_loss(treadle.tensor([1.0, 3.0]), treadle.zeros(2))
+        tensor(5.)
+    """
     losses = _weighted("mse_loss", difference("mse_loss", input, target).square(), weight)
     reduction = chosen_reduction(size_average, reduce, reduction)
     return reduce_losses("mse_loss", losses, reduction, weight)
@@ -74,6 +84,7 @@ def l1_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
+    """The mean of `abs(input - target)`. The options are those of `mse_loss`."""
     losses = _weighted("l1_loss", difference("l1_loss", input, target).abs(), weight)
     reduction = chosen_reduction(size_average, reduce, reduction)
     return reduce_losses("l1_loss", losses, reduction, weight)
@@ -92,7 +103,10 @@ def huber_loss(
     delta: float = 1.0,
     weight: Tensor | None = None,
 ) -> Tensor:
-    """Half the squared error up to `delta`, and a straight line beyond."""
+    """A loss that is quadratic for errors within `delta` of zero, and linear beyond.
+
+    With `e = abs(input - target)`, it is the mean of `e**2 / 2` or of `delta * (e - delta / 2)`.
+    """
     if delta <= 0:
         raise RuntimeError(f"huber_loss: delta must be positive, got {delta}")
     losses = _huber(difference("huber_loss", input, target), delta)
@@ -108,7 +122,7 @@ def smooth_l1_loss(
     reduction: str = "mean",
     beta: float = 1.0,
 ) -> Tensor:
-    """The Huber loss, scaled so that its straight part has a slope of one."""
+    """`huber_loss` with `delta=beta`, divided by `beta` so that its linear part has slope 1."""
     if beta < 0:
         raise RuntimeError(f"smooth_l1_loss: beta must not be negative, got {beta}")
     error = difference("smooth_l1_loss", input, target)

@@ -27,7 +27,16 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """Resizes to `size`, or by `scale_factor`, from the nearest pixel or linearly from two."""
+    """Resizes the last axes of `(batch, channels, ...)` to `size`, or by `scale_factor`.
+
+    `mode` is `"nearest"`, or for one, two or three axes `"linear"`, `"bilinear"` or `"trilinear"`.
+    With `align_corners` the centres of the corner pixels stay in place, and otherwise their outer
+    edges do.
+
+    Examples:
+        >>> F.interpolate(treadle.tensor([[[1.0, 2.0]]]), scale_factor=2)
+        tensor([[[1., 1., 2., 2.]]])
+    """
     name, axes = "interpolate", input.ndim - 2
     if antialias or not 1 <= axes <= 3 or mode not in ("nearest", _LINEAR_MODES[axes - 1]):
         rule = f"mode {mode!r}{' with antialias' if antialias else ''} is not supported here"

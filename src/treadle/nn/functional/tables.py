@@ -29,9 +29,23 @@ def _checked_rows(name: str, indices: Tensor, weight: Tensor, lowest: int = 0) -
 def sparse_linear(
     indices: Tensor, weight: Tensor, bias: Tensor | None = None, values: Tensor | None = None
 ) -> Tensor:
-    """The sum of the rows of `weight` that `indices` names, each times its entry in `values`.
+    """A linear layer whose input lists its active features. PyTorch lacks it.
 
-    `indices` is `(..., slots)`, where -1 is an empty slot, and `weight` is `(inputs, outputs)`.
+    The result, `(..., outputs)`, is the sum of the rows of `weight` that `indices` names, plus
+    `bias`.
+
+    - `indices` is `(..., slots)`. -1 is an empty slot, in any position, and any other index outside
+      the table raises `IndexError`. A row that is named twice counts twice.
+    - `weight` is `(inputs, outputs)`, so that each feature's row is contiguous. Its gradient is
+      dense.
+    - `values`, in the shape of `indices`, has a factor for each row, and can have a gradient. The
+      value of an empty slot is not read.
+
+    Examples:
+        >>> weight = treadle.tensor([[1.0], [2.0], [4.0]])
+        >>> F.sparse_linear(treadle.tensor([[0, 2], [-1, 1]]), weight)
+        tensor([[5.],
+                [2.]])
     """
     name = "sparse_linear"
     check_same_dtype(name, weight=weight, bias=bias, values=values)
@@ -58,7 +72,18 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
+    """Looks up a row of `weight` for each index, from `(...)` to `(..., features)`.
+
+    - The row `padding_idx` gets no gradient.
+    - `max_norm` first shrinks the rows that are looked up to at most that norm, in place.
+    - `scale_grad_by_freq` divides each row's gradient by how often the input names it.
+    - `sparse` makes the gradient of `weight` hold only the rows that were looked up.
+
+    Examples:
+        >>> F.embedding(treadle.tensor([2, 0]), treadle.eye(3))
+        tensor([[0., 0., 1.],
+                [1., 0., 0.]])
+    """
     indices = _checked_rows("embedding", input, weight)
     padding = padding_row("embedding", padding_idx, weight.shape[0])
     if max_norm is not None:
@@ -129,9 +154,18 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor:
-    """The sum, mean or maximum of each bag of rows, leaving out padding. An empty bag gives zeros.
+    """The sum, mean or maximum of the rows of `weight` in each bag, as `(bags, features)`.
 
-    A bag is a row of a 2-D `input`, or the run of a 1-D `input` that starts at one of `offsets`.
+    A bag is a row of a 2-D `input`, or the part of a 1-D `input` that starts at one of `offsets`.
+    With `include_last_offset`, the last offset only ends the last bag. `padding_idx` is left out,
+    and an empty bag gives zeros. `per_sample_weights` scales each row of a sum. The other options
+    are those of `embedding`.
+
+    Examples:
+        >>> indices, offsets = treadle.tensor([0, 1, 2]), treadle.tensor([0, 2])
+        >>> F.embedding_bag(indices, treadle.eye(3), offsets, mode="sum")
+        tensor([[1., 1., 0.],
+                [0., 0., 1.]])
     """
     name = "embedding_bag"
     if mode not in ("sum", "mean", "max"):
@@ -212,7 +246,15 @@ class _Runs:
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """Adds a last axis that is 1 at each class. By default it ends at the greatest class."""
+    """Turns class indices `(...)` into rows `(..., num_classes)` of 0, with a 1 at each class.
+
+    By default there are just enough classes for the largest index.
+
+    Examples:
+        >>> F.one_hot(treadle.tensor([2, 0]), 3)
+        tensor([[0, 0, 1],
+                [1, 0, 0]])
+    """
     classes = as_index("one_hot", "classes", tensor)
     if num_classes == -1:
         if classes.numel() == 0:

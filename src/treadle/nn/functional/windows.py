@@ -71,7 +71,11 @@ class Kernel:
 def unfold(
     input: Tensor, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
 ) -> Tensor:
-    """An image's patches as columns: `(batch, channels * kernel places, positions)`."""
+    """Lays each sliding window of `([batch,] channels, height, width)` out as a column.
+
+    The result is `([batch,] channels * prod(kernel_size),
+    windows)`. The options are those of `conv2d`.
+    """
     check_spatial("unfold", input, 2)
     kernel = Kernel.of("unfold", 2, kernel_size, stride, dilation)
     patches = kernel.slide(input, kernel.margins(padding)).movedim((-2, -1), (-4, -3))

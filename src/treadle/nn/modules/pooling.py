@@ -69,7 +69,7 @@ class _AdaptiveAvgPool(_Pool):
 class MaxPool1d(_MaxPool):
     """The maximum of each window of `([batch,] channels, length)`; see `F.max_pool1d`."""
 
-    _pool = F.max_pool1d
+    _pool = staticmethod(F.max_pool1d)
 
 
 class MaxPool2d(_MaxPool):
@@ -80,64 +80,64 @@ class MaxPool2d(_MaxPool):
         treadle.Size([8, 3, 14, 14])
     """
 
-    _pool = F.max_pool2d
+    _pool = staticmethod(F.max_pool2d)
 
 
 class MaxPool3d(_MaxPool):
     """The maximum of each window over the last three axes; see `F.max_pool3d`."""
 
-    _pool = F.max_pool3d
+    _pool = staticmethod(F.max_pool3d)
 
 
 class AvgPool1d(_AvgPool):
     """The mean of each window of `([batch,] channels, length)`; see `F.avg_pool1d`."""
 
-    _pool = F.avg_pool1d
+    _pool = staticmethod(F.avg_pool1d)
 
 
 class AvgPool2d(_AvgPool):
     """The mean of each window of `([batch,] channels, height, width)`; see `F.avg_pool2d`."""
 
-    _pool = F.avg_pool2d
+    _pool = staticmethod(F.avg_pool2d)
 
 
 class AvgPool3d(_AvgPool):
     """The mean of each window over the last three axes; see `F.avg_pool3d`."""
 
-    _pool = F.avg_pool3d
+    _pool = staticmethod(F.avg_pool3d)
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPool):
     """Shrinks the last axis to `output_size` by maxima; see `F.adaptive_max_pool1d`."""
 
-    _pool = F.adaptive_max_pool1d
+    _pool = staticmethod(F.adaptive_max_pool1d)
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPool):
     """Shrinks the last two axes to `output_size` by maxima; see `F.adaptive_max_pool2d`."""
 
-    _pool = F.adaptive_max_pool2d
+    _pool = staticmethod(F.adaptive_max_pool2d)
 
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPool):
     """Shrinks the last three axes to `output_size` by maxima; see `F.adaptive_max_pool3d`."""
 
-    _pool = F.adaptive_max_pool3d
+    _pool = staticmethod(F.adaptive_max_pool3d)
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool):
     """Shrinks the last axis to `output_size` by means; see `F.adaptive_avg_pool1d`."""
 
-    _pool = F.adaptive_avg_pool1d
+    _pool = staticmethod(F.adaptive_avg_pool1d)
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool):
     """Shrinks the last two axes to `output_size` by means; see `F.adaptive_avg_pool2d`."""
 
-    _pool = F.adaptive_avg_pool2d
+    _pool = staticmethod(F.adaptive_avg_pool2d)
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool):
     """Shrinks the last three axes to `output_size` by means; see `F.adaptive_avg_pool3d`."""
 
-    _pool = F.adaptive_avg_pool3d
+    _pool = staticmethod(F.adaptive_avg_pool3d)
