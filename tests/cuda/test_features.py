@@ -1,4 +1,4 @@
-"""Deferred code, loops, transforms and rewrites give on the GPU what NumPy gives on the CPU."""
+"""Deferral, varying sizes, loops, transforms and bfloat16 give on the GPU what NumPy gives."""
 
 import math
 
@@ -54,6 +54,29 @@ def training(device, rows, decorate=lambda step: step, reads_loss=False):
 @pytest.mark.parametrize("reads_loss", [False, True])
 def test_an_undecorated_loop(agrees, reads_loss):
     agrees(lambda device: training(device, [7] * 8, reads_loss=reads_loss))
+
+
+@pytest.mark.parametrize("decorate", [lambda step: step, treadle.compile])
+def test_batches_of_varying_size(agrees, decorate):
+    agrees(lambda device: training(device, [3, 9, 5, 6, 9, 3, 9, 9], decorate))
+
+
+def test_bfloat16_is_added_up_in_float32(agrees):
+    def program(device):
+        x = treadle.randint(-3, 4, (5, 600)).to(device, treadle.bfloat16)  # The sums are exact.
+        rows = treadle.zeros(600, dtype=treadle.long, device=device)
+
+        def totals(x):
+            return x @ x.T, x.abs().sum(1), x.new_zeros(1, 5).index_add(0, rows, x.T.abs())
+
+        return *totals(x), *treadle.compile(totals)(x)
+
+    agrees(program)
+
+
+def test_autocast_on_the_gpu_is_refused(gpu):
+    with pytest.raises(NotImplementedError, match="cuda"), treadle.autocast("cuda"):
+        pass
 
 
 def test_a_hot_undecorated_step_is_one_launch(agrees, stand_in):

@@ -17,6 +17,7 @@ from treadle.core.dtypes import DType
 from treadle.core.execution import context
 from treadle.core.kinds import LOADED, is_bfloat16, is_float
 from treadle.core.state import is_tensor
+from treadle.core.trees import leaves_of, map_tensors
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -28,7 +29,11 @@ _FLOAT32 = np.dtype(np.float32)
 
 def lowered(x: Tensor) -> Tensor:
     """`x` in bfloat16, if it is a float32 that autocast may change."""
-    return x.bfloat16() if x._data.dtype == _FLOAT32 and not x.is_cuda else x
+    return x if x.is_cuda else _narrowed(x)
+
+
+def _narrowed(x: Tensor) -> Tensor:
+    return x.bfloat16() if x._data.dtype == _FLOAT32 else x
 
 
 def _raised(x: Tensor) -> Tensor:
@@ -120,7 +125,7 @@ def with_precision(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if context.autocast:
             if rule.autocast is not None and rule.casts_if(*args, **kwargs):
-                args, kwargs = _map_tensors(_once_each(rule.autocast, {}), (args, kwargs))
+                args, kwargs = map_tensors(_once_each(rule.autocast, {}), (args, kwargs))
             return without_autocast(call, *args, **kwargs)
         if rule.widens and LOADED and _gives_bfloat16(rule, (args, kwargs)):
             return _call_widened(function, args, kwargs)
@@ -141,14 +146,14 @@ def without_autocast(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 def _gives_bfloat16(rule: Rule, arguments: Any) -> bool:
     """As in promotion, the floats that have axes decide, if there are any."""
-    floats = [x._data for x in _leaves(arguments) if is_tensor(x) and is_float(x._data.dtype)]
+    floats = [x._data for x in leaves_of(arguments) if is_tensor(x) and is_float(x._data.dtype)]
     deciding = floats[:1] if rule.follows_input else [x for x in floats if x.shape] or floats
     return bool(deciding) and all(is_bfloat16(x.dtype) for x in deciding)
 
 
 def _call_widened(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     pairs: dict[int, tuple[Tensor, Tensor]] = {}
-    args, kwargs = _map_tensors(_once_each(_raised, pairs), (args, kwargs))
+    args, kwargs = map_tensors(_once_each(_raised, pairs), (args, kwargs))
     copies = [(x, wide, wide._storage.written_at) for x, wide in pairs.values() if wide is not x]
     result = function(*args, **kwargs)
     for x, wide, written_at in copies:
@@ -157,7 +162,7 @@ def _call_widened(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if any(isinstance(x, DType) or x is float for x in (*args, *kwargs.values())):
         return result  # The call names the dtype that it wants.
     originals = {id(wide): x for x, wide, _ in copies}
-    return _map_tensors(lambda x: originals[id(x)] if id(x) in originals else lowered(x), result)
+    return map_tensors(lambda x: originals[id(x)] if id(x) in originals else _narrowed(x), result)
 
 
 def _once_each(
@@ -171,21 +176,3 @@ def _once_each(
         return pairs[id(x)][1]
 
     return converted
-
-
-def _leaves(value: Any) -> list[Any]:
-    if isinstance(value, tuple | list | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return [leaf for item in items for leaf in _leaves(item)]
-    return [value]
-
-
-def _map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if is_tensor(value):
-        return convert(value)
-    if isinstance(value, dict):
-        return {name: _map_tensors(convert, item) for name, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [_map_tensors(convert, item) for item in value]
-        return items if isinstance(value, list) else tuple.__new__(type(value), items)
-    return value

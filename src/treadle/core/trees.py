@@ -6,7 +6,12 @@ import functools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from treadle.core.state import is_tensor
+
+if TYPE_CHECKING:
+    from treadle.core.tensor import Tensor
 
 Predicate = Callable[[Any], bool]
 
@@ -65,6 +70,11 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Predicate | N
     if isinstance(tree, _SEQUENCES):
         return new if isinstance(tree, list) else tuple.__new__(type(tree), new)
     return (OrderedDict if type(tree) is OrderedDict else dict)(zip(tree, new))
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """The tree with what `function` gives for each tensor. Its other leaves stay."""
+    return map_leaves(lambda leaf: function(leaf) if is_tensor(leaf) else leaf, tree)
 
 
 def with_leaves(tree: Any, leaves: Iterable[Any], kind: Any = object) -> Any:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -28,7 +28,7 @@ from treadle.core.recording import Entry, unrecorded
 from treadle.core.state import is_tensor
 from treadle.core.stretch import NO_STRETCH
 from treadle.core.tensor import Tensor
-from treadle.core.trees import leaves_of, map_leaves
+from treadle.core.trees import leaves_of, map_leaves, map_tensors
 from treadle.func import rules
 from treadle.func.batched import (
     Batched,
@@ -100,7 +100,7 @@ class Interceptor:
             tuple((level.size, level.randomness) for level in levels),
             tuple(tuple(map(levels.index, own)) for _, own in parts),
         )
-        args, kwargs = _map_tensors(lambda x: unwrapped(x)[0], (args, kwargs))
+        args, kwargs = map_tensors(lambda x: unwrapped(x)[0], (args, kwargs))
         result, places = self._aside(self._real[0].call, _batched(entry, batching), args, kwargs)
         given, remaining = dict(zip((id(x) for x, _ in parts), tensors)), iter(places)
 
@@ -110,7 +110,7 @@ class Interceptor:
             is_operand = operand is not None and unwrapped(operand)[1] == own
             return operand if operand is not None and is_operand else hide_axes(physical, own)
 
-        return _map_tensors(wrap, result)
+        return map_tensors(wrap, result)
 
     def apply_function(self, function: Any, args: Sequence[Any]) -> Any:
         return apply_function(function, args, _within)
@@ -152,51 +152,6 @@ def _within(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
-def _map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    return map_leaves(lambda x: function(x) if is_tensor(x) else x, tree)
-
-
-class _Batching(NamedTuple):
-    """How the tensors of a call are batched, by structure and not by identity."""
-
-    levels: tuple[tuple[int, str], ...]  # The size and randomness of each.
-    places: tuple[tuple[int, ...], ...]  # For each tensor, the positions of its levels in those.
-
-
-@functools.lru_cache(MOST_BATCHED_ENTRIES)
-def _batched(entry: Entry, batching: _Batching) -> Entry:
-    """The version of `entry` that takes physical tensors, which are batched as `batching` says.
-
-    It returns the result, and for each tensor in that the positions of its levels.
-    """
-
-    @functools.wraps(entry.function, updated=())
-    def function(*args: Any, **kwargs: Any) -> Any:
-        levels, places = [Level(*each) for each in batching.levels], iter(batching.places)
-        wrapped: dict[object, Tensor] = {}  # An operand that is given twice stays one object.
-
-        def wrap(physical: Tensor) -> Tensor:
-            own = next(places)
-            return wrapped.setdefault(
-                (id(physical), own), hide_axes(physical, [levels[i] for i in own])
-            )
-
-        args, kwargs = _map_tensors(wrap, (args, kwargs))
-        interceptor = Interceptor()
-        interceptor.levels = tuple(levels)
-        with interceptor:
-            result = interceptor.call(entry, args, kwargs)
-        found = [unwrapped(x)[1] for x in leaves_of(result) if is_tensor(x)]
-        physicals = _map_tensors(lambda x: unwrapped(x)[0], result)
-        return physicals, tuple(tuple(map(levels.index, own)) for own in found)
-
-    return Entry(function, entry.only_moves, entry.writes, entry.draws, entry.is_long)
-
-
-class _UnbatchedTarget(RuntimeError):
-    """Raised when batched values are written in place to a tensor that all examples share."""
-
-
 def _take_apart(entry: Entry, args: Any, kwargs: dict[str, Any], levels: Sequence[Level]) -> Any:
     """Runs a call on batched tensors: by its batching rule, or else by the calls that it makes."""
     if entry is APPLY or entry is APPLY_VIEW:
@@ -219,7 +174,7 @@ def _take_apart(entry: Entry, args: Any, kwargs: dict[str, Any], levels: Sequenc
     # It wrote to a copy of its first operand, as `scatter` does.
     tensors = [x for x in leaves_of((args, kwargs)) if is_tensor(x)]
     first = spread(tensors[0], sorted({level for x in tensors for level in unwrapped(x)[1]}))
-    args, kwargs = _map_tensors(lambda x: first if x is tensors[0] else x, (args, kwargs))
+    args, kwargs = map_tensors(lambda x: first if x is tensors[0] else x, (args, kwargs))
     return entry.function(*args, **kwargs)
 
 
