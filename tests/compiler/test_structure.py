@@ -257,3 +257,22 @@ def test_a_step_without_checks_still_tries_its_batch_axis(explain):
     graph = explain("fm").graph
     unchecked = report.CpuReport(Graph(graph.inputs, graph.outputs, graph.stores, ()))
     assert unchecked.pipeline.schedule.cycles <= report.CpuReport(graph).pipeline.schedule.cycles
+
+
+def test_a_hundred_units_are_shared_out_evenly(explain):
+    (first, *_) = heavy_regions(explain("mnist:batch=100,hidden=100"), 100)
+    assert first.region.tiling.largest_share == 0.5
+
+
+@pytest.mark.parametrize("mask_shape", [(), (5, 1, 1, 1), (3, 1, 1), (1, 1, 7, 1), (3,)])
+def test_masked_windows_are_not_built_in_memory_unless_the_mask_varies_along_them(mask_shape):
+    numbers = np.random.default_rng(0)
+    arrays = [numbers.standard_normal((5, 3, 9), np.float32), np.array(numbers.random(mask_shape))]
+    types = tuple(TensorType(array.shape, array.dtype) for array in arrays)
+    x, level = (Node(Input(position, type_)) for position, type_ in enumerate(types))
+    mask = Node(p.Less(), (level, Node(p.Constant(np.array(0.7)))))
+    zero = Node(p.Constant(np.array(0, np.float32)))
+    graph = Graph(types, (Node(p.Where(), (mask, Node(p.Window(2, 3, 1), (x,)), zero)),), {}, ())
+    is_constant = mask_shape[-2:] in ((), (1, 1))
+    assert ("window_last" in report.CpuReport(graph).rewrites) == is_constant
+    np.testing.assert_array_equal(execute(graph, arrays)[0], evaluate(graph, arrays)[0])

@@ -35,6 +35,7 @@ from treadle.core.primitives import (
     Transfer,
     Update,
     View,
+    Window,
 )
 
 # It returns a node of the same type to take the place of the one given, or None to leave it.
@@ -109,6 +110,30 @@ def expand_last(node: Node) -> Node | None:
     return Node(Expand(node.shape), (Node(node.primitive, narrow),))
 
 
+def window_last(node: Node) -> Node | None:
+    """Computes before taking overlapping windows, as when masking a convolution's input.
+
+    The other operands must be the same in every place of every window. Exact, and the windows move
+    later.
+    """
+    if not isinstance(node.primitive, Elementwise):
+        return None
+    windows = next((x for x in node.operands if isinstance(x.primitive, Window)), None)
+    if windows is None or windows.shape != node.shape:
+        return None
+    window, (source,) = windows.primitive, windows.operands
+    assert isinstance(window, Window)
+    if source.type.size >= windows.type.size:
+        return None
+    operands = []
+    for x in node.operands:
+        shape = (1,) * (len(node.shape) - len(x.shape)) + x.shape
+        if x is not windows and (shape[window.axis], shape[-1]) != (1, 1):
+            return None
+        operands.append(source if x is windows else Node(Reshape(x.shape[:-1]), (x,)))
+    return Node(window, (Node(node.primitive, tuple(operands)),))
+
+
 def fold_constants(node: Node) -> Node | None:
     """Evaluates now what depends on no input. Exact, and operands disappear."""
     arrays = [x.primitive.array for x in node.operands if isinstance(x.primitive, Constant)]
@@ -123,7 +148,14 @@ def fold_constants(node: Node) -> Node | None:
 
 
 SHRINKING: list[Rule] = [drop_empty_work, drop_identity, merge_views, expand_last, fold_constants]
-RULES = [*SHRINKING, spell_out_sort, accumulate_in_float32, drop_round_trip, widen_last]
+RULES = [
+    *SHRINKING,
+    window_last,
+    spell_out_sort,
+    accumulate_in_float32,
+    drop_round_trip,
+    widen_last,
+]
 
 
 def rule_name(rule: Rule) -> str:

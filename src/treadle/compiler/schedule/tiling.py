@@ -229,7 +229,7 @@ def _even_tiles(extent: int, most_rows: int, chunks: int, granule: int) -> Tilin
     # Tiles that fill no more vectors but are more even help the nests with other lanes.
     level = of(math.ceil(extent / chunks / best.tiles_per_chunk))
     is_more_even = level.largest_share < tuning.BETTER_TILING * best.largest_share
-    is_better = level.tile > 2 * granule and is_more_even
+    is_better = level.tile > tuning.FEWEST_EVEN_VECTORS * granule and is_more_even
     return level if is_better and longest_chunk(level) <= longest_chunk(best) else best
 
 

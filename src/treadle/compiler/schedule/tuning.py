@@ -95,6 +95,7 @@ VECTOR_OF_ROWS_MULTIPLE_OF_L2 = 2  # Rows so large that a vector of them takes m
 WORK_PER_RESCAN = 8  # Tiles grow until owners work this much longer than they read indices.
 WELL_REUSED = 16  # A weight that each row reads this often stays in cache while it does.
 BETTER_TILING = 0.93  # Another size of tile must shorten the longest chunk to this part.
+FEWEST_EVEN_VECTORS = 0.5  # Of rows, in a tile that is evened out.
 WINDOWED_SHARE = 0.5  # Of a region's work, for its tiles to be tried without padding.
 PACKED_ROW_COST = 1.05  # Loads then straddle cache lines.
 PACKED_TILE_VECTORS = 0.1  # What such a tile costs beyond its rows, as pooling wastes some lanes.
