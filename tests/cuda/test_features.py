@@ -75,7 +75,7 @@ def test_bfloat16_is_added_up_in_float32(agrees):
 
 
 def test_autocast_on_the_gpu_is_refused(gpu):
-    with pytest.raises(NotImplementedError, match="cuda"), treadle.autocast("cuda"):
+    with pytest.raises(NotImplementedError, match="on a GPU"), treadle.autocast("cuda"):
         pass
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -150,6 +150,47 @@ def uninspected() -> contextlib.AbstractContextManager[None]:
 def _within(function: Callable[..., Any], *args: Any) -> Any:
     with Interceptor():
         return function(*args)
+
+
+class _Batching(NamedTuple):
+    """How the tensors of a call are batched, by structure and not by identity."""
+
+    levels: tuple[tuple[int, str], ...]  # The size and randomness of each.
+    places: tuple[tuple[int, ...], ...]  # For each tensor, the positions of its levels in those.
+
+
+@functools.lru_cache(MOST_BATCHED_ENTRIES)
+def _batched(entry: Entry, batching: _Batching) -> Entry:
+    """The version of `entry` that takes physical tensors, which are batched as `batching` says.
+
+    It returns the result, and for each tensor in that the positions of its levels.
+    """
+
+    @functools.wraps(entry.function, updated=())
+    def function(*args: Any, **kwargs: Any) -> Any:
+        levels, places = [Level(*each) for each in batching.levels], iter(batching.places)
+        wrapped: dict[object, Tensor] = {}  # An operand that is given twice stays one object.
+
+        def wrap(physical: Tensor) -> Tensor:
+            own = next(places)
+            return wrapped.setdefault(
+                (id(physical), own), hide_axes(physical, [levels[i] for i in own])
+            )
+
+        args, kwargs = map_tensors(wrap, (args, kwargs))
+        interceptor = Interceptor()
+        interceptor.levels = tuple(levels)
+        with interceptor:
+            result = interceptor.call(entry, args, kwargs)
+        found = [unwrapped(x)[1] for x in leaves_of(result) if is_tensor(x)]
+        physicals = map_tensors(lambda x: unwrapped(x)[0], result)
+        return physicals, tuple(tuple(map(levels.index, own)) for own in found)
+
+    return Entry(function, entry.only_moves, entry.writes, entry.draws, entry.is_long)
+
+
+class _UnbatchedTarget(RuntimeError):
+    """Raised when batched values are written in place to a tensor that all examples share."""
 
 
 def _take_apart(entry: Entry, args: Any, kwargs: dict[str, Any], levels: Sequence[Level]) -> Any:
