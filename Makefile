@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint docs walkthrough benchmark
 
 demo: .venv/has-examples
 	$(BIN)/python examples/digits.py
@@ -14,6 +14,13 @@ lint: .venv/has-lint .venv/has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds the manual into site/. Any broken link or anchor is an error.
+docs: .venv/has-docs
+	$(BIN)/mkdocs build
+
+walkthrough: .venv/has-docs
+	$(BIN)/python scripts/walkthrough.py
 
 benchmark: .venv/has-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)

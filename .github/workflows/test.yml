@@ -47,4 +47,4 @@ jobs:
         with:
           python-version: "3.13"
           cache: pip
-      - run: make lint
+      - run: make lint docs

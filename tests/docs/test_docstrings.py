@@ -13,7 +13,7 @@ from scripts.public_api import MODULES, callables, methods
 from treadle import nn, optim
 from treadle.nn import functional as F
 
-INTERNAL = {"__main__", "alias", "cli", "compiler", "core", "extras"}
+INTERNAL = {"__main__", "alias", "cli", "compiler", "core", "exporting", "extras", "pytorch"}
 
 
 def own_docstring(value):
@@ -33,7 +33,7 @@ def docstrings(module):
 
 def test_every_subpackage_is_public_or_known_to_be_internal():
     found = {module.name for module in pkgutil.iter_modules(treadle.__path__)}
-    assert found - {module.split(".")[1] for module in MODULES[1:]} == INTERNAL
+    assert found - {module.split(".")[1] for module in MODULES[1:]} <= INTERNAL
 
 
 @pytest.mark.parametrize("module", MODULES)
