@@ -1,4 +1,4 @@
-"""Whole PyTorch scripts, run by PyTorch and by `python -m treadle` with an empty disk cache.
+"""Whole PyTorch scripts, run by PyTorch, by treadle and by both, with an empty disk cache.
 
 A script's figure of merit is the last number that it prints. The libraries draw different random
 numbers, so the two figures need only be as close as those of two seeds.
@@ -18,7 +18,7 @@ from benchmarks.tables import Row, duration, times
 TITLE = "Unchanged scripts, with an empty cache"
 FOLDER = Path(__file__).with_name("scripts")
 STOPWATCH = Path(__file__).with_name("stopwatch.py")
-LAUNCHERS = {"PyTorch": [], "treadle": ["-m", "treadle"]}
+LAUNCHERS = {"PyTorch": [], "treadle": ["-m", "treadle"], "both": ["-m", "treadle", "--pytorch"]}
 NUMBER = re.compile(r"[-+]?(?:\d*\.?\d+(?:e[-+]?\d+)?|\bnan\b|\binf\b)", re.IGNORECASE)
 OTHER_TOLERANCE = 0.2  # For a script from elsewhere, as a share of PyTorch's figure.
 
@@ -87,17 +87,19 @@ def check_merit(script: Script, ours: float | None, theirs: float | None, scale:
 
 def measure(names: list[str], settings: Settings) -> tuple[list[Row], dict[str, str]]:
     """The table, and why each script that is missing from it failed."""
-    rows, failures, ratios = [], {}, {}
+    rows, failures, ratios, adapted = [], {}, {}, {}
     for name in names:
         script = find(name)
         try:
-            theirs, ours = (run(script, library, settings) for library in LAUNCHERS)
-            check_merit(script, ours.merit, theirs.merit, settings.scale)
+            theirs, ours, both = (run(script, library, settings) for library in LAUNCHERS)
+            for outcome in ours, both:
+                check_merit(script, outcome.merit, theirs.merit, settings.scale)
         except BenchmarkError as error:
             failures[name] = str(error)
             print(f"\n  {name}: {error}", end="", file=sys.stderr, flush=True)
             continue
         ratios[script] = theirs.seconds / ours.seconds
+        adapted[script] = theirs.seconds / both.seconds
         print(f"\n  {name} {times(ratios[script])}", end="", file=sys.stderr, flush=True)
         rows.append(
             {
@@ -105,14 +107,16 @@ def measure(names: list[str], settings: Settings) -> tuple[list[Row], dict[str, 
                 "treadle": duration(ours.seconds),
                 "PyTorch": duration(theirs.seconds),
                 "Ratio": times(ratios[script]),
+                "With --pytorch": times(adapted[script]),
                 "Processor times": ", ".join(duration(x.processor_seconds) for x in (ours, theirs)),
                 "Figures of merit": "" if ours.merit is None else f"{ours.merit}, {theirs.merit}",
             }
         )
-    fixed = [ratio for script, ratio in ratios.items() if script.has_fixed_shapes]
-    for label, found in ("with fixed shapes", fixed), ("in all", list(ratios.values())):
+    fixed = [script for script in ratios if script.has_fixed_shapes]
+    for label, found in ("with fixed shapes", fixed), ("in all", list(ratios)):
         if len(found) > 1:
-            mean = times(statistics.geometric_mean(found))
-            cells = {"Script": f"Geometric mean of {len(found)} {label}", "Ratio": mean}
+            cells = {"Script": f"Geometric mean of {len(found)} {label}"}
+            for column, each in ("Ratio", ratios), ("With --pytorch", adapted):
+                cells[column] = times(statistics.geometric_mean(map(each.get, found)))
             rows.append(dict.fromkeys(rows[0], "") | cells)
     return rows, failures

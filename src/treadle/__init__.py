@@ -2,11 +2,13 @@
 
 import builtins as _builtins
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 from math import e, inf, nan, pi
 
 from treadle.amp import autocast
 from treadle.backends.switches import set_float32_matmul_precision, use_deterministic_algorithms
+from treadle.compiler import foreign as _foreign
 from treadle.compiler.capture.flushes import Flushes
 from treadle.compiler.capture.recorder import Recorder as _Recorder
 from treadle.core import devices as _devices
@@ -693,6 +695,15 @@ def _start_gpu(index: _builtins.int | None) -> _devices.Backend:
     return EagerBackend(index)
 
 
+def _adapt(
+    function: _typing.Any, args: _typing.Any, kwargs: _typing.Any
+) -> _foreign.Adapted | None:
+    if "torch._C" not in _sys.modules:  # PyTorch is not in use, or `torch` is treadle's alias.
+        return None
+    return _importlib.import_module("treadle.pytorch").adapt(function, args, kwargs)
+
+
 _devices.start_backend = _start_gpu
+_foreign.adapt = _adapt
 _execution.Context.new_recorder = _Recorder
 _execution.context.recorder = _Recorder()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
 import runpy
 import sys
 from pathlib import Path
 
 from treadle import Flushes, alias
 
-USAGE = "python -m treadle [--explain] script.py [arguments]"
+USAGE = "python -m treadle [--pytorch] [--explain] script.py [arguments]"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -19,6 +20,11 @@ def _parser() -> argparse.ArgumentParser:
         USAGE,
         "Runs a PyTorch program on treadle, without changing its imports.",
         allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--pytorch",
+        action="store_true",
+        help="run it on the installed PyTorch, with its repeated work compiled by treadle",
     )
     parser.add_argument(
         "--explain",
@@ -36,14 +42,29 @@ def main(arguments: list[str]) -> None:
     script = Path(options.command[0])
     if not script.is_file():
         sys.exit(f"treadle: there is no file {str(script)!r}\nusage: {USAGE}")
+    if options.pytorch and importlib.util.find_spec("torch") is None:
+        sys.exit("treadle: --pytorch needs PyTorch; install it, or leave the option out")
     sys.argv = options.command
     if not sys.flags.safe_path:
         sys.path[0] = str(script.resolve().parent)  # What `python script.py` would put there.
+
+    def run() -> None:
+        runpy.run_path(options.command[0], run_name="__main__")
+
     with contextlib.ExitStack() as stack:
         if options.explain:
             stack.callback(print, stack.enter_context(Flushes()), file=sys.stderr)
-        alias.install()
-        runpy.run_path(options.command[0], run_name="__main__")
+        if options.pytorch:
+            from treadle.pytorch import Adapted
+
+            adapted = Adapted(run)
+            if options.explain:
+                stack.callback(print, adapted.report, file=sys.stderr)
+            adapted((), {})
+        else:
+            alias.install()
+            with alias.suggesting_pytorch():
+                run()
 
 
 if __name__ == "__main__":

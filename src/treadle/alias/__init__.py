@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.abc
 import importlib.util
 import sys
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -63,3 +65,23 @@ def install() -> None:
     sys.meta_path.insert(0, TorchAlias())
     if _BOOTSTRAP_FOLDER not in sys.path:
         sys.path.insert(1, _BOOTSTRAP_FOLDER)  # Programs expect their own folder to be first.
+
+
+@contextlib.contextmanager
+def suggesting_pytorch() -> Iterator[None]:
+    """Adds a note to an error that ends the block, if it is for something that treadle lacks."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        if isinstance(error, ImportError):
+            module = error.name or ""
+        elif isinstance(error.obj, ModuleType):
+            module = error.obj.__name__
+        else:
+            module = (error.obj if isinstance(error.obj, type) else type(error.obj)).__module__
+        if module.partition(".")[0] in ("torch", "treadle"):
+            error.add_note(
+                "If PyTorch has this, run the script on PyTorch itself, sped up by treadle: "
+                "python -m treadle --pytorch script.py"
+            )
+        raise

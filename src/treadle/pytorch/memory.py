@@ -1,0 +1,210 @@
+"""Moves values between PyTorch's tensors and treadle's.
+
+A deferred call never reads memory that PyTorch owns: it reads a `Copy`. So the program may change
+that memory by any means and from any thread, and the adapter need not watch for it. Only a call
+that is finished before the program goes on, such as an optimizer's step, may `borrow` memory.
+
+The functions here call PyTorch, so they must run under `unseen`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from treadle.core.execution import context
+from treadle.core.memory import CACHE_LINE
+from treadle.core.state import Storage, tick, wrap
+from treadle.core.stretch import NO_STRETCH, finish_uses
+from treadle.core.tensor import Tensor
+from treadle.core.versions import has_own_version
+from treadle.nn import Parameter
+
+_NAMES = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
+DTYPES: dict[np.dtype[Any], torch.dtype] = {np.dtype(x): getattr(torch, x) for x in _NAMES}
+_NUMPY_DTYPES = {theirs: ours for ours, theirs in DTYPES.items()}
+
+MOST_COPIED_BYTES = 32 << 20
+
+# In a `with` block of this, no mode or subclass sees PyTorch's calls.
+unseen: Any = torch._C.DisableTorchFunction
+seen: Any = torch._C._EnableTorchFunction
+
+CHANGE = "a change that PyTorch made"
+
+
+class Declined(Exception):
+    """A call must run in PyTorch. The message says why."""
+
+
+class Copy(Storage):
+    """A copy of a PyTorch tensor's elements. `alias` is on the original, and shares its version."""
+
+    __slots__ = (
+        "__weakref__",
+        "_address",
+        "_bytes",
+        "_original",
+        "_start",
+        "alias",
+        "used_in_pass",
+        "version",
+    )
+
+    def __init__(self, real: torch.Tensor) -> None:
+        dtype, size = _numpy_dtype(real), real.nbytes
+        if size > MOST_COPIED_BYTES:
+            raise Declined("a large operand")
+        self.alias, self.version, self.used_in_pass = real.detach(), real._version, -1
+        self._bytes = bytearray(size + CACHE_LINE)
+        self._start = -ctypes.addressof(ctypes.c_char.from_buffer(self._bytes)) % CACHE_LINE
+        self.root = np.ndarray(real.shape, dtype, self._bytes, self._start)
+        self.written_at = self.edited_at = 0
+        self.is_exposed, self.stretch = False, NO_STRETCH
+        dense = real if real.is_contiguous() else self.alias.contiguous()
+        self._original = _bytes_of(dense)  # It may be read only while `alias` is at `_address`.
+        self._address = real.data_ptr() if dense is real else None
+        memoryview(self._bytes)[self._start : self._start - CACHE_LINE] = self._original
+
+    def follow(self) -> None:
+        """Takes over any change to the original, after finishing the calls that read the copy."""
+        alias, original = self.alias, self._original
+        if alias._version != self.version:
+            if self.stretch.is_open:
+                self.stretch.end(CHANGE)
+            self.version = alias._version
+            self.written_at = self.edited_at = tick()
+        if alias.data_ptr() != self._address:
+            dense = alias.contiguous()
+            original = _bytes_of(dense)
+        if not self._bytes.startswith(original, self._start):  # This is `memcmp`.
+            if self.stretch.is_open:
+                self.stretch.end(CHANGE)
+            memoryview(self._bytes)[self._start : self._start - CACHE_LINE] = original
+
+
+def _bytes_of(dense: torch.Tensor) -> memoryview:
+    """Its memory, without marking it as shared with NumPy. The caller must hold the tensor."""
+    address, size = dense.data_ptr(), dense.nbytes
+    if size and not address:
+        raise Declined("a tensor whose memory was freed")
+    return _memory_at(address, size, _READ_ONLY)
+
+
+_READ_ONLY = 0x100
+_memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
+def _numpy_dtype(real: torch.Tensor) -> np.dtype[Any]:
+    if (dtype := _NUMPY_DTYPES.get(real.dtype)) is None:
+        raise Declined(f"a tensor of {real.dtype}")
+    if not real.is_cpu or real.layout is not torch.strided or real.is_nested:
+        raise Declined("a tensor that is sparse, nested or on another device")
+    if (
+        real.is_inference()
+        or real.is_neg()
+        or torch._C._functorch.is_functorch_wrapped_tensor(real)
+    ):
+        raise Declined("a tensor from inference mode or from a transform")
+    return dtype
+
+
+def layout_of(real: torch.Tensor) -> tuple[Any, ...]:
+    """Where its elements lie. An assignment to `.data` changes that, but not its version."""
+    return real.data_ptr(), real.shape, real.stride(), real.dtype
+
+
+class Borrowed(NamedTuple):
+    """`value` is on the very memory of the PyTorch tensor `real`, whose addresses are `span`."""
+
+    value: Tensor
+    span: tuple[int, int]
+    layout: tuple[Any, ...]
+    real: weakref.ref[torch.Tensor]
+
+
+_borrowed: dict[int, Borrowed] = {}  # By the `id` of PyTorch's tensor.
+
+
+def borrow(real: Any) -> Borrowed:
+    """For a call that is finished before the program goes on."""
+    borrowed = _borrowed.get(number := id(real))
+    if borrowed is not None and borrowed.layout == layout_of(real):
+        return borrowed
+    if type(real) is not torch.Tensor and type(real) is not torch.nn.Parameter:
+        raise Declined(f"an operand of type {type(real).__name__}")
+    _numpy_dtype(real)
+    if not (real.is_contiguous() and real.data_ptr()):
+        raise Declined("a tensor that is empty or not contiguous")
+    value, layout = wrap(np.from_dlpack(real.detach())), layout_of(real)
+    value.__class__ = Parameter  # The recorder takes any call on one of these.
+    reference = weakref.ref(real, functools.partial(_borrowed.pop, number))
+    borrowed = Borrowed(value, (layout[0], layout[0] + real.nbytes), layout, reference)
+    _borrowed[number] = borrowed
+    return borrowed
+
+
+def check_apart(borrowed: list[Borrowed]) -> None:
+    """The recorder takes tensors on different storages to be on different memory."""
+    if _overlap(tuple([each.span for each in borrowed])):
+        raise Declined("tensors that share memory")
+
+
+@functools.lru_cache(16)
+def _overlap(spans: tuple[tuple[int, int], ...]) -> bool:
+    return any(first[1] > second[0] for first, second in itertools.pairwise(sorted(spans)))
+
+
+class Lent:
+    """Stands as `Storage.is_exposed` once PyTorch has been given memory that treadle made."""
+
+    __slots__ = ("alias", "version")
+
+    def __init__(self, alias: torch.Tensor) -> None:
+        self.alias, self.version = alias, alias._version
+
+
+def read(value: Tensor, cause: str) -> torch.Tensor:
+    """The values, for a call that neither changes nor keeps them."""
+    array = context.executor.read(value, cause)
+    return torch.from_numpy(array if _suits_pytorch(array) else array.copy())
+
+
+def lend(value: Tensor, cause: str) -> torch.Tensor:
+    """A PyTorch tensor on the same memory. It requires no gradient."""
+    finish_uses(value, cause)
+    storage, array = value._storage, context.executor.read(value, cause)
+    if type(storage.is_exposed) is Lent:
+        whole = storage.is_exposed.alias
+    elif type(storage) is Storage and type(storage.root) is np.ndarray:
+        if not _suits_pytorch(storage.root):
+            return torch.from_numpy(array.copy())
+        if torch.is_inference_mode_enabled():
+            with torch._C._InferenceMode(False):
+                whole = torch.from_numpy(storage.root)
+        else:
+            whole = torch.from_numpy(storage.root)
+        storage.is_exposed = Lent(whole)
+    else:
+        return torch.from_numpy(array.copy())
+    if has_own_version(value):
+        whole = whole.data
+    if array is storage.root:
+        return whole.detach()
+    if not array.size or min(array.strides, default=0) < 0:
+        return torch.from_numpy(array.copy())
+    size = array.itemsize
+    offset = whole.storage_offset() + (array.ctypes.data - whole.data_ptr()) // size
+    return whole.as_strided(array.shape, [step // size for step in array.strides], offset).detach()
+
+
+def _suits_pytorch(array: np.ndarray) -> bool:
+    return array.flags.writeable and min(array.strides, default=0) >= 0

@@ -1,0 +1,35 @@
+"""Batch normalization, the one layer that writes to PyTorch's memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import treadle.nn.functional
+from treadle.core.stretch import finish_uses
+from treadle.pytorch import memory
+from treadle.pytorch.memory import Declined
+from treadle.pytorch.operands import any_live, convert, was_deferred
+from treadle.pytorch.pending import Pending, pending
+
+
+def batch_norm(input: Any, running_mean: Any, running_var: Any, **options: Any) -> Pending:
+    if not any_live((input,)):
+        raise Declined
+    converted = {name: convert(value) for name, value in options.items()}
+    statistics, written = [running_mean, running_var], []
+    if options["training"] and running_mean is not None:
+        written = [memory.borrow(tensor) for tensor in statistics]
+        memory.check_apart(written)
+        if running_mean.requires_grad or running_var.requires_grad:
+            raise Declined("its arguments")
+    values = [each.value for each in written] or convert(statistics)
+    try:
+        result = treadle.nn.functional.batch_norm(input._value, *values, **converted)
+    except (RuntimeError, TypeError, ValueError) as error:
+        if was_deferred(error):
+            raise
+        raise Declined("its arguments") from error
+    finally:
+        for each in written:  # PyTorch does not count this as a new version.
+            finish_uses(each.value, "a write to running statistics")
+    return pending(result)
