@@ -44,6 +44,9 @@ PROGRAMS = [
     ("h = w[0]; float(h.detach()[0])", "T.no_grad()(h.add_)(1); y = h * k"),
     ("h = w.tanh(); k[1].add_(h[0].clone()); y = h * k", "pass"),
     ("d = k.detach(); h = d[:]", "d[0].add_(w[1]); y = h * w"),
+    ("h = k.t(); k.mul_(2); h.requires_grad_(); y = h * w", "d = h"),
+    ("h = w * 2; h.retain_grad(); h[0] = 0.5; y = h * k", "d = h"),
+    ("h = w.tanh().clone(); h.retain_grad(); h.mul_(3); y = h * k", "d = h"),
 ]
 
 
@@ -57,14 +60,18 @@ def outcomes(library, first, second, prepare=lambda function: function, runs=1):
     for _ in range(runs):
         w = library.tensor([[0.5, -1.0], [2.0, 0.25]], requires_grad=True)
         k = library.tensor([[1.0, 2.0], [3.0, 4.0]])
-        *_, y = names["second"](*forward(w, k, k.data, None, None))
+        *_, d, _, y = names["second"](*forward(w, k, k.data, None, None))
         try:
             y.sum().backward()
         except RuntimeError as error:
             assert "modified by an inplace operation" in str(error)
             found.append([])
         else:
-            found.append([*w.grad.flatten().tolist(), *k.flatten().tolist()])
+            seen = [
+                k,
+                *(x.grad for x in (w, d) if x.retains_grad or (x.is_leaf and x.requires_grad)),
+            ]
+            found.append([value for x in seen for value in x.flatten().tolist()])
     return found
 
 

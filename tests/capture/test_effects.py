@@ -392,6 +392,25 @@ def test_copying_and_pickling():
     assert model(x).item() == expected
 
 
+def test_a_shallow_copy_of_a_compiled_module_has_attributes_of_its_own():
+    model, x = treadle.compile(nn.Linear(2, 1)), treadle.ones(2)
+    expected, clone = model(x).item(), copy.copy(model)
+    clone.bias = nn.Parameter(model.bias + 1)
+    assert clone.weight is model.weight and model(x).item() == expected
+    assert clone(x).item() == pytest.approx(expected + 1)
+
+
+def test_a_hook_gets_the_module_that_it_was_registered_on():
+    original, x = nn.Identity(), treadle.ones(1)
+    model = treadle.compile(original)
+    factors = {original: 2, model: 3}
+    for owner in original, model:
+        owner.register_forward_hook(lambda module, _, output: output * factors[module])
+    assert [model(x).item() for _ in range(3)] == [6] * 3 and model.explain(x).skips_python
+    factors[model] = 5
+    assert model(x).item() == 10
+
+
 def test_calls_from_several_threads():
     total = treadle.zeros(1000)
     function = treadle.compile(lambda x: (total.add_(1), x * 2)[1])

@@ -7,7 +7,9 @@ import treadle
 from treadle.compiler.cpu.program import Program
 from treadle.compiler.graph import Graph, Input, Node
 from treadle.core import primitives as p
+from treadle.core.dispatch import apply
 from treadle.core.primitives import Combine, TensorType
+from treadle.core.primitives.matrices import Factorize
 from treadle.nn import functional as F
 
 
@@ -81,3 +83,9 @@ def test_merged_rows_are_not_transposed_before_they_are_written(use_threads):
     arguments = treadle.randn(130, 8, 48), treadle.rand(130)
     for found, expected in zip(treadle.compile(function)(*arguments), function(*arguments)):
         assert treadle.allclose(found, expected, atol=1e-3)
+
+
+def test_a_host_call_on_an_empty_operand():
+    factorize = Factorize("qr", ((3, 3), (3, 0)), ("complete",))
+    q = treadle.compile(lambda a: apply(factorize, a))(treadle.zeros(3, 0))
+    assert q.view(3, 3).tolist() == treadle.eye(3).tolist()

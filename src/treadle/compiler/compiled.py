@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import threading
 import types
@@ -302,6 +303,37 @@ class _Method(functools.partial[Any]):
         return self.func.profile(*self.args, *args, **kwargs)
 
 
+_HOOKS = (
+    "register_forward_hook",
+    "register_forward_pre_hook",
+    "register_full_backward_hook",
+    "register_full_backward_pre_hook",
+)
+
+
+class _HookOfTwin:
+    """Gives a hook the twin that it was registered on, although the original module runs it."""
+
+    def __init__(self, hook: Callable[..., Any], twin: object = None) -> None:
+        self.__wrapped__, self._twin = hook, None if twin is None else weakref.ref(twin)
+
+    def __call__(self, module: object, *args: Any) -> Any:
+        twin = self._twin and self._twin()
+        is_twin = twin is not None and vars(twin) is vars(module)
+        return self.__wrapped__(twin if is_twin else module, *args)
+
+    def __reduce__(self) -> Any:
+        return _HookOfTwin, (self.__wrapped__,)
+
+
+def _registering(register: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(register)
+    def on_twin(self: object, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return register(self, _HookOfTwin(hook, self), *args, **kwargs)
+
+    return on_twin
+
+
 def _twin(module: Any, *options: Any) -> Any:
     """A module of the same class and with the very same attributes, whose call is compiled."""
     compiled, kind = Compiled(module, *options), type(module)
@@ -311,10 +343,12 @@ def _twin(module: Any, *options: Any) -> Any:
         "__wrapped__": staticmethod(compiled),
         "__call__": staticmethod(compiled),
         "__reduce_ex__": lambda self, protocol: (_twin, (module, *options)),
+        "__copy__": lambda self: _twin(copy.copy(module), *options),
         "explain": staticmethod(compiled.explain),
         "profile": staticmethod(compiled.profile),
         "trace_count": property(lambda self: compiled.trace_count),
     }
+    members |= {name: _registering(getattr(kind, name)) for name in _HOOKS if hasattr(kind, name)}
     subclass = types.new_class(kind.__name__, (kind,), None, lambda body: body.update(members))
     twin: Any = object.__new__(subclass)
     object.__setattr__(twin, "__dict__", vars(module))

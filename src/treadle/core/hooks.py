@@ -58,6 +58,14 @@ def retain_grad(tensor: Tensor) -> None:
     hooks[RETAINING_HOOK] = retain
 
 
+def stop_retaining(tensor: Tensor) -> bool:
+    """Undoes `retain_grad`, and returns whether it had been called."""
+    node = tensor._grad_fn
+    if node is None or node is UNSEALED or node.hooks is None:
+        return False
+    return node.hooks.pop(RETAINING_HOOK, None) is not None
+
+
 def retains_grad(tensor: Tensor) -> bool:
     """Whether `retain_grad` has been called on this tensor, which is not a leaf."""
     node = tensor._grad_fn if needs_grad(tensor) else None

@@ -31,9 +31,10 @@ from treadle.core.devices import layout_of
 from treadle.core.dispatch import needs_grad
 from treadle.core.execution import NotDeferrable
 from treadle.core.exposure import reclaim
+from treadle.core.hooks import retain_grad, stop_retaining
 from treadle.core.primitives import Require
 from treadle.core.source import warn_user
-from treadle.core.state import Storage, TensorState, tick, wrap
+from treadle.core.state import UNSEALED, Storage, TensorState, tick, wrap
 from treadle.core.stretch import NEVER, NO_STRETCH, StretchState, deferred
 from treadle.core.versions import has_own_version, version_of
 
@@ -258,20 +259,26 @@ class Stretch(StretchState):
                 storage.written_at = now
             for version in versions:
                 version.edited_at = now
+        retaining = []
         for slot, requires_grad, grad_fn in outcome.altered:
             if (tensor := references[slot]()) is not None:
+                if grad_fn is UNSEALED and stop_retaining(tensor):
+                    retaining.append(tensor)
                 if journal is not None and type(tensor._data) is not Placeholder:
                     journal.remember(tensor, "_requires_grad")
                     journal.remember(tensor, "_grad_fn")
                 tensor._requires_grad, tensor._grad_fn = requires_grad, grad_fn
                 tensor._signature = None
-                if requires_grad and grad_fn is None and type(tensor._data) is not Placeholder:
+                if requires_grad and grad_fn is None:
                     tensor._base = None
         for slot in outcome.new_leaves:
             self.edges.append(references[slot])
         for message in outcome.warnings:
             warn_user(message)
-        return _built(outcome.structure, references)
+        result = _built(outcome.structure, references)
+        for tensor in retaining:  # Its `.grad` is that of the value which it has now.
+            retain_grad(tensor)
+        return result
 
     def secure(self, slots: Collection[int], most_bytes: float) -> bool:
         """Copies the exposed memory among these slots. Returns False if any is too large to."""

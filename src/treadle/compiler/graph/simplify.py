@@ -67,7 +67,10 @@ def drop_empty_work(node: Node) -> Node | None:
             return node.operands[0]
         case Concatenate():
             return Node(node.primitive, tuple(part for part in node.operands if part.type.size))
-    return None
+    if node.primitive.has_effect or any(operand.type.size for operand in node.operands):
+        return None
+    empties = [np.empty(*operand.type) for operand in node.operands]
+    return Node(Constant(np.array(node.primitive.evaluate(*empties), order="C")))
 
 
 def drop_identity(node: Node) -> Node | None:
