@@ -11,7 +11,7 @@ Scripted = TypeVar("Scripted")
 
 
 def script(obj: Scripted) -> Scripted:
-    """The function, module or class itself."""
+    """Returns the function, module or class as it is. Use `treadle.compile` for speed."""
     return obj
 
 

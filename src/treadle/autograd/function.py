@@ -20,6 +20,8 @@ from treadle.core.identity import before_altering
 from treadle.core.joint import Joint
 from treadle.core.tensor import Tensor
 
+__all__ = ["Function", "FunctionCtx", "once_differentiable"]
+
 # Whether forward mode is running the backward pass that it will differentiate.
 is_transposing = ContextVar("is_transposing", default=False)
 
@@ -48,7 +50,7 @@ class FunctionCtx:
         self.saved_tensors = tensors
 
     def mark_dirty(self, *tensors: Tensor) -> None:
-        """Declares the inputs that `forward` changed in place, and returns."""
+        """Declares the inputs that `forward` changed in place. It must also return them."""
         self._dirty = tensors
 
     def mark_non_differentiable(self, *tensors: Tensor) -> None:

@@ -10,6 +10,8 @@ from treadle.autograd.gradients import as_tuple, grad
 from treadle.core.grad_mode import enable_grad
 from treadle.core.tensor import Tensor
 
+__all__ = ["hessian", "jacobian", "vjp"]
+
 Tensors = Tensor | tuple[Tensor, ...]
 
 

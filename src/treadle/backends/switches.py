@@ -13,6 +13,9 @@ def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None
 
 
 def set_float32_matmul_precision(precision: str) -> None:
-    """Products keep all of float32's digits, which each of the three settings allows."""
+    """Accepts `"highest"`, `"high"` or `"medium"`, and changes nothing.
+
+    Products always keep all of float32's digits, which each of the three allows.
+    """
     if precision not in ("highest", "high", "medium"):
         raise ValueError(f"set_float32_matmul_precision: unknown precision {precision!r}")

@@ -119,7 +119,7 @@ def promote_types(type1: DType, type2: DType) -> DType:
 
 
 class FloatInfo:
-    """The limits of a floating-point type, as Python numbers."""
+    """The limits of a floating-point type: `bits`, `eps`, `min`, `max`, `tiny` and `resolution`."""
 
     def __init__(self, type: DType | None = None) -> None:
         dtype = as_dtype("finfo", type or _default)
@@ -135,7 +135,7 @@ class FloatInfo:
 
 
 class IntegerInfo:
-    """The limits of an integer type."""
+    """The limits of an integer type: `bits`, `min` and `max`."""
 
     def __init__(self, type: DType) -> None:
         dtype = as_dtype("iinfo", type)

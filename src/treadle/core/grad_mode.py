@@ -113,7 +113,7 @@ def inference_mode(mode: bool = True) -> recording: ...
 @overload
 def inference_mode(mode: Function) -> Function: ...
 def inference_mode(mode: bool | Function = True) -> recording | Function:
-    """The same as `no_grad`: the tensors made under it are ordinary ones."""
+    """The same as `no_grad`. Unlike in PyTorch, the tensors made under it are ordinary ones."""
     return no_grad(mode) if callable(mode) else recording(not mode)
 
 

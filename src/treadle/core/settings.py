@@ -40,7 +40,7 @@ def set_hot_threshold(calls: float) -> None:
 
 
 def get_hot_threshold() -> float:
-    """How often a stretch of eager code must repeat before it is compiled."""
+    """How often code without a decorator must repeat before it is compiled."""
     return hot_threshold
 
 

@@ -169,5 +169,5 @@ def get_rank(group: None = None) -> int:
 
 
 def get_world_size(group: None = None) -> int:
-    """The number of processes in the job."""
+    """How many ranks the job has."""
     return current().size

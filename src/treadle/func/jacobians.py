@@ -26,6 +26,11 @@ def jacrev(
 
     Each result of `func` is replaced by its derivatives by the arguments `argnums`, whose axes
     come after the result's own. `chunk_size` finds that many rows at a time, to save memory.
+
+    Examples:
+        >>> treadle.func.jacrev(treadle.square)(treadle.tensor([1.0, 2.0]))
+        tensor([[2., 0.],
+                [0., 4.]])
     """
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"jacrev: chunk_size must be None or at least 1, got {chunk_size}")

@@ -41,6 +41,16 @@ class Trainer:
     the validation batches. With a `directory`, every epoch is checkpointed and logged there.
     With `precision="bfloat16"` the model, the loss and the metrics run under `autocast`.
     Under `mpiexec` each rank takes a part of every batch, and rank 0 alone prints and saves.
+
+    Examples:
+        >>> from treadle.train import Trainer
+        >>> model = nn.Linear(1, 1)
+        >>> def loss(model, batch):
+        ...     return F.mse_loss(model(batch[0]), batch[1])
+        >>> trainer = Trainer(model, optim.SGD(model.parameters(), lr=0.1), loss, progress=False)
+        >>> history = trainer.fit([(treadle.ones(4, 1), treadle.zeros(4, 1))], epochs=3)
+        >>> history.losses[-1] < history.losses[0]
+        True
     """
 
     def __init__(
@@ -150,7 +160,7 @@ class Trainer:
         return joined(self._engine.predict(loader, forward or self._forward))
 
     def stop(self) -> None:
-        """For a callback: no further epoch begins."""
+        """Ends the run before the next epoch. Call it from a callback."""
         self._is_stopped = True
 
     def _tell(self, event: str) -> None:

@@ -56,9 +56,15 @@ def _reduce(values: Tensor, slots: Tensor, *, combine: Combine, count: int) -> T
 def scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    """`scatter`, with values that meet reduced by "sum", "prod", "mean", "amax" or "amin".
+    """Like `scatter`, but the values that are sent to one position are combined.
 
-    Without `include_self`, an element of `input` counts only where no value is sent.
+    `reduce` is `"sum"`, `"prod"`, `"mean"`, `"amax"` or `"amin"`. Without `include_self`, an
+    element of `input` counts only where no value is sent.
+
+    Examples:
+        >>> index, values = treadle.tensor([0, 1, 0]), treadle.tensor([1.0, 2.0, 3.0])
+        >>> treadle.zeros(2).scatter_reduce(0, index, values, "amax")
+        tensor([3., 2.])
     """
     check_tensors("scatter_reduce", input, index, src)
     check_same_dtype("scatter_reduce", input, src)

@@ -145,7 +145,10 @@ def _pseudoinverse(a: Tensor, *, atol: float, rtol: float) -> Tensor:
 
 @with_precision
 def pinv(A: Tensor, *, atol: float | None = None, rtol: float | None = None) -> Tensor:
-    """The pseudoinverse. Singular values within either tolerance count as zero."""
+    """The Moore-Penrose pseudoinverse of each matrix.
+
+    A singular value counts as zero if it is at most `atol`, or at most `rtol` times the largest.
+    """
     check_matrices("linalg.pinv", A)
     return _pseudoinverse(A, **_tolerances(A, atol, rtol))
 
@@ -161,9 +164,10 @@ def matrix_rank(A: Tensor, *, atol: float | None = None, rtol: float | None = No
 def lstsq(
     A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None
 ) -> LeastSquares:
-    """The smallest `X` that minimises the norm of `A @ X - B`.
+    """The least-squares solution: the `X` of smallest norm that minimises that of `A @ X - B`.
 
-    Every driver uses the pseudoinverse. As in PyTorch, it decides which other results are empty.
+    It returns `(solution, residuals, rank, singular_values)`. Every `driver` uses the
+    pseudoinverse, and as in PyTorch decides only which of the last three are left empty.
     """
     check_matrices("linalg.lstsq", A)
     if driver not in _DRIVERS:

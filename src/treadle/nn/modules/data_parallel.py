@@ -10,7 +10,10 @@ from treadle.nn.modules.module import Module
 
 
 class DataParallel(Module):
-    """Calls `module`, as PyTorch's does with one device. Its keys start with `module.` too."""
+    """A wrapper that just calls `module`, as PyTorch's does when there is one device.
+
+    As there, its `state_dict` keys start with `module.`.
+    """
 
     def __init__(
         self,

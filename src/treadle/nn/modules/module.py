@@ -91,7 +91,10 @@ class Module(Hooked):
         self._adopt("_parameter_names", name, param)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """Adds state that is not trained. It is in the `state_dict` if it is `persistent`."""
+        """Adds a tensor that the module keeps but does not train, such as a running mean.
+
+        It moves with the module, and is in the `state_dict` if it is `persistent`.
+        """
         self._check_member("_buffer_names", name, tensor, Tensor)
         self._adopt("_buffer_names", name, tensor)
         if not persistent:
@@ -312,23 +315,23 @@ class Module(Hooked):
         return self
 
     def cpu(self) -> Self:
-        """Moves the parameters and buffers to the CPU, in place."""
+        """`to("cpu")`: moves the module in place, and returns it."""
         return self.to("cpu")
 
     def cuda(self, device: int | None = None) -> Self:
-        """Moves the parameters and buffers to the GPU, in place."""
+        """`to("cuda")`: moves the module in place, and returns it."""
         return self.to("cuda" if device is None else device)
 
     def bfloat16(self) -> Self:
-        """Converts the floating-point parameters and buffers to bfloat16."""
+        """`to(treadle.bfloat16)`: converts the module's floats in place, and returns it."""
         return self.to(treadle.bfloat16)
 
     def float(self) -> Self:
-        """Converts the floating-point parameters and buffers to `float32`, in place."""
+        """`to(treadle.float32)`: converts the module's floats in place, and returns it."""
         return self.to(treadle.float32)
 
     def double(self) -> Self:
-        """Converts the floating-point parameters and buffers to `float64`, in place."""
+        """`to(treadle.float64)`: converts the module's floats in place, and returns it."""
         return self.to(treadle.float64)
 
     # Saving and loading.
@@ -375,7 +378,7 @@ class Module(Hooked):
         return f"{type(self).__name__}(\n{body}\n)"
 
     def type(self, dst_type: DType) -> Self:
-        """Converts the floating-point parameters and buffers to `dst_type`, in place."""
+        """`to(dst_type)`: converts the module's floats in place, and returns it."""
         return self.to(dst_type)
 
 

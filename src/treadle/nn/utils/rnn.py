@@ -20,6 +20,14 @@ from treadle.core.state import wrap
 from treadle.nn.functional.checks import mismatch
 from treadle.nn.functional.padding import with_margins
 
+__all__ = [
+    "PackedSequence",
+    "pack_padded_sequence",
+    "pack_sequence",
+    "pad_packed_sequence",
+    "pad_sequence",
+]
+
 
 def pad_sequence(
     sequences: Sequence[Tensor],
@@ -108,7 +116,10 @@ class Packing(NamedTuple):
     def of(
         sequence: PackedSequence, batch_first: bool = False, length: int | None = None
     ) -> Packing:
-        """That of a batch in its first order, padded to `length`. It reads `batch_sizes`."""
+        """The packing of `sequence`, for a batch in its original order, padded to `length`.
+
+        It reads the values of `batch_sizes`.
+        """
         data, batch_sizes, _, unsorted = sequence
         sizes = batch_sizes.tolist()
         order = None if unsorted is None else unsorted.tolist()

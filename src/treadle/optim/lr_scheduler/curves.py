@@ -112,7 +112,10 @@ class ConstantLR(Curve):
 
 
 class LinearLR(Curve):
-    """Takes the factor on the rate from `start_factor` to `end_factor` in `total_iters` epochs."""
+    """Scales the rate by a factor that moves evenly from `start_factor` to `end_factor`.
+
+    That takes `total_iters` epochs, and the factor then stays.
+    """
 
     def __init__(
         self,

@@ -153,9 +153,10 @@ class WeightedRandomSampler(ArraySampler):
 
 
 class DistributedSampler(ArraySampler):
-    """One rank's rows of a dataset. Call `set_epoch` before each pass, for a new shuffle.
+    """Yields one rank's share of a dataset's indices.
 
-    Every rank gets equally many: a few rows are repeated, or with `drop_last` left out.
+    Call `set_epoch` before each pass, for a new shuffle. Every rank gets equally many indices: a
+    few are repeated, or with `drop_last` left out.
     """
 
     def __init__(

@@ -40,7 +40,7 @@ _worker = _Worker()
 
 
 def get_worker_info() -> WorkerInfo | None:
-    """In a loader's worker process, which one it is; elsewhere None."""
+    """In a loader's worker process, an object that says which worker it is; elsewhere None."""
     return _worker.info
 
 
