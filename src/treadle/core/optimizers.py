@@ -101,6 +101,11 @@ def list_work(optimizer: Optimizing, rule: Rule) -> list[Any]:
     return work
 
 
+def first_parameter(work: Sequence[Any]) -> Tensor | None:
+    """The first one in what `list_work` gave. It tells one optimizer's steps from another's."""
+    return next((tensors[0][0] for _, tensors in work if tensors), None)
+
+
 @recorded(may_lead=True, ends=True)
 def _update(rule: Rule, work: Sequence[Any]) -> None:
     with recording(False):

@@ -8,12 +8,13 @@ member only checks the family's guards, and puts its sizes into the family's out
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle.compiler.capture.costs import TRACED_AT
 from treadle.compiler.capture.keys import Alias, Neighbour
-from treadle.compiler.capture.placeholders import Signature
+from treadle.compiler.capture.placeholders import Signature, Traits
 from treadle.core import settings
 from treadle.core.devices import CPU
 from treadle.core.sizes import SMALLEST_VARYING, Assumptions, Guard, Symbol, SymbolicInt
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from treadle.compiler.capture.plan import Plan
     from treadle.compiler.capture.trace import Outcome
     from treadle.compiler.capture.trie import Action, Step
+    from treadle.core.recording import Entry
 
 Key = tuple[Any, ...]
 
@@ -65,6 +67,9 @@ class Family:
         self.conditions: list[Condition] = []
         self.outcome: Outcome | None = None
         self.plan: Plan | None = None
+        self.varying_tokens: list[int] = []  # Positions in a member's key, once it is traced.
+        self.shortcuts: dict[Entry, Any] = {}
+        self.hits = 0
         self.heat = 0.0
         self.action: Action | None = None
         self.cause = ""
@@ -91,6 +96,21 @@ class Family:
         own = {Symbol(step.depth, i): sizes[i] for i in self.varying_sizes}
         return earlier | own if own else earlier
 
+    def learn(self, conditions: list[Condition], outcome: Outcome, traced: Step) -> None:
+        """Takes what the trace of one member showed."""
+        self.conditions, self.outcome = conditions, outcome
+        count = itertools.count()
+        marked = _with_sizes(traced.key, lambda _: next(count) in self.varying_sizes, _same)
+        plain = _with_sizes(traced.key, lambda _: False, _same)
+        self.varying_tokens = [i for i, pair in enumerate(zip(marked, plain)) if pair[0] != pair[1]]
+
+    def equip(self, member: Step) -> None:
+        """Gives a member its outcome, and a place where the family's shortcut finds it."""
+        assert self.outcome is not None and member.parent is not None
+        member.conditions, member.outcome = self.conditions, self.outcome.at(member.symbols)
+        if member.action is None:
+            member.parent.members[self, *[member.key[i] for i in self.varying_tokens]] = member
+
     def forget_traces(self) -> None:
         """Of this family, of all after it, and of their members. The counts stay."""
         if self.outcome is not None:
@@ -99,13 +119,15 @@ class Family:
                     member.forget_traces()
             for family in self.descendants():
                 family.outcome = family.plan = None
-                family.guards, family.conditions = [], []
+                family.guards, family.conditions, family.hits = [], [], 0
+                family.shortcuts.clear()
 
     def require(self, guards: Sequence[Guard], met_by: Step) -> None:
         """Adds guards, which all members but one have yet to pass."""
-        self.guards += guards
-        for member in self.members if guards else ():
-            if member is not met_by and member.family is self:
+        new = [guard for guard in guards if guard not in self.guards]
+        self.guards += new
+        for member in self.members if new else ():
+            if member is not met_by and member.family is self and member.outcome is not None:
                 member.forget_traces()
 
     def drop_members(self) -> None:
@@ -213,7 +235,7 @@ def join(step: Step, most_variants: float = MAX_VARIANTS) -> None:
     if family.action is not None and step.action is None:
         step.action, step.cause = family.action, family.cause
     if family.outcome is not None:
-        step.conditions, step.outcome = family.conditions, family.outcome.at(step.symbols)
+        family.equip(step)
 
 
 def _failed_guard(family: Family, step: Step) -> set[Symbol] | None:
@@ -257,7 +279,11 @@ def parts_of(step: Step) -> tuple[Key, list[int]]:
 def split(key: Key) -> tuple[Key, list[int]]:
     """A key's *outline*, which is the same for all sizes, and the sizes."""
     sizes: list[int] = []
-    return _with_sizes(key, lambda size: sizes.append(size) or _ANY_SIZE, lambda x: x), sizes  # type: ignore[func-returns-value]
+    return _with_sizes(key, lambda size: sizes.append(size) or _ANY_SIZE, _same), sizes  # type: ignore[func-returns-value]
+
+
+def _same(traits: Traits) -> Traits:
+    return traits
 
 
 def _with_sizes(key: Key, replace: Callable[[int], Any], wrap: Callable[[Any], Any]) -> Key:

@@ -50,7 +50,7 @@ class Flushes:
         tally.count += 1
         tally.calls += step.depth
         tally.deferred += is_deferred
-        tally.native += is_deferred and step.plan is not None and step.plan.runner.is_native
+        tally.native += is_deferred and step.plan is not None and step.plan.runner.runs_natively
         tally.first_line = step.first.source
 
     def __str__(self) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from treadle.compiler.capture.placeholders import Placeholder
 from treadle.core.execution import at_once
@@ -85,7 +85,15 @@ class CallJournal(Journal):
         super().__init__(recorder)
         self.is_kept = False  # Whether even what has run will be taken back.
         # The tensors whose `.grad` has been assigned, by `id`.
-        self.assigned: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._assigned: dict[int, ref[Tensor]] = {}
+
+    @property
+    def assigned(self) -> dict[int, Tensor]:
+        """Those that are still alive."""
+        return {key: x for key, weak in self._assigned.items() if (x := weak()) is not None}
+
+    def has_assigned(self, key: int) -> bool:
+        return key in self._assigned and self._assigned[key]() is not None
 
     def forget(self) -> None:
         if not self.is_kept:
@@ -98,7 +106,7 @@ class CallJournal(Journal):
 
     def note_assignments(self, tensors: Sequence[Tensor]) -> None:
         super().note_assignments(tensors)
-        self.assigned.update({id(tensor): tensor for tensor in tensors})
+        self._assigned.update(zip(map(id, tensors), map(ref, tensors)))
 
 
 def _is_pending(grad: Any) -> bool:

@@ -22,6 +22,7 @@ from treadle.core.backward import Edges
 from treadle.core.dispatch import needs_grad
 from treadle.core.execution import NotDeferrable, context
 from treadle.core.joint import Outlet
+from treadle.core.optimizers import first_parameter
 from treadle.core.random import get_default_generator
 from treadle.core.recording import Entry
 from treadle.core.short import LARGE
@@ -174,11 +175,12 @@ class Recorder:
         if cause:
             stretch.end(cause)
         elif not stretch.exposed.keys() & outcome.used:
-            if self.session and outcome.early_runner and not outcome.early_runner.is_native:
+            runner, counted = outcome.early_runner, step.family or step
+            if self.session and runner and not (runner.is_native or step.family):
                 return result  # A shortcut would compile its check while a proof was watching.
-            step.hits += 1
-            if step.hits == SHORTCUT_AFTER and step.parent is not None:
-                others = step.parent.shortcuts
+            counted.hits += 1
+            if counted.hits == SHORTCUT_AFTER and step.parent is not None:
+                others = (step.parent.family or step.parent).shortcuts
                 if shortcut := write_shortcut(step, counts[0], LOCK, others.get(step.entry)):
                     others[step.entry] = shortcut
         return result
@@ -316,7 +318,7 @@ class Recorder:
                 "an optimizer's step" if entry.ends else f"{entry.function.__name__}()"
             )
         elif entry.ends:
-            self.session.optimizer_steps[id(_first_tensor(args))] += 1
+            self.session.optimizer_steps[id(first_parameter(args[1]))] += 1
             if self.session.holds_a_loop:
                 self.stretch.end("a loop of optimizer steps")
                 self.leave_session()
@@ -492,12 +494,6 @@ def _why_cut(parent: Step, step: Step) -> str:
 
 def _signs(floats: Sequence[float]) -> list[float]:
     return [math.copysign(1, value) for value in floats]
-
-
-def _first_tensor(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return next((x for x in map(_first_tensor, value) if x is not None), None)
-    return value if isinstance(value, TensorState) else None
 
 
 def _before_fork() -> None:

@@ -41,6 +41,10 @@ class Runner:
         self.discount = 1.0  # What the next run counts for.
         self.heat_of_run, self._is_on_cpu = costs.heat_of_run(graph), graph.device is CPU
 
+    @property
+    def runs_natively(self) -> bool:
+        return self.is_native
+
     def __call__(self, arrays: Sequence[Any]) -> None:
         if not self.is_native:
             self.heat += self.heat_of_run * self.discount
@@ -154,6 +158,12 @@ class SizedRunner:
     @property
     def is_native(self) -> bool:
         return self._own is not None and self._own.is_native
+
+    @property
+    def runs_natively(self) -> bool:
+        """Whether it does so at all, padded or not."""
+        runner = self._own or (None if self._bucket is None else self._bucket.runner)
+        return runner is not None and runner.is_native
 
     @property
     def executable(self) -> Executable:

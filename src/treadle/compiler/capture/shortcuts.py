@@ -3,6 +3,8 @@
 A shortcut tests a call's arguments against its step's key, token by token, and then does what the
 recorder would. That takes a third of the time, which is most of a small model's step. It changes
 nothing until all its tests have passed, and makes no call after that, so Ctrl-C cannot split it.
+
+The members of a family share one shortcut, which looks the member up by the tokens that vary.
 """
 
 from __future__ import annotations
@@ -10,7 +12,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.compiler.capture.placeholders import Signature, signature_of
 from treadle.compiler.capture.trace import Made, Outcome
@@ -34,6 +36,12 @@ Shortcut = Callable[["Stretch", tuple[Any, ...], "dict[str, Any] | None"], Any]
 
 class _Unsuitable(Exception):
     pass
+
+
+class _Varying(NamedTuple):
+    """A token that differs among the members of a family."""
+
+    token: Any
 
 
 def write_shortcut(
@@ -69,25 +77,39 @@ class _Writer:
         self._admitted: list[int] = []
         self._edges: list[int] = []
         self._floats: list[str] = []
+        self._varying: list[str] = []  # Expressions for the tokens that tell members apart.
         self._count = 0
 
     def function(self, lock: Any) -> Shortcut:
         step, outcome, name = self._step, self._outcome, self._name
-        _, grad_enabled, autocast, *tokens = step.key
-        self._require(f"stretch.step is {name(step.parent)} and stretch.is_deferred")
-        self._require(f"{name(step)}.outcome is {name(outcome)}")
+        family, key = step.family, list(step.key)
+        if family is None:
+            self._require(f"stretch.step is {name(step.parent)} and stretch.is_deferred")
+            self._require(f"{name(step)}.outcome is {name(outcome)}")
+        else:
+            self._require("stretch.is_deferred")
+            self._require(f"{name(family)}.outcome is {name(family.outcome)}")
+            for position in family.varying_tokens:
+                key[position] = _Varying(key[position])
+        _, grad_enabled, autocast, *tokens = key
         self._require(f"{name(context)}.grad_enabled is {grad_enabled}")
         self._require(f"{name(context)}.autocast is {autocast}")
         self._match_call(tokens)
         self._match_floats()
+        if family is not None:
+            found = f"stretch.step.members.get(({name(family)}, {', '.join(self._varying)}))"
+            self._require(f"(step := {found}) is not None and step.family is {name(family)}")
+            self._require("(outcome := step.outcome) is not None")
         if len(self._admitted) > 1:
             storages = ", ".join(self._storages[slot] for slot in self._admitted)
             self._require(f"len({{{storages}}}) == {len(self._admitted)}")
         if used := frozenset(slot for slot in outcome.used if slot < self._first_slot):
             self._require(f"not stretch.exposed or {name(used)}.isdisjoint(stretch.exposed)")
         self._check_early()
-        for made in outcome.made:
-            self._hand_out(made)
+        for position, made in enumerate(outcome.made):
+            self._hand_out(made, position)
+        if (shared := self._shared_outcome()) and shared.structure is not outcome.structure:
+            raise _Unsuitable  # It returns a size.
         result = self._result(outcome.structure)
         self._commit()
         body = [*self._tests, *self._making, f"result = {result}", *self._committing]
@@ -129,6 +151,8 @@ class _Writer:
         name = self._name
         if token is None:
             self._require(f"{value} is None")
+        elif type(token) is _Varying:
+            self._match_varying(token.token, value)
         elif type(token) is tuple:
             kind, constant = map(name, token)
             self._require(
@@ -142,6 +166,15 @@ class _Writer:
             self._require(f"type({value}) is {name(token)}")
             for part in self._parts(token, tokens, value):
                 self._match(next(tokens), tokens, part)
+
+    def _match_varying(self, token: Any, value: str) -> None:
+        if type(token) is Signature:
+            self._match_tensor(token, value, is_varying=True)
+        elif type(token) is tuple:
+            self._require(f"type({value}) is int")
+            self._varying.append(f"(int, {value})")
+        else:
+            raise _Unsuitable
 
     def _parts(self, kind: type, tokens: Iterator[Any], value: str) -> list[str]:
         if kind is float:
@@ -163,7 +196,7 @@ class _Writer:
         self._require(f"len({value}) == {(length := next(tokens))}")
         return self._variables(length, value)
 
-    def _match_tensor(self, token: int | Signature, value: str) -> None:
+    def _match_tensor(self, token: int | Signature, value: str, is_varying: bool = False) -> None:
         name = self._name
         if isinstance(token, int) and token in self._tensors:
             return self._require(f"{value} is {self._tensors[token]}")
@@ -183,7 +216,11 @@ class _Writer:
             tests.append(
                 f"{value}._base is not None and {storage}.written_at <= {value}._viewed_at"
             )
-        tests.append(f"({value}._signature or {name(signature_of)}({value})) is {name(token)}")
+        signature = f"({value}._signature or {name(signature_of)}({value}))"
+        if is_varying:
+            self._varying.append(signature)
+        else:
+            tests.append(f"{signature} is {name(token)}")
         if traits.requires_grad and not traits.has_grad_fn:
             tests.append(f"{value}._hooks is None")
         self._require(" and ".join(tests))
@@ -225,21 +262,29 @@ class _Writer:
         ]
         listed = ", ".join(f"{self._name(packed)}({array})" for array in arrays)
         self._require("not stretch.snapshots")
-        self._tests.append(f"{self._name(self._outcome.early_runner)}([{listed}])")
+        runner = self._name(self._outcome.early_runner)
+        self._tests.append(f"{'outcome.early_runner' if self._step.family else runner}([{listed}])")
 
     # Results.
+
+    def _shared_outcome(self) -> Outcome | None:
+        return None if self._step.family is None else self._step.family.outcome
 
     def _storage(self, slot: int) -> str:
         return self._storages.get(slot) or f"stretch.storages[{slot}]"
 
-    def _hand_out(self, made: Made) -> None:
+    def _hand_out(self, made: Made, position: int) -> None:
         name, slot = self._name, self._first_slot + len(self._storages)
-        tensor, storage, path, base = f"t{slot}", f"s{slot}", name(made.path), "None"
+        tensor, storage, base = f"t{slot}", f"s{slot}", "None"
+        placeholder, root, path = map(name, (made.placeholder, made.root, made.path))
         lines = [f"{tensor} = {name(object.__new__)}({name(TensorState._concrete)})"]
+        if (shared := self._shared_outcome()) and made is not shared.made[position]:
+            lines.append(f"made = outcome.made[{position}]")
+            placeholder, root, path = "made.placeholder", "made.root", "made.path"
         if made.root is not None:
             lines += [
                 f"{storage} = {name(Storage)}()",
-                f"{storage}.root = {name(made.root)}; {storage}.stretch = stretch",
+                f"{storage}.root = {root}; {storage}.stretch = stretch",
                 f"{storage}.written_at = {storage}.edited_at = 0; {storage}.is_exposed = False",
                 f"{storage}.first_array = None; {storage}.first_slot = -1",
             ]
@@ -254,7 +299,7 @@ class _Writer:
         self._tensors[slot], self._storages[slot] = tensor, storage
         self._making += [
             *lines,
-            f"{tensor}._data = {name(made.placeholder)}; {tensor}._storage = {storage}",
+            f"{tensor}._data = {placeholder}; {tensor}._storage = {storage}",
             f"{tensor}._path = {path}; {tensor}._base = {base}",
             f"{tensor}._requires_grad = {made.requires_grad}",
             f"{tensor}._grad_fn = {name(made.grad_fn)}",
@@ -288,8 +333,9 @@ class _Writer:
         edges = [f"e{slot}" for slot in self._edges]
         if edges := edges + [f"stretch.references[{slot}]" for slot in outcome.new_leaves]:
             lines.append(f"stretch.edges += {', '.join(edges)},")
-        lines.append(f"stretch.step = {name(self._step)}")
-        lines.append(f"stretch.shortcuts = {name(self._step.shortcuts)}")
+        step = self._step
+        lines.append(f"stretch.step = {'step' if step.family else name(step)}")
+        lines.append(f"stretch.shortcuts = {name((step.family or step).shortcuts)}")
         if outcome.late_checks:
             self._making.append(
                 "if stretch.recorder.journal is None: stretch.recorder.start_journal()"

@@ -246,7 +246,7 @@ class Stretch(StretchState):
         """Does what a call does at once, and returns its pending results."""
         references, journal = self.references, self.recorder.journal
         results = [self._hand_out(made) for made in outcome.made]  # noqa: F841  Held until built.
-        self.step, self.shortcuts = step, step.shortcuts
+        self.step, self.shortcuts = step, (step.family or step).shortcuts
         if outcome.late_checks and journal is None:
             journal = self.recorder.start_journal()
         if outcome.written:

@@ -141,6 +141,7 @@ class Trace:
             families.join(step, most_variants=math.inf)
         family, assumptions = step.family, self.tracer.assumptions
         known = len(assumptions.guards)
+        assumptions.followed = family.guards if family and family.outcome else None
         try:
             key = step.key if family is None else families.symbolic_key(step, assumptions)
             conditions, outcome = self._call(step, key, floats)
@@ -151,11 +152,15 @@ class Trace:
         if outcome is None:
             Trace.of(step, floats, is_trial=True)  # If the call itself is at fault, this raises.
             raise families.whole_path(step)
-        if family is not None and family.outcome is None:
-            family.conditions, family.outcome = conditions, outcome
-            family.guards = [*assumptions.guards][known:]
+        if family is None:
+            if step.outcome is None:
+                step.conditions, step.outcome = conditions, outcome
+            return
+        if family.outcome is None:
+            family.learn(conditions, outcome, step)
+        family.require([*assumptions.guards][known:], step)
         if step.outcome is None:
-            step.conditions, step.outcome = conditions, outcome.at(step.symbols)
+            family.equip(step)
 
     def _call(
         self, step: Step, key: tuple[Any, ...], floats: Sequence[float]

@@ -55,6 +55,7 @@ class Step:
         "is_resized",
         "key",
         "kin",
+        "members",
         "outcome",
         "parent",
         "parts",
@@ -93,6 +94,7 @@ class Step:
         # Sizes that vary; see `families`.
         self.parts: tuple[Key, list[int]] | None = None  # Its key's outline, and its sizes.
         self.families: dict[Key, Family] = {}  # Those that its children found, by outline.
+        self.members: dict[Key, Step] = {}  # Its children, by family and the tokens that vary.
         self.kin: Family | None = None  # The one that it joins, if its parent is in none.
         self.family: Family | None = None
         self.symbols: dict[Symbol, int] = {}  # The value of each one on its path.
@@ -206,5 +208,4 @@ class Trie:
                     family.drop_members()
             kept = {key: child for key, child in [*step.children.items()] if child.family is None}
             if len(kept) < len(step.children):
-                step.children = kept
-                step.shortcuts.clear()
+                step.children, step.members = kept, {}

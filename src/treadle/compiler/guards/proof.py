@@ -218,7 +218,7 @@ class Proof(Session):
     def note_gradient(self, tensor: Tensor) -> None:
         """Guards the `.grad` of a captured tensor, if the call reads it before assigning it."""
         key = id(tensor)
-        if key in self.outside and key not in self.journal.assigned and key not in self.read:
+        if key in self.outside and key not in self.read and not self.journal.has_assigned(key):
             self.read.add(key)
             _, place, origin, expression = self.outside[key].found
             if type(self.outside[key].found.value) is np.ndarray:
@@ -305,7 +305,7 @@ class _ReportingJournal(CallJournal):
         self._proof = weakref.proxy(proof)
 
     def note_read(self, tensor: Tensor) -> None:
-        if id(tensor) not in self.assigned:
+        if not self.has_assigned(id(tensor)):
             self._report(self._proof.note_gradient, tensor)
 
     def note_hook(self, tensor: Tensor) -> None:

@@ -6,7 +6,7 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from treadle.core.sizes.polynomials import Atom, Polynomial, Symbol
@@ -50,14 +50,23 @@ class Assumptions:
         self.values: dict[Symbol, int] = {}
         self.guards: dict[Guard, None] = {}  # In the order that they must be checked.
         self.replacements: dict[Atom, Polynomial] = {}
+        # The guards of an earlier trace of the same call. This one then makes no other guesses.
+        self.followed: Collection[Guard] | None = None
 
     def declare(self, symbol: Symbol, value: int) -> Polynomial:
         """Adds a symbol. If an earlier one has its value, they are taken to be one size."""
-        twin = next((other for other, known in self.values.items() if known == value), None)
+        twins = [other for other, known in self.values.items() if known == value]
         self.values[symbol] = value
-        if twin is not None:
-            self.is_zero(Polynomial.of(symbol) - Polynomial.of(twin))
+        any(self._guess(Polynomial.of(symbol), Polynomial.of(twin)) for twin in twins)
         return Polynomial.of(symbol)
+
+    def _guess(self, first: Polynomial, second: Polynomial) -> bool:
+        """Takes two sizes that have one value now to be one size, unless it must follow a trace."""
+        difference = self.resolve(first - second)
+        if self.followed is None or difference.constant is not None:
+            return self.is_zero(difference)
+        guard = Guard(difference.without_common_factor(), Relation.EQUAL)
+        return guard in self.followed and self.is_zero(difference)
 
     def resolve(self, polynomial: Polynomial) -> Polynomial:
         """Its simplest form under the equalities so far."""
@@ -110,8 +119,8 @@ class Assumptions:
                     product = math.prod(map(Polynomial.of, chosen), start=Polynomial.of(1))
                     factor, rest = divmod(wanted, product.evaluate(self.values) or wanted + 1)
                     product *= Polynomial.of(factor)
-                    if not rest and (dividend // product) * product == dividend:  # fmt: skip
-                        self.is_zero(divisor - product)
+                    divides = not rest and (dividend // product) * product == dividend
+                    if divides and self._guess(divisor, product):
                         return dividend // product
         return dividend // divisor
 

@@ -24,7 +24,7 @@ class Span:
 
 def span(start: int, count: int, step: int = 1) -> range:
     """`count` positions from `start`. It is a real range unless one of the two is symbolic."""
-    if SymbolicInt in (type(start), type(count)):
+    if SymbolicInt in map(type, (start, count)):
         return Span(start, count, int(step))  # type: ignore[return-value]
     return range(start, start + count * step, step)
 
