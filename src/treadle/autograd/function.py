@@ -13,7 +13,7 @@ from typing import Any
 
 import treadle
 from treadle.core.backward import presentable
-from treadle.core.dispatch import adopt_history, needs_grad
+from treadle.core.dispatch import adopt_grad_fn, needs_grad
 from treadle.core.execution import context
 from treadle.core.grad_mode import no_grad
 from treadle.core.identity import before_altering
@@ -149,7 +149,7 @@ def _record(
             if output._base is not None or (output._requires_grad and output._grad_fn is None):
                 raise RuntimeError("mark_dirty: cannot change a view, or a leaf that requires grad")
             before_altering(output, "mark_dirty()")
-            adopt_history(output, joint.attach(position, output))
+            adopt_grad_fn(output, joint.attach(position, output))
             results[position] = output
         elif any(output._storage is operand._storage for operand in operands):
             # A write to an alias of an input would change that input without autograd's knowledge.

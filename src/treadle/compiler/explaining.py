@@ -109,6 +109,7 @@ class _BackingUp(NumpyExecutor):
 def rehearse(
     function: Callable[..., Any], args: Any, kwargs: Any, rewrites: Sequence[Rule] = ()
 ) -> Rehearsal:
+    """Calls the function under a `Rehearsal`, and then restores all that it overwrote."""
     outer = context.recorder, context.executor
     if outer[0] is not None:
         outer[0].stretch.end("explain()")
@@ -179,6 +180,7 @@ class Explanation:
 def explain(
     function: Callable[..., Any], args: Any, kwargs: Any, rewrites: Sequence[Rule] = ()
 ) -> Explanation:
+    """The explanation of a call, whose tensors are left as they were."""
     name = getattr(function, "__name__", type(function).__name__)
     return Explanation(name, rehearse(function, args, kwargs, rewrites))
 
@@ -186,7 +188,7 @@ def explain(
 def profile(
     function: Callable[..., Any], args: Any, kwargs: Any, rewrites: Sequence[Rule] = ()
 ) -> Any:
-    """Of the call's largest program."""
+    """The profile of the largest program that the call runs."""
     from treadle.compiler.cpu.profile import Profile
 
     programs = rehearse(function, args, kwargs, rewrites).programs
@@ -216,6 +218,6 @@ def _report(program: Program) -> Report:
 
 
 def _short(label: str) -> str:
-    """`model.0.weight.exp_avg` for `optimizer.state[model.0.weight]['exp_avg']`."""
+    """Shortens a label, as from `optimizer.state[w]['exp_avg']` to `w.exp_avg`."""
     label = re.sub(r"^.*\.state\[(.*)\]\['(\w+)'\]$", r"\1.\2", label)
     return re.sub(r"^.*\.param_groups\[0\]\['(\w+)'\]$", r"\1", label).replace(" ", "")

@@ -97,7 +97,7 @@ class _CutBackward(Joint):
         return [apply(Concatenate(axis), *parts)]
 
     def release(self) -> None:
-        """It holds no tensor, so each part may have a backward pass of its own."""
+        """Frees nothing, since it saves no tensor. So each part may have its own backward pass."""
 
     def _with_axis(self, grads: list[Tensor]) -> list[Tensor]:
         """Gradients of consecutive parts, ready to be joined along the axis that was cut."""

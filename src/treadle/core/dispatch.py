@@ -28,6 +28,7 @@ Parameters = ParamSpec("Parameters")
 
 
 def apply(primitive: Primitive, *operands: Tensor) -> Tensor:
+    """Applies a primitive to tensors: it is recorded, or else run and given a `grad_fn`."""
     if (recorder := context.recorder) is not None and type(primitive) is not Constant:
         entry = APPLY_VIEW if isinstance(primitive, View) else APPLY
         return recorder.call(entry, (primitive, *operands), None)
@@ -99,7 +100,7 @@ def _follow_base(view: Tensor) -> None:
                 fresh = base
                 for each in views_between(base, view):
                     fresh = at_once(apply, each, fresh)
-            adopt_history(view, fresh)
+            adopt_grad_fn(view, fresh)
     view._viewed_at = tick()
 
 
@@ -127,7 +128,7 @@ def base_of(tensor: Tensor) -> Tensor:
     return base
 
 
-def adopt_history(tensor: Tensor, source: Tensor) -> None:
+def adopt_grad_fn(tensor: Tensor, source: Tensor) -> None:
     """Makes `tensor`, which was changed in place, a result of what made `source`."""
     old, new = tensor._grad_fn, source._grad_fn
     if old and old.hooks and RETAINING_HOOK in old.hooks and new:
@@ -145,7 +146,7 @@ def set_grad_fn(tensor: Tensor, node: Backward) -> None:
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class CustomEntry(Entry):
-    """That of a composite with its own gradient, which a function transform must keep."""
+    """The entry of a composite with its own gradient, which a function transform must keep."""
 
     forward: Callable[..., Tensor]
     vjp: Callable[..., Pullbacks]

@@ -153,7 +153,10 @@ class NumpyExecutor:
 
 
 def involves_gpu(primitive: Primitive, operands: Sequence[Tensor]) -> bool:
-    """If so, only single numbers and indices may come from the CPU, as in PyTorch."""
+    """Whether the primitive runs on the GPU.
+
+    If it does, only single numbers and indices may come from the CPU, as in PyTorch.
+    """
     on_cpu = [i for i, operand in enumerate(operands) if device_of(operand._data) is CPU]
     if isinstance(primitive, Placed):
         return primitive.device is CUDA or len(on_cpu) < len(operands)

@@ -34,7 +34,7 @@ def wrap_exposed(array: Any) -> Tensor:
 
 
 def expose_for_good(tensor: Tensor, cause: str) -> None:
-    """Call this before handing out the address of a tensor's memory."""
+    """Marks a tensor's memory as exposed for ever, before its address is handed out."""
     note_effect(cause)
     finish_uses(tensor, cause)
     tensor._storage.is_exposed = FOR_GOOD

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-from treadle.core.dispatch import adopt_history, apply, base_of, needs_grad, views_between
+from treadle.core.dispatch import adopt_grad_fn, apply, base_of, needs_grad, views_between
 from treadle.core.execution import NotDeferrable, context
 from treadle.core.layout import overlap_in_part, repeats_elements
 from treadle.core.primitives import Cast, Combine, Expand, Iota, Scatter, View, Window
@@ -51,7 +51,7 @@ def write(target: Tensor, value: Tensor) -> Tensor:
     if context.grad_enabled and (needs_grad(target) or needs_grad(value)):
         if target._storage.stretch.is_deferred:
             target._storage.stretch.end("a write that runs at once")
-        _rewrite_history(target, value)
+        _rebase_grad_fn(target, value)
     context.executor.write(target, value)
     note_edit(target)
     return target
@@ -112,7 +112,8 @@ def in_place(
     return recorded(writes=True)(update)
 
 
-def _rewrite_history(target: Tensor, value: Tensor) -> None:
+def _rebase_grad_fn(target: Tensor, value: Tensor) -> None:
+    """Makes the write a part of the autograd graph, as an update of the target's base."""
     if target._storage.is_partial:
         raise NotDeferrable("a write that needs gradients, through a view that was made earlier")
     base = base_of(target)
@@ -127,7 +128,7 @@ def _rewrite_history(target: Tensor, value: Tensor) -> None:
     updated = put(base, views_between(base, target), value)
     if not needs_grad(updated):  # What was overwritten whole still gets a gradient, of zero.
         updated = updated.where(base.new_ones(()).bool(), base)
-    adopt_history(base, apply(Cast(base._data.dtype), updated))
+    adopt_grad_fn(base, apply(Cast(base._data.dtype), updated))
 
 
 def _refuse_self_overlap(target: Tensor) -> None:

@@ -15,7 +15,7 @@ hot_threshold: float = DEFAULT_HOT_THRESHOLD
 
 
 def before_change(cause: str) -> None:
-    """Call this before changing a setting that compiled code has built in."""
+    """Flushes and forgets all recordings, before a change to a setting built into them."""
     reset_counts(cause)
     version[0] = object()
 

@@ -43,14 +43,14 @@ deferred: dict[StretchState, None] = {}
 
 
 def finish_changes(tensor: Tensor, cause: str) -> None:
-    """Call this before reading a tensor's values."""
+    """Runs any deferred calls that make or change a tensor, so that its values can be read."""
     stretch = tensor._storage.stretch
     if stretch.is_open and stretch.has_changed(tensor):
         stretch.end(cause)
 
 
 def finish_uses(tensor: Tensor, cause: str) -> None:
-    """Call this before a tensor, or its memory, may change without the recorder seeing it."""
+    """Runs any deferred calls that use a tensor, before it may change unseen by the recorder."""
     stretch = tensor._storage.stretch
     if stretch.is_open:
         stretch.end(cause)

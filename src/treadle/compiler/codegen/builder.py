@@ -27,7 +27,7 @@ class _Line(ir.Value):  # type: ignore[misc]
 
 
 class _Phi(_Line):
-    """It stands in its block as an object, since a loop adds to it later."""
+    """A phi instruction. It stays an object in its block, since a loop adds to it later."""
 
     incoming = ""
 

@@ -111,7 +111,7 @@ class Value:
         return self._binary({"f": "fdiv", "i": "sdiv", "u": "udiv"}[self.dtype.kind], other)
 
     def __mod__(self, other: Operand) -> Value:
-        """Of integers, and with the dividend's sign."""
+        """The remainder of integers, with the dividend's sign."""
         return self._binary({"i": "srem", "u": "urem"}[self.dtype.kind], other)
 
     __radd__ = __add__

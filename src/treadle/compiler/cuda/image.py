@@ -10,11 +10,12 @@ WORD = 8
 
 
 class Image(NamedTuple):
-    """Each kernel takes one argument: the address of the program's header, in device memory.
+    """The PTX of a program, and the layout of its header.
 
-    A header holds the addresses of the inputs, the outputs, the workspace and the word that says
-    whether a check has failed; then the inputs that come from the CPU; then the fixtures. Each
-    call sends all but the fixtures anew, so that a CUDA graph of the kernels never changes.
+    Each kernel takes one argument: the address of the header, in device memory. A header holds the
+    addresses of the inputs, the outputs, the workspace and the failure flag; then the inputs that
+    come from the CPU; then the fixtures. Each call sends all but the fixtures anew, so that a CUDA
+    graph of the kernels never changes.
     """
 
     ptx: str

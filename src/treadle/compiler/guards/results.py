@@ -41,7 +41,10 @@ class Body:
 
 
 class Results:
-    """It holds the call's tensors, so drop it before the stretch runs."""
+    """Writes the lines of a replay that rebuild what the call returned and assigned.
+
+    It holds the call's tensors, so drop it before the stretch runs.
+    """
 
     def __init__(
         self, proof: Proof, stretch: Stretch | None, plan: Plan | None, body: Body
