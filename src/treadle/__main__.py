@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import importlib.util
 import runpy
 import sys
@@ -49,6 +50,7 @@ def main(arguments: list[str]) -> None:
         sys.path[0] = str(script.resolve().parent)  # What `python script.py` would put there.
 
     def run() -> None:
+        gc.freeze()  # The libraries last as long as the process, so no collection need visit them.
         runpy.run_path(options.command[0], run_name="__main__")
 
     with contextlib.ExitStack() as stack:

@@ -16,6 +16,8 @@ from tests.compiler.graphs import fenced
 from treadle import nn, optim
 from treadle.compiler import compiled
 from treadle.compiler.capture import recorder, running, trie
+from treadle.compiler.capture.episodes import Summation
+from treadle.compiler.capture.plan import Plan
 from treadle.compiler.cpu.program import Program
 
 SIZES = [5, 9, 7, 11, 2, 13, 3, 1, 16, 8, 0, 12, 4, 17, 6, 31, 10, 5, 2, 29]
@@ -241,3 +243,49 @@ def test_sizes_that_never_repeat_take_bounded_memory(monkeypatch, padded):
             assert (treadle.ones(rows) * weight).sum().item() == rows
         assert len(list(recorder._trie.root.descendants())) < 120
     assert len(padded) > 590 and len(padded.programs) == 1
+
+
+@pytest.mark.parametrize("twist", ["none", "retained", "hooked", "edited", "sparse", "twice"])
+def test_an_episode_of_any_length_gives_the_gradients_of_its_steps(twist, monkeypatch):
+    summed, call = [], Summation.__call__
+    monkeypatch.setattr(Summation, "__call__", lambda *args: summed.append(1) or call(*args))
+
+    def program():
+        table, policy = nn.Embedding(5, 4, sparse=twist == "sparse"), nn.Linear(4, 3)
+        for length in [9, 14, 3, 11, 20, 1, 17]:
+            terms, state = [], 0
+            for _ in range(length):
+                hidden = table(treadle.tensor([state])).tanh()
+                choices = treadle.distributions.Categorical(logits=policy(hidden))
+                action = choices.sample()
+                terms.append(choices.log_prob(action))
+                state = (state + action.item()) % 5
+            loss = treadle.cat([-term * i for i, term in enumerate(terms)]).mean()
+            if twist == "hooked":
+                terms[length // 2].register_hook(lambda grad: grad * 3)
+            if twist == "edited":
+                policy.weight.detach().mul_(0.5)
+                with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                    loss.backward()
+                yield loss.detach()
+                continue
+            loss.backward(retain_graph=twist == "retained")
+            if twist == "retained":
+                loss.backward()
+            if twist == "twice":
+                with pytest.raises(RuntimeError, match="a second time"):
+                    terms[0].sum().backward()
+            yield grads(policy), table.weight.grad.to_dense()
+
+    assert_same_as_numpy(program, INTERPRETED)
+    assert bool(summed) == (twist not in ("edited", "sparse"))
+
+
+def test_loops_of_ever_new_lengths_stop_being_traced(monkeypatch):
+    plans, make = [], Plan.__init__
+    monkeypatch.setattr(Plan, "__init__", lambda *args, **kw: plans.append(make(*args, **kw)))
+    weight = nn.Parameter(treadle.ones(()))
+    treadle.manual_seed(0)
+    for length in [200] * 6 + [*range(199, 100, -1)]:
+        assert treadle.stack([weight * 2 for _ in range(length)]).sum().item() == 2 * length
+    assert len(plans) < 20

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -287,6 +287,7 @@ class _Sweep:
     def __init__(self, starts: Iterable[Arrival]) -> None:
         self.pending: dict[int, Arrival] = {}
         self.gathered: dict[Backward, dict[int, Tensor]] = {}  # A `Joint`'s, by result.
+        self.waiting: dict[Hashable, list[tuple[Any, Any]]] = {}  # Like `Joint`s, and gradients.
         self.returned_nan: list[tuple[Backward, Tensor]] = []
         for start in starts:
             self.send(*start)
@@ -302,6 +303,10 @@ class _Sweep:
         recorder, found = context.recorder, {}
         for node in reversed(nodes):
             key = id(node)
+            if wanted is None and node in self.gathered and self.postpone(node):
+                continue
+            if self.waiting and (node.hooks or type(node) is not Outlet):
+                self.pull_waiting(keep)  # Users' code may run next.
             if key in self.pending:
                 arrival = _run_hooks(self.pending.pop(key))
                 if wanted is not None and key in wanted:
@@ -318,8 +323,26 @@ class _Sweep:
                 self.pull(node, grad, followed, keep)
                 if not keep:
                     node.release()
+        self.pull_waiting(keep)
         anomaly.report(self.returned_nan)
         return found
+
+    def postpone(self, node: Any) -> bool:
+        """Lets a `Joint` wait for others like it, such as those of an episode's other steps."""
+        if (likeness := node.likeness(self.gathered[node])) is not None:
+            self.waiting.setdefault(likeness, []).append((node, self.gathered.pop(node)))
+        return likeness is not None
+
+    def pull_waiting(self, keep: bool) -> None:
+        waiting, self.waiting = self.waiting, {}
+        for group in waiting.values():
+            first = group[0][0]
+            if (totals := first.pull_together(group, keep)) is None:
+                for node, grads in group:
+                    self.pull(node, grads, [*range(len(node.edges))], keep)
+            for i, total in enumerate(totals or ()):
+                if total is not None:
+                    self.pass_on(first, i, total, private=True)
 
     def send(self, edge: Edge, grad: Gradient, private: bool) -> None:
         conformed = _conform(grad, edge)

@@ -6,8 +6,8 @@ visits after them, with whatever gradients they received.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from treadle.core import anomaly
 from treadle.core.dispatch import needs_grad, set_grad_fn
@@ -62,6 +62,19 @@ class Joint(Backward):
         assert self.pullback is not None
         pulled = self.pullback(self, grads)
         return [pulled[i] for i in self.differentiated]
+
+    def likeness(self, grads: dict[int, Tensor]) -> Hashable | None:
+        """A key that it shares with the nodes that it may be pulled together with, if any.
+
+        Such nodes have the same edges, all of them leaves, and run none of the user's code.
+        """
+        return None
+
+    def pull_together(
+        self, group: list[tuple[Any, dict[int, Tensor]]], keep: bool
+    ) -> list[Tensor | None] | None:
+        """The sums of what `pull` gives for these like nodes, or None if each must go alone."""
+        return None
 
     def release(self) -> None:
         self.pullbacks = self.pullback = None

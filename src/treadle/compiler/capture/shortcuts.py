@@ -100,6 +100,8 @@ class _Writer:
             found = f"stretch.step.members.get(({name(family)}, {', '.join(self._varying)}))"
             self._require(f"(step := {found}) is not None and step.family is {name(family)}")
             self._require("(outcome := step.outcome) is not None")
+        if step.depth == 1:
+            self._require(f"{'step' if family else name(step)}.action is None")
         if len(self._admitted) > 1:
             storages = ", ".join(self._storages[slot] for slot in self._admitted)
             self._require(f"len({{{storages}}}) == {len(self._admitted)}")

@@ -22,7 +22,7 @@ from treadle.compiler.capture.keys import Alias, Neighbour, Unkeyable, tensors_i
 from treadle.compiler.capture.placeholders import Placeholder, signature_of
 from treadle.compiler.capture.plan import Plan
 from treadle.compiler.capture.trace import Made, Outcome, Structure, Trace
-from treadle.compiler.capture.trie import Step, Trie
+from treadle.compiler.capture.trie import GAIN_PER_CALL, Step, Trie
 from treadle.compiler.collector import collector_paused
 from treadle.compiler.graph import Node
 from treadle.compiler.program import packed
@@ -302,7 +302,10 @@ class Stretch(StretchState):
         """Runs the calls so far, and goes on as a cold stretch."""
         assert self.step is not None
         if self.step.depth:
+            plans, step = self.trie.plans, self.step
             self._flush(self.plan(discount=CATCH_UP_HEAT))
+            if self.trie.plans > plans:
+                step.note_catching_up()
         self._stop_deferring()
 
     def mark_results(self, result: Any, makes_leaf: bool) -> None:
@@ -331,6 +334,7 @@ class Stretch(StretchState):
             if flushes.log is not None:
                 flushes.log.add(cause, step, self.is_deferred)
             if self.is_deferred:
+                step.first.debt -= step.depth * GAIN_PER_CALL
                 self.finish(self.plan())
             else:
                 floats = self.floats
@@ -339,7 +343,17 @@ class Stretch(StretchState):
 
     def finish(self, plan: Plan, is_all_or_nothing: bool = False) -> None:
         self._flush(plan, is_all_or_nothing)
+        if plan.sealing.template is not None:
+            self._disown()
         self.close()
+
+    def _disown(self) -> None:
+        """An autograd graph may outlive many stretches, which the collector would keep visiting."""
+        for storage, reference in zip(self.storages, self.references):
+            if storage.stretch is self:
+                storage.stretch = NO_STRETCH
+            if (tensor := reference()) is not None and tensor._stretch is self:
+                tensor._stretch = NO_STRETCH
 
     def abandon(self, computes: bool) -> None:
         """Ends without changing any older tensor. Held results get values if it `computes`."""

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 MAX_STEPS = 50_000  # A trie that grows past this, or past the next, starts afresh.
 MAX_PLANS = 512
 MAX_MEMBERS = 20_000  # Past this many steps in families they are dropped, and the families stay.
+MAX_DEBT = 1000  # Tracing this many calls takes about as long as compiling a small step.
+GAIN_PER_CALL, REPAID_PER_RUN = 0.125, 4  # By a deferred call, and by a stretch that stays cold.
 MAX_VARIANTS = 8  # Of one call, for floats that send it down different branches.
 
 
@@ -32,6 +34,7 @@ class Action(enum.Enum):
 
     RUN_AT_ONCE = enum.auto()  # It cannot be deferred.
     START_ANEW = enum.auto()  # It begins the next stretch.
+    STAY_COLD = enum.auto()  # It begins a stretch that the trie does not follow, while in `debt`.
 
 
 class Step:
@@ -43,6 +46,7 @@ class Step:
         "cause",
         "children",
         "conditions",
+        "debt",
         "depth",
         "families",
         "family",
@@ -83,6 +87,7 @@ class Step:
         self.outcome: Outcome | None = None  # Known once it has been traced.
         self.heat = 0.0  # Of the stretches that ended here.
         self.is_repeated = False
+        self.debt = 0.0  # Of a first step: calls that were traced to catch up, less those gained.
         self.hits = 0  # How often it has been deferred without a shortcut.
         self.shortcuts: dict[Entry, Any] = {}  # To its children.
         self.first: Step = self if parent is None or not parent.depth else parent.first
@@ -112,6 +117,16 @@ class Step:
                 self.held_bytes += tensor.nbytes
             elif self.anchor is None:
                 self.anchor = self.entry, self.key[1], tensor._slot
+
+    def note_catching_up(self) -> None:
+        """A run left its path here, which took a new plan. Paths that keep doing so are not taken.
+
+        They are loops of ever-new lengths, such as one over the steps of an episode.
+        """
+        first = self.first
+        first.debt += self.depth
+        if first.debt > MAX_DEBT and first.action is None:
+            first.action = Action.STAY_COLD
 
     def run_at_once(self, cause: str) -> None:
         """Notes that its call cannot be deferred, at any size."""
