@@ -30,10 +30,10 @@ def compiled(monkeypatch, tmp_path, use_threads):
     return counts
 
 
-def side_by_side(function, shapes):
+def side_by_side(function, shapes, dtype="f4"):
     """One graph that applies `function` to an array of each shape, and those arrays."""
     numbers = np.random.default_rng(0)
-    arrays = [numbers.integers(-3, 4, shape).astype("f4") for shape in shapes]
+    arrays = [numbers.integers(-3, 4, shape).astype(dtype) for shape in shapes]
     types = tuple(TensorType(x.shape, x.dtype) for x in arrays)
     outputs = tuple(function(Node(Input(*each))) for each in enumerate(types))
     return Graph(types, outputs, {}, ()), arrays
@@ -41,6 +41,10 @@ def side_by_side(function, shapes):
 
 def squares(x):
     return Node(p.Multiply(), (x, x))
+
+
+def evens(x):
+    return Node(p.Slice((range(0, x.shape[0], 2),)), (x,))
 
 
 FUNCTIONS = {
@@ -62,12 +66,24 @@ def test_shared_code_is_right_at_every_length(name, function, use_threads):
         np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2", "?"])
+@pytest.mark.parametrize("name", runnable_targets())
+def test_every_other_element_is_loaded_without_a_gather_and_within_bounds(name, dtype):
+    target, lengths = runnable_targets()[name], (1, 2, 3, 5, 8, 9, 16, 17, 31, 70)
+    graph, arrays = side_by_side(evens, [(2 * n - 1,) for n in lengths], dtype)
+    linked = CpuPipeline(graph, target, 1).link()
+    assert "gather" not in linked.source(linked.kernels)
+    assert any(kernel.lane is not None for kernel in linked.instances)
+    for ours, theirs in zip(execute(graph, arrays, target), evaluate(graph, arrays), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
 @pytest.mark.parametrize("name", runnable_targets())
 def test_long_loops_differ_only_in_their_last_block(name):
     target = runnable_targets()[name]
     graph, _ = side_by_side(squares, [(length,) for length in range(200, 400)])
     tails = 1 if target.has_mask_registers else target.lanes
-    assert len(CpuPipeline(graph, target, 1).link().kernels) == 4 * tails  # Blocks of 4 vectors.
+    assert len(CpuPipeline(graph, target, 1).link().kernels) == 2 * tails  # Blocks of 2 vectors.
 
 
 @pytest.mark.parametrize("forgotten", [False, True], ids=["in memory", "on disk"])

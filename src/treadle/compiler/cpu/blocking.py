@@ -140,6 +140,11 @@ def _transposition(kernel: Kernel, target: Target) -> Blocking:
     return Blocking(width, counts, tuple(range(len(counts))), cycles)
 
 
+def is_alternate(address: Address, lane: int) -> bool:
+    """Whether the lanes take every other element, as in pooling. Loading those needs no gather."""
+    return address.strides[lane] == 2 * address.dtype.itemsize and not address.indirections
+
+
 class _CostModel:
     def __init__(self, kernel: Kernel, width: int) -> None:
         self.kernel, self.width = kernel, width
@@ -155,7 +160,7 @@ class _CostModel:
         self.loads: dict[tuple[int, ...], float] = defaultdict(float)
         for operation, loops in zip(kernel.operations, kernel.loops_of):
             if isinstance(operation, Address):
-                self.loads[loops] += self.access_cycles(operation)
+                self.loads[loops] += self.access_cycles(operation, is_load=True)
             elif isinstance(operation, Compute) and not (self.fused and operation is value):
                 self.arithmetic[loops] += cycles_per_vector(operation.primitive)
         self.write = sum(
@@ -169,11 +174,13 @@ class _CostModel:
             if loop not in kernel.reduced or loop == kernel.lane
         ]
 
-    def access_cycles(self, address: Address) -> float:
+    def access_cycles(self, address: Address, is_load: bool = False) -> float:
         lane = self.kernel.lane
         if lane is None:
             return tuning.SCALAR_LOAD_CYCLES + len(address.indirections)
         varies = any(lane in self.kernel.loops_of[i.value] for i in address.indirections)
+        if is_alternate(address, lane) and is_load:
+            return tuning.ALTERNATE_LOAD_CYCLES
         if varies or address.strides[lane] not in (0, address.dtype.itemsize):
             return tuning.GATHER_CYCLES * self.width
         return tuning.VECTOR_LOAD_CYCLES if address.strides[lane] else tuning.SCALAR_LOAD_CYCLES

@@ -12,8 +12,9 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 
 from treadle.compiler.codegen import elementwise
@@ -22,6 +23,7 @@ from treadle.compiler.codegen.emitter import KernelEmitter, Point
 from treadle.compiler.codegen.instructions import INT64
 from treadle.compiler.codegen.values import BOOL, Value, constant, select
 from treadle.compiler.cpu import table
+from treadle.compiler.cpu.blocking import is_alternate
 from treadle.compiler.cpu.templates import Loops
 from treadle.compiler.loops.kernels import Address, AffineIndex, Indirection, Write
 from treadle.compiler.loops.nests import COMBINERS
@@ -251,6 +253,9 @@ class Emitter(KernelEmitter):
         return self.spread(first if moving is None else first + moving, index.strides, lanes)
 
     def load(self, address: Address, point: Point, lanes: int) -> Value:
+        if lanes > 1 and self.lane is not None and is_alternate(address, self.lane):
+            start = self.locate(address, point, 1)[0]
+            return _load_alternate(self.builder, start, address.dtype, lanes, self.mask(point))
         pointer, mask, present = self.locate(address, point, lanes)
         value = code.load(self.builder, pointer, address.dtype, lanes, mask)
         return value if present is None else select(present, value, 0)
@@ -335,6 +340,21 @@ class Emitter(KernelEmitter):
         if isinstance(tail, Value):
             return tail
         return code.vector_of(self.builder, [i < tail for i in range(self.width)], BOOL)
+
+
+def _load_alternate(
+    builder: ir.IRBuilder, start: ir.Value, dtype: np.dtype[Any], lanes: int, mask: Value | None
+) -> Value:
+    """Every other element, from two vectors. The second ends on the last element that is wanted."""
+    halves = []
+    for first in (0, lanes - 1):
+        own = None
+        if mask is not None:
+            order = [lanes if i % 2 else i // 2 for i in range(first, first + lanes)]
+            own = code.shuffle(mask, mask.like(False), order)
+        pointer = code.advance(builder, start, first * dtype.itemsize)
+        halves.append(code.load(builder, pointer, dtype, lanes, own))
+    return code.shuffle(halves[0], halves[1], [2 * i + (2 * i >= lanes) for i in range(lanes)])
 
 
 def _across_lanes(vectors: list[Value], combine: Callable[[Value, Value], Value]) -> list[Value]:

@@ -30,7 +30,10 @@ def wanted_dimension(access: Access, lane: Axis | None) -> int | None:
         return None
     if any(lane in variables_in(lookup.value) for lookup in access.lookups):
         return None
-    return next((d for d, index in enumerate(access.indices) if (lane, 1) in index.terms), None)
+    for dimension, (terms, _) in enumerate(access.indices):
+        if (lane, 1) in terms or (lane, 2) in terms:  # Every other element takes two vectors.
+            return dimension
+    return None
 
 
 def other_dimension(buffer: Buffer, taken: int) -> int:

@@ -34,6 +34,7 @@ ACROSS_LANES_CYCLES = 1.5  # For each halving, when a vector's lanes are combine
 
 SCALAR_LOAD_CYCLES = 0.5  # Also to load one value into every lane.
 VECTOR_LOAD_CYCLES = 0.7
+ALTERNATE_LOAD_CYCLES = 4.5  # For every other element: two unaligned loads and a shuffle.
 GATHER_CYCLES = 4.0  # For each lane.
 STORE_COST = 2  # In loads.
 LOAD_INTERFERENCE = 1 / 8  # The part of a load's time that does not overlap with arithmetic.
@@ -48,7 +49,7 @@ SUM_TRIP_CYCLES = 0.5
 SUM_SETUP_CYCLES = 8  # To enter and leave the loops of one block of sums.
 BOUNDS_CHECK_CYCLES = 3  # For a branch that skips an empty slot.
 RESCAN_CYCLES = 12  # For each index that an owner of rows reads, mostly mispredicted branches.
-REMAINDER_PENALTY = 0.01  # A loop's last block is a second copy of its code, to be compiled.
+REMAINDER_PENALTY = 0.025  # A loop's last block is a second copy of its code, to be compiled.
 
 # Caches and memory. Rates are in bytes for each cycle.
 
@@ -124,8 +125,8 @@ LONGEST_BLOCK = 12
 RAGGED_BLOCKS = (2, 3, 4, 6, 8, 12)  # Those that are tried even if they leave a remainder.
 MOST_PLAIN_ACCUMULATORS = 8  # For a sum that is not of products.
 SPARE_REGISTERS = 2
-UNROLLING = ((6, 4), (16, 2))  # A loop with at most so many operations takes so many vectors.
-CHECKED_UNROLLING = ((8, 8), *UNROLLING)  # More vectors share each check of a position.
+UNROLLING = ((6, 2),)  # A loop with at most so many operations takes so many vectors.
+CHECKED_UNROLLING = ((8, 8), (16, 2))  # More vectors share each check of a position.
 LONGEST_WRITTEN_OUT_SUM = 4  # Such as a pooling window.
 MOST_WRITTEN_OUT_SUMS = 2
 NARROWEST_TABLE_STRIP = 4  # In vectors.
