@@ -18,6 +18,8 @@ from benchmarks import (
     chess,
     epochs,
     machine,
+    mixed,
+    mixed_quality,
     neighbors,
     ranks,
     regressions,
@@ -45,6 +47,8 @@ STUDIES = {
     "whole-run": whole_run,
     "ranks": ranks,
     "search": search,
+    "bfloat16": mixed,
+    "bfloat16-quality": mixed_quality,
 }
 EVERYTHING = (*GROUPS, SCRIPTS, KNN, CHESS, *STUDIES, IMPORTS)
 COMPARED = {**GROUPS, CHESS: turns.CHESS}
@@ -72,6 +76,7 @@ def argument_parser() -> argparse.ArgumentParser:
         help=f"a name with any sizes to change, such as tabular:batch=1000,hidden=100; a group; "
         f"'{SCRIPTS}' for whole PyTorch scripts, or only those whose names or paths follow it; "
         "'undecorated' for the steps without treadle.compile; 'small-calls' for indexing and such; "
+        "'bfloat16' and 'bfloat16-quality' for the speed and the results of mixed precision; "
         "'search' for a grid search against scikit-learn; "
         f"'{KNN}' for nearest neighbours against scikit-learn; "
         "'epochs' for the cost of DataLoader and Trainer; 'whole-run' for the time to an accuracy; "

@@ -13,7 +13,9 @@ import numpy as np
 from llvmlite import ir
 
 from treadle.compiler.codegen.builder import TextBuilder
+from treadle.compiler.codegen.pairs import DotPairs
 from treadle.compiler.codegen.values import Value, fma, llvm_type
+from treadle.compiler.cpu.target import runnable_targets
 
 ROUNDS = 5_000_000
 CHAINS = 12  # Enough independent sums to hide the latency, and few enough for 16 registers.
@@ -44,8 +46,13 @@ def describe(threads: int, avx2: bool) -> str:
     return f"{cores} of {name} ({llvm.get_host_cpu_name()}), {vector_unit(avx2)[0]}"
 
 
-def peak_flops(threads: int, avx2: bool) -> float:
-    """The best rate of float32 fused multiply-adds on registers, on all the threads at once."""
+def peak_flops(threads: int, avx2: bool, in_bfloat16: bool = False) -> float:
+    """The best rate of fused multiply-adds on registers, on all the threads at once.
+
+    Without an instruction for pairs of bfloat16, their peak is that of float32.
+    """
+    instruction = next(iter(runnable_targets().values())).pair_instruction
+    pairs = DotPairs(instruction) if instruction and in_bfloat16 and not avx2 else None
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     _, lanes = vector_unit(avx2)
@@ -53,7 +60,7 @@ def peak_flops(threads: int, avx2: bool) -> float:
     target = llvm.Target.from_default_triple().create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), jit=True
     )
-    module = llvm.parse_assembly(str(_multiply_add_loop(lanes, chains)))
+    module = llvm.parse_assembly(str(_multiply_add_loop(lanes, chains, pairs)))
     with llvm.create_mcjit_compiler(module, target) as engine, ThreadPoolExecutor(threads) as pool:
         engine.finalize_object()
         spin = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(engine.get_function_address("spin"))
@@ -62,10 +69,10 @@ def peak_flops(threads: int, avx2: bool) -> float:
             started = perf_counter()
             list(pool.map(spin, [0.5] * threads))
             times.append(perf_counter() - started)
-    return 2 * lanes * chains * ROUNDS * threads / min(times)
+    return (4 if pairs else 2) * lanes * chains * ROUNDS * threads / min(times)
 
 
-def _multiply_add_loop(lanes: int, chains: int) -> ir.Module:
+def _multiply_add_loop(lanes: int, chains: int, pairs: DotPairs | None) -> ir.Module:
     float32, counter = np.dtype(np.float32), ir.IntType(32)
     module = ir.Module()
     function = ir.Function(
@@ -79,7 +86,7 @@ def _multiply_add_loop(lanes: int, chains: int) -> ir.Module:
     builder.position_at_end(loop)
     finished = builder.phi(counter)
     sums = [x.holding(builder.phi(x.llvm.type)) for _ in range(chains)]
-    updated = [fma(total, x, x) for total in sums]
+    updated = [pairs.emit(x, x, total) if pairs else fma(total, x, x) for total in sums]
     for start, (total, update) in enumerate(zip(sums, updated)):
         total.llvm.add_incoming(x.like(start).llvm, entry)
         total.llvm.add_incoming(update.llvm, loop)

@@ -24,6 +24,8 @@ LOSS_TOLERANCE = 1e-4
 # Adam makes a full-sized step from any gradient, so rounding can reverse the step of a weight
 # whose gradient is nearly zero. Changes are therefore compared by their norm.
 CHANGE_TOLERANCE = 0.02
+# In bfloat16 the libraries round at different places, and each rounding is 65,536 times as coarse.
+MIXED_LOSS_TOLERANCE, MIXED_CHANGE_TOLERANCE = 2**-8, 0.25
 
 # Settings that would slow or restrict one library, or give it a warm cache.
 UNSET = (
@@ -60,6 +62,7 @@ class Settings:
     engines: Sequence[str] | None = None  # By default, treadle's two and each workload's peers.
     device: str = "cpu"
     scale: float = 1  # The share of its steps that a whole script takes.
+    is_mixed: bool = False
 
 
 def measure(specification: str, settings: Settings) -> Result:
@@ -70,7 +73,7 @@ def measure(specification: str, settings: Settings) -> Result:
         seconds = settings.seconds if REFERENCE in engines else 0
         reference = Job(
             specification, REFERENCE, settings.threads, seconds, folder, settings.device
-        )
+        )._replace(is_mixed=settings.is_mixed)
         try:
             reference_timing = _run(reference, settings)
         except BenchmarkError as error:
@@ -141,27 +144,33 @@ def run_python(
 
 
 def _check(job: Job, reference: Job) -> None:
-    check_outputs(*(json.loads(each.findings.read_text())["outputs"] for each in (job, reference)))
+    ours, theirs = (json.loads(each.findings.read_text())["outputs"] for each in (job, reference))
+    check_outputs(ours, theirs, job.is_mixed)
     with (
         np.load(job.initial_weights) as initial,
         np.load(job.trained_weights) as trained,
         np.load(reference.trained_weights) as expected,
     ):
-        check_changes(initial, trained, expected)
+        check_changes(initial, trained, expected, job.is_mixed)
 
 
-def check_outputs(outputs: Sequence[float], expected: Sequence[float]) -> None:
+def check_outputs(
+    outputs: Sequence[float], expected: Sequence[float], is_mixed: bool = False
+) -> None:
     """The first steps' losses or, for inference, the model's outputs."""
-    tolerance = LOSS_TOLERANCE * np.abs(expected).max()
+    tolerance = (MIXED_LOSS_TOLERANCE if is_mixed else LOSS_TOLERANCE) * np.abs(expected).max()
     if not np.allclose(outputs, expected, rtol=0, atol=tolerance):
         raise BenchmarkError(f"the first steps gave {outputs}, but PyTorch's gave {expected}")
 
 
-def check_changes(initial: Weights, trained: Weights, expected: Weights) -> None:
+def check_changes(
+    initial: Weights, trained: Weights, expected: Weights, is_mixed: bool = False
+) -> None:
+    tolerance = MIXED_CHANGE_TOLERANCE if is_mixed else CHANGE_TOLERANCE
     for name in initial:
         change = np.linalg.norm(expected[name] - initial[name])
         error = np.linalg.norm(trained[name] - expected[name])
-        if not error <= CHANGE_TOLERANCE * change:
+        if not error <= tolerance * change:
             raise BenchmarkError(
                 f"{name} ended {error:.3g} from PyTorch's, which moved by {change:.3g}"
             )

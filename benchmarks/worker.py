@@ -25,6 +25,7 @@ class Job(NamedTuple):
     seconds: float
     folder: str  # Shared by a workload's jobs. The first of them leaves the initial weights there.
     device: str = "cpu"
+    is_mixed: bool = False
 
     @property
     def initial_weights(self) -> Path:
@@ -62,7 +63,9 @@ def peak_memory() -> int:
 
 def work(job: Job) -> None:
     weights = np.load(job.initial_weights) if job.initial_weights.exists() else None
-    run = start(job.engine, parse(job.specification), weights, job.threads, job.device)
+    workload = parse(job.specification)
+    workload.is_mixed = job.is_mixed
+    run = start(job.engine, workload, weights, job.threads, job.device)
     if weights is None:
         np.savez(job.initial_weights, **run.weights())
 

@@ -25,6 +25,7 @@ class Workload:
     peers: ClassVar[tuple[str, ...]] = ("pytorch", "torch.compile", "jax")
     trains: ClassVar[bool] = True  # If not, a step is the model's forward pass.
     max_gradient_norm: ClassVar[float | None] = None
+    is_mixed = False  # Whether each library runs it under its own mixed precision, in bfloat16.
 
     def data(self, rng: np.random.Generator) -> Batch:
         raise NotImplementedError

@@ -32,10 +32,15 @@ def start(workload: Workload, weights: Weights) -> Run:
     # A flat list crosses into compiled code faster than a tree does.
     state, structure = jax.tree.flatten((initial, optimizer.init(initial)))
 
+    def loss_of(parameters: Weights, *batch: jax.Array) -> jax.Array:
+        if workload.is_mixed:  # JAX's usual form: the model runs on a bfloat16 copy of its weights.
+            parameters = jax.tree.map(lambda x: x.astype("bfloat16"), parameters)
+        return in_jax.loss(workload, parameters, *batch)
+
     @partial(jax.jit, donate_argnums=0)
     def update(state: list[jax.Array], *batch: jax.Array) -> tuple[list[jax.Array], jax.Array]:
         parameters, moments = structure.unflatten(state)
-        loss, gradients = jax.value_and_grad(partial(in_jax.loss, workload))(parameters, *batch)
+        loss, gradients = jax.value_and_grad(loss_of)(parameters, *batch)
         changes, moments = optimizer.update(gradients, moments, parameters)
         return jax.tree.leaves((optax.apply_updates(parameters, changes), moments)), loss
 

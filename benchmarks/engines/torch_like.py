@@ -59,6 +59,8 @@ def _start(
         model.load_state_dict({name: torch.from_numpy(weights[name]) for name in weights})
 
     forward = partial(workload.loss, torch, model) if workload.trains else model
+    if workload.is_mixed:
+        forward = torch.autocast(device, torch.bfloat16)(forward)
     if compile_forward is not None:
         forward = compile_forward(forward)
     optimizer = torch.optim.AdamW(

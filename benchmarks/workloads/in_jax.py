@@ -29,7 +29,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def linear(weights: Weights, name: str, x: Array) -> Array:
-    return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+    weight = weights[f"{name}.weight"]
+    return x.astype(weight.dtype) @ weight + weights[f"{name}.bias"]
 
 
 def layer_norm(weights: Weights, name: str, x: Array) -> Array:
@@ -46,7 +47,7 @@ def perceptron(weights: Weights, prefix: str, activation: str, x: Array) -> Arra
 
 
 def cross_entropy(logits: Array, labels: Array) -> Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    return optax.softmax_cross_entropy_with_integer_labels(logits.astype("f4"), labels).mean()
 
 
 def forward(workload: Perceptron, weights: Weights, x: Array) -> Array:
@@ -85,7 +86,7 @@ def pinn_loss(workload: Pinn, weights: Weights, x: Array, t: Array) -> Array:
 def nnue_loss(workload: Nnue128, weights: Weights, score: Array, *views: Array) -> Array:
     def sum_rows(view: Array) -> Array:
         # XLA multiplies by a dense matrix of counts much faster than it gathers and scatters rows.
-        counts = jnp.zeros((workload.batch, workload.inputs))
+        counts = jnp.zeros((workload.batch, workload.inputs), weights["table"].dtype)
         counts = counts.at[jnp.arange(workload.batch)[:, None], view].add(view >= 0)
         return counts @ weights["table"] + weights["bias"]
 
