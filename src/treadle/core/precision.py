@@ -36,6 +36,11 @@ def _narrowed(x: Tensor) -> Tensor:
     return x.bfloat16() if x._data.dtype == _FLOAT32 else x
 
 
+def _rounded(x: Tensor) -> Tensor:
+    """`lowered` and widened again, so that a float32 weight gets its gradient unrounded."""
+    return x._round_to_bfloat16() if x._data.dtype == _FLOAT32 else _raised(x)
+
+
 def _raised(x: Tensor) -> Tensor:
     return x.float() if is_bfloat16(x._data.dtype) else x
 
@@ -55,7 +60,7 @@ def _extends_edges(input: Tensor, pad: Any, mode: str = "constant", value: Any =
     return mode == "replicate" or (mode == "reflect" and len(pad) <= 4)
 
 
-WIDENS, LOWERS, RAISES = Rule(), Rule(lowered), Rule(_raised)
+WIDENS, LOWERS, RAISES = Rule(), Rule(_rounded), Rule(_raised)
 NORMALISES = Rule(follows_input=True)
 IGNORES_AUTOCAST = Rule(widens=False)
 
@@ -92,9 +97,9 @@ RULES: dict[str, dict[str, Rule | None]] = {
     "nn.functional.pooling": {
         "avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d": WIDENS,
         "avg_pool3d adaptive_avg_pool3d": RAISES,
-        "max_pool1d max_pool2d adaptive_max_pool1d adaptive_max_pool2d": IGNORES_AUTOCAST,
-        "max_pool3d": Rule(_raised, widens=False, casts_if=_gives_no_indices),
-        "adaptive_max_pool3d": Rule(_raised, widens=False),
+        "max_pool1d max_pool2d adaptive_max_pool1d adaptive_max_pool2d": WIDENS,
+        "max_pool3d": Rule(_raised, casts_if=_gives_no_indices),
+        "adaptive_max_pool3d": RAISES,
     },
     "nn.functional.quantized": {
         "screlu sqrrelu": WIDENS, "bucket_linear": LOWERS, "abs_power_error": RAISES,
@@ -124,11 +129,13 @@ def with_precision(function: Function) -> Function:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if context.autocast:
-            if rule.autocast is not None and rule.casts_if(*args, **kwargs):
+            if rule.autocast and rule.casts_if(*args, **kwargs) and _is_on_cpu((args, kwargs)):
+                if rule.autocast is _rounded:
+                    return without_autocast(_call_widened, function, args, kwargs, _rounded)
                 args, kwargs = map_tensors(_once_each(rule.autocast, {}), (args, kwargs))
             return without_autocast(call, *args, **kwargs)
         if rule.widens and LOADED and _gives_bfloat16(rule, (args, kwargs)):
-            return _call_widened(function, args, kwargs)
+            return _call_widened(function, args, kwargs, _raised)
         return function(*args, **kwargs)
 
     return cast(Function, call)
@@ -151,9 +158,15 @@ def _gives_bfloat16(rule: Rule, arguments: Any) -> bool:
     return bool(deciding) and all(is_bfloat16(x.dtype) for x in deciding)
 
 
-def _call_widened(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _is_on_cpu(arguments: Any) -> bool:
+    return not any(is_tensor(x) and x.is_cuda for x in leaves_of(arguments))
+
+
+def _call_widened(
+    function: Callable[..., Any], args: Any, kwargs: Any, widen: Callable[[Tensor], Tensor]
+) -> Any:
     pairs: dict[int, tuple[Tensor, Tensor]] = {}
-    args, kwargs = map_tensors(_once_each(_raised, pairs), (args, kwargs))
+    args, kwargs = map_tensors(_once_each(widen, pairs), (args, kwargs))
     copies = [(x, wide, wide._storage.written_at) for x, wide in pairs.values() if wide is not x]
     result = function(*args, **kwargs)
     for x, wide, written_at in copies:

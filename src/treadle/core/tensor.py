@@ -217,6 +217,8 @@ class Tensor(TensorState):
     def _apply(self, primitive: Primitive, *others: Tensor) -> Tensor:
         return apply(primitive, self, *others)
 
+    _round_to_bfloat16 = conversion.round_to_bfloat16
+
     def _zeros(self, shape: Shape) -> Tensor:
         """Zeros of this tensor's type that take no memory."""
         return apply(Expand(shape), moved(convert(0, self.dtype), self.device))

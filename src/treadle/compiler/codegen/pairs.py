@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from treadle.compiler.codegen.bfloat16 import DROPPED_BITS, KEPT, WORD, widen
+from treadle.compiler.codegen.bfloat16 import DROPPED_BITS, KEPT, WORD, narrow_exactly, widen
 from treadle.compiler.codegen.values import FLOAT32, Value, fma, intrinsic
 from treadle.core.primitives import Elementwise, Multiply
 
@@ -19,6 +19,11 @@ _INTRINSICS = {
     **{("vdpbf16ps", n): f"llvm.x86.avx512bf16.dpbf16ps.{32 * n}" for n in (4, 8, 16)},
     **{("bfdot", n): f"llvm.aarch64.neon.bfdot.v{n}f32.v{2 * n}bf16" for n in (2, 4)},
 }
+
+
+def halves_of(pair: Value) -> list[Value]:
+    """Its first value and its second."""
+    return [narrow_exactly(bits.view(FLOAT32)) for bits in (pair << DROPPED_BITS, pair & KEPT)]
 
 
 @dataclass(frozen=True)
@@ -45,8 +50,8 @@ class DotPairs(Multiply):
         """Adds it to `total`, if that is given."""
         total = x.like(0).view(FLOAT32) if total is None else total
         if (name := _INTRINSICS.get((self.instruction, x.lanes))) is None:
-            for left, right in (x & KEPT, y & KEPT), (x << DROPPED_BITS, y << DROPPED_BITS):
-                total = fma(left.view(FLOAT32), right.view(FLOAT32), total)
+            for left, right in zip(halves_of(x), halves_of(y)):
+                total = fma(widen(left), widen(right), total)
             return total
         builder, halves = x.builder, ir.VectorType(_BFloat(), 2 * x.lanes)
         operands = [total.llvm, builder.bitcast(x.llvm, halves), builder.bitcast(y.llvm, halves)]

@@ -9,6 +9,7 @@ from treadle.compiler.codegen.instructions import I32, INT64, POINTER
 from treadle.compiler.codegen.values import INT32, Value
 from treadle.compiler.cpu import table
 from treadle.compiler.cpu.emit import Emitter, Span
+from treadle.compiler.cpu.halves import HalvingEmitter
 from treadle.compiler.cpu.owners import SiftingEmitter
 from treadle.compiler.cpu.templates import Clearing, Form, Groups, Loops, Sifted
 from treadle.compiler.cpu.transpose import Transposition, transpose
@@ -25,7 +26,7 @@ def define(module: ir.Module, name: str, form: Form) -> None:
                 transpose(form, frame.sizes, *frame.pointers)
         case Loops(kernel):
             with table.kernel_function(module, name, _pointers_of(kernel)) as frame:
-                Emitter(form, frame).run()
+                (HalvingEmitter if kernel.sums_bfloat16 else Emitter)(form, frame).run()
         case Groups():
             with table.kernel_function(module, name, _pointers_of(form.plain.kernel)) as frame:
                 _GroupEmitter(form, frame).run()

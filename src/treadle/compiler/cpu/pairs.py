@@ -58,7 +58,7 @@ def _with_pairs(
         variable: region.tiling.tile if variable is axis else variable.extent
         for variable in nest.variables
         if variable not in statement.target.axes and variable.extent % 2 == 0
-        if all(paired_dimension(factor, variable) is not None for factor in factors)
+        if all(_is_worth_pairing(nest, factor, variable) for factor in factors)
     }
     if not (even := [variable for variable, length in lengths.items() if length % 2 == 0]):
         return nest, axis
@@ -67,6 +67,13 @@ def _with_pairs(
     variables = tuple(new if variable is old else variable for variable in nest.variables)
     renamed = rewrite(nest, {old: new}, lambda read: read)
     return replace(renamed, variables=variables), new if axis is old else axis
+
+
+def _is_worth_pairing(nest: Nest, factor: Access, variable: Var) -> bool:
+    """A copy does not pay if each element is read only once, as in a product with a vector."""
+    dimension = paired_dimension(factor, variable)
+    is_reused = nest.points * factor.dtype.itemsize > factor.nbytes
+    return dimension is not None and (is_reused or dimension == len(factor.indices) - 1)
 
 
 def paired_variable(nest: Nest) -> Paired | None:

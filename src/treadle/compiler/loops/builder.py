@@ -20,7 +20,7 @@ from treadle.compiler.loops.formulas import (
     unfactored,
     viewed,
 )
-from treadle.compiler.loops.nests import Buffer, Nest, Statement, Var
+from treadle.compiler.loops.nests import Access, Buffer, Nest, Statement, Var
 from treadle.core.primitives import Combine, Expand, Reshape, Shape, View, Window
 
 
@@ -36,6 +36,7 @@ class NestBuilder:
         self.source = ""
         self._writers: dict[Buffer, list[int]] = defaultdict(list)
         self._not_sums: set[Buffer] = set()
+        self._widened: dict[Buffer, Formula] = {}
 
     def add(self, variables: tuple[Var, ...], statement: Statement, on_host: bool = False) -> None:
         """Appends a nest of one statement."""
@@ -73,9 +74,27 @@ class NestBuilder:
         """`x` as a plain load, for a reader that takes each element many times."""
         if not x.operations:
             return x
-        if self.multiplies_pairs and (narrow := x.narrow) is not None:
+        if (narrow := x.narrow) is not None and (self.multiplies_pairs or not narrow.operations):
             return self.reusable(narrow).widened()
         return self.store(x)
+
+    def widened_in_memory(self, x: Formula) -> Formula | None:
+        """`x` read from a float32 copy of the buffer that it widens, if it is no smaller.
+
+        So overlapping windows, and the products that share an operand, widen each element once.
+        """
+        if (narrow := x.narrow) is None or not isinstance(load := narrow.element, Access):
+            return None
+        source = load.buffer
+        if math.prod(source.shape) > math.prod(x.shape):
+            return None
+        if source not in self._widened:
+            self._widened[source] = self.store(stored(source, source.shape).widened())
+        copy = self._widened[source].owned
+        assert copy is not None
+        return replace(
+            narrow, dtype=x.dtype, at=lambda point: replace(narrow.access(point), buffer=copy)
+        )
 
     def view(self, view: View, x: Formula) -> Formula:
         """The formula of a view. `x` is stored first if the view repeats it, or cannot index it."""

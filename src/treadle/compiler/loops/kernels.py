@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from treadle.compiler.graph.widening import WIDEN
 from treadle.compiler.lazy import lazy
 from treadle.compiler.loops.nests import (
     CHUNK,
@@ -27,6 +28,7 @@ from treadle.compiler.loops.nests import (
     Var,
     operands_of,
 )
+from treadle.core.kinds import is_bfloat16
 from treadle.core.primitives import Combine, Elementwise
 
 Strides: TypeAlias = tuple[int, ...]
@@ -132,9 +134,26 @@ class Kernel:
         if address.indirections:
             return address.indirections
         added = self.operations[value]
+        if isinstance(added, Compute) and added.primitive == WIDEN:
+            added = self.operations[added.operands[0]]
         if combine is Combine.ADD and self.reduced and isinstance(added, Address):
             return tuple(i for i in added.indirections if self.lane not in self.loops_of[i.value])
         return ()
+
+    @lazy
+    def sums_bfloat16(self) -> bool:
+        """Whether it sums outside the lanes, and reads only contiguous bfloat16 along them."""
+        if (lane := self.lane) is None or not self.reduced or lane in self.reduced:
+            return False
+        varying = [x for x, loops in zip(self.operations, self.loops_of) if lane in loops]
+        sources = [x for x in varying if not isinstance(x, Compute)]
+        return bool(sources) and all(
+            isinstance(x, Address)
+            and is_bfloat16(x.dtype)
+            and x.strides[lane] == x.dtype.itemsize
+            and set(x.indirections) <= set(self.bounds_checks)
+            for x in sources
+        )
 
     @lazy
     def zeroed_bytes(self) -> int:

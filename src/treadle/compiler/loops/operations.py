@@ -114,7 +114,9 @@ class Operations(NestBuilder):
         def operand(z: Formula) -> Formula:
             if in_pairs:
                 return self.reusable(z)
-            return self.store(z) if z.operations and math.prod(z.shape) < points else z
+            if not z.operations or math.prod(z.shape) == points:
+                return z
+            return self.widened_in_memory(z) or self.store(z)
 
         (x, y), factors = self.align(
             [operand(x), operand(y)],

@@ -19,7 +19,7 @@ from treadle.core.devices import (
     layout_of,
     resolve,
 )
-from treadle.core.dispatch import apply, needs_grad
+from treadle.core.dispatch import apply, custom_gradient, needs_grad
 from treadle.core.dtypes import DType
 from treadle.core.execution import context
 from treadle.core.exposure import (
@@ -91,6 +91,12 @@ def caster(dtype: DType) -> Callable[[Tensor], Tensor]:
 
     cast.__doc__ = f"The tensor as `{dtype.name}`: itself if it has that dtype, or else a copy."
     return cast
+
+
+@custom_gradient(lambda result, x: [lambda grad: grad])
+def round_to_bfloat16(x: Tensor) -> Tensor:
+    """Each value as the nearest bfloat16, still in its own type. The gradient passes through."""
+    return convert(convert(x, dtypes.bfloat16), x.dtype)
 
 
 def type_as(input: Tensor, other: Tensor) -> Tensor:
