@@ -147,6 +147,21 @@ def test_training_follows_pytorch(prepare):
     assert_near(models[0][1].running_var, models[1][1].running_var)
 
 
+def test_batches_of_many_sizes():
+    model, rng = convolutional(nn), np.random.default_rng(0)
+
+    def gradients(x):
+        with treadle.autocast("cpu"):
+            loss = model(x).float().square().mean()
+        return treadle.autograd.grad(loss, [model[0].weight, model[-1].weight])
+
+    compiled = treadle.compile(gradients, dynamic=True)
+    for rows in 11, 14, 9, 13:
+        x = treadle.tensor(rng.standard_normal((rows, 2, 4, 4), np.float32))
+        for pair in zip(compiled(x), gradients(x)):
+            assert_near(*pair)
+
+
 def test_backward_ignores_it():
     x = treadle.full((1, 1), 1 + 2**-10, requires_grad=True)
     solved = treadle.linalg.solve(x, x.detach()) + x @ x.detach()

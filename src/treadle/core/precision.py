@@ -87,7 +87,7 @@ RULES: dict[str, dict[str, Rule | None]] = {
     "linalg": {"*": RAISES},
     "compiler.recurrence.function": {"*": LOWERS},
     "nn.functional.activations": {"*": WIDENS, "prelu": LOWERS, "relu relu6 hardtanh": None},
-    "nn.functional.attention": {"*": LOWERS},
+    "nn.functional.attention": {"*": Rule(lowered, widens=False)},
     "nn.functional.convolution": {"*": LOWERS},
     "nn.functional.dense": {"*": WIDENS, "linear": LOWERS},
     "nn.functional.likelihood": {"*": RAISES, "gaussian_nll_loss": WIDENS},

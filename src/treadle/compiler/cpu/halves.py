@@ -8,9 +8,10 @@ A sum does not mind their order, so its results are put back in order once, as t
 from __future__ import annotations
 
 from treadle.compiler.codegen import instructions as code
+from treadle.compiler.codegen.emitter import Point
 from treadle.compiler.codegen.pairs import PAIR, halves_of
 from treadle.compiler.codegen.values import Value
-from treadle.compiler.cpu.emit import Emitter, Point
+from treadle.compiler.cpu.emit import Emitter
 from treadle.compiler.loops.kernels import Address, Write
 
 

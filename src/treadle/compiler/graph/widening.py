@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from treadle.compiler.graph.nodes import Node
-from treadle.core.kinds import is_bfloat16
+from treadle.core.kinds import is_bfloat16, numpy_bfloat16
 from treadle.core.primitives import (
     Cast,
     Combine,
@@ -19,6 +19,8 @@ from treadle.core.primitives import (
     Scatter,
     Update,
     View,
+    Where,
+    Window,
 )
 
 WIDEN = Cast(np.dtype(np.float32))
@@ -36,24 +38,25 @@ def is_widening(node: Node) -> bool:
 def widen_last(node: Node) -> Node | None:
     """Moves values while they are half the size. Exact, and the widening comes later.
 
-    Then a table is read in bfloat16, and a product sees that its padded operand is one.
+    Then a table is read in bfloat16, and a product sees that its padded or masked operand is one.
     """
     if node.dtype != WIDEN.dtype or not any(map(is_widening, node.operands)):
         return None
-    match node:
-        case Node(Expand()):
-            return None  # That moves later still.
-        case Node(View() | Gather(), [x, *index]):
-            operands = (*x.operands, *index)
-        case Node(Concatenate(), parts) if all(map(is_widening, parts)):
-            operands = tuple(x.operands[0] for x in parts)
-        case Node(Update(_, Combine.SET), [Node(Expand(), [Node(Constant(fill))]) as base, x]):
-            if fill.any():
-                return None
-            operands = Node(Cast(x.operands[0].dtype), (base,)), *x.operands
-        case _:
-            return None
-    return Node(WIDEN, (Node(node.primitive, operands),))
+    match node.primitive:
+        case Expand() | Window():
+            return None  # Other rules move these later still.
+        case View() | Gather() | Concatenate() | Where() | Update(_, Combine.SET):
+            floats = [x for x in node.operands if x.dtype == node.dtype]
+            if all(is_widening(x) or _is_zero(x) for x in floats):
+                narrow = Cast(numpy_bfloat16())
+                operands = [Node(narrow, (x,)) if x in floats else x for x in node.operands]
+                return Node(WIDEN, (Node(node.primitive, tuple(operands)),))
+    return None
+
+
+def _is_zero(node: Node) -> bool:
+    fill = node.operands[0] if isinstance(node.primitive, Expand) else node
+    return isinstance(fill.primitive, Constant) and not fill.primitive.array.any()
 
 
 def accumulate_in_float32(node: Node) -> Node | None:

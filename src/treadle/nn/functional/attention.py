@@ -6,8 +6,11 @@ import math
 
 import treadle
 from treadle import Tensor
+from treadle.core.dispatch import custom_gradient
 from treadle.core.functions.arguments import check_floating
+from treadle.core.functions.conversion import round_to_bfloat16
 from treadle.core.functions.promotion import broadcast_shape
+from treadle.core.precision import without_autocast
 from treadle.core.recording import recorded
 from treadle.nn.functional.checks import check_same_dtype, mismatch
 from treadle.nn.functional.noise import dropout
@@ -64,16 +67,34 @@ def scaled_dot_product_attention(
         broadcast_shape(_NAME, [x.shape[:-2] for x in (query, key, value)])
     except RuntimeError:
         raise RuntimeError(mismatch(_NAME, "the batch axes must broadcast", **operands)) from None
-    return dropout(attention_weights(query, key, attn_mask, is_causal, scale), dropout_p) @ value
+    weights = attention_weights(query, key, attn_mask, is_causal, scale)
+    if value.dtype is not treadle.bfloat16:
+        return dropout(weights, dropout_p) @ value
+    return (round_to_bfloat16(dropout(weights, dropout_p)) @ value.float()).bfloat16()
+
+
+@custom_gradient(lambda result, x: [round_to_bfloat16])
+def _round_gradient(x: Tensor) -> Tensor:
+    return x.clone()
+
+
+def _products(query: Tensor, key: Tensor) -> Tensor:
+    """Those of bfloat16 are float32, as a softmax needs. Their gradient is multiplied rounded."""
+    if query.dtype is not treadle.bfloat16:
+        return query @ key.mT
+    return _round_gradient(without_autocast(treadle.matmul, query.float(), key.float().mT))
 
 
 def attention_weights(
     query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None = None
 ) -> Tensor:
-    """`(..., queries, keys)`. A row sums to one, or to zero if the mask allows it no key."""
+    """`(..., queries, keys)`. A row sums to one, or to zero if the mask allows it no key.
+
+    From bfloat16 operands it is float32.
+    """
     if scale is None:
         scale = 1 / math.sqrt(max(query.shape[-1], 1))
-    scores = query @ key.mT * scale
+    scores = _products(query, key) * scale
     if is_causal:
         queries, keys = scores.shape[-2:]
         position = treadle.arange(queries, device=query.device).unsqueeze(1)

@@ -125,7 +125,7 @@ class MultiheadAttention(Module):
 
         heads = self.num_heads, self.head_dim
         q, k, v = (x.unflatten(-1, heads).transpose(-3, -2) for x in (q, k, v))
-        weights = attention_weights(q, k, mask, is_causal=False)
+        weights = attention_weights(q, k, mask, is_causal=False).to(v.dtype)
         weights = F.dropout(weights, self.dropout, self.training)
         mixed = (weights @ v).transpose(-3, -2)
         output = self.out_proj((mixed.transpose(0, 1) if is_time_first else mixed).flatten(-2))
