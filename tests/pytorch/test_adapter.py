@@ -94,7 +94,7 @@ def test_a_compiled_step_runs_natively_and_gives_ordinary_tensors():
     assert results[-1] < results[0]
     assert type(results[-1]) is type(model[0].weight.grad) is torch.Tensor
     assert type(model[0].weight) is nn.Parameter
-    assert "took 280 PyTorch calls, and left 0" in str(step.explain(array))
+    assert "took 200 PyTorch calls, and left 0" in str(step.explain(array))
     with pytest.raises(RuntimeError, match="real PyTorch"):
         treadle.compile(step.__wrapped__, fullgraph=True)(array)
 

@@ -28,6 +28,7 @@ _BACKWARD = frozenset([_Tensor.backward, torch.autograd.backward])
 # `real - pending` would ask for the first three before `real`'s own, and they expect a number. With
 # the last, PyTorch would take a pending number for a sequence.
 _NOT_AS_METHODS = frozenset({"__rpow__", "__rsub__", "__rtruediv__", "__getitem__"})
+_KNOWN_KINDS = frozenset({Pending, _Tensor, torch.nn.Parameter, type(None)})
 _PROPERTIES = ("device", "dtype", "ndim", "shape")
 
 
@@ -41,7 +42,7 @@ def _computing(func: Any, counterpart: Counterpart) -> Handler:
         try:
             if (
                 any_live(args)
-                or any_live(kwargs.values())
+                or (kwargs and any_live(kwargs.values()))
                 or (counterpart.may_begin and begins_a_model(args))
             ):
                 return record(adapter, counterpart, args, kwargs)
@@ -100,6 +101,14 @@ def _reading(func: Any) -> Handler:
     return handle
 
 
+def _item(tensor: Any) -> Any:
+    value = tensor._value
+    return value.item() if value is not None and value._data.size == 1 else _read_item(tensor)
+
+
+_read_item = _reading(_Tensor.item)
+
+
 def _whole(func: Any, function: Handler) -> Handler:
     """For a function of the adapter that takes PyTorch's arguments as they are."""
     name = name_of(func)
@@ -146,6 +155,7 @@ HANDLERS: dict[object, Handler] = {
     **{func: _describing(func) for func in DESCRIBING},
     **{func: _asking(func, ask) for func, ask in ASKING.items()},
     **{func: _reading(func) for func in READING},
+    _Tensor.item: _item,
     **{func: _whole(func, function) for func, function in _WHOLE.items()},
 }
 
@@ -156,6 +166,23 @@ def _call(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> 
     if (adapter := in_force.adapter) is not None and func is not _Tensor.numpy and any_live(args):
         adapter.note(name_of(func), Declined("treadle does not run it"))
     return call_on_real(func, args, kwargs or {}, name_of(func))
+
+
+def functional_handler(original: Callable[..., Any]) -> Callable[..., Any]:
+    """In place of `handle_torch_function`, whose search for an override is most of a small call."""
+
+    def handle(func: Any, operands: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (
+            in_force.adapter is not None
+            and Pending in (kinds := set(map(type, operands)))
+            and kinds <= _KNOWN_KINDS
+            and (handler := HANDLERS.get(func)) is not None
+            and not torch._C._len_torch_function_stack()
+        ):
+            return handler(*args, **kwargs)
+        return original(func, operands, *args, **kwargs)
+
+    return handle
 
 
 def _complete_pending() -> None:

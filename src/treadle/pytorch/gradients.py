@@ -7,20 +7,19 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 import treadle.autograd
 from treadle.compiler.capture.stretch import Failure
-from treadle.core.execution import context
 from treadle.core.state import Storage
-from treadle.core.stretch import finish_uses
 from treadle.core.tensor import Tensor
 from treadle.nn.utils.clip_grad import _clip_norm
 from treadle.pytorch import memory, mirrors
 from treadle.pytorch.adapter import in_force
-from treadle.pytorch.memory import Borrowed, Declined
+from treadle.pytorch.memory import Declined
 from treadle.pytorch.mirrors import Mirror
 from treadle.pytorch.operands import convert, results_of
 from treadle.pytorch.pending import Pending, own_value, pending, real_of, with_real
@@ -30,7 +29,7 @@ MOST_NODES_SEARCHED = 256
 _FOREIGN_GRAPH = "an autograd graph that is PyTorch's"
 _set_grad = vars(torch._C.TensorBase)["grad"].__set__
 # The tensors that have been given a pending `.grad`, by their `id`.
-_unsettled: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+_unsettled: dict[int, weakref.ref[torch.Tensor]] = {}
 
 
 def backward(
@@ -44,7 +43,6 @@ def backward(
         raise Declined(_FOREIGN_GRAPH)
     if create_graph or inputs is not None:
         raise Declined("create_graph or inputs")
-    context.grad_enabled = False
     seed = None if gradient is None else _without_grad(gradient)
     mirrors.follow_all()
     try:
@@ -75,8 +73,8 @@ def _deliver(arrivals: list[tuple[Mirror, Tensor]], retain_graph: bool) -> None:
             if previous is None:
                 if real.is_contiguous() and real.grad_dtype is real.dtype:
                     _set_grad(real, pending(grad))
-                    if id(real) not in _unsettled:
-                        _unsettled[id(real)] = real
+                    if (number := id(real)) not in _unsettled:
+                        _unsettled[number] = weakref.ref(real, partial(_unsettled.pop, number))
                     continue
             elif (total := own_value(previous)) is not None and not total.requires_grad:
                 total.add_(grad)
@@ -98,8 +96,9 @@ def drop(parameters: list[torch.Tensor]) -> None:
 
 def settle_all() -> None:
     """Leaves no pending tensor as a `.grad`."""
-    for real in list(_unsettled.values()):
-        _settle(real)
+    for reference in list(_unsettled.values()):
+        if (real := reference()) is not None:
+            _settle(real)
     _unsettled.clear()
 
 
@@ -156,26 +155,32 @@ def _pytorchs_graph_may_lead_to(inputs: Sequence[Any]) -> bool:
     return False
 
 
-def writable(gradient: Any, borrowed: list[Borrowed]) -> Tensor:
-    """treadle's tensor on a gradient's own memory. If that is PyTorch's, it joins `borrowed`."""
-    if (value := own_value(gradient)) is None:
-        borrowed.append(memory.borrow(with_real(gradient, None)))
-        return borrowed[-1].value
-    return value
+def writable(gradients: list[Any], others: list[Any]) -> tuple[list[Tensor], list[Tensor]]:
+    """treadle's tensors on the gradients' own memory, and those that it borrows for `others`.
+
+    Gradients that PyTorch holds are borrowed too, and added to `others`.
+    """
+    values: list[Any] = list(map(own_value, gradients))
+    foreign = [position for position, value in enumerate(values) if value is None]
+    count = len(others)
+    others += [with_real(gradients[position], None) for position in foreign]
+    borrowed = memory.borrow(others) if others else []
+    for position, value in zip(foreign, borrowed[count:]):
+        values[position] = value
+    return values, borrowed
 
 
 def clip_grad_norm_(parameters: list[Any], max_norm: Any, order: Any) -> Pending:
     if not (isinstance(max_norm, int | float) and isinstance(order, int | float)):
         raise Declined("its arguments")
-    borrowed: list[Borrowed] = []
-    grads = [grad for x in with_real(parameters, None) if (grad := x.grad) is not None]
-    values = [writable(grad, borrowed) for grad in grads]
-    if len({value.dtype for value in values}) != 1 or not values[0].is_floating_point():
-        raise Declined("its gradients")
-    memory.check_apart(borrowed)
+    reals = with_real(parameters, None) if Pending in map(type, parameters) else parameters
+    held: list[Any] = []
+    values, borrowed = writable([grad for x in reals if (grad := x.grad) is not None], held)
+    if len({value._data.dtype for value in values}) != 1:
+        raise Declined("gradients of several types, or none")
     try:
         return pending(_clip_norm(values, float(max_norm), float(order), False))
     finally:
-        if borrowed:
-            finish_uses(borrowed[0].value, "a write to PyTorch's gradients")
-            torch.autograd.graph.increment_version([each.real() for each in borrowed])  # type: ignore[misc]
+        if held:
+            memory.give_back(borrowed, held, "a write to PyTorch's gradients")
+            torch.autograd.graph.increment_version(held)

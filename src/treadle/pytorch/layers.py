@@ -1,11 +1,12 @@
 """Calls of PyTorch's plainest layers, which are where most models begin.
 
 Each goes straight to the function that its `forward` would call, if nothing has been added to it.
+A run of them in a `Sequential` is recorded as one call, with no pending tensors in between.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,84 +14,69 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.modules import module as modules
 
-from treadle.pytorch.adapter import in_force
-from treadle.pytorch.calls import COUNTERPARTS, name_of
+from treadle.core.recording import Opaque, recorded
+from treadle.core.tensor import Tensor
+from treadle.pytorch.adapter import Adapter, in_force
+from treadle.pytorch.calls import COUNTERPARTS, Counterpart, name_of
 from treadle.pytorch.memory import Declined
-from treadle.pytorch.operands import any_live, begins_a_model, record
+from treadle.pytorch.operands import PLAIN, any_live, begins_a_model, record
 from treadle.pytorch.pending import call_on_real
 
-# Each takes a layer's attributes and its parameters, and gives the arguments after the input.
-Arguments = Callable[[dict[str, Any], dict[str, Any]], tuple[Any, ...] | None]
+Attributes = dict[str, Any]
+Arguments = tuple[Any, ...]
 
 
-def _linear(layer: dict[str, Any], parameters: dict[str, Any]) -> tuple[Any, ...]:
+class Layer(Opaque):
+    """A class whose `forward` calls `func` on its input and its `arguments`, unless that is None."""
+
+    def __init__(
+        self, kind: Any, func: Any, arguments: Callable[[Attributes], Arguments | None]
+    ) -> None:
+        self.forward, self.func, self.arguments = kind.forward, func, arguments
+        self.counterpart, self.name = COUNTERPARTS[func], func.__name__
+        self.call = _caller(kind)
+        self.namespace = vars(F if getattr(F, self.name, None) is func else torch)
+
+
+Call = tuple[Layer, Arguments]
+
+
+def _linear(layer: Attributes) -> Arguments:
+    parameters = layer["_parameters"]
     return parameters["weight"], parameters["bias"]
 
 
-def _convolution(layer: dict[str, Any], parameters: dict[str, Any]) -> tuple[Any, ...] | None:
-    if layer["padding_mode"] != "zeros":
-        return None
+def _convolution(layer: Attributes) -> Arguments | None:
     window = layer["stride"], layer["padding"], layer["dilation"], layer["groups"]
-    return parameters["weight"], parameters["bias"], *window
+    return (*_linear(layer), *window) if layer["padding_mode"] == "zeros" else None
 
 
-def _embedding(layer: dict[str, Any], parameters: dict[str, Any]) -> tuple[Any, ...] | None:
+def _embedding(layer: Attributes) -> Arguments | None:
     if layer["max_norm"] is not None or layer["scale_grad_by_freq"] or layer["sparse"]:
         return None
-    return parameters["weight"], layer["padding_idx"]
+    return layer["_parameters"]["weight"], layer["padding_idx"]
 
 
-_LAYERS: list[tuple[type[nn.Module], Any, Arguments]] = [
-    (nn.Linear, F.linear, _linear),
-    (nn.Conv1d, F.conv1d, _convolution),
-    (nn.Conv2d, F.conv2d, _convolution),
-    (nn.Embedding, F.embedding, _embedding),
-]
+_LAYERS: dict[type, Layer] = {}
+_MODULE_CALL = nn.Module._wrapped_call_impl
+_SEQUENTIAL_FORWARD = nn.Sequential.forward
 
 
-def _caller(kind: Any, func: Any, arguments_of: Arguments) -> Callable[..., Any]:
-    counterpart, name, forward = COUNTERPARTS[func], name_of(func), kind.forward
-    functional, function_name = vars(F), func.__name__
-
-    def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        adapter = in_force.adapter
-        if adapter is not None and type(layer) is kind and len(args) == 1 and not kwargs:
-            attributes = layer.__dict__
-            if (
-                kind.forward is forward
-                and functional[function_name] is func
-                and _is_plain(attributes)
-            ):
-                try:
-                    others = arguments_of(attributes, attributes["_parameters"])
-                except KeyError:  # Pruning, for one, makes a weight an ordinary attribute.
-                    others = None
-                if others is not None:
-                    operands = (*args, *others)
-                    if not any_live(args):
-                        adapter.watch_if_useful()
-                        if not begins_a_model(operands):
-                            return func(*operands)
-                    try:
-                        return record(adapter, counterpart, operands, None)
-                    except Declined as refusal:
-                        adapter.note(name, refusal)
-                        return call_on_real(func, operands, {}, name)
-        return super(kind, layer).__call__(*args, **kwargs)
-
-    return call
-
-
-def _is_plain(layer: dict[str, Any]) -> bool:
-    """Whether calling it only calls the `forward` of its class."""
+def _is_plain(attributes: Attributes) -> bool:
+    """Whether calling a module only calls the `forward` of its class."""
     return not (
-        layer["_forward_hooks"]
-        or layer["_forward_pre_hooks"]
-        or layer["_backward_hooks"]
-        or layer["_backward_pre_hooks"]
-        or "forward" in layer
-        or "_compiled_call_impl" in layer
-        or modules._global_forward_hooks
+        attributes["_forward_hooks"]
+        or attributes["_forward_pre_hooks"]
+        or attributes["_backward_hooks"]
+        or attributes["_backward_pre_hooks"]
+        or "forward" in attributes
+        or "_compiled_call_impl" in attributes
+    )
+
+
+def _are_modules_watched() -> bool:
+    return bool(
+        modules._global_forward_hooks
         or modules._global_forward_pre_hooks
         or modules._global_backward_hooks
         or modules._global_backward_pre_hooks
@@ -99,10 +85,116 @@ def _is_plain(layer: dict[str, Any]) -> bool:
     )
 
 
-_MODULE_CALL = nn.Module._wrapped_call_impl
+def _call_made_by(module: Any) -> Call | None:
+    kind = type(module)
+    if (layer := _LAYERS.get(kind)) is None or kind.forward is not layer.forward:
+        return None
+    attributes = module.__dict__
+    if kind.__call__ is not layer.call or layer.namespace[layer.name] is not layer.func:
+        return None
+    try:
+        arguments = layer.arguments(attributes) if _is_plain(attributes) else None
+    except KeyError:  # Pruning, for one, makes a weight an ordinary attribute.
+        return None
+    return None if arguments is None else (layer, arguments)
+
+
+def _caller(kind: Any) -> Callable[..., Any]:
+    """The `__call__` for a class of layer, or for `Sequential`."""
+
+    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        adapter = in_force.adapter
+        if adapter is not None and len(args) == 1 and not (kwargs or _are_modules_watched()):
+            if type(module) is not nn.Sequential:
+                if (made := _call_made_by(module)) is not None:
+                    return _make(adapter, args[0], [made])
+            elif kind.forward is _SEQUENTIAL_FORWARD and _is_plain(module.__dict__):
+                return _run_sequence(adapter, args[0], module._modules.values())
+        return super(kind, module).__call__(*args, **kwargs)
+
+    return call
+
+
+def _run_sequence(adapter: Adapter, input: Any, sequence: Iterable[Any]) -> Any:
+    calls = []
+    for module in sequence:
+        if (call := _call_made_by(module)) is not None:
+            calls.append(call)
+            continue
+        if calls:
+            input, calls = _make(adapter, input, calls), []
+        input = module(input)
+    return _make(adapter, input, calls) if calls else input
+
+
+def _make(adapter: Adapter, input: Any, calls: list[Call]) -> Any:
+    """Makes these calls in turn."""
+    is_live = any_live((input,))
+    if not is_live:
+        adapter.watch_if_useful()
+        if not torch.is_grad_enabled():
+            for layer, arguments in calls:
+                input = layer.func(input, *arguments)
+            return input
+    layer, arguments = calls[0]
+    operands = (input, *arguments)
+    if not (is_live or begins_a_model(operands)):
+        result = layer.func(*operands)
+    else:
+        try:
+            if len(calls) == 1:
+                return record(adapter, layer.counterpart, operands, None)
+            return record(adapter, _IN_TURN, _flattened(input, calls), None)
+        except Declined as refusal:
+            if len(calls) > 1:
+                result = _make(adapter, input, calls[:1])
+            else:
+                adapter.note(name := name_of(layer.func), refusal)
+                result = call_on_real(layer.func, operands, {}, name)
+    for call in calls[1:]:
+        result = _make(adapter, result, [call])
+    return result
+
+
+def _flattened(input: Any, calls: list[Call]) -> list[Any]:
+    operands = [input]
+    for layer, arguments in calls:
+        operands += layer, *arguments
+    return operands
+
+
+@recorded()
+def _in_turn(input: Tensor, *program: Any) -> Tensor:
+    """`program` has each layer, followed by its arguments."""
+    starts = [position for position, each in enumerate(program) if type(each) is Layer]
+    for start, end in zip(starts, [*starts[1:], None]):
+        input = program[start].counterpart.function(input, *program[start + 1 : end])
+    return input
+
+
+_IN_TURN = Counterpart(_in_turn)
+PLAIN.add(Layer)
 
 
 def install() -> None:
-    for kind, func, arguments_of in _LAYERS:
-        if kind.forward.__module__ == kind.__module__ and "__call__" not in vars(kind):
-            kind.__call__ = _caller(kind, func, arguments_of)  # type: ignore[method-assign]
+    """It leaves alone a class that another library has changed."""
+    known: list[tuple[Any, Any, Any]] = [
+        (nn.Linear, F.linear, _linear),
+        (nn.Conv1d, F.conv1d, _convolution),
+        (nn.Conv2d, F.conv2d, _convolution),
+        (nn.Embedding, F.embedding, _embedding),
+        (nn.ReLU, F.relu, lambda layer: None if layer["inplace"] else ()),
+        (nn.Tanh, torch.tanh, lambda layer: ()),
+        (nn.Sigmoid, torch.sigmoid, lambda layer: ()),
+    ]
+    for kind, func, arguments in known:
+        if _is_unchanged(kind) and func in COUNTERPARTS:
+            _LAYERS[kind] = Layer(kind, func, arguments)
+            kind.__call__ = _LAYERS[kind].call
+    if _is_unchanged(nn.Sequential):
+        nn.Sequential.__call__ = _caller(nn.Sequential)  # type: ignore[method-assign]
+
+
+def _is_unchanged(kind: Any) -> bool:
+    namespace = getattr(kind.forward, "__globals__", {})
+    return namespace.get("__name__") == kind.__module__ and "__call__" not in vars(kind)

@@ -12,14 +12,15 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-import weakref
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import torch
 
 from treadle.core.execution import context
-from treadle.core.memory import CACHE_LINE
+from treadle.core.memory import ALIGNED_FROM, CACHE_LINE
 from treadle.core.state import Storage, tick, wrap
 from treadle.core.stretch import NO_STRETCH, finish_uses
 from treadle.core.tensor import Tensor
@@ -29,6 +30,8 @@ from treadle.nn import Parameter
 _NAMES = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
 DTYPES: dict[np.dtype[Any], torch.dtype] = {np.dtype(x): getattr(torch, x) for x in _NAMES}
 _NUMPY_DTYPES = {theirs: ours for ours, theirs in DTYPES.items()}
+
+_BORROWED_DTYPES = (torch.float32, torch.float64)
 
 MOST_COPIED_BYTES = 32 << 20
 
@@ -62,15 +65,18 @@ class Copy(Storage):
         if size > MOST_COPIED_BYTES:
             raise Declined("a large operand")
         self.alias, self.version, self.used_in_pass = real.detach(), real._version, -1
-        self._bytes = bytearray(size + CACHE_LINE)
-        self._start = -ctypes.addressof(ctypes.c_char.from_buffer(self._bytes)) % CACHE_LINE
-        self.root = np.ndarray(real.shape, dtype, self._bytes, self._start)
-        self.written_at = self.edited_at = 0
-        self.is_exposed, self.stretch = False, NO_STRETCH
         dense = real if real.is_contiguous() else self.alias.contiguous()
         self._original = _bytes_of(dense)  # It may be read only while `alias` is at `_address`.
         self._address = real.data_ptr() if dense is real else None
-        memoryview(self._bytes)[self._start : self._start - CACHE_LINE] = self._original
+        if size < ALIGNED_FROM:
+            self._bytes, self._start = bytearray(self._original), 0
+        else:
+            self._bytes = bytearray(size + CACHE_LINE)
+            self._start = -ctypes.addressof(ctypes.c_char.from_buffer(self._bytes)) % CACHE_LINE
+            memoryview(self._bytes)[self._start : self._start + size] = self._original
+        self.root = np.ndarray(real.shape, dtype, self._bytes, self._start)
+        self.written_at = self.edited_at = 0
+        self.is_exposed, self.stretch = False, NO_STRETCH
 
     def follow(self) -> None:
         """Takes over any change to the original, after finishing the calls that read the copy."""
@@ -86,7 +92,7 @@ class Copy(Storage):
         if not self._bytes.startswith(original, self._start):  # This is `memcmp`.
             if self.stretch.is_open:
                 self.stretch.end(CHANGE)
-            memoryview(self._bytes)[self._start : self._start - CACHE_LINE] = original
+            memoryview(self._bytes)[self._start : self._start + len(original)] = original
 
 
 def _bytes_of(dense: torch.Tensor) -> memoryview:
@@ -97,7 +103,7 @@ def _bytes_of(dense: torch.Tensor) -> memoryview:
     return _memory_at(address, size, _READ_ONLY)
 
 
-_READ_ONLY = 0x100
+_READ_ONLY, _WRITABLE = 0x100, 0x200
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
@@ -117,50 +123,56 @@ def _numpy_dtype(real: torch.Tensor) -> np.dtype[Any]:
     return dtype
 
 
-def layout_of(real: torch.Tensor) -> tuple[Any, ...]:
-    """Where its elements lie. An assignment to `.data` changes that, but not its version."""
-    return real.data_ptr(), real.shape, real.stride(), real.dtype
+def borrow(tensors: list[Any]) -> list[Tensor]:
+    """treadle's tensors on the very memory of these. Call `give_back` before the program goes on."""
+    if not _ORDINARY.issuperset(map(type, tensors)):
+        raise Declined("a tensor of a subclass, or state that is not a tensor")
+    try:
+        addresses = tuple(map(_Tensor.data_ptr, tensors))
+    except RuntimeError:
+        raise Declined("a tensor that is sparse") from None
+    if (
+        not all(map(_Tensor.is_contiguous, tensors))
+        or not all(map(_is_cpu, tensors))
+        or any(map(_Tensor.is_neg, tensors))
+        or any(map(_is_nested, tensors))
+    ):
+        raise Declined("a tensor that is not contiguous, or is on another device")
+    return _tensors_at(addresses, tuple(map(_shape, tensors)), tuple(map(_dtype, tensors)))
 
 
-class Borrowed(NamedTuple):
-    """`value` is on the very memory of the PyTorch tensor `real`, whose addresses are `span`."""
-
-    value: Tensor
-    span: tuple[int, int]
-    layout: tuple[Any, ...]
-    real: weakref.ref[torch.Tensor]
-
-
-_borrowed: dict[int, Borrowed] = {}  # By the `id` of PyTorch's tensor.
+def give_back(values: list[Tensor], tensors: list[Any], cause: str) -> None:
+    """Finishes the call that took these borrowed `values` of `tensors`."""
+    for value in values:
+        if (stretch := value._storage.stretch).is_open:
+            if stretch.is_deferred:  # Should Ctrl-C put it off, the memory must last.
+                stretch.kept.append(tensors)  # type: ignore[attr-defined]
+            stretch.end(cause)
 
 
-def borrow(real: Any) -> Borrowed:
-    """For a call that is finished before the program goes on."""
-    borrowed = _borrowed.get(number := id(real))
-    if borrowed is not None and borrowed.layout == layout_of(real):
-        return borrowed
-    if type(real) is not torch.Tensor and type(real) is not torch.nn.Parameter:
-        raise Declined(f"an operand of type {type(real).__name__}")
-    _numpy_dtype(real)
-    if not (real.is_contiguous() and real.data_ptr()):
-        raise Declined("a tensor that is empty or not contiguous")
-    value, layout = wrap(np.from_dlpack(real.detach())), layout_of(real)
-    value.__class__ = Parameter  # The recorder takes any call on one of these.
-    reference = weakref.ref(real, functools.partial(_borrowed.pop, number))
-    borrowed = Borrowed(value, (layout[0], layout[0] + real.nbytes), layout, reference)
-    _borrowed[number] = borrowed
-    return borrowed
+_Tensor = torch.Tensor
+_ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
+_dtype, _is_cpu, _is_nested, _shape = map(attrgetter, ("dtype", "is_cpu", "is_nested", "shape"))
 
 
-def check_apart(borrowed: list[Borrowed]) -> None:
+@functools.lru_cache(64)
+def _tensors_at(addresses: Sequence[int], shapes: Sequence[Any], dtypes: Sequence[Any]) -> Any:
     """The recorder takes tensors on different storages to be on different memory."""
-    if _overlap(tuple([each.span for each in borrowed])):
+    values = list(map(_tensor_at, addresses, shapes, dtypes))
+    spans = sorted((start, start + value._data.nbytes) for start, value in zip(addresses, values))
+    if any(first[1] > second[0] for first, second in itertools.pairwise(spans)):
         raise Declined("tensors that share memory")
+    return values
 
 
-@functools.lru_cache(16)
-def _overlap(spans: tuple[tuple[int, int], ...]) -> bool:
-    return any(first[1] > second[0] for first, second in itertools.pairwise(sorted(spans)))
+@functools.lru_cache(4096)
+def _tensor_at(address: int, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    if dtype not in _BORROWED_DTYPES or not address or not shape.numel():
+        raise Declined(f"a tensor of {dtype}" if address else "an empty tensor")
+    memory = _memory_at(address, shape.numel() * dtype.itemsize, _WRITABLE)
+    value = wrap(np.ndarray(shape, _NUMPY_DTYPES[dtype], memory))
+    value.__class__ = Parameter  # The recorder takes any call on one of these.
+    return value
 
 
 class Lent:

@@ -15,7 +15,7 @@ import torch
 from treadle.core.identity import before_altering
 from treadle.core.state import tick, wrap
 from treadle.core.tensor import Tensor
-from treadle.pytorch.memory import CHANGE, Copy, Declined, layout_of
+from treadle.pytorch.memory import CHANGE, Copy, Declined
 
 # With larger parameters the time goes into matrix products, which PyTorch does about as well.
 LARGEST_PARAMETER = 1 << 19
@@ -99,7 +99,8 @@ class Mirror(Tensor):
 
     def follow(self, real: torch.Tensor) -> None:
         """Catches up with whatever has been done to the tensor."""
-        if (placement := layout_of(real)) == self.placement:
+        # An assignment to `.data` changes where its elements lie, but not its version.
+        if (placement := (real.data_ptr(), real.shape, real.stride(), real.dtype)) == self.placement:
             self._storage.follow()
         else:
             storage, old = Copy(real), self._storage
@@ -172,7 +173,8 @@ def _new_mirror(real: torch.Tensor, reference: Any, standing: Standing | None) -
     mirror: Any = wrap(storage.root, storage)
     mirror.__class__ = Mirror
     mirror.real = mirror.target = reference
-    mirror.node, mirror.standing, mirror.placement = real.grad_fn, standing, layout_of(real)
+    mirror.node, mirror.standing = real.grad_fn, standing
+    mirror.placement = real.data_ptr(), real.shape, real.stride(), real.dtype
     mirror._requires_grad = real.requires_grad
     return mirror
 

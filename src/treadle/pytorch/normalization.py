@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import treadle.nn.functional
-from treadle.core.stretch import finish_uses
 from treadle.pytorch import memory
 from treadle.pytorch.memory import Declined
 from treadle.pytorch.operands import any_live, convert, was_deferred
@@ -16,13 +15,11 @@ def batch_norm(input: Any, running_mean: Any, running_var: Any, **options: Any) 
     if not any_live((input,)):
         raise Declined
     converted = {name: convert(value) for name, value in options.items()}
-    statistics, written = [running_mean, running_var], []
-    if options["training"] and running_mean is not None:
-        written = [memory.borrow(tensor) for tensor in statistics]
-        memory.check_apart(written)
-        if running_mean.requires_grad or running_var.requires_grad:
-            raise Declined("its arguments")
-    values = [each.value for each in written] or convert(statistics)
+    statistics = [running_mean, running_var]
+    is_written = options["training"] and running_mean is not None
+    values = memory.borrow(statistics) if is_written else convert(statistics)
+    if is_written and (running_mean.requires_grad or running_var.requires_grad):
+        raise Declined("its arguments")
     try:
         result = treadle.nn.functional.batch_norm(input._value, *values, **converted)
     except (RuntimeError, TypeError, ValueError) as error:
@@ -30,6 +27,6 @@ def batch_norm(input: Any, running_mean: Any, running_var: Any, **options: Any) 
             raise
         raise Declined("its arguments") from error
     finally:
-        for each in written:  # PyTorch does not count this as a new version.
-            finish_uses(each.value, "a write to running statistics")
+        if is_written:  # PyTorch does not count this as a new version.
+            memory.give_back(values, statistics, "a write to running statistics")
     return pending(result)

@@ -19,7 +19,7 @@ from treadle.pytorch.calls import Counterpart
 from treadle.pytorch.memory import DTYPES, Declined, unseen
 from treadle.pytorch.pending import Pending, own_value, pending
 
-_PLAIN = frozenset({int, float, bool, str, type(None), type(Ellipsis)})
+PLAIN: set[type] = {int, float, bool, str, type(None), type(Ellipsis)}  # They need no converting.
 _CONSTANTS: dict[object, object] = {
     **{theirs: dtypes.BY_NUMPY[ours] for ours, theirs in DTYPES.items()},
     torch.device("cpu"): CPU,
@@ -43,7 +43,7 @@ def record(adapter: Adapter, counterpart: Counterpart, args: Any, kwargs: Any) -
         if kind is Pending and (value := argument._value) is not None:
             values.append(value)
         else:
-            values.append(argument if kind in _PLAIN else convert(argument))
+            values.append(argument if kind in PLAIN else convert(argument))
     if kwargs:
         kwargs = _convert_keywords(kwargs, counterpart.defaults)
     previous, context.grad_enabled = context.grad_enabled, _is_grad_enabled()
@@ -93,7 +93,7 @@ def convert(argument: Any) -> Any:
             return mirrors.mirror_of(argument) if is_tracked else mirrors.copy_of(argument)
     if kind is Pending:
         return convert(argument._real) if argument._value is None else argument._value
-    if kind in _PLAIN:
+    if kind in PLAIN:
         return argument
     if kind is tuple or kind is list:
         return kind(map(convert, argument))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,17 +10,15 @@ import torch
 
 import treadle
 from treadle.core.optimizers import Rule, _update
-from treadle.core.stretch import finish_uses
 from treadle.optim.adam import adam
 from treadle.optim.rmsprop import rmsprop
 from treadle.optim.sgd import sgd
 from treadle.pytorch import memory, mirrors
 from treadle.pytorch.gradients import writable
-from treadle.pytorch.memory import Borrowed, Declined
+from treadle.pytorch.memory import Declined
 
 Group = dict[str, Any]
 
-_FLOATS = (torch.float32, torch.float64)
 
 
 class Kind(NamedTuple):
@@ -71,20 +70,27 @@ def update(optimizer: torch.optim.Optimizer, groups: list[Group]) -> None:
     kind = KINDS[type(optimizer)]
     if hasattr(optimizer, "grad_scale"):
         raise Declined("a gradient scaler")
-    written: list[Borrowed] = []
-    read: list[Borrowed] = []
-    work = [
-        (_settings(kind, group), _operands(optimizer, group, kind.state(group), written, read))
-        for group in groups
-    ]
-    if not written:
+    reals: list[Any] = []  # Each parameter that has a gradient, and then its state.
+    gradients: list[Any] = []
+    layouts = [_gather(optimizer, group, kind, reals, gradients) for group in groups]
+    if not gradients:
         return
-    memory.check_apart(written + read)
+    written = len(reals)
+    grads, borrowed = writable(gradients, reals)
+    each_value, each_grad, work = iter(borrowed), iter(grads), []
+    for settings, names, count in layouts:
+        operands = []
+        for grad in itertools.islice(each_grad, count):
+            parameter = next(each_value)
+            if grad._data.shape != parameter._data.shape or grad._data.dtype != parameter._data.dtype:
+                raise Declined("a gradient of another type than its parameter")
+            operands.append((parameter, grad, *[name and next(each_value) for name in names]))
+        work.append((settings, operands))
     try:
         _update(kind.rule, work)
     finally:
-        finish_uses(written[0].value, "an optimizer's step")
-    torch.autograd.graph.increment_version([each.real() for each in written])  # type: ignore[misc]
+        memory.give_back(borrowed[:1], reals, "an optimizer's step")
+    torch.autograd.graph.increment_version(reals[:written])
 
 
 def _settings(kind: Kind, group: Group) -> list[Any]:
@@ -98,39 +104,26 @@ def _settings(kind: Kind, group: Group) -> list[Any]:
     return settings
 
 
-def _operands(
-    optimizer: torch.optim.Optimizer,
-    group: Group,
-    names: tuple[str | None, ...],
-    written: list[Borrowed],
-    read: list[Borrowed],
-) -> list[tuple[Any, ...]]:
-    """For each parameter with a gradient: itself, that gradient, and its state."""
-    operands, borrow, states = [], memory.borrow, optimizer.state
+def _gather(
+    optimizer: Any, group: Group, kind: Kind, reals: list[Any], gradients: list[Any]
+) -> tuple[list[Any], tuple[str | None, ...], int]:
+    """Lists a group's tensors. Returns its settings, the names of its state, and its count."""
+    settings, names, before = _settings(kind, group), kind.state(group), len(gradients)
+    present, states = [name for name in names if name], optimizer.state
     for real in group["params"]:
         if (gradient := real.grad) is None:
             continue
-        parameter, grad = borrow(real), writable(gradient, read)
-        data = parameter.value._data
-        if (grad._data.shape, grad._data.dtype) != (data.shape, data.dtype) or (
-            real.dtype not in _FLOATS
-        ):
-            raise Declined("a gradient of another type than its parameter")
         if id(real) not in mirrors.standings:
             mirrors.standings[id(real)] = mirrors.Standing(real)
-        written.append(parameter)
-        tensors: list[Any] = [parameter.value, grad]
-        state = states[real] if names != (None,) else {}
-        if not state:
-            state.update({name: _initial(name, real) for name in _in_pytorchs_order(names)})
-        for name in names:
-            if name is None:
-                tensors.append(None)
-            else:
-                written.append(buffer := borrow(state.get(name)))
-                tensors.append(buffer.value)
-        operands.append(tuple(tensors))
-    return operands
+        gradients.append(gradient)
+        reals.append(real)
+        if present:
+            if not (state := states[real]):
+                if gradient.is_sparse:
+                    raise Declined("a tensor that is sparse")
+                state.update({name: _initial(name, real) for name in _in_pytorchs_order(names)})
+            reals += map(state.get, present)
+    return settings, names, len(gradients) - before
 
 
 def _in_pytorchs_order(names: tuple[str | None, ...]) -> list[str]:

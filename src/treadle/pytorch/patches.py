@@ -18,7 +18,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from treadle.core import settings, source
-from treadle.pytorch import gradients, layers, mirrors, optimizers
+from treadle.pytorch import dispatch, gradients, layers, mirrors, optimizers
 from treadle.pytorch.adapter import in_force
 from treadle.pytorch.batches import batch_of
 from treadle.pytorch.memory import Declined, unseen
@@ -211,6 +211,8 @@ def _skip_frames(module: Any) -> None:
 def install() -> None:
     source.count_as_library(os.path.dirname(torch.__file__))
     layers.install()
+    functional: Any = torch.nn.functional
+    functional.handle_torch_function = dispatch.functional_handler(functional.handle_torch_function)
 
     base: Any = torch.autograd.function._SingleLevelFunction  # `Function.apply` ends in its own.
     apply = _on_real("an autograd.Function")
