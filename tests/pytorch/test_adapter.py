@@ -15,6 +15,7 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, TensorDataset
 
 import treadle
@@ -230,7 +231,8 @@ def test_an_edit_before_the_backward_pass_raises(edit):
         "torch.distributions.Normal(y, layer.bias.exp()).rsample()",
         "nn.utils.parametrizations.weight_norm(nn.Linear(4, 2))(y)",
         "nn.TransformerEncoderLayer(4, 2, 8)(y[None])",
-        "nn.LSTM(4, 2)(y)[0]",
+        "torch.randn_like(y.t()) * y.t() + F.gumbel_softmax(y).t()",
+        "F.dropout2d(y.view(2, 3, 2, 1))",
     ],
 )
 def test_a_pending_tensor_serves_as_any_other(expression):
@@ -243,6 +245,29 @@ def test_a_pending_tensor_serves_as_any_other(expression):
         return result.detach(), layer.weight.grad
 
     assert check(program).recorded
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "nn.LSTM(4, 3, 2, dropout=0.5, bidirectional=True)",
+        "nn.GRU(4, 3, bias=False, batch_first=True)",
+        "nn.RNN(4, 3, 2, nonlinearity='relu')",
+        "nn.LSTMCell(4, 3)",
+        "nn.GRUCell(4, 3, bias=False)",
+        "nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)",
+    ],
+)
+def test_layers_that_are_taken_whole(expression):
+    def program():
+        first, layer = nn.Linear(2, 4), eval(expression)
+        for length in [5, 5, 5, 5, 5, 5, 3]:
+            x = first(torch.randn(length, 6, 2))
+            results = tree_leaves(layer(x[0] if "Cell" in expression else x))
+            sum(each.sin().sum() for each in results).backward()
+        return results, [each.grad for each in (*first.parameters(), *layer.parameters())]
+
+    assert not check(program).left
 
 
 @pytest.mark.parametrize("inputs", ["leaves", "views", "the base of views"])

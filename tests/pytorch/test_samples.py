@@ -14,6 +14,7 @@ from treadle.pytorch.calls import COUNTERPARTS
 LIMIT = int(os.environ.get("TREADLE_TEST_SAMPLES", 4))
 NAMES = {getattr(function, "__name__", "") for function in COUNTERPARTS}
 NAMES |= {"batch_norm", "broadcast_tensors", "logsigmoid", "max_pool1d", "max_pool2d"}
+NAMES |= {"adaptive_max_pool1d", "adaptive_max_pool2d", "topk"}
 ENTRIES = [entry for entry in op_db if entry.name.removeprefix("nn.functional.") in NAMES]
 
 

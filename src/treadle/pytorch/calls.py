@@ -14,42 +14,48 @@ import treadle.nn.functional
 from treadle.core.dispatch import needs_grad
 from treadle.core.functions.checks import require
 from treadle.core.recording import recorded
-from treadle.core.state import wrap
 from treadle.core.tensor import Tensor
-from treadle.pytorch.memory import DTYPES, Declined, unseen
+from treadle.pytorch import noise, recurrent
+from treadle.pytorch.memory import Declined
 
 # Each is taken as `torch.name`, `Tensor.name` and `Tensor.name_`, where both libraries have that.
 _COMPUTING = """
-    abs acos add addcdiv addcmul addmm all amax amin any argmax argmin asin atan atan2 atanh baddbmm
-    bitwise_and bitwise_not bitwise_or bmm cat ceil clamp clamp_max clamp_min clip clone concat
-    concatenate cos cosh cumsum div dot einsum eq erf exp expm1 floor gather ge gt hstack index_add
-    index_select isfinite isinf isnan le lerp log log10 log1p log2 log_softmax logical_and
-    logical_not logical_or logsumexp lt masked_fill matmul max maximum mean min minimum mm mul
-    multiply mv ne neg norm outer pow reciprocal relu repeat rsqrt scatter_add sigmoid sign sin sinh
-    softmax sqrt square stack std sub sum tan tanh tril triu true_divide var vstack where
+    abs absolute acos add addcdiv addcmul addmm all amax amin any argmax argmin asin atan atan2
+    atanh baddbmm bitwise_and bitwise_not bitwise_or bitwise_xor bmm cat cdist ceil clamp clamp_max
+    clamp_min clip clone concat concatenate cos cosh cumprod cumsum diag diag_embed div divide dot
+    einsum eq erf exp exp2 expm1 flip floor gather ge greater greater_equal gt hstack index_add
+    index_select isfinite isinf isnan le lerp less less_equal log log10 log1p log2 log_softmax
+    logaddexp logical_and logical_not logical_or logical_xor logit logsumexp lt masked_fill matmul
+    max maximum mean min minimum mm mul multiply mv nan_to_num ne neg negative norm not_equal outer
+    pow prod reciprocal relu repeat repeat_interleave roll round rsqrt scatter scatter_add sigmoid
+    sign sin sinh softmax sqrt square stack std std_mean sub subtract sum take_along_dim tan tanh
+    tensordot tile trace tril triu true_divide trunc var var_mean vstack where xlogy
 """
 _VIEWING = """
-    chunk contiguous expand flatten movedim narrow permute reshape select split squeeze t transpose
-    unbind unflatten unsqueeze view
+    broadcast_to chunk contiguous diagonal expand flatten moveaxis movedim narrow permute ravel
+    reshape select split squeeze swapaxes t transpose unbind unflatten unfold unsqueeze view
 """
 _METHODS = """
-    __abs__ __add__ __and__ __eq__ __ge__ __getitem__ __gt__ __invert__ __le__ __lt__ __mul__ __ne__
-    __neg__ __or__ __pow__ __radd__ __rmul__ __rpow__ __rsub__ __rtruediv__ __sub__ __truediv__
-    __matmul__
+    __abs__ __add__ __and__ __eq__ __ge__ __getitem__ __gt__ __invert__ __le__ __lt__ __matmul__
+    __mul__ __ne__ __neg__ __or__ __pow__ __radd__ __rmul__ __rpow__ __rsub__ __rtruediv__ __sub__
+    __truediv__ __xor__
 """
 _WRITING_METHODS = "__iadd__ __imul__ __isub__ __itruediv__ __setitem__ copy_ fill_ zero_"
 # These take only the type of any other tensor, and may return their first operand's memory.
 _OF_FIRST = """
-    bool cpu detach double expand_as float int long new_ones new_zeros ones_like reshape_as to
-    type_as view_as zeros_like
+    bool cpu detach double expand_as float full_like int long new_full new_ones new_zeros ones_like
+    reshape_as to type_as view_as zeros_like
 """
 _FUNCTIONAL = """
-    adaptive_avg_pool2d avg_pool1d avg_pool2d binary_cross_entropy binary_cross_entropy_with_logits
-    cosine_similarity cross_entropy elu gelu hardtanh huber_loss kl_div l1_loss leaky_relu
-    log_softmax logsigmoid max_pool1d max_pool2d mish mse_loss nll_loss normalize pad relu relu6
-    selu silu smooth_l1_loss softmax softplus
-    conv1d conv2d group_norm layer_norm linear
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d avg_pool1d
+    avg_pool2d binary_cross_entropy binary_cross_entropy_with_logits celu conv1d conv2d conv3d
+    conv_transpose1d conv_transpose2d cosine_similarity cross_entropy elu gaussian_nll_loss gelu glu
+    group_norm hardsigmoid hardswish hardtanh huber_loss interpolate kl_div l1_loss layer_norm
+    leaky_relu linear log_softmax logsigmoid margin_ranking_loss max_pool1d max_pool2d mish mse_loss
+    nll_loss normalize pad pairwise_distance prelu relu relu6 rms_norm selu silu smooth_l1_loss
+    softmax softplus softsign triplet_margin_loss
 """
+_WITH_INDICES = frozenset({"max", "min"})
 
 
 @dataclass(slots=True)
@@ -78,42 +84,14 @@ def _add_by_name(names: str, owners: list[tuple[Any, Any]], **traits: Any) -> No
     for name in names.split():
         for theirs, ours in owners:
             if callable(getattr(theirs, name, None)) and name in dir(ours):
-                kind = getattr(torch.return_types, name, None) if name in ("max", "min") else None
+                kind = getattr(torch.return_types, name, None) if name in _WITH_INDICES else None
                 _add(getattr(theirs, name), getattr(ours, name), named_tuple=kind, **traits)
-
-
-def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """The mask is drawn by PyTorch, so its seed and its generator's state keep their meaning."""
-    if not 0 <= p < 1 or not input.is_floating_point():
-        raise Declined("its arguments")
-    if not training or p == 0:
-        return input
-    with unseen():
-        dtype = DTYPES[input._data.dtype]
-        if input.is_contiguous():
-            blank = torch.empty(input.shape, dtype=dtype)
-        else:  # PyTorch draws in the order of memory.
-            blank = torch.empty_like(torch.empty_strided(input.shape, input.stride(), dtype=dtype))
-        kept = blank.bernoulli_(1 - p).numpy()
-    return _drop(input, wrap(kept), 1 / (1 - p), inplace)
-
-
-@recorded()
-def _drop(input: Tensor, kept: Tensor, scale: float, inplace: bool) -> Tensor:
-    noise = kept * scale
-    return input.mul_(noise) if inplace else input * noise
 
 
 def _embedding(input: Tensor, weight: Tensor, padding_idx: Any = None, **options: Any) -> Tensor:
     if options.keys() - {"norm_type"}:  # That only matters with `max_norm`.
         raise Declined("max_norm, scale_grad_by_freq or sparse")
     return treadle.nn.functional.embedding(input, weight, padding_idx)
-
-
-def _attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
-    if options.get("dropout_p") or any(rest[1:2]):
-        raise Declined("its dropout")
-    return treadle.nn.functional.scaled_dot_product_attention(query, key, value, *rest, **options)
 
 
 def _is_all_true(valid: Tensor) -> bool:
@@ -143,9 +121,12 @@ def _fill() -> None:
     _add_by_name(" ".join([*in_place, _WRITING_METHODS]), both, writes=True)
     _add_by_name(_OF_FIRST, both, of_first=True)
     _add_by_name(_FUNCTIONAL, functional, may_begin=True)
-    _add(torch.nn.functional.dropout, _dropout)
+    for theirs, ours in recurrent.FUNCTIONS.items():
+        _add(theirs, ours, may_begin=True)
+    _add(torch.nn.functional.dropout, noise.dropout)
+    _add(torch.nn.functional.dropout2d, noise.dropout2d)
     _add(torch.nn.functional.embedding, _embedding, may_begin=True)
-    _add(torch.nn.functional.scaled_dot_product_attention, _attention)
+    _add(torch.nn.functional.scaled_dot_product_attention, noise.attention)
     _add(torch._is_all_true, _is_all_true)
     _add(torch.Tensor.remainder, _remainder)
     _add(_getter("T"), lambda tensor: tensor.T)
@@ -198,6 +179,24 @@ READING = frozenset(
             for name in ("allclose", "argsort", "equal", "isclose", "multinomial", "nonzero")
         ),
     ]
+)
+
+
+# These do too, while gradients are off.
+DRAWING = frozenset([torch.bernoulli, torch.Tensor.bernoulli, torch.normal, torch.poisson])
+
+# These make a tensor in PyTorch, of the same type as their first operand.
+MAKING = frozenset(
+    [
+        *(getattr(torch, f"{name}_like") for name in ("empty", "rand", "randint", "randn")),
+        *(getattr(torch.Tensor, name) for name in ("new", "new_empty", "new_tensor")),
+    ]
+)
+
+# These are written in Python, and the calls that they make are taken one by one.
+COMPOSITE = frozenset(
+    getattr(torch.nn.functional, name)
+    for name in ("gumbel_softmax", "multi_head_attention_forward")
 )
 
 

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from treadle.pytorch import gradients, memory
+from treadle.pytorch import calls, gradients, memory
 from treadle.pytorch.adapter import Adapter, in_force
-from treadle.pytorch.calls import ASKING, COUNTERPARTS, DESCRIBING, READING, Counterpart, name_of
+from treadle.pytorch.calls import COUNTERPARTS, Counterpart, name_of
 from treadle.pytorch.memory import Declined, unseen
 from treadle.pytorch.normalization import batch_norm
 from treadle.pytorch.operands import any_live, begins_a_model, record
@@ -60,10 +60,26 @@ def _computing(func: Any, counterpart: Counterpart) -> Handler:
 
 def _blank(argument: Any) -> Any:
     """A tensor of the same type as a pending one."""
-    if type(argument) is not Pending:
+    if type(argument) is not Pending or argument._value is None:
         return argument
     with unseen():
-        return torch.empty((), dtype=argument.dtype, device=argument.device).expand(argument.shape)
+        return memory.blank_like(argument._value)
+
+
+def _making(func: Any) -> Handler:
+    def handle(*args: Any, **kwargs: Any) -> Any:
+        return call_on_real(func, (*map(_blank, args[:1]), *args[1:]), kwargs, name_of(func))
+
+    return handle
+
+
+def _composite(func: Any) -> Handler:
+    def handle(*args: Any, **kwargs: Any) -> Any:
+        if in_force.adapter is None or not any_live(args):
+            return call_on_real(func, args, kwargs, name_of(func))
+        return torch.overrides.redispatch_function(func, (Pending,), args, kwargs)
+
+    return handle
 
 
 def _describing(func: Any) -> Handler:
@@ -94,9 +110,9 @@ def _reading(func: Any) -> Handler:
         return argument._real if argument._value is None else memory.read(argument._value, name)
 
     def handle(*args: Any, **kwargs: Any) -> Any:
-        if "out" in kwargs:
+        if "out" in kwargs or (func in calls.DRAWING and torch.is_grad_enabled()):
             return call_on_real(func, args, kwargs, name)
-        return func(*map(read, args), **kwargs)
+        return func(*map(read, args), **{key: read(value) for key, value in kwargs.items()})
 
     return handle
 
@@ -137,6 +153,14 @@ def _broadcast(*tensors: Any) -> tuple[Any, ...]:
     return tuple(x if x.shape == shape else x.expand(shape) for x in tensors)
 
 
+def _topk(input: Any, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch chooses, since the libraries break ties differently."""
+    if not any_live((input,)) or not input.ndim or "out" in kwargs:
+        raise Declined
+    indices = memory.read(input._value, "topk()").topk(k, dim, *args, **kwargs).indices
+    return torch.return_types.topk((input.gather(dim, indices), indices))
+
+
 def _format(tensor: Pending, spec: str) -> str:
     if tensor._value is None or tensor._value.ndim:
         raise Declined
@@ -147,14 +171,18 @@ _WHOLE: dict[object, Handler] = {
     _Tensor.__format__: _format,
     _Tensor.backward: gradients.backward,
     torch.autograd.grad: gradients.grad,
+    torch.topk: _topk,
+    _Tensor.topk: _topk,
     torch.broadcast_tensors: _broadcast,
     torch.nn.functional.batch_norm: batch_norm,
 }
 HANDLERS: dict[object, Handler] = {
     **{func: _computing(func, counterpart) for func, counterpart in COUNTERPARTS.items()},
-    **{func: _describing(func) for func in DESCRIBING},
-    **{func: _asking(func, ask) for func, ask in ASKING.items()},
-    **{func: _reading(func) for func in READING},
+    **{func: _describing(func) for func in calls.DESCRIBING},
+    **{func: _asking(func, ask) for func, ask in calls.ASKING.items()},
+    **{func: _reading(func) for func in calls.READING | calls.DRAWING},
+    **{func: _making(func) for func in calls.MAKING},
+    **{func: _composite(func) for func in calls.COMPOSITE},
     _Tensor.item: _item,
     **{func: _whole(func, function) for func, function in _WHOLE.items()},
 }

@@ -27,7 +27,7 @@ Arguments = tuple[Any, ...]
 
 
 class Layer(Opaque):
-    """A class whose `forward` calls `func` on its input and its `arguments`, unless that is None."""
+    """Its `forward` calls `func` on its input and its `arguments`, unless those are None."""
 
     def __init__(
         self, kind: Any, func: Any, arguments: Callable[[Attributes], Arguments | None]

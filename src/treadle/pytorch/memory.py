@@ -124,7 +124,7 @@ def _numpy_dtype(real: torch.Tensor) -> np.dtype[Any]:
 
 
 def borrow(tensors: list[Any]) -> list[Tensor]:
-    """treadle's tensors on the very memory of these. Call `give_back` before the program goes on."""
+    """treadle's tensors on these very elements. Call `give_back` before the program goes on."""
     if not _ORDINARY.issuperset(map(type, tensors)):
         raise Declined("a tensor of a subclass, or state that is not a tensor")
     try:
@@ -216,6 +216,15 @@ def lend(value: Tensor, cause: str) -> torch.Tensor:
     size = array.itemsize
     offset = whole.storage_offset() + (array.ctypes.data - whole.data_ptr()) // size
     return whole.as_strided(array.shape, [step // size for step in array.strides], offset).detach()
+
+
+def blank_like(value: Tensor, shape: tuple[int, ...] | None = None) -> torch.Tensor:
+    """PyTorch's `empty_like`. It has the same order in memory, which is that of random draws."""
+    dtype = DTYPES[value._data.dtype]
+    if shape is not None or value.is_contiguous():
+        return torch.empty(shape or value._data.shape, dtype=dtype)
+    strides = [abs(stride) for stride in value.stride()]
+    return torch.empty_like(torch.empty_strided(value._data.shape, strides, dtype=dtype))
 
 
 def _suits_pytorch(array: np.ndarray) -> bool:

@@ -100,7 +100,9 @@ class Mirror(Tensor):
     def follow(self, real: torch.Tensor) -> None:
         """Catches up with whatever has been done to the tensor."""
         # An assignment to `.data` changes where its elements lie, but not its version.
-        if (placement := (real.data_ptr(), real.shape, real.stride(), real.dtype)) == self.placement:
+        if (
+            placement := (real.data_ptr(), real.shape, real.stride(), real.dtype)
+        ) == self.placement:
             self._storage.follow()
         else:
             storage, old = Copy(real), self._storage
@@ -169,6 +171,8 @@ def mirror_of(real: torch.Tensor) -> Mirror:
 
 
 def _new_mirror(real: torch.Tensor, reference: Any, standing: Standing | None) -> Mirror:
+    if not real.numel():
+        raise Declined("an empty tensor")
     storage = Copy(real)
     mirror: Any = wrap(storage.root, storage)
     mirror.__class__ = Mirror

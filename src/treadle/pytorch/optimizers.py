@@ -20,7 +20,6 @@ from treadle.pytorch.memory import Declined
 Group = dict[str, Any]
 
 
-
 class Kind(NamedTuple):
     """`state` names a group's buffers in the order of the `rule`, with None for one it lacks."""
 
@@ -82,7 +81,10 @@ def update(optimizer: torch.optim.Optimizer, groups: list[Group]) -> None:
         operands = []
         for grad in itertools.islice(each_grad, count):
             parameter = next(each_value)
-            if grad._data.shape != parameter._data.shape or grad._data.dtype != parameter._data.dtype:
+            if (
+                grad._data.shape != parameter._data.shape
+                or grad._data.dtype != parameter._data.dtype
+            ):
                 raise Declined("a gradient of another type than its parameter")
             operands.append((parameter, grad, *[name and next(each_value) for name in names]))
         work.append((settings, operands))
