@@ -24,6 +24,7 @@ from treadle.pytorch.pending import Pending, call_on_real
 Handler = Callable[..., Any]  # It takes the arguments of one PyTorch function.
 
 _Tensor = torch.Tensor
+_redispatch: Handler = torch.overrides.redispatch_function
 _BACKWARD = frozenset([_Tensor.backward, torch.autograd.backward])
 # `real - pending` would ask for the first three before `real`'s own, and they expect a number. With
 # the last, PyTorch would take a pending number for a sequence.
@@ -77,7 +78,7 @@ def _composite(func: Any) -> Handler:
     def handle(*args: Any, **kwargs: Any) -> Any:
         if in_force.adapter is None or not any_live(args):
             return call_on_real(func, args, kwargs, name_of(func))
-        return torch.overrides.redispatch_function(func, (Pending,), args, kwargs)
+        return _redispatch(func, (Pending,), args, kwargs)
 
     return handle
 
