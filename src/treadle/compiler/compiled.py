@@ -161,7 +161,7 @@ class Compiled(Generic[Parameters, Result]):
                 return self._call_plainly(args, kwargs)
             return self._run_python(miss, recorder, args, kwargs)
 
-    def _run_python(self, miss: Miss, recorder: Recorder, args: Any, kwargs: Any) -> Any:
+    def _new_session(self, recorder: Recorder, miss: Miss, args: Any) -> Session:
         if not self._trie.serves(settings.version[0]):
             is_static = self._dynamic is False
             has_families = not (is_static or self._fullgraph)
@@ -170,7 +170,10 @@ class Compiled(Generic[Parameters, Result]):
         proves = miss is not FAILED and (self._calls_until_proof <= 0 or self._fullgraph)
         session = (Proof if proves else Session)(recorder, self._trie, self._note_plan)
         session.checks_all = miss is FAILED  # So that its own `except` sees the error.
-        arguments = Arguments(args, kwargs)
+        return session
+
+    def _run_python(self, miss: Miss, recorder: Recorder, args: Any, kwargs: Any) -> Any:
+        arguments, session = Arguments(args, kwargs), self._new_session(recorder, miss, args)
         recorder.enter_session(session)
         try:
             result = session.run(self.__wrapped__, arguments, args, kwargs)
@@ -259,6 +262,9 @@ class Compiled(Generic[Parameters, Result]):
     def _promote(self, first: Replay) -> None:
         others = [replay for replay in self._replays if replay is not first]
         self._replays, self._latest = [first, *others[: MAX_REPLAYS - 1]], first.call
+
+    def _forget_replays(self) -> None:
+        self._replays, self._latest = [], _no_replay
 
     @property
     def _name(self) -> str:

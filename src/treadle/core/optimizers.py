@@ -106,7 +106,7 @@ def first_parameter(work: Sequence[Any]) -> Tensor | None:
     return next((tensors[0][0] for _, tensors in work if tensors), None)
 
 
-@recorded(may_lead=True, ends=True)
+@recorded(may_lead=True, ends=True, floats_vary=True)
 def _update(rule: Rule, work: Sequence[Any]) -> None:
     with recording(False):
         for values, tensors in work:

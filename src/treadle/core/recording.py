@@ -32,7 +32,8 @@ class Entry:
     is_long: bool = False  # It is so many primitives that it is worth compiling by itself.
     makes_leaf: bool = False  # It can make its operand a leaf that requires grad.
     may_lead: bool = False  # It repeats even where the calls before it do not.
-    ends: bool = False  # It ends its stretch, and its floats are inputs from the start.
+    ends: bool = False  # It ends its stretch.
+    floats_vary: bool = False  # Its floats are inputs of a program from the start.
     takes_sizes: bool = False  # Its integer arguments may be sizes that vary; see `core.sizes`.
     is_often_caught: bool = False  # Programs try it and catch its error, which so must not be late.
     edits_trace: bool = False  # It exists only while deferred, and takes the trace first.

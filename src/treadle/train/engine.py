@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 import treadle
 from treadle import Tensor
+from treadle.compiler.reproducible import Reproducible
 from treadle.nn.parallel import DistributedDataParallel
 from treadle.nn.utils.inspection import evaluating
 from treadle.train.feed import Feed
@@ -27,10 +29,33 @@ class Engine:
     def __init__(self, step: Step, team: Team, is_compiled: bool) -> None:
         self.step, self.team = step, team
         self._staging = Staging(self.parameters()[0], is_compiled)
-        # Which steps run natively must not depend on the history, or a resumed run would differ.
-        prepare = treadle.compile(dynamic=False, disable=not is_compiled)
-        self._train, self._validate = prepare(step.train), prepare(step.validate)
-        self._predict = prepare(step.predict)
+        self._train: Callable[..., Any] = Reproducible(step.train) if is_compiled else step.train
+        self._validate: Callable[..., Any] = (
+            Reproducible(step.validate) if is_compiled else step.validate
+        )
+        # These two are no part of a run, so their programs may depend on earlier calls.
+        prepare = treadle.compile(disable=not is_compiled)
+        self._evaluate, self._predict = prepare(step.validate), prepare(step.predict)
+
+    def _of_the_run(self) -> list[Reproducible]:
+        return [x for x in (self._train, self._validate) if isinstance(x, Reproducible)]
+
+    def usual_shapes(self) -> list[Any]:
+        """Those of the run's first batches, on each rank. They decide which programs it uses."""
+        return self.team.from_all([function.usual for function in self._of_the_run()])
+
+    def begin_run(self, usual_shapes: list[Any] | None = None) -> None:
+        """A resumed run passes what `usual_shapes` gave."""
+        fits = usual_shapes is not None and len(usual_shapes) == self.team.size
+        own = usual_shapes[self.team.rank] if usual_shapes and fits else []
+        for function, usual in itertools.zip_longest(self._of_the_run(), own):
+            if function is not None:
+                function.begin_run(usual)
+
+    def begin_epoch(self, number: int, feeds: Iterable[Feed]) -> None:
+        """The feeds are those for training and, if there is one, for validation."""
+        for function, feed in zip(self._of_the_run(), feeds):
+            function.passes, function.batch_size = number, feed.batch_size
 
     def feed(self, name: str, source: Iterable[Any], is_saved: bool = False) -> Feed:
         return Feed(name, source, self.team, self._staging, is_saved)
@@ -86,7 +111,8 @@ class Engine:
         loss, all_rows, signals = result.tolist()
         return loss, round(all_rows), signals != 0
 
-    def evaluate(self, feed: Feed) -> dict[str, float]:
+    def evaluate(self, feed: Feed, is_of_the_run: bool = False) -> dict[str, float]:
+        validate = self._validate if is_of_the_run else self._evaluate
         metrics = self.step.metrics
         whole = {name: x for name, x in metrics.items() if isinstance(x, WholeSetMetric)}
         averaged = ["loss", *(name for name in metrics if name not in whole)]
@@ -95,7 +121,7 @@ class Engine:
         with evaluating(self.step.model):
             for batch, rows in feed.whole_pass():
                 if rows:
-                    means, columns = self._validate(batch)
+                    means, columns = validate(batch)
                     sums += rows * np.array([1, *means.tolist()])
                     batches.append([[_rows_of(x) for x in metric] for metric in columns])
         sums = np.sum(self.team.from_all(sums), axis=0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
@@ -19,6 +20,9 @@ from treadle.utils.data.recipe import Batches, Loaded
 
 # How much of a dataset of arrays is summarised in a checkpoint.
 SUMMARY_ROWS, SUMMARY_BYTES = 4096, 16 << 20
+# A step that gathers its rows is compiled for the dataset's length. With no more batches
+# than this, that would take longer than it saves, above all in a search over folds.
+FEW_BATCHES = 64
 
 
 class Feed:
@@ -53,6 +57,16 @@ class Feed:
         return len(self._loader) if isinstance(self._loader.dataset, Sized) else None
 
     @property
+    def batch_size(self) -> int | None:
+        """The rows of a full batch on this rank."""
+        return self._loader.batch_size and -(-self._loader.batch_size // self._team.size)
+
+    @property
+    def _defers(self) -> bool:
+        """Whether the step gathers its own rows."""
+        return self._staging.is_compiled and (self.batches_in_pass() or math.inf) > FEW_BATCHES
+
+    @property
     def has_begun(self) -> bool:
         return self._passes > 0
 
@@ -60,7 +74,7 @@ class Feed:
         self._loader.set_epoch(self._passes)
         if self._team.size > 1:  # So that all ranks shuffle alike.
             self._loader.load_state_dict(self._team.from_leader(self._loader.state_dict()))
-        number, defers = self._passes, self._staging.is_compiled
+        number, defers = self._passes, self._defers
         self._passes, self._is_fresh = number + 1, True
         self._pass = self._log.begin(number, defers) if self._log else self._loader.counted(defers)
 
@@ -143,7 +157,7 @@ class Feed:
         assert self._log is not None
         self._passes = state["passes"]
         self._loader.set_epoch(max(self._passes - 1, 0))
-        self._pass = self._log.resume(state["log"], state["loader"], self._staging.is_compiled)
+        self._pass = self._log.resume(state["log"], state["loader"], self._defers)
 
     def start_afresh(self) -> None:
         """Forgets what `catch_up` has loaded."""

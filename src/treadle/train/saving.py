@@ -58,7 +58,7 @@ class Saver:
             }
 
     def save(self, is_stopped: bool = False) -> None:
-        trainer, loss = self._trainer, self._fingerprint_loss()
+        trainer, loss, shapes = self._trainer, self._fingerprint_loss(), self._engine.usual_shapes()
         if self._team.rank != 0:
             return
         history, parameters = trainer.history, self._engine.parameters()
@@ -74,6 +74,7 @@ class Saver:
             "generators": generator_states(*self._drawers),
             "epoch_start": self._epoch_start if is_midway else None,
             "is_stopped": is_stopped,
+            "usual_shapes": shapes,
             "fingerprint": {"data": self._feeds["loader"].fingerprint(), "loss": loss},
         }
         self._folder.save(state, history)
@@ -115,6 +116,7 @@ class Saver:
             set_generator_states(state["generators"], *self._drawers)
         for name, saved in feeds.items():
             self._feeds[name].load_state_dict(saved)
+        self._engine.begin_run(None if difference else state.get("usual_shapes"))
         if state["is_stopped"]:
             trainer.stop()
         return True

@@ -181,6 +181,7 @@ class Trainer:
     def _run_epoch(self, steps: int | None) -> None:
         history, started = self.history, time.perf_counter()
         begin_training(self._engine.step.model)
+        self._engine.begin_epoch(len(history.epochs), self._feeds.values())
         self._run_steps(steps)
         self._team.follow_leader(list(self.model.buffers()))
         record = {
@@ -189,7 +190,7 @@ class Trainer:
             "loss": statistics.fmean(history.losses[history.epoch_start :]),
         }
         if "validation" in self._feeds:
-            measured = self._engine.evaluate(self._feeds["validation"])
+            measured = self._engine.evaluate(self._feeds["validation"], is_of_the_run=True)
             record |= {"validation_loss": measured.pop("loss"), **measured}
         self._check_weights()
         rate = float(self.optimizers[0].param_groups[0]["lr"])
@@ -264,6 +265,7 @@ class Trainer:
         for schedule in self._schedules:
             schedule.begin()
         begin_training(self._engine.step.model)
+        self._engine.begin_run()
         self._tell("on_run_start")
         if folder := self._folder:
             self._saver = Saver(self, folder, self._engine, self._schedules, self._feeds)

@@ -9,7 +9,8 @@ member only checks the family's guards, and puts its sizes into the family's out
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle.compiler.capture.costs import TRACED_AT
@@ -32,7 +33,7 @@ Key = tuple[Any, ...]
 FOUNDING_MEMBERS = 3
 MAX_VARIANTS = 8  # Of one family, for sizes or floats that send its call down different branches.
 
-_ANY_SIZE = -1
+_ANY_SIZE = -(1 << 62)  # It stands for a size in an outline.
 
 
 class TooSpecial(Exception):
@@ -81,7 +82,8 @@ class Family:
 
     def observe(self, step: Step) -> None:
         """Notes which of a member's sizes and floats are other than those seen before."""
-        sizes = {i for i, pair in enumerate(zip(self.sizes, parts_of(step)[1])) if len({*pair}) > 1}
+        both = enumerate(zip(self.sizes, parts_of(step)[1]))
+        sizes = {i for i, (old, new) in both if old != new or step.declared is not None}
         pairs = enumerate(zip(self.floats, step.floats))
         floats = step.varying | {i for i, (old, new) in pairs if old.hex() != new.hex()}
         if not (sizes <= self.varying_sizes and floats <= self.varying_floats):
@@ -99,15 +101,18 @@ class Family:
     def learn(self, conditions: list[Condition], outcome: Outcome, traced: Step) -> None:
         """Takes what the trace of one member showed."""
         self.conditions, self.outcome = conditions, outcome
-        count = itertools.count()
-        marked = _with_sizes(traced.key, lambda _: next(count) in self.varying_sizes, _same)
-        plain = _with_sizes(traced.key, lambda _: False, _same)
+        count, declared = itertools.count(), _declared_before(traced)
+        marked = _with_sizes(traced.key, declared, lambda _: next(count) in self.varying_sizes)
+        plain = _with_sizes(traced.key, declared, lambda _: False)
         self.varying_tokens = [i for i, pair in enumerate(zip(marked, plain)) if pair[0] != pair[1]]
 
     def equip(self, member: Step) -> None:
         """Gives a member its outcome, and a place where the family's shortcut finds it."""
         assert self.outcome is not None and member.parent is not None
         member.conditions, member.outcome = self.conditions, self.outcome.at(member.symbols)
+        if member.parent.declared is not None:
+            computed = _sizes_computed(self.outcome, member.outcome)
+            member.declared = tuple(dict.fromkeys([*member.parent.declared, *computed]))
         if member.action is None:
             member.parent.members[self, *[member.key[i] for i in self.varying_tokens]] = member
 
@@ -149,6 +154,15 @@ class Family:
                 pending.append(family.variant)
 
 
+def _sizes_computed(symbolic: Outcome, actual: Outcome) -> Iterator[int]:
+    """The varying sizes of a call's results, and such products as in `view(b * t, -1)`."""
+    for general, own in zip(symbolic.made, actual.made):
+        shape = own.placeholder.shape
+        for axis, size in enumerate(general.placeholder.shape):
+            if type(size) is not int:
+                yield from (shape[axis], math.prod(shape[: axis + 1]), math.prod(shape[: axis + 2]))
+
+
 def is_familiar(parent: Step, outline: Key) -> bool:
     """Whether a call with this outline would be a member of a family that has been used before."""
     family = (parent.family.children if parent.family else parent.families).get(outline)
@@ -168,9 +182,10 @@ def note_sibling(step: Step) -> None:
     """Takes a new step whose parent is in no family. It may found one with its siblings."""
     assert step.parent is not None
     outline, sizes = parts_of(step)
-    if not sizes:
+    if not sizes and step.declared is None:
         return
     family = step.parent.families.setdefault(outline, Family(sizes, step.floats))
+    family.is_founded |= step.declared is not None
     step.is_resized |= family.is_founded or bool(family.members)
     if family.is_founded:
         step.kin = family
@@ -221,7 +236,7 @@ def join(step: Step, most_variants: float = MAX_VARIANTS) -> None:
     count = 1
     while (failed := _failed_guard(family, step)) is not None:
         if family.variant is None:
-            if count >= most_variants:
+            if count >= most_variants and step.declared is None:
                 raise TooSpecial(_origins(step, family, failed))
             family.variant = Family(parts_of(step)[1], step.floats, family.eldest)
             family.variant.varying_sizes |= family.varying_sizes
@@ -267,33 +282,47 @@ def symbolic_key(step: Step, assumptions: Assumptions) -> Key:
             return size
         return SymbolicInt(assumptions.declare(symbol, size), assumptions)
 
-    return _with_sizes(step.key, symbolic, Signature)
+    return _with_sizes(step.key, _declared_before(step), symbolic, Signature)
+
+
+def _declared_before(step: Step) -> tuple[int, ...] | None:
+    return None if step.parent is None else step.parent.declared
 
 
 def parts_of(step: Step) -> tuple[Key, list[int]]:
     if step.parts is None:
-        step.parts = split(step.key)
+        step.parts = split(step.key, _declared_before(step))
     return step.parts
 
 
-def split(key: Key) -> tuple[Key, list[int]]:
-    """A key's *outline*, which is the same for all sizes, and the sizes."""
+def split(key: Key, declared: tuple[int, ...] | None) -> tuple[Key, list[int]]:
+    """A key's *outline*, which is the same for all members of a family, and the sizes."""
     sizes: list[int] = []
-    return _with_sizes(key, lambda size: sizes.append(size) or _ANY_SIZE, _same), sizes  # type: ignore[func-returns-value]
+
+    def take(size: int) -> int:
+        sizes.append(size)
+        return _ANY_SIZE if declared is None else _ANY_SIZE - declared.index(size)
+
+    return _with_sizes(key, declared, take), sizes
 
 
-def _same(traits: Traits) -> Traits:
-    return traits
-
-
-def _with_sizes(key: Key, replace: Callable[[int], Any], wrap: Callable[[Any], Any]) -> Key:
+def _with_sizes(
+    key: Key,
+    declared: Collection[int] | None,
+    replace: Callable[[int], Any],
+    wrap: Callable[[Traits], Any] = lambda traits: traits,
+) -> Key:
     """The key with each size replaced, and each operand's new `Traits` wrapped.
 
     A parameter's shape is no size in this sense, since it belongs to the model.
     """
 
     def sizes(values: tuple[int, ...]) -> tuple[Any, ...]:
-        return tuple([x if x < SMALLEST_VARYING else replace(x) for x in values])
+        if declared is not None:
+            return tuple(
+                [replace(x) if x >= SMALLEST_VARYING and x in declared else x for x in values]
+            )
+        return tuple([replace(x) if x >= SMALLEST_VARYING else x for x in values])
 
     def operand(signature: Signature) -> Any:
         traits = signature.traits

@@ -238,7 +238,7 @@ class Recorder:
     ) -> Step | None:
         parent = stretch.step
         assert parent is not None
-        parts = families.split(key) if stretch.trie.has_families else None
+        parts = families.split(key, parent.declared) if stretch.trie.has_families else None
         is_familiar = parts is not None and families.is_familiar(parent, parts[0])
         if self.session is None and not (key[0].edits_trace or is_familiar):
             budget = NEW_STEPS if stretch.trie.steps > SMALL_TRIE else NEW_STEPS_WHILE_SMALL

@@ -23,7 +23,14 @@ from treadle.compiler.program import Executable, executable_for
 from treadle.core import settings
 from treadle.core.devices import CPU
 from treadle.core.memory import aligned_empty
-from treadle.core.sizes import SMALLEST_VARYING, Symbol, is_symbolic, mapped, substitute, symbols_in
+from treadle.core.sizes import (
+    SMALLEST_VARYING,
+    Polynomial,
+    Symbol,
+    is_symbolic,
+    substitute,
+    symbols_in,
+)
 
 SMALLEST_CAPACITY = 8
 MOST_HEADROOM = 6  # How often a capacity may be doubled, where that adds next to no work.
@@ -44,6 +51,15 @@ class Runner:
     @property
     def runs_natively(self) -> bool:
         return self.is_native
+
+    def appoint(self, earlier_runs: float) -> None:
+        """Makes the next run native if so many earlier ones would have, whatever really ran."""
+        self.heat = -math.inf
+        self.is_native = (
+            earlier_runs * self.heat_of_run >= settings.hot_threshold
+            or not self._is_on_cpu
+            or any(x.primitive.counts_its_runs for x in self.executable.graph.nodes)
+        )
 
     def __call__(self, arrays: Sequence[Any]) -> None:
         if not self.is_native:
@@ -82,12 +98,15 @@ class SizedGraph:
         self.varying_operands = [i for i, x in enumerate(self.types) if is_symbolic(x.shape)]
         self._work = resolve(costs.native_work(graph))
         everything = [[node.primitive for node in graph.nodes], self.types]
-        self.symbols = symbols_in(mapped(everything, lambda x: x.like(resolve(x.polynomial))))
+        self.symbols = sorted(
+            {x for symbol in symbols_in(everything) for x in resolve(Polynomial.of(symbol)).symbols}
+        )
         self.can_pad = graph.device is CPU and bool(self.symbols)
         self.native: list[Bucket] = []
         self.cold: Bucket | None = None  # It holds each size so far that no native one holds.
         self.heat = heat  # Until there is a cold bucket to keep it.
         self.cold_runs = 0
+        self.appointed: dict[tuple[int, ...], Bucket | None] = {}  # By capacities.
         self.waste: dict[tuple[int, ...], float] = defaultdict(float)  # Heat, by capacities.
 
     @property
@@ -151,6 +170,7 @@ class SizedRunner:
         self.discount = 1.0
         self._heat = 0.0  # Toward a program of its own.
         self._cold_runs = 0
+        self._is_appointed = False
         self._own: Runner | None = None
         self._bucket: Bucket | None = None
         self._choices = -1  # How many native buckets there were when it chose its own.
@@ -170,8 +190,27 @@ class SizedRunner:
         assert self._own is not None
         return self._own.executable
 
+    def appoint(self, earlier_runs: float) -> None:
+        """Runs in NumPy, or else at the tightest capacities, whatever has really run so far."""
+        shared, self._is_appointed = self._shared, True
+        if earlier_runs < math.inf or not shared.can_pad:
+            self._own = self._own or self._exact(0)
+            self._own.appoint(earlier_runs)
+            if not self._own.is_native:
+                return
+        if self._bucket is None:
+            tightest = shared.tightest(self._sizes)
+            if (key := tuple(tightest.values())) not in shared.appointed:
+                shared.appointed[key] = shared.new_bucket(tightest, 0)
+            if (bucket := shared.appointed[key]) is None:
+                self._own = self._own or self._exact(0)
+                return self._own.appoint(math.inf)
+            self._prepare(bucket)
+            bucket.runner.appoint(math.inf)
+        self._own = None
+
     def __call__(self, arrays: Sequence[Any]) -> None:
-        if self._own is None:
+        if self._own is None and not self._is_appointed:
             self._choose()
         if self._own is not None:
             self._own.discount = self.discount

@@ -47,6 +47,7 @@ class Step:
         "children",
         "conditions",
         "debt",
+        "declared",
         "depth",
         "families",
         "family",
@@ -81,7 +82,9 @@ class Step:
         self.action: Action | None = None
         self.cause = ""  # Why it has an action.
         self.floats = floats  # Those of its last call.
-        self.varying = set(range(len(floats))) if key and key[0].ends else set()  # The inputs.
+        self.varying = (
+            set(range(len(floats))) if key and key[0].floats_vary else set()
+        )  # The inputs.
         self.conditions: list[Condition] = []
         self.variant: Step | None = None  # For floats that do not meet the conditions.
         self.outcome: Outcome | None = None  # Known once it has been traced.
@@ -100,6 +103,8 @@ class Step:
         self.parts: tuple[Key, list[int]] | None = None  # Its key's outline, and its sizes.
         self.families: dict[Key, Family] = {}  # Those that its children found, by outline.
         self.members: dict[Key, Step] = {}  # Its children, by family and the tokens that vary.
+        # The values that vary after it, where those are declared and not learnt.
+        self.declared: tuple[int, ...] | None = None if parent is None else parent.declared
         self.kin: Family | None = None  # The one that it joins, if its parent is in none.
         self.family: Family | None = None
         self.symbols: dict[Symbol, int] = {}  # The value of each one on its path.
@@ -193,17 +198,32 @@ class Trie:
         is_static: bool = False,
         rewrites: Sequence[Rule] = (),
         has_families: bool = False,
+        is_declared: bool = False,
     ) -> None:
         self.version, self._is_static, self.rewrites = version, is_static, rewrites
-        self.has_families = has_families
+        self.has_families, self.is_declared = has_families, is_declared
+        self._roots: dict[tuple[int, ...], Step] = {}
         self._first_sizes: set[int] = set()
         self.root = Step(None, (), [], "")
         self.steps = 0
         self.members = 0  # Steps in families, which `steps` does not count.
         self.plans = 0
 
+    def declare(self, sizes: tuple[int, ...]) -> None:
+        """Says which sizes vary in the next call, for a trie that `is_declared`.
+
+        Its families then learn nothing from earlier calls: an integer varies if it is one of these,
+        or a size that was computed from them. Each set of sizes has a root of its own.
+        """
+        if sizes not in self._roots:
+            root = self._roots[sizes] = Step(None, (), [], "")
+            root.families, root.declared = self.root.families, sizes
+        self.root = self._roots[sizes]
+
     def keeps_to(self, size: int) -> bool:
         """Whether this size is taken to be a fixed one: it was met before the first flush."""
+        if self.is_declared:
+            return False
         if not self.plans:
             self._first_sizes.add(size)
         return self._is_static or size in self._first_sizes
@@ -216,7 +236,7 @@ class Trie:
 
     def _drop_members(self) -> None:
         """Sizes that never repeat would otherwise fill the trie. A member is soon made again."""
-        self.members = 0
+        self.members, self._roots = 0, {}
         for step in self.root.descendants():
             for family in step.families.values():
                 if family.is_founded:

@@ -76,7 +76,7 @@ class Node:
         self.operands = operands = tuple(operands)
         self.source = source
         self.serial = next(self._serials)
-        self.type: TensorType = primitive.infer(*(operand.type for operand in operands))
+        self.type: TensorType = primitive.infer(*[operand.type for operand in operands])
         self.device: Device = primitive.device if isinstance(primitive, Placed) else CPU
         for operand in () if isinstance(primitive, Placed) else operands:
             if operand.device is CUDA:

@@ -51,6 +51,8 @@ class Loop(Primitive):
     The result is flat, and holds the `blocks` end to end. Its gradient is the caller's.
     """
 
+    counts_its_runs = True
+
     body: Graph = field(compare=False, repr=False)
     carried: int
     stepped: int

@@ -86,6 +86,9 @@ class Primitive:
     # Whether it acts outside the process, and so must run exactly once.
     has_effect: ClassVar[bool] = False
 
+    # Whether `evaluate` turns to native code once it has run often enough.
+    counts_its_runs: ClassVar[bool] = False
+
     def infer(self, *operands: Any, **_: Any) -> TensorType:
         """The type of the result, from the types of the operands."""
         raise NotImplementedError

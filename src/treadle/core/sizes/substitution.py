@@ -7,7 +7,7 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from treadle.core.sizes.integers import DerivedFloat, SymbolicInt
 from treadle.core.sizes.polynomials import Symbol
@@ -15,7 +15,9 @@ from treadle.core.sizes.shapes import Span, span
 
 Value = TypeVar("Value")
 
-_PLAIN = frozenset({int, float, bool, str, range, type(None)})
+MAX_KINDS = 1024
+
+_CONTAINERS = (list, tuple, Span, DerivedFloat, types.MethodType, functools.partial)
 
 
 def substitute(value: Value, sizes: Mapping[Symbol, int]) -> Value:
@@ -25,7 +27,15 @@ def substitute(value: Value, sizes: Mapping[Symbol, int]) -> Value:
 
 def is_symbolic(value: object) -> bool:
     """Whether there is a symbolic size anywhere in `value`."""
-    return mapped(value, lambda size: 1) is not value
+    try:
+        mapped(value, _stop)
+    except StopIteration:
+        return True
+    return False
+
+
+def _stop(size: SymbolicInt) -> NoReturn:
+    raise StopIteration
 
 
 def symbols_in(value: object) -> list[Symbol]:
@@ -45,22 +55,22 @@ def mapped(value: Any, function: Callable[[SymbolicInt], Any]) -> Any:
     It looks into sequences, dataclasses, bound methods and keywords. Any other class that holds
     sizes must have a method `with_sizes(function)`.
     """
-    kind = type(value)
-    if kind in _PLAIN:
-        return value
+    kind: Any = type(value)
     if kind is SymbolicInt:
         return function(value)
+    if not _may_hold_sizes(kind):
+        return value
     if hasattr(kind, "with_sizes"):
         return value.with_sizes(function)
     parts, rebuild = _taken_apart(value)
-    new = [mapped(part, function) for part in parts]
+    new = [part if type(part) is int else mapped(part, function) for part in parts]
     return value if all(map(operator.is_, new, parts)) else rebuild(new)
 
 
 def _taken_apart(value: Any) -> tuple[Any, Callable[[list[Any]], Any]]:
     """The parts of a value that may hold a size, and how to make a like one from others."""
-    kind = type(value)
-    if kind is list:
+    kind: Any = type(value)
+    if isinstance(value, list):
         return value, list
     if isinstance(value, tuple):
         return value, functools.partial(tuple.__new__, kind)
@@ -75,9 +85,18 @@ def _taken_apart(value: Any) -> tuple[Any, Callable[[list[Any]], Any]]:
         return list(value.keywords.values()), lambda parts: functools.partial(
             value.func, *value.args, **dict(zip(names, parts))
         )
-    if dataclasses.is_dataclass(kind):
-        names = [field.name for field in dataclasses.fields(kind) if field.init and field.compare]
-        return [getattr(value, name) for name in names], lambda parts: dataclasses.replace(
-            value, **dict(zip(names, parts))
-        )
-    return (), list
+    names = _fields(kind)
+    return [getattr(value, name) for name in names], lambda parts: dataclasses.replace(
+        value, **dict(zip(names, parts))
+    )
+
+
+@functools.lru_cache(MAX_KINDS)
+def _may_hold_sizes(kind: Any) -> bool:
+    return issubclass(kind, _CONTAINERS) or hasattr(kind, "with_sizes") or bool(_fields(kind))
+
+
+@functools.lru_cache(MAX_KINDS)
+def _fields(kind: type) -> list[str]:
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return [field.name for field in fields if field.init and field.compare]

@@ -15,24 +15,31 @@ def _drop(
     name: str, x: Tensor, draws: Sequence[int], p: float, training: bool, inplace: bool
 ) -> Tensor:
     check_probability(name, p)
-    if not training or p == 0:
-        return x
+    return _dropped(name, x, draws, p, _scale(p), inplace) if training and p != 0 else x
+
+
+def _scale(p: float) -> float:
+    return 1.0 if p == 1 else 1 / (1 - p)
+
+
+def _dropped(
+    name: str, x: Tensor, draws: Sequence[int], p: float, scale: float, inplace: bool
+) -> Tensor:
     check_floating(name, x)
-    kept = (treadle.rand(draws, device=x.device) >= p).to(x.dtype)
-    factor = kept if p == 1 else kept * (1 / (1 - p))
+    factor = (treadle.rand(draws, device=x.device) >= p).to(x.dtype) * scale
     return x.mul_(factor) if inplace else x * factor
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`."""
-    if not training and 0 <= p <= 1:
-        return input
-    return _dropout(input, p, inplace)
+    if not 0 <= p <= 1:
+        check_probability("dropout", p)
+    return _dropout(input, float(p), _scale(p), inplace) if training and p != 0 else input
 
 
-@recorded(draws=True)
-def _dropout(input: Tensor, p: float, inplace: bool) -> Tensor:
-    return _drop("dropout", input, input.shape, p, True, inplace)
+@recorded(draws=True, floats_vary=True)  # So a search over the rate builds one program.
+def _dropout(input: Tensor, p: float, scale: float, inplace: bool) -> Tensor:
+    return _dropped("dropout", input, input.shape, p, scale, inplace)
 
 
 @recorded(draws=True)

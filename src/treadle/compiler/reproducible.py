@@ -1,0 +1,79 @@
+"""A compiled function whose programs depend on the call alone, and never on earlier calls.
+
+Programs round differently. A resumed run has made none of the calls before its checkpoint, so it
+equals an unbroken one bit for bit only if each batch runs the same program in both.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle.compiler.capture.plan import Plan
+from treadle.compiler.capture.recorder import Recorder
+from treadle.compiler.capture.session import Session
+from treadle.compiler.capture.stretch import Stretch
+from treadle.compiler.capture.trie import Trie
+from treadle.compiler.compiled import Compiled
+from treadle.compiler.guards.miss import FAILED, Miss
+from treadle.core import settings
+from treadle.core.sizes import SMALLEST_VARYING
+from treadle.core.state import TensorState
+from treadle.core.trees import leaves_of
+
+
+class Reproducible(Compiled[..., Any]):
+    """Its first argument is a batch.
+
+    A batch of the `usual` shapes, which are the first one's, has a program of its own and may skip
+    the Python. In any other, the sizes that differ are padded to the next capacity. A last batch
+    that is only short of its `batch_size` runs in NumPy until there have been enough `passes` to
+    repay compiling. The caller keeps these three up to date, and saves `usual` in a checkpoint.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function, dynamic=False)
+        self.usual: list[list[int]] | None = None
+        self.batch_size: int | None = None
+        self.passes = 0
+        self._unusual = Trie(None)
+
+    def begin_run(self, usual: list[list[int]] | None) -> None:
+        """The next batch sets the usual shapes, unless they are given."""
+        if usual is None or usual != self.usual:
+            self.usual = usual
+            self._forget_replays()
+
+    def _new_session(self, recorder: Recorder, miss: Miss, args: Any) -> Session:
+        arrays: list[Any] = [
+            x for x in leaves_of(args[0]) if isinstance(x, TensorState | np.ndarray)
+        ]
+        shapes = [list(x.shape) for x in arrays]
+        usual = self.usual = shapes if self.usual is None else self.usual
+        if shapes == usual or [*map(len, shapes)] != [*map(len, usual)]:
+            return super()._new_session(recorder, miss, args)
+        changes = [
+            (axis, old, new)
+            for pair in zip(usual, shapes)
+            for axis, (old, new) in enumerate(zip(*pair))
+            if old != new
+        ]
+        if not self._unusual.serves(settings.version[0]):
+            self._unusual = Trie(settings.version[0], has_families=True, is_declared=True)
+        sizes = [new for _, _, new in changes if new >= SMALLEST_VARYING]
+        self._unusual.declare(tuple(dict.fromkeys(sizes)))
+        is_short = all(axis == 0 and new < old == self.batch_size for axis, old, new in changes)
+        session = _Appointing(recorder, self._unusual, lambda plan: None)
+        session.earlier_runs = self.passes if is_short else math.inf
+        session.checks_all = miss is FAILED
+        return session
+
+
+class _Appointing(Session):
+    earlier_runs: float
+
+    def before_running(self, stretch: Stretch, plan: Plan) -> None:
+        plan.runner.appoint(self.earlier_runs)
