@@ -276,3 +276,7 @@ def test_masked_windows_are_not_built_in_memory_unless_the_mask_varies_along_the
     is_constant = mask_shape[-2:] in ((), (1, 1))
     assert ("window_last" in report.CpuReport(graph).rewrites) == is_constant
     np.testing.assert_array_equal(execute(graph, arrays)[0], evaluate(graph, arrays)[0])
+
+
+def test_rows_that_wait_for_a_batch_statistic_are_not_priced_as_traded(explain):
+    assert explain("credit_risk").linker.workers == 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container
 from dataclasses import replace
 
@@ -12,7 +13,14 @@ from treadle.compiler.schedule.arena import round_up
 from treadle.compiler.schedule.axes import SharedAxis, is_fixed_column
 from treadle.compiler.schedule.costs import Machine, contention_cycles, rescan_cycles, work
 from treadle.compiler.schedule.recompute import cheap_producers, recompute
-from treadle.compiler.schedule.regions import Phase, Region, Schedule, phases_of, tile_local_buffers
+from treadle.compiler.schedule.regions import (
+    Phase,
+    Region,
+    Schedule,
+    phases_of,
+    row_dimensions,
+    tile_local_buffers,
+)
 from treadle.compiler.schedule.tiling import Tiling, ranked_axes, tile
 
 
@@ -26,9 +34,15 @@ def cheapest_schedule(lowered: Lowered, machine: Machine) -> Schedule:
     is_small = total < tuning.SMALL_STEP_CYCLES
     schedules: list[Schedule] = []
     if machine.threads > 1 and (not is_small or total > 2 * tuning.SMALLEST_CHUNK_CYCLES):
-        schedules.append(_cheapest(lowered, machine, total / machine.threads * tuning.GOOD_ENOUGH))
+        least = total / machine.threads
+        slack = (
+            tuning.GOOD_ENOUGH_IF_SHORT if least < tuning.SHORT_STEP_CYCLES else tuning.GOOD_ENOUGH
+        )
+        schedules.append(_cheapest(lowered, machine, least * slack))
     if not schedules or (is_small and schedules[0].cycles >= total):
-        schedules.insert(0, _cheapest(lowered, replace(machine, threads=1), total))
+        schedules.insert(
+            0, _cheapest(lowered, replace(machine, threads=1), total * tuning.GOOD_ENOUGH)
+        )
     return min(schedules, key=lambda schedule: schedule.cycles)
 
 
@@ -38,8 +52,12 @@ def _cheapest(lowered: Lowered, machine: Machine, good_enough: float) -> Schedul
 
     def schedule_along(axis: SharedAxis) -> Schedule:
         phases = recompute(phases_of(tile(lowered.nests, axis, machine), lowered), producers)
-        local = tile_local_buffers(phases)
-        return Schedule(lowered, phases, sum(_assign_workers(x, local, machine) for x in phases))
+        local, private = tile_local_buffers(phases), _private_buffers(phases)
+        cycles = 0.0
+        for phase in phases:
+            each = {region: _chunk_cycles(region, local, private, machine) for region in phase}
+            cycles += _assign_workers(each, machine)
+        return Schedule(lowered, phases, cycles)
 
     (first, *likely), unlikely = _candidate_axes(lowered, machine)
     best = schedule_along(first)
@@ -65,13 +83,25 @@ def _candidate_axes(
     return axes + [x for x in others if len(x) == most], [x for x in others if len(x) < most]
 
 
-def _assign_workers(phase: Phase, local: dict[Buffer, int | None], machine: Machine) -> float:
-    """Gives each region its workers, and returns the cycles that the phase will take."""
-    cycles = {region: _chunk_cycles(region, local, machine) for region in phase}
+def _private_buffers(phases: list[Phase]) -> set[Buffer]:
+    """Those that every region cuts in the same way, so that each part stays with one worker."""
+    cuts: dict[Buffer, tuple[Tiling, int | None]] = {}
+    traded = set()
+    for region in itertools.chain(*phases):
+        for buffer, dimension in row_dimensions(region).items():
+            cut = region.tiling, dimension
+            is_shared_out = dimension is not None and region.tiling.chunks > 1
+            if not is_shared_out or cuts.setdefault(buffer, cut) != cut:
+                traded.add(buffer)
+    return cuts.keys() - traded
+
+
+def _assign_workers(cycles: dict[Region, float], machine: Machine) -> float:
+    """Gives each region of a phase its workers, and returns the cycles that the phase will take."""
     total = sum(each * region.tiling.chunks for region, each in cycles.items())
-    widest = max(region.tiling.chunks for region in phase)
+    widest = max(region.tiling.chunks for region in cycles)
     loads = [0.0] * max(widest, min(int(total / tuning.SMALLEST_CHUNK_CYCLES), machine.threads))
-    for region in sorted(phase, key=lambda region: (-region.tiling.chunks, -cycles[region])):
+    for region in sorted(cycles, key=lambda region: (-region.tiling.chunks, -cycles[region])):
         chunks = region.tiling.chunks
         starts = range(0, len(loads) - chunks + 1, chunks)
         if not any(nest.variables for nest in region.nests):
@@ -82,7 +112,9 @@ def _assign_workers(phase: Phase, local: dict[Buffer, int | None], machine: Mach
     return max(loads) + tuning.BARRIER_CYCLES * (len(loads) > 1)
 
 
-def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Machine) -> float:
+def _chunk_cycles(
+    region: Region, local: Container[Buffer], private: Container[Buffer], machine: Machine
+) -> float:
     """The estimated time of one worker's share of a region, memory traffic included."""
     tiling = region.tiling
     once: dict[Buffer, float] = {}
@@ -101,7 +133,8 @@ def _chunk_cycles(region: Region, local: dict[Buffer, int | None], machine: Mach
             if buffer in local:
                 continue
             # The caller's rows go to the same worker on every call, and so stay in its cache.
-            is_traded = machine.threads > 1 and not (is_sliced and buffer.slot is not None)
+            stays = buffer in private or (is_sliced and buffer.slot is not None)
+            is_traded = machine.threads > 1 and not stays
             once[buffer] = machine.transfer_cycles(size, is_traded)
             if is_sliced:
                 once[buffer] *= tiling.largest_share
