@@ -14,7 +14,6 @@ from treadle.compiler.cpu.image import Image
 from treadle.compiler.cpu.pool import thread_pool
 from treadle.compiler.cpu.protocol import Call
 from treadle.compiler.cpu.target import Target, current
-from treadle.compiler.cpu.together import together
 from treadle.compiler.graph import PASSED, Graph, HostCall
 from treadle.compiler.pipeline import CpuPipeline
 from treadle.core.memory import aligned_empty
@@ -55,7 +54,8 @@ class Program:
     def _image(self, pipeline: CpuPipeline) -> Image:
         def build(find: store.Finder) -> Image:
             # The first program of a process also needs the code that all of them share.
-            return together([lambda: pipeline.link().image(find), runtime.library])[0]
+            runtime.library(meanwhile=lambda: pipeline.plan)
+            return pipeline.link().image(find)
 
         description = f"{pipeline.threads} ".encode() + pipeline.graph.fingerprint()
         return store.image_for(description, pipeline.target, build)

@@ -21,6 +21,8 @@ _METH_FASTCALL = 0x80
 _RUNNING = {"call", "repeat", "point", "serve", "stamp"}  # What `library` has.
 _PASSES = [f"treadle.compiler.{x}" for x in ("cpu.linker", "schedule.search", "schedule.fusion")]
 
+_libraries: dict[str, jit.Library] = {}
+
 
 class _MethodDefinition(ctypes.Structure):
     _fields_ = (
@@ -36,16 +38,18 @@ _new_built_in = ctypes.PYFUNCTYPE(
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
-@functools.cache
-def library() -> jit.Library:
-    """The driver, and the built-ins that run a program."""
+def library(meanwhile: Callable[[], object] = lambda: None) -> jit.Library:
+    """The driver, and the built-ins that run a program.
 
-    def build(target: Target) -> bytes:
-        from treadle.compiler.cpu import bridge, jit  # Slow to import, and seldom needed.
+    If LLVM has to build it, the calling thread runs `meanwhile`.
+    """
 
-        return jit.object_code(bridge.source(target), target)
+    def source(target: Target) -> str:
+        from treadle.compiler.cpu import bridge  # Slow to import, and seldom needed.
 
-    return _load("runtime", build)
+        return bridge.source(target)
+
+    return _libraries.get("runtime") or _load("runtime", source, meanwhile)
 
 
 @functools.cache
@@ -53,26 +57,30 @@ def library() -> jit.Library:
 def _guards_library() -> jit.Library:
     """A compiled function needs this first, and `library` can be built while it is planned."""
 
-    def build(target: Target) -> bytes:
-        from treadle.compiler.cpu import checking, jit
+    def source(_: Target) -> str:
+        from treadle.compiler.cpu import checking
 
-        # The cache is empty, so a program will be compiled next. Its passes load while LLVM works.
-        compile_ = functools.partial(jit.object_code, checking.source(), target)
-        return together([lambda: [*map(importlib.import_module, _PASSES)], compile_])[1]
+        return checking.source()
 
-    return _load("guards", build)
+    # If the cache is empty, a program will be compiled next.
+    return _load("guards", source, lambda: [*map(importlib.import_module, _PASSES)])
 
 
-def _load(name: str, build: Callable[[Target], bytes]) -> jit.Library:
+def _load(
+    name: str, source: Callable[[Target], str], meanwhile: Callable[[], object]
+) -> jit.Library:
     from treadle.compiler import cache
     from treadle.compiler.cpu import jit
     from treadle.compiler.cpu.target import runnable_targets
 
+    def build() -> bytes:
+        return together([meanwhile, functools.partial(jit.object_code, source(target), target)])[1]
+
     target = next(iter(runnable_targets().values()))
     for function in PYTHON_API:
         jit.provide(function, getattr(ctypes.pythonapi, function))
-    content = cache.cached(f"{name} {target}".encode(), lambda: build(target))
-    return immortal(jit.Library([content], target))
+    content = cache.cached(f"{name} {target}".encode(), build)
+    return _libraries.setdefault(name, immortal(jit.Library([content], target)))
 
 
 @functools.cache
