@@ -8,6 +8,7 @@ import contextlib
 import functools
 import operator
 import random
+import types
 import warnings
 
 import numpy as np
@@ -16,6 +17,10 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 import treadle
+from treadle.core.backward import in_recorded_order
+from treadle.core.recording import is_compiling
+from treadle.core.state import UNSEALED, saved_by
+from treadle.core.trees import leaves_of
 
 DTYPES = (torch.float32, torch.int64, torch.bool)
 TOLERANCES = {np.dtype("float32"): 1e-4, np.dtype("float64"): 1e-9}
@@ -128,12 +133,33 @@ def _results_and_gradients(library, function, args, kwargs):
     inputs = [x for x in tree_leaves((args, kwargs)) if library.is_tensor(x) and x.requires_grad]
     if not outputs:
         return results
+    if library is treadle and not is_compiling():
+        assert_saved_tensors_are_declared(outputs)
     # Uneven weights, so that a gradient which is sent to the wrong place shows.
     weights = [
         x.new_tensor(np.cos(np.arange(x.numel()) * 0.7 + 0.3)).reshape(x.shape) for x in outputs
     ]
     gradients = library.autograd.grad(outputs, inputs, weights, allow_unused=True)
     return results + [library.zeros_like(x) if g is None else g for g, x in zip(gradients, inputs)]
+
+
+def assert_saved_tensors_are_declared(outputs):
+    """A tensor that a pullback holds, but does not declare, could be edited in place unnoticed."""
+    for node in in_recorded_order(x._grad_fn for x in outputs if x._grad_fn is not UNSEALED):
+        for pullback in node.pullbacks or ():
+            declared = {id(x) for x in saved_by(pullback)}
+            assert {id(x) for x in _held_by(pullback)} <= declared, f"{node} hides a tensor"
+
+
+def _held_by(pullback):
+    pending, seen = [getattr(pullback, "pullback", pullback)], set()
+    while pending:
+        if treadle.is_tensor(value := pending.pop()):
+            yield value
+        elif isinstance(value, types.FunctionType) and value not in seen:
+            seen.add(value)
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            pending += leaves_of([cells, value.__defaults__])
 
 
 def assert_agrees(actual, expected, label=""):

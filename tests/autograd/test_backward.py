@@ -9,6 +9,8 @@ import pytest
 import treadle
 from tests.modes import eager_and_compiled
 from treadle import autograd, optim
+from treadle.core.dispatch import custom_gradient
+from treadle.core.primitives import Saving
 
 
 def leaf(values):
@@ -231,3 +233,15 @@ def test_a_retained_gradient_follows_an_in_place_change():
     y.mul_(5)
     (y * 3).sum().backward()
     assert (y.retains_grad, y.grad.item(), x.grad.item()) == (True, 3, 30)
+
+
+def test_a_saved_tensor_is_checked_wherever_the_pullback_keeps_it():
+    def vjp(result, x, factor):
+        held = [factor]
+        return [Saving(held, lambda grad: grad * held[0]), None]
+
+    x, factor = treadle.ones(2, requires_grad=True), treadle.ones(2)
+    y = custom_gradient(vjp)(lambda x, factor: x * factor)(x, factor)
+    factor.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()

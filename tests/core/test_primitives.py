@@ -47,7 +47,7 @@ CASES = [
 
 WITHOUT_GRADIENT = {
     *(p.Less, p.LessEqual, p.Equal, p.Not, p.And, p.Or, p.Xor, p.ShiftLeft, p.ShiftRight),
-    *(p.FloorDivide, p.ArgSort, p.Constant, p.Iota, p.Require, p.Factorize),
+    *(p.FloorDivide, p.ArgSort, p.Constant, p.Iota, p.Require, p.Factorize, p.SizeOf),
 }
 FAMILIES = {p.Placed, p.Primitive, p.Elementwise, p.Comparison, p.View}
 

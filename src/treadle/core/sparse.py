@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from treadle.core.dispatch import apply, custom_gradient
 from treadle.core.mutation import scatter_into
-from treadle.core.primitives import ArgSort, Combine, Concatenate, Gather, Iota, Scan, Scatter
+from treadle.core.primitives import (
+    ArgSort,
+    Combine,
+    Concatenate,
+    Gather,
+    Iota,
+    Saving,
+    Scan,
+    Scatter,
+)
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -80,7 +89,7 @@ def _gather_rows_vjp(
             indices.clone(), grad.reshape(indices.shape[0], *features).clone(), height
         )
 
-    return [to_table, None]
+    return [Saving([index], to_table), None]
 
 
 @custom_gradient(_gather_rows_vjp)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeGuard
 
 import numpy as np
 
+from treadle.core.primitives.saving import Saving
 from treadle.core.stretch import NO_STRETCH, StretchState
 from treadle.core.versions import VersionCounter, version_of
 
@@ -187,10 +188,12 @@ def note_edit(tensor: Tensor) -> None:
     tensor._storage.written_at = version_of(tensor).edited_at = tick()
 
 
-def saved_by(pullback: Pullback | None) -> list[Tensor]:
-    """The tensors that a pullback names."""
-    cells = pullback.__closure__ if pullback else None
-    return [saved for cell in cells or () if is_tensor(saved := cell.cell_contents)]
+def saved_by(pullback: Pullback | None) -> Sequence[Tensor]:
+    """The tensors that a pullback has declared."""
+    if type(pullback) is Saving:
+        return pullback.saved
+    cells = getattr(pullback, "__dict__", {}).get("__closure__", ())  # A recurrent layer's.
+    return [cell.cell_contents for cell in cells]
 
 
 def is_tensor(obj: object) -> TypeGuard[Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 from treadle.core.dispatch import CustomEntry, record
 from treadle.core.execution import context
 from treadle.core.grad_mode import recording
-from treadle.core.primitives import Pullback, Pullbacks, Shape
+from treadle.core.primitives import Pullback, Pullbacks, Saving, Shape
 from treadle.core.sparse import SparseRows
 from treadle.core.state import saved_by
 from treadle.core.tensor import Tensor
@@ -34,7 +34,7 @@ def call_composite(
         examples = list(map(hide_axes, tensors, own_levels))
         pullbacks = within(lambda: entry.vjp(hide_axes(saved, levels), *examples, **options))
         return [
-            pullback and _BatchedPullback(pullback, levels, x, within)
+            pullback and _batched(pullback, levels, x, within)
             for pullback, x in zip(pullbacks, examples)
         ]
 
@@ -43,25 +43,19 @@ def call_composite(
     return result
 
 
-class _BatchedPullback:
+def _batched(
+    pullback: Pullback, levels: Sequence[Level], operand: Tensor, within: Within
+) -> Pullback:
     """A pullback between physical tensors, from one between examples."""
+    shape, own = operand.shape, unwrapped(operand)[1]
 
-    def __init__(
-        self, pullback: Pullback, levels: Sequence[Level], operand: Tensor, within: Within
-    ) -> None:
-        self.pullback, self.levels, self.within = pullback, levels, within
-        self.shape, self.own = operand.shape, unwrapped(operand)[1]
-        # Autograd looks here for the tensors that a pullback needs.
-        self.__closure__ = [types.CellType(unwrapped(x)[0]) for x in saved_by(pullback)]
-
-    def __call__(self, grad: Tensor) -> Tensor:
-        return self.within(self._pull, grad)
-
-    def _pull(self, grad: Tensor) -> Tensor:
-        pulled: Any = self.pullback(hide_axes(grad, self.levels))
+    def pull(grad: Tensor) -> Tensor:
+        pulled: Any = pullback(hide_axes(grad, levels))
         if isinstance(pulled, SparseRows):
             pulled = pulled.to_dense()
-        return physical_gradient(pulled, self.shape, self.own, self.levels)
+        return physical_gradient(pulled, shape, own, levels)
+
+    return Saving([unwrapped(x)[0] for x in saved_by(pullback)], lambda grad: within(pull, grad))
 
 
 def physical_gradient(

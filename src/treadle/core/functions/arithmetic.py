@@ -25,6 +25,7 @@ from treadle.core.functions.promotion import (
     result_type,
 )
 from treadle.core.kinds import is_float
+from treadle.core.primitives import Saving
 from treadle.core.recording import recorded
 from treadle.core.state import is_tensor
 
@@ -169,7 +170,7 @@ def sign(input: Tensor) -> Tensor:
     return input.clone() if input.dtype is dtypes.bool_ else _sign(input)
 
 
-@custom_gradient(lambda result, x: [lambda grad: -grad * (result * result)])
+@custom_gradient(lambda result, x: [Saving([result], lambda grad: -grad * (result * result))])
 def _reciprocal(x: Tensor) -> Tensor:
     return div(1, x)
 
@@ -220,7 +221,7 @@ def pow(input: Operand, exponent: Operand) -> Tensor:
 def _constant_power_vjp(result: Tensor, x: Tensor, *, exponent: float) -> p.Pullbacks:
     if exponent == 0:
         return [lambda grad: grad.new_zeros(grad.shape)]
-    return [lambda grad: grad * (_constant_power(x, exponent=exponent - 1) * exponent)]
+    return [Saving([x], lambda grad: grad * (_constant_power(x, exponent=exponent - 1) * exponent))]
 
 
 @custom_gradient(_constant_power_vjp)

@@ -19,6 +19,7 @@ from treadle.core.functions.promotion import (
     promote,
 )
 from treadle.core.kinds import is_float
+from treadle.core.primitives import Saving
 from treadle.core.recording import recorded
 from treadle.core.state import is_tensor
 
@@ -256,8 +257,8 @@ def minimum(input: Operand, other: Operand) -> Tensor:
 
 @custom_gradient(
     lambda result, x, low: [
-        lambda grad: choose(grad, x >= low, 0),
-        lambda grad: choose(grad, x < low, 0),
+        Saving([x, low], lambda grad: choose(grad, x >= low, 0)),
+        Saving([x, low], lambda grad: choose(grad, x < low, 0)),
     ]
 )
 def _at_least(x: Tensor, low: Tensor) -> Tensor:
@@ -266,8 +267,8 @@ def _at_least(x: Tensor, low: Tensor) -> Tensor:
 
 @custom_gradient(
     lambda result, x, high: [
-        lambda grad: choose(grad, x <= high, 0),
-        lambda grad: choose(grad, x > high, 0),
+        Saving([x, high], lambda grad: choose(grad, x <= high, 0)),
+        Saving([x, high], lambda grad: choose(grad, x > high, 0)),
     ]
 )
 def _at_most(x: Tensor, high: Tensor) -> Tensor:
@@ -302,7 +303,7 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     return raised if max is None else clamp_max(raised, max)
 
 
-@custom_gradient(lambda result, x: [lambda grad: choose(0, result <= 0, grad)])
+@custom_gradient(lambda result, x: [Saving([result], lambda grad: choose(0, result <= 0, grad))])
 def _relu(x: Tensor) -> Tensor:
     return maximum(x, 0)
 

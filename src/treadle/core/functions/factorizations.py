@@ -12,7 +12,7 @@ from treadle.core.functions.arguments import check_floating, describe
 from treadle.core.functions.creation import eye
 from treadle.core.functions.joining import cat
 from treadle.core.precision import with_precision
-from treadle.core.primitives import Constant, Factorize, Pullbacks, Solve
+from treadle.core.primitives import Constant, Factorize, Pullbacks, Saving, Solve
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -56,7 +56,12 @@ def _unpack(packed: Tensor, primitive: Factorize) -> list[Tensor]:
 
 
 def _packed_vjp(result: Tensor, a: Tensor, *, primitive: Factorize, rule: Rule) -> Pullbacks:
-    return [lambda grad: rule(a, *_unpack(result, primitive), *_unpack(grad, primitive))]
+    return [
+        Saving(
+            [result, a],
+            lambda grad: rule(a, *_unpack(result, primitive), *_unpack(grad, primitive)),
+        )
+    ]
 
 
 @custom_gradient(_packed_vjp)

@@ -15,7 +15,7 @@ from treadle.core.functions.creation import iota
 from treadle.core.functions.indexing import pick_along
 from treadle.core.functions.promotion import Operand, convert, promote
 from treadle.core.functions.reductions import extreme_axes, finish, reduce, reduced_axes
-from treadle.core.primitives import ArgSort, Combine, Gather, Pullbacks
+from treadle.core.primitives import ArgSort, Combine, Gather, Pullbacks, Saving
 from treadle.core.recording import recorded
 from treadle.core.state import is_tensor
 
@@ -78,7 +78,7 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 
 def _taken_vjp(result: Tensor, x: Tensor, position: Tensor, *, axis: int, **_: Any) -> Pullbacks:
     positions = _positions(x, axis)
-    return [lambda grad: grad.where(positions == position, 0), None]
+    return [Saving([position, positions], lambda grad: grad.where(positions == position, 0)), None]
 
 
 @custom_gradient(_taken_vjp)

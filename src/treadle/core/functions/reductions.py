@@ -21,7 +21,7 @@ from treadle.core.functions.arguments import (
 )
 from treadle.core.functions.promotion import as_floating, convert, map_pair
 from treadle.core.kinds import is_float
-from treadle.core.primitives import Combine, Pullbacks, Reduce, Reshape, Subtract
+from treadle.core.primitives import Combine, Pullbacks, Reduce, Reshape, Saving, Subtract
 from treadle.core.recording import recorded
 
 if TYPE_CHECKING:
@@ -143,7 +143,7 @@ def _product_vjp(result: Tensor, x: Tensor, *, axes: Axes) -> Pullbacks:
         others = _product_before(rows) * _product_before(rows.flip(-1)).flip(-1)
         return grad * others.reshape(moved.shape).movedim(last, axes)
 
-    return [pullback]
+    return [Saving([x], pullback)]
 
 
 def _product_before(rows: Tensor) -> Tensor:
@@ -376,7 +376,9 @@ def _shifted(x: Tensor, axes: Axes) -> Tensor:
     return x - reduce(x, Combine.MAX, axes)
 
 
-@custom_gradient(lambda result, x, *, axes: [lambda grad: grad * (x - result).exp()])
+@custom_gradient(
+    lambda result, x, *, axes: [Saving([result, x], lambda grad: grad * (x - result).exp())]
+)
 def _logsumexp(x: Tensor, *, axes: Axes) -> Tensor:
     peak = reduce(x, Combine.MAX, axes)
     peak = peak.masked_fill(peak.abs() == math.inf, 0)
@@ -393,7 +395,7 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
 
 @custom_gradient(
     lambda result, x, *, axes: [
-        lambda grad: (grad - reduce(grad * result, Combine.ADD, axes)) * result
+        Saving([result], lambda grad: (grad - reduce(grad * result, Combine.ADD, axes)) * result)
     ]
 )
 def _softmax(x: Tensor, *, axes: Axes) -> Tensor:
@@ -414,7 +416,9 @@ def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
 
 
 @custom_gradient(
-    lambda result, x, *, axes: [lambda grad: grad - result.exp() * reduce(grad, Combine.ADD, axes)]
+    lambda result, x, *, axes: [
+        Saving([result], lambda grad: grad - result.exp() * reduce(grad, Combine.ADD, axes))
+    ]
 )
 def _log_softmax(x: Tensor, *, axes: Axes) -> Tensor:
     shifted = _shifted(x, axes)

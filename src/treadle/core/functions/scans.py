@@ -12,7 +12,7 @@ from treadle.core.functions.joining import cat
 from treadle.core.functions.promotion import convert
 from treadle.core.functions.reductions import accumulated
 from treadle.core.functions.views import slice_axis
-from treadle.core.primitives import Combine, Pullbacks, Scan
+from treadle.core.primitives import Combine, Pullbacks, Saving, Scan
 from treadle.core.recording import recorded
 from treadle.core.sizes import sliced, span
 
@@ -59,7 +59,7 @@ def _running_product_vjp(result: Tensor, x: Tensor, *, axis: int) -> Pullbacks:
             factor = factor * _shift(factor, axis, 1 << level, 0)
         return total * _shift(result, axis, -1, 1)
 
-    return [pullback]
+    return [Saving([result, x], pullback)]
 
 
 @custom_gradient(_running_product_vjp)

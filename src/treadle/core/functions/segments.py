@@ -9,7 +9,7 @@ from treadle.core.functions.arguments import check_same_dtype, check_tensors, de
 from treadle.core.functions.creation import arange
 from treadle.core.functions.joining import cat
 from treadle.core.functions.views import with_axes
-from treadle.core.primitives import Combine, Gather, Pullbacks, Scatter
+from treadle.core.primitives import Combine, Gather, Pullbacks, Saving, Scatter
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -43,8 +43,11 @@ def _reduce_vjp(
         others = spread(_reduce(factors, slots, combine=combine, count=count)) / factors
         return (spread(grad) * others).where(tally(is_zero.long()) == is_zero, 0)
 
-    rules = {Combine.ADD: spread, Combine.MULTIPLY: times_the_others}
-    return [rules.get(combine, share_among_ties), None]
+    rules = {
+        Combine.ADD: Saving([slots], spread),
+        Combine.MULTIPLY: Saving([values, slots], times_the_others),
+    }
+    return [rules.get(combine, Saving([result, values, slots], share_among_ties)), None]
 
 
 @custom_gradient(_reduce_vjp)

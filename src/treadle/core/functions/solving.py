@@ -17,7 +17,7 @@ from treadle.core.functions.factorizations import (
 )
 from treadle.core.functions.promotion import broadcast_shape
 from treadle.core.precision import with_precision
-from treadle.core.primitives import Factorize, Pullbacks, Solve
+from treadle.core.primitives import Factorize, Pullbacks, Saving, Solve
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -103,7 +103,7 @@ def _determinant_vjp(result: Tensor, a: Tensor) -> Pullbacks:
         scale = grad * slogdet(u @ vh).sign
         return scale[..., None, None] * (u * others[..., None, :]) @ vh
 
-    return [cofactors]
+    return [Saving([a], cofactors)]
 
 
 @custom_gradient(_determinant_vjp)
@@ -134,7 +134,7 @@ def _pseudoinverse_vjp(result: Tensor, a: Tensor, **_: float) -> Pullbacks:
         beside_rows = result.mT @ (result @ (grad.mT - (grad.mT @ result) @ a))
         return beside_columns + beside_rows - result.mT @ (grad @ result.mT)
 
-    return [to_matrix]
+    return [Saving([result, a], to_matrix)]
 
 
 @custom_gradient(_pseudoinverse_vjp)

@@ -14,6 +14,7 @@ from treadle.core.functions.promotion import (
     map_pair,
     promote,
 )
+from treadle.core.primitives import Saving
 from treadle.core.recording import recorded
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def log1p(input: Tensor) -> Tensor:
     return apply(p.Log1p(), as_floating(input))
 
 
-@custom_gradient(lambda result, x, *, base: [lambda grad: grad / (x * math.log(base))])
+@custom_gradient(lambda result, x, *, base: [Saving([x], lambda grad: grad / (x * math.log(base)))])
 def _logarithm(x: Tensor, *, base: int) -> Tensor:
     # A power of the base must give a whole number exactly, or flooring it would be off by one.
     estimate = log(x) / math.log(base)
@@ -71,7 +72,10 @@ def log10(input: Tensor) -> Tensor:
 
 
 def _logaddexp_vjp(result: Tensor, x: Tensor, y: Tensor) -> p.Pullbacks:
-    return [lambda grad: grad * sigmoid(x - y), lambda grad: grad * sigmoid(y - x)]
+    return [
+        Saving([x, y], lambda grad: grad * sigmoid(x - y)),
+        Saving([x, y], lambda grad: grad * sigmoid(y - x)),
+    ]
 
 
 @custom_gradient(_logaddexp_vjp)
@@ -89,8 +93,8 @@ def logaddexp(input: Tensor, other: Tensor) -> Tensor:
 
 @custom_gradient(
     lambda result, x, y: [
-        lambda grad: (grad * log(y)).masked_fill((x == 0) & (y <= 0), 0),
-        lambda grad: grad * x / y,
+        Saving([x, y], lambda grad: (grad * log(y)).masked_fill((x == 0) & (y <= 0), 0)),
+        Saving([x, y], lambda grad: grad * x / y),
     ]
 )
 def _xlogy(x: Tensor, y: Tensor) -> Tensor:
@@ -105,7 +109,7 @@ def xlogy(input: Operand, other: Operand) -> Tensor:
     return _xlogy(x, y)
 
 
-@custom_gradient(lambda result, x: [lambda grad: grad * ((1 - result) * result)])
+@custom_gradient(lambda result, x: [Saving([result], lambda grad: grad * ((1 - result) * result))])
 def _sigmoid(x: Tensor) -> Tensor:
     return 1 / (exp(-x) + 1)
 
@@ -117,7 +121,9 @@ def sigmoid(input: Tensor) -> Tensor:
 
 
 @custom_gradient(
-    lambda result, x: [lambda grad: (grad / (x * (1 - x))).where((x >= 0) & (x <= 1), math.nan)]
+    lambda result, x: [
+        Saving([x], lambda grad: (grad / (x * (1 - x))).where((x >= 0) & (x <= 1), math.nan))
+    ]
 )
 def _logit(x: Tensor) -> Tensor:
     return log(x / (1 - x))
@@ -174,7 +180,7 @@ def _other_leg(x: Tensor) -> Tensor:
     return ((1 - x) * (1 + x)).sqrt()
 
 
-@custom_gradient(lambda result, x: [lambda grad: grad / _other_leg(x)])
+@custom_gradient(lambda result, x: [Saving([x], lambda grad: grad / _other_leg(x))])
 def _asin(x: Tensor) -> Tensor:
     return atan2(x, _other_leg(x))
 
@@ -185,7 +191,7 @@ def asin(input: Tensor) -> Tensor:
     return _asin(as_floating(input))
 
 
-@custom_gradient(lambda result, x: [lambda grad: -grad / _other_leg(x)])
+@custom_gradient(lambda result, x: [Saving([x], lambda grad: -grad / _other_leg(x))])
 def _acos(x: Tensor) -> Tensor:
     return atan2(_other_leg(x), x)
 
@@ -208,7 +214,7 @@ def cosh(input: Tensor) -> Tensor:
     return _cosh(as_floating(input))
 
 
-@custom_gradient(lambda result, x: [lambda grad: grad * x.sinh()])
+@custom_gradient(lambda result, x: [Saving([x], lambda grad: grad * x.sinh())])
 def _cosh(x: Tensor) -> Tensor:
     root = exp(x.abs() / 2)  # exp(x) itself overflows a little before cosh(x) does.
     return root / 2 * root + 0.5 / root / root
@@ -220,7 +226,7 @@ def sinh(input: Tensor) -> Tensor:
     return _sinh(as_floating(input))
 
 
-@custom_gradient(lambda result, x: [lambda grad: grad * cosh(x)])
+@custom_gradient(lambda result, x: [Saving([x], lambda grad: grad * cosh(x))])
 def _sinh(x: Tensor) -> Tensor:
     return tanh(x) * cosh(x)
 

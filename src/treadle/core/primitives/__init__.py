@@ -50,6 +50,7 @@ from treadle.core.primitives.elementwise import (
 from treadle.core.primitives.indexing import Gather, Scatter
 from treadle.core.primitives.matrices import Factorize, Solve
 from treadle.core.primitives.reductions import ArgSort, Contract, Reduce, Scan
+from treadle.core.primitives.saving import Saving
 from treadle.core.primitives.sources import Constant, Iota, Require, SizeOf, Transfer
 from treadle.core.primitives.views import (
     Concatenate,
@@ -110,6 +111,7 @@ __all__ = [
     "Require",
     "Reshape",
     "Round",
+    "Saving",
     "Scan",
     "Scatter",
     "Shape",

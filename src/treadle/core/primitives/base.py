@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Shape: TypeAlias = tuple[int, ...]
 
 # One function per operand, from the result's gradient to that operand's; None if it has none.
-# A pullback keeps alive, and is checked for in-place edits of, only the tensors that it names.
+# One that reads any other tensor declares it, with `Saving`.
 Pullback: TypeAlias = "Callable[[Tensor], Tensor]"
 Pullbacks: TypeAlias = "Sequence[Pullback | None]"
 

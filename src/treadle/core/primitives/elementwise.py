@@ -16,6 +16,7 @@ from treadle.core.kinds import widened
 from treadle.core.memory import aligned_empty
 from treadle.core.primitives.base import Primitive, Pullbacks, TensorType
 from treadle.core.primitives.erf import erf
+from treadle.core.primitives.saving import Saving
 from treadle.core.sizes import broadcast
 
 if TYPE_CHECKING:
@@ -87,7 +88,11 @@ class Where(Elementwise):
         return bits.view(x.dtype)
 
     def vjp(self, result: Tensor, condition: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
-        return [None, lambda grad: grad.where(condition, 0), lambda grad: grad.where(~condition, 0)]
+        return [
+            None,
+            Saving([condition], lambda grad: grad.where(condition, 0)),
+            Saving([condition], lambda grad: grad.where(~condition, 0)),
+        ]
 
 
 class FloatFunction(Elementwise):
@@ -127,7 +132,7 @@ class Abs(Elementwise):
     ufunc = np.absolute
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
-        return [lambda grad: grad * x.sign()]
+        return [Saving([x], lambda grad: grad * x.sign())]
 
 
 class Add(Elementwise):
@@ -155,7 +160,7 @@ class Multiply(Elementwise):
     ufunc = np.multiply
 
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
-        return [lambda grad: grad * y, lambda grad: grad * x]
+        return [Saving([y], lambda grad: grad * y), Saving([x], lambda grad: grad * x)]
 
 
 class Divide(FloatFunction):
@@ -164,7 +169,10 @@ class Divide(FloatFunction):
     ufunc = np.divide
 
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
-        return [lambda grad: grad / y, lambda grad: -grad * (x / y / y)]
+        return [
+            Saving([y], lambda grad: grad / y),
+            Saving([x, y], lambda grad: -grad * (x / y / y)),
+        ]
 
 
 class FloorDivide(IntegerFunction):
@@ -180,7 +188,7 @@ class Fmod(Elementwise):
     excluded_kinds = "b"
 
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
-        return [lambda grad: grad, lambda grad: -grad * (x / y).trunc()]
+        return [lambda grad: grad, Saving([x, y], lambda grad: -grad * (x / y).trunc())]
 
 
 class Extremum(Elementwise):
@@ -197,8 +205,8 @@ class Maximum(Extremum):
 
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
         return [
-            lambda grad: self.share(grad, x < y, x == y),
-            lambda grad: self.share(grad, y < x, x == y),
+            Saving([x, y], lambda grad: self.share(grad, x < y, x == y)),
+            Saving([x, y], lambda grad: self.share(grad, y < x, x == y)),
         ]
 
 
@@ -209,8 +217,8 @@ class Minimum(Extremum):
 
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
         return [
-            lambda grad: self.share(grad, x > y, x == y),
-            lambda grad: self.share(grad, y > x, x == y),
+            Saving([x, y], lambda grad: self.share(grad, x > y, x == y)),
+            Saving([x, y], lambda grad: self.share(grad, y > x, x == y)),
         ]
 
 
@@ -242,7 +250,7 @@ class Sqrt(FloatFunction):
     ufunc = np.sqrt
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
-        return [lambda grad: grad / (2 * result)]
+        return [Saving([result], lambda grad: grad / (2 * result))]
 
 
 class Exp(FloatFunction):
@@ -251,7 +259,7 @@ class Exp(FloatFunction):
     ufunc = np.exp
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
-        return [lambda grad: grad * result]
+        return [Saving([result], lambda grad: grad * result)]
 
 
 class Expm1(FloatFunction):
@@ -260,7 +268,7 @@ class Expm1(FloatFunction):
     ufunc = np.expm1
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
-        return [lambda grad: grad * (result + 1)]
+        return [Saving([result], lambda grad: grad * (result + 1))]
 
 
 class Log(FloatFunction):
@@ -269,7 +277,7 @@ class Log(FloatFunction):
     ufunc = np.log
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
-        return [lambda grad: grad / x]
+        return [Saving([x], lambda grad: grad / x)]
 
 
 class Log1p(FloatFunction):
@@ -278,7 +286,7 @@ class Log1p(FloatFunction):
     ufunc = np.log1p
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
-        return [lambda grad: grad / (x + 1)]
+        return [Saving([x], lambda grad: grad / (x + 1))]
 
 
 class Power(FloatFunction):
@@ -289,8 +297,12 @@ class Power(FloatFunction):
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
         # The masks give the limits at zero, where the plain formulas give NaN.
         return [
-            lambda grad: (grad * (y * x ** (y - 1).where(y != 0, 1))).where(y != 0, 0),
-            lambda grad: grad * (result * x.where((x != 0) | (y < 0), 1).log()),
+            Saving(
+                [x, y], lambda grad: (grad * (y * x ** (y - 1).where(y != 0, 1))).where(y != 0, 0)
+            ),
+            Saving(
+                [result, x, y], lambda grad: grad * (result * x.where((x != 0) | (y < 0), 1).log())
+            ),
         ]
 
 
@@ -300,7 +312,7 @@ class Tanh(FloatFunction):
     ufunc = np.tanh
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
-        return [lambda grad: grad * (1 - result * result)]
+        return [Saving([result], lambda grad: grad * (1 - result * result))]
 
 
 class Erf(FloatFunction):
@@ -312,7 +324,7 @@ class Erf(FloatFunction):
         return np.asarray(erf(widened(x)), x.dtype)
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
-        return [lambda grad: grad * (2 / math.sqrt(math.pi) * (-x * x).exp())]
+        return [Saving([x], lambda grad: grad * (2 / math.sqrt(math.pi) * (-x * x).exp()))]
 
 
 class Sin(FloatFunction):
@@ -321,7 +333,7 @@ class Sin(FloatFunction):
     ufunc = np.sin
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
-        return [lambda grad: grad * x.cos()]
+        return [Saving([x], lambda grad: grad * x.cos())]
 
 
 class Cos(FloatFunction):
@@ -330,7 +342,7 @@ class Cos(FloatFunction):
     ufunc = np.cos
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
-        return [lambda grad: grad * -x.sin()]
+        return [Saving([x], lambda grad: grad * -x.sin())]
 
 
 class Atan2(FloatFunction):
@@ -339,7 +351,10 @@ class Atan2(FloatFunction):
     ufunc = np.arctan2
 
     def vjp(self, result: Tensor, y: Tensor, x: Tensor) -> Pullbacks:
-        return [lambda grad: grad * self.slope(x, y), lambda grad: grad * -self.slope(y, x)]
+        return [
+            Saving([y, x], lambda grad: grad * self.slope(x, y)),
+            Saving([y, x], lambda grad: grad * -self.slope(y, x)),
+        ]
 
     def slope(self, along: Tensor, across: Tensor) -> Tensor:
         squared_radius = along * along + across * across

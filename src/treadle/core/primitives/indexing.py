@@ -16,6 +16,7 @@ import numpy as np
 
 from treadle.core.kinds import is_bfloat16, widened
 from treadle.core.primitives.base import Combine, Primitive, Pullbacks, TensorType
+from treadle.core.primitives.saving import Saving
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -48,7 +49,7 @@ class Gather(Primitive):
     def vjp(self, result: Tensor, table: Tensor, index: Tensor) -> Pullbacks:
         shape = table.shape
         adjoint = Scatter(Combine.ADD, self.batch_axes)
-        return [lambda grad: grad._zeros(shape)._apply(adjoint, index, grad), None]
+        return [Saving([index], lambda grad: grad._zeros(shape)._apply(adjoint, index, grad)), None]
 
 
 @dataclass(frozen=True)
@@ -94,13 +95,17 @@ class Scatter(Primitive):
         gather = Gather(self.batch_axes)
         shape = values.shape
         if self.combine is Combine.ADD:
-            return [lambda grad: grad, None, lambda grad: grad._apply(gather, index)]
+            return [
+                lambda grad: grad,
+                None,
+                Saving([index], lambda grad: grad._apply(gather, index)),
+            ]
         if self.combine is not Combine.SET:
             raise NotImplementedError(f"{self} has no gradient of its own")
         return [
-            lambda grad: grad._apply(self, index, grad._zeros(shape)),
+            Saving([index], lambda grad: grad._apply(self, index, grad._zeros(shape))),
             None,
-            lambda grad: grad._apply(gather, index),
+            Saving([index], lambda grad: grad._apply(gather, index)),
         ]
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from treadle.core.primitives.base import Primitive, Pullbacks, Shape, TensorType
+from treadle.core.primitives.saving import Saving
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -33,8 +34,8 @@ class Solve(Primitive):
 
     def vjp(self, result: Tensor, a: Tensor, b: Tensor) -> Pullbacks:
         return [
-            lambda grad: -a.mT._apply(self, grad) @ result.mT,
-            lambda grad: a.mT._apply(self, grad),
+            Saving([result, a], lambda grad: -a.mT._apply(self, grad) @ result.mT),
+            Saving([a], lambda grad: a.mT._apply(self, grad)),
         ]
 
 

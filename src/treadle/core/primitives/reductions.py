@@ -11,6 +11,7 @@ import numpy as np
 
 from treadle.core.kinds import is_float, widened
 from treadle.core.primitives.base import Combine, Primitive, Pullbacks, TensorType
+from treadle.core.primitives.saving import Saving
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -51,7 +52,11 @@ class Reduce(Primitive):
 
         if self.combine is Combine.MULTIPLY:
             raise NotImplementedError("a product has no gradient of its own; use treadle.prod")
-        return [share_among_ties if self.combine is not Combine.ADD else lambda g: g.expand(shape)]
+        return [
+            Saving([result, x], share_among_ties)
+            if self.combine is not Combine.ADD
+            else lambda g: g.expand(shape)
+        ]
 
 
 @dataclass(frozen=True)
@@ -172,8 +177,8 @@ class Contract(Primitive):
 
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
         return [
-            lambda grad: grad._apply(Contract(self.result, self.right, self.left), y),
-            lambda grad: grad._apply(Contract(self.result, self.left, self.right), x),
+            Saving([y], lambda grad: grad._apply(Contract(self.result, self.right, self.left), y)),
+            Saving([x], lambda grad: grad._apply(Contract(self.result, self.left, self.right), x)),
         ]
 
 

@@ -11,7 +11,7 @@ from treadle.core.dtypes import DType
 from treadle.core.execution import context
 from treadle.core.functions.arguments import check_floating
 from treadle.core.mutation import in_place
-from treadle.core.primitives import Pullbacks
+from treadle.core.primitives import Pullbacks, Saving
 from treadle.core.recording import recorded
 from treadle.nn.functional.checks import check_same_dtype, mismatch
 
@@ -65,7 +65,7 @@ def hardtanh(
 
 
 def _hardtanh_vjp(result: Tensor, x: Tensor, *, low: float, high: float) -> Pullbacks:
-    return [lambda grad: grad.masked_fill((x <= low) | (x >= high), 0)]
+    return [Saving([x], lambda grad: grad.masked_fill((x <= low) | (x >= high), 0))]
 
 
 @custom_gradient(_hardtanh_vjp)
@@ -140,7 +140,7 @@ def _gelu_slope(x: Tensor) -> Tensor:
     return _normal_cdf(x) + x * (-0.5 * x * x).exp() * (1 / math.sqrt(math.tau))
 
 
-@custom_gradient(lambda _, x: [lambda grad: grad * _gelu_slope(x)])
+@custom_gradient(lambda _, x: [Saving([x], lambda grad: grad * _gelu_slope(x))])
 def _gelu(x: Tensor) -> Tensor:
     return x * _normal_cdf(x)
 
@@ -159,7 +159,7 @@ def _tanh_gelu_slope(x: Tensor) -> Tensor:
     return gate + x * gate * (1 - gate) * (3 * _CUBIC * (x * x) + _LINEAR)
 
 
-@custom_gradient(lambda _, x: [lambda grad: grad * _tanh_gelu_slope(x)])
+@custom_gradient(lambda _, x: [Saving([x], lambda grad: grad * _tanh_gelu_slope(x))])
 def _tanh_gelu(x: Tensor) -> Tensor:
     return x * _tanh_gelu_gate(x)
 
@@ -170,7 +170,7 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
     return _silu_(input) if inplace else input * input.sigmoid()
 
 
-@custom_gradient(lambda _, x: [lambda grad: grad * x.sigmoid()])
+@custom_gradient(lambda _, x: [Saving([x], lambda grad: grad * x.sigmoid())])
 def log1p_exp(x: Tensor) -> Tensor:
     """`log(1 + exp(x))`, without overflow."""
     return x.relu() + (-x.abs()).exp().log1p()

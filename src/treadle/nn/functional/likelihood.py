@@ -11,7 +11,7 @@ from treadle.core.execution import context
 from treadle.core.functions.arguments import check_floating
 from treadle.core.functions.checks import require
 from treadle.core.functions.promotion import broadcast_shape, convert
-from treadle.core.primitives import Pullbacks
+from treadle.core.primitives import Pullbacks, Saving
 from treadle.core.recording import recorded
 from treadle.nn.functional.activations import log1p_exp
 from treadle.nn.functional.checks import as_index, check_same_dtype, mismatch
@@ -170,7 +170,7 @@ def _log_loss_vjp(result: Tensor, logits: Tensor, chosen: Tensor, *, axis: int) 
         grad = grad.unsqueeze(axis)
         return odds * (grad / odds.sum(axis, keepdim=True)) - grad.where(chosen, 0)
 
-    return [softmax_less_target, None]
+    return [Saving([logits, chosen], softmax_less_target), None]
 
 
 @custom_gradient(_log_loss_vjp)
@@ -218,8 +218,10 @@ def binary_cross_entropy(
 
 def _binary_log_loss_vjp(result: Tensor, p: Tensor, target: Tensor) -> Pullbacks:
     return [
-        lambda grad: grad * (p - target) / (p * (1 - p)).clamp(min=_LEAST_VARIANCE),
-        lambda grad: grad * -p.logit(),
+        Saving(
+            [p, target], lambda grad: grad * (p - target) / (p * (1 - p)).clamp(min=_LEAST_VARIANCE)
+        ),
+        Saving([p], lambda grad: grad * -p.logit()),
     ]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from treadle import Tensor, no_grad
 from treadle.core.dispatch import custom_gradient
 from treadle.core.functions.arguments import check_floating
-from treadle.core.primitives import Pullbacks
+from treadle.core.primitives import Pullbacks, Saving
 from treadle.core.recording import recorded
 from treadle.nn.functional.checks import Sizes, check_same_dtype, mismatch
 from treadle.nn.functional.pooling import mean_of
@@ -32,7 +32,7 @@ def _standardize_vjp(result: Tensor, x: Tensor, *, axes: Axes, eps: float) -> Pu
         along_standard = (grad * standard).mean(axes, keepdim=True)
         return (grad - grad.mean(axes, keepdim=True) - standard * along_standard) * scale
 
-    return [without_shift_and_scale]
+    return [Saving([x], without_shift_and_scale)]
 
 
 def _standard_and_scale(x: Tensor, axes: Axes, eps: float) -> tuple[Tensor, Tensor]:

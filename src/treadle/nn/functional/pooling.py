@@ -9,7 +9,7 @@ from typing import Any
 import treadle
 from treadle import Tensor
 from treadle.core.dispatch import custom_gradient
-from treadle.core.primitives import Combine, Pullbacks
+from treadle.core.primitives import Combine, Pullbacks, Saving
 from treadle.nn.functional.checks import Sizes, check_spatial, mismatch, per_axis
 from treadle.nn.functional.padding import Margins, with_margins
 from treadle.nn.functional.spatial import Spatial, as_function
@@ -97,7 +97,7 @@ def _maximum_vjp(
         first = _first(windows, places, axes)
         return _spread(grad, axes).where(places == _spread(first, axes), 0)
 
-    return [to_first_maximum, None]
+    return [Saving([windows, places], to_first_maximum), None]
 
 
 @custom_gradient(_maximum_vjp)

@@ -7,7 +7,7 @@ from treadle import Tensor
 from treadle.core.dispatch import apply, custom_gradient
 from treadle.core.functions.arguments import check_floating
 from treadle.core.functions.checks import require
-from treadle.core.primitives import Gather, Pullbacks
+from treadle.core.primitives import Gather, Pullbacks, Saving
 from treadle.core.recording import recorded
 from treadle.nn.functional.checks import as_index, mismatch
 from treadle.nn.functional.regression import difference, reduce_losses
@@ -25,7 +25,9 @@ def screlu(input: Tensor) -> Tensor:
     return _screlu(input)
 
 
-@custom_gradient(lambda _, x: [lambda grad: (grad * (x + x)).where((x >= 0) & (x <= 1), 0)])
+@custom_gradient(
+    lambda _, x: [Saving([x], lambda grad: (grad * (x + x)).where((x >= 0) & (x <= 1), 0))]
+)
 def _screlu(x: Tensor) -> Tensor:
     return crelu(x).square()
 

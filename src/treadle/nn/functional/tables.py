@@ -9,7 +9,7 @@ from treadle import Tensor, no_grad
 from treadle.core.dispatch import apply, custom_gradient
 from treadle.core.execution import context
 from treadle.core.functions.checks import require
-from treadle.core.primitives import Combine, Gather, Scatter
+from treadle.core.primitives import Combine, Gather, Saving, Scatter
 from treadle.core.recording import recorded
 from treadle.core.sparse import gather_rows, set_rows
 from treadle.nn.functional.checks import as_index, check_same_dtype, mismatch
@@ -135,7 +135,7 @@ def _look_up(
     return rows
 
 
-@custom_gradient(lambda _, x, divisor: [lambda grad: grad / divisor, None])
+@custom_gradient(lambda _, x, divisor: [Saving([divisor], lambda grad: grad / divisor), None])
 def _divide_gradient(x: Tensor, divisor: Tensor) -> Tensor:
     return x.clone()
 

@@ -14,7 +14,7 @@ from treadle.core.devices import Device
 from treadle.core.dispatch import apply, custom_gradient
 from treadle.core.execution import at_once
 from treadle.core.functions.promotion import convert
-from treadle.core.primitives import Gather, Pullbacks
+from treadle.core.primitives import Gather, Pullbacks, Saving
 from treadle.core.recording import recorded
 from treadle.core.state import wrap
 from treadle.nn.functional.checks import mismatch
@@ -97,7 +97,11 @@ class PackedSequence(NamedTuple):
 
 
 def _rearranged_vjp(result: Tensor, rows: Tensor, sources: Tensor, targets: Tensor) -> Pullbacks:
-    return [lambda grad: _rearranged(grad, targets, sources), None, None]
+    return [
+        Saving([sources, targets], lambda grad: _rearranged(grad, targets, sources)),
+        None,
+        None,
+    ]
 
 
 @custom_gradient(_rearranged_vjp)
