@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from treadle.core.primitives.base import Pullback
     from treadle.core.tensor import Tensor
 
 
@@ -25,5 +24,3 @@ class Saving:
 
     def __call__(self, grad: Tensor) -> Tensor:
         return self.pullback(grad)
-
-
