@@ -42,6 +42,9 @@ SCRIPTS = {
         ("recommender", 0.03, True),
         ("graph_net", 0.03, False),
         ("cross_validation", 0.02, False),
+        ("generation", 0.05, False),
+        ("reinforce", 0.2, False),
+        ("molecules", 0.06, False),
     ]
 }
 

@@ -80,6 +80,7 @@ def in_place_docstring(function: Callable[..., Any]) -> str:
 
 def in_place(
     function: Callable[Concatenate[Tensor, Parameters], Tensor],
+    short: Callable[..., Any] | None = None,
 ) -> Callable[Concatenate[Tensor, Parameters], Tensor]:
     """The in-place form of a function: `add_` from `add`."""
     name, function = f"{function.__name__}_", unrecorded(function)
@@ -109,7 +110,7 @@ def in_place(
         return write(target, value)
 
     update.__name__, update.__doc__ = name, in_place_docstring(function)
-    return recorded(writes=True)(update)
+    return recorded(writes=True, short=short)(update)
 
 
 def _rebase_grad_fn(target: Tensor, value: Tensor) -> None:

@@ -28,8 +28,8 @@ _OPERAND_TYPES = (TensorState, *NUMBER_TYPES)
 def _operator(function: Binary, ufunc: np.ufunc | None, is_reflected: bool) -> Operator:
     """The special method for a binary function, such as `__add__` for `add`.
 
-    It takes NumPy arrays too, and leaves types that it does not know to Python. `ufunc` is given
-    for the four arithmetic operators, as their short path.
+    It takes NumPy arrays too, and leaves types that it does not know to Python. `ufunc`, if there
+    is one, is its short path.
     """
     entry = getattr(function, "entry", None) or Entry(function)
     function = unrecorded(function)

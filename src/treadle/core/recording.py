@@ -8,6 +8,7 @@ still right, and the calls that it makes are recorded one by one.
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,12 +46,15 @@ def recorded(
     """Makes each call of a function one entry of the record. The traits are those of `Entry`.
 
     `short` is a quicker way to the same result for small tensors that are at hand. It takes the
-    positional arguments, and returns `NotImplemented` for all other cases.
+    positional arguments, of which a second one may have come as `dim=`, and returns
+    `NotImplemented` for all other cases.
     """
 
     def decorate(function: Function) -> Function:
         function = with_precision(function)
         entry = Entry(function, **traits)
+
+        takes_dim = [*inspect.signature(function).parameters][1:2] == ["dim"] if short else False
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if kwargs and "out" in kwargs:
@@ -61,15 +65,15 @@ def recorded(
             return recorder.call(entry, args, kwargs)
 
         def call_or_cut_short(*args: Any, **kwargs: Any) -> Any:
-            if kwargs:
+            if kwargs and not (takes_dim and len(args) == len(kwargs) == 1 and "dim" in kwargs):
                 return call(*args, **kwargs)
             recorder = context.recorder
             if recorder is None or not recorder.records_all:
-                result = short(*args)  # type: ignore[misc]
+                result = short(*args, *kwargs.values())  # type: ignore[misc]
                 if result is not NotImplemented:
                     return result
             if recorder is None:
-                return function(*args)
+                return function(*args, **kwargs)
             return recorder.call(entry, args, kwargs)
 
         wrapper: Any = functools.wraps(function)(call if short is None else call_or_cut_short)

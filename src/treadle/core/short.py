@@ -29,6 +29,16 @@ EXACT_IN_FLOAT = 2**53
 MOST_REMEMBERED = 1024
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_INT64 = np.dtype(np.int64)
+_NUMBERS = {"f": float, "i": int}  # The type of number that leaves each kind of dtype as it is.
+_ARITHMETIC = {np.add: "fi", np.subtract: "fi", np.multiply: "fi", np.divide: "f"}
+_COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
+# The kinds of dtype for which each NumPy function gives just what ours does.
+_KINDS: dict[Any, str] = {
+    **_ARITHMETIC,
+    **dict.fromkeys(_COMPARISONS, "fi"),
+    **dict.fromkeys((np.bitwise_and, np.bitwise_or), "bi"),
+}
 
 
 def plain(x: Any) -> Any:
@@ -42,27 +52,52 @@ def plain(x: Any) -> Any:
 
 
 def arithmetic(ufunc: Any, x: Tensor, other: Any, is_reflected: bool) -> Tensor | None:
+    """A binary operator, on operands that need no promotion."""
     first = plain(x)
-    if first is None or first.dtype.kind != "f" or first.size >= LARGE:
+    if first is None or (second := _second_operand(ufunc, first, other)) is None:
         return None
-    if type(other) is float:
-        second = other
-    elif (
-        (second := plain(other)) is None
-        or second.dtype is not first.dtype
-        or (second.shape != first.shape and second.ndim)
-    ):
+    operands = (second, first) if is_reflected else (first, second)
+    try:
+        is_large = first.size >= ALIGNED_FROM and ufunc in _ARITHMETIC
+        if is_large and np.shape(second) in ((), first.shape):
+            operands += (aligned_empty(first.shape, first.dtype),)  # type: ignore[assignment]
+        result = context.numpy.quietly(ufunc, *operands)
+    except (OverflowError, ValueError):  # An integer does not fit, or the shapes do not.
         return None
-    if is_reflected:
-        first, second = second, first
-    if (data := x._data).size >= ALIGNED_FROM:
-        return wrap(
-            context.numpy.quietly(ufunc, first, second, aligned_empty(data.shape, data.dtype))
-        )
-    result = context.numpy.quietly(ufunc, first, second)
     if type(result) is not np.ndarray or not result.flags.c_contiguous:
         result = np.array(result, order="C")
     return wrap(result)
+
+
+def _second_operand(ufunc: Any, first: np.ndarray, other: Any) -> Any:
+    """`other` as NumPy takes it, or None if NumPy's result could differ from the function's."""
+    kind = first.dtype.kind
+    if kind not in _KINDS[ufunc] or first.size >= LARGE:
+        return None
+    if type(other) is _NUMBERS.get(kind):
+        return other if kind == "f" or first.dtype is _INT64 else None
+    second = plain(other)
+    if second is None or second.dtype is not first.dtype or second.size >= LARGE:
+        return None
+    return second
+
+
+def update(ufunc: Any) -> Callable[..., Any]:
+    """The short path of `add_` or one of its kin, with a number."""
+
+    def call(x: Any = None, number: Any = None, *rest: Any) -> Any:
+        if rest or type(number) not in (int, float) or (data := plain(x)) is None:
+            return NotImplemented
+        if not data.flags.carray or abs(number) >= EXACT_IN_FLOAT:
+            return NotImplemented
+        number = float(number) if data.dtype.kind == "f" else number
+        if _second_operand(ufunc, data, number) is None:
+            return NotImplemented
+        context.numpy.quietly(ufunc, data, number, data)
+        note_edit(x)
+        return x
+
+    return call
 
 
 def method(ufunc: np.ufunc) -> Callable[..., Any]:
@@ -72,12 +107,16 @@ def method(ufunc: np.ufunc) -> Callable[..., Any]:
         if len(operands) != 2:
             return NotImplemented
         x, other = operands
-        if type(other) is int and -EXACT_IN_FLOAT < other < EXACT_IN_FLOAT:
+        if type(other) is int and abs(other) < EXACT_IN_FLOAT and _is_float(x):
             other = float(other)
         result = arithmetic(ufunc, x, other, is_reflected=False)
         return NotImplemented if result is None else result
 
     return call
+
+
+def _is_float(x: Any) -> bool:
+    return type(x) is TensorState._concrete and x._data.dtype.kind == "f"
 
 
 def viewing(function: Callable[..., Tensor]) -> Callable[..., Any]:
@@ -223,6 +262,29 @@ def stack(tensors: Any = None, dim: Any = 0, *rest: Any) -> Any:
     except (AttributeError, ValueError):  # One is not plain, or their shapes differ.
         pass
     return NotImplemented
+
+
+def cat(tensors: Any = None, dim: Any = 0, *rest: Any) -> Any:
+    if rest or type(dim) is not int or type(tensors) not in (list, tuple) or not tensors:
+        return NotImplemented
+    arrays = [plain(tensor) for tensor in tensors]
+    try:
+        if len({array.dtype for array in arrays}) == 1:
+            return wrap(np.ascontiguousarray(np.concatenate(arrays, dim)))
+    except (AttributeError, ValueError):  # One is not plain, or their shapes do not fit.
+        pass
+    return NotImplemented
+
+
+def arange(end: Any = None, *rest: Any) -> Any:
+    if (
+        rest
+        or type(end) is not int
+        or not 0 <= end < LARGE
+        or context.executor is not context.numpy
+    ):
+        return NotImplemented
+    return wrap(np.arange(end, dtype=np.int64))
 
 
 def total(x: Any = None, *rest: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from treadle.core import backward, copying, dtypes, hooks, identity, layout, printing
+from treadle.core import backward, copying, dtypes, hooks, identity, layout, printing, short
 from treadle.core.devices import CPU, CUDA, Device, DeviceLike, device_of
 from treadle.core.dispatch import apply, needs_grad
 from treadle.core.functions import (
@@ -284,15 +284,16 @@ class Tensor(TensorState):
     __floordiv__, __rfloordiv__, __ifloordiv__ = all_forms(arithmetic.floor_divide)
     __mod__, __rmod__, __imod__ = all_forms(arithmetic.remainder)
     __pow__, __rpow__, __ipow__ = all_forms(arithmetic.pow)
-    __and__, __rand__, __iand__ = all_forms(comparison.bitwise_and)
-    __or__, __ror__, __ior__ = all_forms(comparison.bitwise_or)
+    __and__, __rand__, __iand__ = all_forms(comparison.bitwise_and, np.bitwise_and)
+    __or__, __ror__, __ior__ = all_forms(comparison.bitwise_or, np.bitwise_or)
     __xor__, __rxor__, __ixor__ = all_forms(comparison.bitwise_xor)
     __lshift__, __rlshift__, __ilshift__ = all_forms(comparison.bitwise_left_shift)
     __rshift__, __rrshift__, __irshift__ = all_forms(comparison.bitwise_right_shift)
     __matmul__, __rmatmul__ = forward(contractions.matmul), reflected(contractions.matmul)
-    __eq__, __ne__ = forward(comparison.eq), forward(comparison.ne)  # type: ignore[assignment]
-    __lt__, __le__ = forward(comparison.lt), forward(comparison.le)
-    __gt__, __ge__ = forward(comparison.gt), forward(comparison.ge)
+    __eq__ = forward(comparison.eq, np.equal)  # type: ignore[assignment]
+    __ne__ = forward(comparison.ne, np.not_equal)  # type: ignore[assignment]
+    __lt__, __le__ = forward(comparison.lt, np.less), forward(comparison.le, np.less_equal)
+    __gt__, __ge__ = forward(comparison.gt, np.greater), forward(comparison.ge, np.greater_equal)
 
     # The functions.
 
@@ -315,7 +316,7 @@ class Tensor(TensorState):
     abs = arithmetic.abs
     abs_ = in_place(arithmetic.abs)
     add = arithmetic.add
-    add_ = in_place(arithmetic.add)
+    add_ = in_place(arithmetic.add, short.update(np.add))
     addcdiv = arithmetic.addcdiv
     addcdiv_ = in_place(arithmetic.addcdiv)
     addcmul = arithmetic.addcmul
@@ -323,7 +324,7 @@ class Tensor(TensorState):
     ceil = arithmetic.ceil
     ceil_ = in_place(arithmetic.ceil)
     div = arithmetic.div
-    div_ = in_place(arithmetic.div)
+    div_ = in_place(arithmetic.div, short.update(np.divide))
     floor = arithmetic.floor
     floor_ = in_place(arithmetic.floor)
     floor_divide = arithmetic.floor_divide
@@ -335,7 +336,7 @@ class Tensor(TensorState):
     lerp = arithmetic.lerp
     lerp_ = in_place(arithmetic.lerp)
     mul = arithmetic.mul
-    mul_ = in_place(arithmetic.mul)
+    mul_ = in_place(arithmetic.mul, short.update(np.multiply))
     neg = arithmetic.neg
     neg_ = in_place(arithmetic.neg)
     pow = arithmetic.pow
@@ -355,7 +356,7 @@ class Tensor(TensorState):
     square = arithmetic.square
     square_ = in_place(arithmetic.square)
     sub = arithmetic.sub
-    sub_ = in_place(arithmetic.sub)
+    sub_ = in_place(arithmetic.sub, short.update(np.subtract))
     trunc = arithmetic.trunc
     trunc_ = in_place(arithmetic.trunc)
 

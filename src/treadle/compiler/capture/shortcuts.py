@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from treadle.compiler.capture.placeholders import Signature, signature_of
+from treadle.compiler.capture.placeholders import Placeholder, Signature, signature_of
 from treadle.compiler.capture.trace import Made, Outcome
 from treadle.compiler.capture.trie import Step
 from treadle.compiler.program import packed
@@ -50,7 +50,7 @@ def write_shortcut(
     """`slots` is how many the stretch has before this step. A miss goes on to `otherwise`."""
     outcome = step.outcome
     assert outcome is not None
-    if outcome.has_effect or outcome.warnings or outcome.altered or step.entry.edits_trace:
+    if outcome.has_effect or outcome.warnings or step.entry.edits_trace:
         return None
     if len(step.key) + len(outcome.made) > MAX_TOKENS:
         return None
@@ -107,6 +107,7 @@ class _Writer:
             self._require(f"len({{{storages}}}) == {len(self._admitted)}")
         if used := frozenset(slot for slot in outcome.used if slot < self._first_slot):
             self._require(f"not stretch.exposed or {name(used)}.isdisjoint(stretch.exposed)")
+        self._alter()
         self._check_early()
         for position, made in enumerate(outcome.made):
             self._hand_out(made, position)
@@ -271,6 +272,17 @@ class _Writer:
 
     def _shared_outcome(self) -> Outcome | None:
         return None if self._step.family is None else self._step.family.outcome
+
+    def _alter(self) -> None:
+        """A write can give its target a `grad_fn`. Only a pending one needs no journal for that."""
+        for slot, requires_grad, grad_fn in self._outcome.altered:
+            if (tensor := self._tensors.get(slot)) is None:
+                raise _Unsuitable
+            self._require(f"type({tensor}._data) is {self._name(Placeholder)}")
+            self._committing += [
+                f"{tensor}._requires_grad = {requires_grad}; {tensor}._signature = None",
+                f"{tensor}._grad_fn = {self._name(grad_fn)}",
+            ]
 
     def _storage(self, slot: int) -> str:
         return self._storages.get(slot) or f"stretch.storages[{slot}]"

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from treadle.core import dtypes
+from treadle.core.dispatch import apply
 from treadle.core.functions.arguments import describe, numpy_keywords, sizes, wrap_axis
 from treadle.core.functions.checks import require
 from treadle.core.functions.creation import iota
-from treadle.core.functions.ordering import searchsorted
+from treadle.core.primitives import Combine, Scatter
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -47,7 +48,10 @@ def repeat_interleave(
     total = counts.sum()
     length = int(total) if output_size is None else output_size
     require(total == length, RuntimeError, "repeat_interleave: output_size should be {}", total)
-    return x.index_select(axis, searchsorted(counts.cumsum(0), iota(length, x.device), right=True))
+    # Each slice that ends at a position moves the source on by one, from there onward.
+    ends, steps = counts.cumsum(0), counts.new_ones(size, dtype=dtypes.int64)
+    moves = apply(Scatter(Combine.ADD), steps.new_zeros(length), ends, steps)
+    return x.index_select(axis, moves.cumsum(0))
 
 
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:

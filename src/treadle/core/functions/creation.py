@@ -285,7 +285,7 @@ def iota(size: int, device: Device, trailing_axes: int = 0) -> Tensor:
     return positions.view(size, *[1] * trailing_axes) if trailing_axes else positions
 
 
-@recorded(only_moves=True, takes_sizes=True)
+@recorded(only_moves=True, takes_sizes=True, short=short.arange)
 def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Options]) -> Tensor:
     """The numbers from `start` up to, but not including, `end`, in steps of `step`.
 

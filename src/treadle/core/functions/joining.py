@@ -39,7 +39,7 @@ def _listed(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     return parts
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, short=short.cat)
 @numpy_keywords
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Joins tensors along the existing axis `dim`. Their other sizes must be equal.

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import treadle
 from treadle import Tensor
 from treadle.core.devices import DeviceLike
 from treadle.core.dtypes import DType
+from treadle.core.recording import recorded
 from treadle.nn import functional as F
 from treadle.nn import init
 from treadle.nn.functional.attention import attention_weights
@@ -113,22 +114,24 @@ class MultiheadAttention(Module):
             raise RuntimeError(f"{_NAME}: is_causal needs the causal attn_mask too")
         is_time_first = query.ndim == 3 and not self.batch_first
         self._check(query, key, value, is_time_first)
-        q, k, v = self._project(query, key, value)
-        if is_time_first:
-            q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-        mask = self._mask(q, k, attn_mask, key_padding_mask)
-
-        given_keys = k.shape[-2]
-        k, v = self._with_extra_keys(k, self.bias_k), self._with_extra_keys(v, self.bias_v)
-        if mask is not None:
-            mask = with_margins(mask, [(0, k.shape[-2] - given_keys)])
-
-        heads = self.num_heads, self.head_dim
-        q, k, v = (x.unflatten(-1, heads).transpose(-3, -2) for x in (q, k, v))
-        weights = attention_weights(q, k, mask, is_causal=False).to(v.dtype)
+        separate = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+        weights, values = _weights_and_values(
+            [query, key, value],
+            _Layer(
+                self.in_proj_weight,
+                separate,
+                self.in_proj_bias,
+                self.bias_k,
+                self.bias_v,
+                self.add_zero_attn,
+                self.num_heads,
+                is_time_first,
+            ),
+            attn_mask,
+            key_padding_mask,
+        )
         weights = F.dropout(weights, self.dropout, self.training)
-        mixed = (weights @ v).transpose(-3, -2)
-        output = self.out_proj((mixed.transpose(0, 1) if is_time_first else mixed).flatten(-2))
+        output = self.out_proj(_mixed(weights, values, is_time_first))
         if not need_weights:
             return output, None
         return output, weights.mean(-3) if average_attn_weights else weights
@@ -146,35 +149,76 @@ class MultiheadAttention(Module):
             rule = f"expected one batch, a value for each key, and {widths} features"
             raise RuntimeError(mismatch(_NAME, rule, query=query, key=key, value=value))
 
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
-        packed, bias = self.in_proj_weight, self.in_proj_bias
-        if packed is not None and query is key is value:
-            return F.linear(query, packed, bias).chunk(3, -1)
-        separate: list[Any] = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
-        weights = separate if packed is None else packed.chunk(3)
-        biases = [None] * 3 if bias is None else bias.chunk(3)
-        return list(map(F.linear, (query, key, value), weights, biases))
 
-    def _with_extra_keys(self, x: Tensor, learned: Tensor | None) -> Tensor:
-        if learned is not None:
-            x = treadle.cat([x, learned.flatten().expand(*x.shape[:-2], 1, -1)], -2)
-        return with_margins(x, [(0, int(self.add_zero_attn)), (0, 0)])
+class _Layer(NamedTuple):
+    """The parameters and settings that come before a layer's dropout."""
 
-    def _mask(
-        self, q: Tensor, k: Tensor, attn_mask: Tensor | None, padding: Tensor | None
-    ) -> Tensor | None:
-        """What both masks add to the scores, which are `(batch, heads, queries, keys)`."""
-        *batch, queries, _ = q.shape
-        keys = k.shape[-2]
-        terms = []
-        if attn_mask is not None:
-            shapes = [(queries, keys), (math.prod(batch) * self.num_heads, queries, keys)]
-            term = _additive("attn_mask", attn_mask, shapes, q.dtype)
-            terms.append(term if term.ndim == 2 else term.unflatten(0, (*batch, self.num_heads)))
-        if padding is not None:
-            term = _additive("key_padding_mask", padding, [(*batch, keys)], q.dtype)
-            terms.append(term.reshape(*batch, 1, 1, keys))
-        return functools.reduce(treadle.add, terms) if terms else None
+    packed_weight: Tensor | None
+    separate_weights: list[Any]
+    bias: Tensor | None
+    learned_key: Tensor | None
+    learned_value: Tensor | None
+    adds_zero: bool
+    heads: int
+    is_time_first: bool
+
+
+# A text is generated with a call of the model for each token, so these are one entry each.
+
+
+@recorded()
+def _weights_and_values(
+    inputs: list[Tensor], layer: _Layer, attn_mask: Tensor | None, padding: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """For each head, `(queries, keys)` and `(keys, features)`."""
+    q, k, v = _project(inputs, layer)
+    if layer.is_time_first:
+        q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+    mask, given_keys = _mask(q, k, layer.heads, attn_mask, padding), k.shape[-2]
+    k = _with_extra_keys(k, layer.learned_key, layer.adds_zero)
+    v = _with_extra_keys(v, layer.learned_value, layer.adds_zero)
+    if mask is not None:
+        mask = with_margins(mask, [(0, k.shape[-2] - given_keys)])
+    heads = layer.heads, q.shape[-1] // layer.heads
+    q, k, v = (x.unflatten(-1, heads).transpose(-3, -2) for x in (q, k, v))
+    return attention_weights(q, k, mask, is_causal=False).to(v.dtype), v
+
+
+@recorded()
+def _mixed(weights: Tensor, values: Tensor, is_time_first: bool) -> Tensor:
+    mixed = (weights @ values).transpose(-3, -2)
+    return (mixed.transpose(0, 1) if is_time_first else mixed).flatten(-2)
+
+
+def _project(inputs: list[Tensor], layer: _Layer) -> Sequence[Tensor]:
+    (query, key, value), packed, bias = inputs, layer.packed_weight, layer.bias
+    if packed is not None and query is key is value:
+        return F.linear(query, packed, bias).chunk(3, -1)
+    weights = layer.separate_weights if packed is None else packed.chunk(3)
+    return list(map(F.linear, inputs, weights, [None] * 3 if bias is None else bias.chunk(3)))
+
+
+def _with_extra_keys(x: Tensor, learned: Tensor | None, adds_zero: bool) -> Tensor:
+    if learned is not None:
+        x = treadle.cat([x, learned.flatten().expand(*x.shape[:-2], 1, -1)], -2)
+    return with_margins(x, [(0, int(adds_zero)), (0, 0)])
+
+
+def _mask(
+    q: Tensor, k: Tensor, heads: int, attn_mask: Tensor | None, padding: Tensor | None
+) -> Tensor | None:
+    """What both masks add to the scores, which are `(batch, heads, queries, keys)`."""
+    *batch, queries, _ = q.shape
+    keys = k.shape[-2]
+    terms = []
+    if attn_mask is not None:
+        shapes = [(queries, keys), (math.prod(batch) * heads, queries, keys)]
+        term = _additive("attn_mask", attn_mask, shapes, q.dtype)
+        terms.append(term if term.ndim == 2 else term.unflatten(0, (*batch, heads)))
+    if padding is not None:
+        term = _additive("key_padding_mask", padding, [(*batch, keys)], q.dtype)
+        terms.append(term.reshape(*batch, 1, 1, keys))
+    return functools.reduce(treadle.add, terms) if terms else None
 
 
 def _additive(role: str, mask: Tensor, shapes: list[tuple[int, ...]], dtype: DType) -> Tensor:
