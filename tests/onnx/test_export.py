@@ -15,8 +15,12 @@ import treadle
 from tests.core.test_samples import TRACEABLE
 from tests.op_db import entries, function_named, samples_of, translate
 from treadle import nn
+from treadle.core.trees import leaves_of
 from treadle.nn import functional as F
-from treadle.onnx.capture import tensors_in
+
+
+def tensors_in(nest):
+    return list(filter(treadle.is_tensor, leaves_of(nest)))
 
 
 def exported(model, args, **options):
@@ -172,6 +176,8 @@ ON_FLOATS = [
     lambda x: (F.max_pool2d(F.pad(-x.abs().view(-1, 1, 2, 3), (1, 1, 1, 1)), 2), x.relu_()),
     lambda x: (x.double().exp() @ x.double()[0], x.long(), x * len(x), x, x, x[:, :0]),
     lambda x: {"a": treadle.zeros(len(x), 2), "b": [treadle.tensor([1.5]), None]},
+    lambda x: (x.view(int(x.size(0)), -1) / float(len(x)), treadle.tensor([len(x), 2])),
+    lambda x: (x[: len(x) // 2], x.view(x.shape.numel()), x.view(np.prod(x.shape))),
     written,
 ]
 
@@ -293,9 +299,10 @@ def test_the_model_is_left_as_it_was(tmp_path):
     "function",
     [
         lambda x: treadle.stack([row.sum() for row in x]),
-        lambda x: x[: len(x) // 2],
-        lambda x: x[:100] * 2,
-        lambda x: x * (2 if len(x) <= 8 else 3),
+        lambda x: x + treadle.from_numpy(np.arange(len(x)))[:, None],
+        lambda x: x * (2 if len(x) == 8 else 3),
+        lambda x: x * (2 if type(x.shape[0]) is int else 3),
+        lambda x: x.cumprod(0),
         lambda x: x / len(x) ** 0.5,
         lambda x: x.view(8, 3, 2),
     ],
@@ -318,7 +325,7 @@ def test_a_model_that_is_tied_to_the_batch_size(function):
         (F.relu, {"input_names": ["output"]}, ValueError, "distinct"),
         (F.relu, {"dynamic_axes": {"x": [0]}}, ValueError, "'x'"),
         (F.relu, {"dynamic_axes": {"input": [2]}}, IndexError, "no axis 2"),
-        (F.relu, {"dynamic_axes": {"input": [0, 1]}}, NotImplementedError, "one size"),
+        (F.relu, {"dynamic_axes": {"input": {0: "n", 1: "n"}}}, ValueError, "name of its own"),
     ],
 )
 def test_a_refusal_keeps_the_old_file(function, options, error, message, tmp_path):

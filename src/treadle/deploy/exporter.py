@@ -14,13 +14,15 @@ from treadle.compiler.graph import Graph
 from treadle.compiler.loops.nests import Apply
 from treadle.compiler.pipeline import CpuPipeline
 from treadle.deploy.blocks import choose_blocks
-from treadle.deploy.capture import NAME, Capture, Function
 from treadle.deploy.header import header
 from treadle.deploy.interface import interface_of
 from treadle.deploy.objects import object_file
 from treadle.deploy.targets import TargetName, platform_for
 from treadle.deploy.weights import freeze_weights
+from treadle.exporting.function import Capture, Function
 from treadle.serialization.atomic import atomic_write
+
+NAME = "deploy.export"
 
 
 def export(
@@ -39,16 +41,19 @@ def export(
     if not callable(fn):
         raise TypeError(f"{NAME}: expected a function or a module, got {type(fn).__name__}")
     stem, platform = _stem(path), platform_for(target)
-    function = Function(fn, args if isinstance(args, tuple) else (args,))
+    function = Function(NAME, fn, args if isinstance(args, tuple) else (args,), {}, may_train=True)
     example = function.capture(function.types)
+    if not example.graph.outputs and not example.graph.stores:
+        raise TypeError(f"{NAME}: the function must return tensors, or update some")
     blocks = choose_blocks(function, example, platform.block_sizes)
-    interface = interface_of(stem.name, function.argument_names, example, blocks)
+    interface = interface_of(stem.name, function.argument_names, blocks)
     with collector_paused():
         programs = {
-            rows: _link(graph, example, platform.target) for rows, graph in blocks.graphs.items()
+            rows: _link(graph, blocks.example, platform.target)
+            for rows, graph in blocks.graphs.items()
         }
         content, scratch_bytes = object_file(programs, interface, platform)
-    text = header(interface, scratch_bytes, platform.target, example.graph.checks)
+    text = header(interface, scratch_bytes, platform.target, blocks.example.graph.checks)
     with atomic_write(f"{stem}.h") as header_file, atomic_write(f"{stem}.o") as code_file:
         header_file.write(text.encode("ascii"))
         code_file.write(content)

@@ -13,7 +13,6 @@ import numpy as np
 from treadle.core.memory import CACHE_LINE
 from treadle.core.primitives import TensorType
 from treadle.deploy.blocks import Blocks
-from treadle.deploy.capture import Capture
 
 
 class Status(IntEnum):
@@ -52,10 +51,9 @@ class Interface:
     why_fixed: str
 
 
-def interface_of(
-    name: str, arguments: Sequence[str], example: Capture, blocks: Blocks
-) -> Interface:
-    graph, is_rowwise = example.graph, not blocks.why_fixed
+def interface_of(name: str, arguments: Sequence[str], blocks: Blocks) -> Interface:
+    example, is_rowwise = blocks.example, not blocks.why_fixed
+    graph = example.graph
     types = [*graph.inputs, *(node.type for node in graph.outputs)]
     output_slots = range(len(graph.inputs), len(types))
     with_rows = {*blocks.row_inputs, *output_slots} if is_rowwise else set()

@@ -1,26 +1,19 @@
-"""Proves that a graph treats each row alone, and gives that graph for any number of rows.
+"""Proves that a graph treats each row alone, so that rows can go through it in blocks of any size.
 
-The function is traced at two row counts. An axis whose size differs between the two graphs holds
-the rows, and each operation must keep them apart. The graph must also be the same at both counts,
-which rules out uses of the count itself, such as `x / len(x)`.
+The number of rows is a symbol in the graph. An axis whose size depends on it holds the rows, and
+each operation must keep them apart. Nothing may use the count itself, as `x / len(x)` does.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 from treadle.compiler.graph import Graph, Input, Node
-from treadle.compiler.graph.simplify import SHRINKING, simplify
 from treadle.core import primitives as p
-from treadle.core.primitives import Primitive, Shape, TensorType
-
-USES_THE_COUNT = "it does other work for another number of rows"
-
-
-class MixesRows(Exception):
-    """Says why a function is not known to treat each row alone."""
+from treadle.core.primitives import Primitive
+from treadle.core.sizes import Polynomial, Symbol, is_symbolic, polynomial_of, span
+from treadle.exporting.symbolic import NotFree
 
 
 class RowAxis(NamedTuple):
@@ -30,62 +23,46 @@ class RowAxis(NamedTuple):
     run: int
 
 
-class RowwiseGraph:
-    """`graph`, which has `rows` rows, for any count. `other` is the function at another count."""
+def check_rowwise(graph: Graph, rows: Symbol) -> None:
+    """Raises `NotFree` unless each result has its rows one after another, each made alone."""
+    follower = _Follower(Polynomial.of(rows))
+    for node in graph.nodes:
+        follower.follow(node)
+    for node in (*graph.outputs, *graph.stores.values()):
+        if not follower.has_whole_rows(node):
+            raise NotFree("a result does not hold one row after another")
 
-    def __init__(self, graph: Graph, rows: int, other: Graph) -> None:
-        self._graph, self._rows = graph, rows
-        self.row_inputs = {i for i, x in enumerate(graph.inputs) if x != other.inputs[i]}
+
+class _Follower:
+    def __init__(self, rows: Polynomial) -> None:
+        self._rows = rows
         self._axes: dict[Node, RowAxis] = {}
-        if len(graph.nodes) != len(other.nodes):
-            raise MixesRows(USES_THE_COUNT)
-        for node, twin in zip(graph.nodes, other.nodes):
-            if type(node.primitive) is not type(twin.primitive):
-                raise MixesRows(USES_THE_COUNT)
-            self._follow(node, twin.shape)
-        for node in (*graph.outputs, *graph.stores.values()):
-            if node not in self._axes or self._row_size(node) * rows != node.type.size:
-                raise MixesRows(f"a result, {node.type}, does not hold one row after another")
 
-    def at(self, rows: int) -> Graph:
-        """The graph for this number of rows."""
-        new: dict[Node, Node] = {}
-        for node in self._graph.nodes_as_written:
-            primitive = self._resized(node.primitive, node, rows)
-            new[node] = Node(primitive, tuple(new[x] for x in node.operands), node.source)
-        return Graph(
-            tuple(
-                with_rows(type_, rows) if i in self.row_inputs else type_
-                for i, type_ in enumerate(self._graph.inputs)
-            ),
-            tuple(new[node] for node in self._graph.outputs),
-            {position: new[node] for position, node in self._graph.stores.items()},
-            tuple(new[node] for node in self._graph.checks),
-        )
+    def has_whole_rows(self, node: Node) -> bool:
+        return node in self._axes and self._row_size(node) == self._per_row(node.type.size)
 
-    def matches(self, graph: Graph, rows: int) -> bool:
-        """Whether `graph`, which is the function traced with `rows` rows, is this one."""
-        return _fingerprint(self.at(rows)) == _fingerprint(graph)
-
-    def _follow(self, node: Node, other_shape: Shape) -> None:
+    def follow(self, node: Node) -> None:
         """Notes where the node has its rows, if it has any."""
-        sizes = enumerate(zip(node.shape, other_shape))
-        varying = [axis for axis, (size, other) in sizes if size != other]
+        varying = [axis for axis, size in enumerate(node.shape) if is_symbolic(size)]
         sources = [operand for operand in node.operands if operand in self._axes]
-        if not varying and (not sources or isinstance(node.primitive, p.Require)):
+        is_plain = not (varying or sources or is_symbolic(node.primitive))
+        if is_plain or (isinstance(node.primitive, p.Require)):
             return
-        run = None
-        if len(varying) == 1 and node.shape[varying[0]] % self._rows == 0:
-            run = self._run(node, varying[0], sources)
+        run = self._run(node, varying[0], sources) if len(varying) == 1 else None
         if run is None:
             place = f" at {node.source}" if node.source else ""
             kind = type(node.primitive).__name__
-            raise MixesRows(f"{kind}{place} works across rows, or on their positions")
+            raise NotFree(f"{kind}{place} works across rows, or on their number or positions")
         self._axes[node] = RowAxis(varying[0], run)
+
+    def _per_row(self, size: int) -> int | None:
+        """The size for one row, if it is in proportion to their number."""
+        return (polynomial_of(size) // self._rows).constant
 
     def _run(self, node: Node, axis: int, sources: list[Node]) -> int | None:
         """How many neighbours along `axis` share a row, or None if the node mixes rows."""
-        per_row = node.shape[axis] // self._rows
+        if (per_row := self._per_row(node.shape[axis])) is None:
+            return None
         if not sources:
             return per_row if isinstance(node.primitive, Input | p.Expand) else None
         if isinstance(node.primitive, p.Reshape):
@@ -105,9 +82,10 @@ class RowwiseGraph:
             case p.Reduce() | p.Contract():  # A sum over the rows would have left no such axis.
                 return True
             case p.Slice(ranges):
-                return ranges[axis] == range(operands[0].shape[axis])
+                others = [*ranges[:axis], *ranges[axis + 1 :]]
+                return ranges[axis] == span(0, operands[0].shape[axis]) and not is_symbolic(others)
             case p.Window(along) | p.Concatenate(along) | p.ArgSort(along) | p.Scan(_, along):
-                return along != axis
+                return along != axis and not is_symbolic(primitive)
             case p.Update(view):
                 return self._keeps_apart(view, operands, axis)
             case p.Gather(batch_axes):
@@ -121,31 +99,3 @@ class RowwiseGraph:
         """How many elements lie between one row and the next."""
         axis, run = self._axes[node]
         return run * math.prod(node.shape[axis + 1 :])
-
-    def _resized(self, primitive: Primitive, node: Node, rows: int) -> Primitive:
-        if node not in self._axes:
-            return primitive
-        axis = self._axes[node].axis
-        size = node.shape[axis] // self._rows * rows
-        match primitive:
-            case Input(position, type_):
-                return Input(position, with_rows(type_, rows))
-            case p.Reshape(shape) | p.Expand(shape):
-                return replace(primitive, shape=(*shape[:axis], size, *shape[axis + 1 :]))
-            case p.Slice(ranges):
-                return p.Slice((*ranges[:axis], range(size), *ranges[axis + 1 :]))
-            case p.Update(view, combine):
-                resized = self._resized(view, node, rows)
-                assert isinstance(resized, p.View)
-                return p.Update(resized, combine)
-        return primitive
-
-
-def _fingerprint(graph: Graph) -> bytes:
-    """Results count as flat, as they are to C, since `squeeze` takes away a single row's axis."""
-    flat = tuple(Node(p.Reshape((node.type.size,)), (node,)) for node in graph.outputs)
-    return simplify(replace(graph, outputs=flat), SHRINKING).fingerprint()
-
-
-def with_rows(type_: TensorType, rows: int) -> TensorType:
-    return TensorType((rows, *type_.shape[1:]), type_.dtype)

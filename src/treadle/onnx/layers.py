@@ -14,6 +14,7 @@ import numpy as np
 from treadle.compiler.graph import Node
 from treadle.core import primitives as p
 from treadle.core.primitives import Combine
+from treadle.core.sizes import is_symbolic, length
 from treadle.onnx.draft import Draft, Value
 
 Lowered = Mapping[Node, Value]
@@ -26,7 +27,7 @@ def _sliding(windows: Node) -> tuple[Node, dict[str, Any]] | None:
         views.insert(0, windows.primitive)
         windows = windows.operands[0]
     spatial = list(range(2, len(windows.shape)))
-    if not 1 <= len(views) <= 3 or [view.axis for view in views] != spatial:
+    if not 1 <= len(views) <= 3 or is_symbolic(views) or [view.axis for view in views] != spatial:
         return None
     if windows.dtype != np.float32:  # Runtimes have these kernels for no other type of ours.
         return None
@@ -44,16 +45,16 @@ def _margins(node: Node) -> tuple[Node, np.ndarray, list[int], list[int]] | None
             p.Update(p.Slice(ranges), Combine.SET),
             [Node(p.Expand(), [Node(p.Constant(fill))]), inside],
         ) if not fill.shape and all(kept.step == 1 for kept in ranges):
-            if inside.shape == tuple(map(len, ranges)):
+            if inside.shape == tuple(map(length, ranges)):
                 before = [kept.start for kept in ranges]
-                after = [size - kept.start - len(kept) for size, kept in zip(node.shape, ranges)]
+                after = [size - kept.start - length(kept) for size, kept in zip(node.shape, ranges)]
                 return inside, fill, before, after
     return None
 
 
 def _unpadded(images: Node, fill: float, limits: list[float]) -> tuple[Node, list[int]]:
     """The images without their spatial margins of `fill`, and those as the `pads` attribute."""
-    if margins := _margins(images):
+    if (margins := _margins(images)) and not is_symbolic(margins[2:]):
         inside, value, before, after = margins
         pads = before[2:] + after[2:]
         fits = all(pad < limit for pad, limit in zip(pads, limits * 2))
@@ -72,7 +73,7 @@ def convolution(draft: Draft, node: Node, lowered: Lowered) -> Value | None:
             groups = ()
         case _:
             return None
-    if not (sliding := _sliding(windows)):
+    if not (sliding := _sliding(windows)) or is_symbolic(groups):
         return None
     images, attributes = sliding
     axes = len(images.shape) - 2

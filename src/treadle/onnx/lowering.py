@@ -4,53 +4,72 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from treadle.compiler.graph import Input, Node
+from treadle.compiler.graph import Graph, Input, Node
+from treadle.compiler.recurrence.exported import Recurrence
 from treadle.core import primitives as p
-from treadle.core.memory import address
 from treadle.core.primitives import Combine, Shape
+from treadle.core.sizes import length, span
 from treadle.onnx import layers
-from treadle.onnx.capture import Capture
-from treadle.onnx.draft import Draft, Operator, Value, working_dtype
+from treadle.onnx.draft import Body, Draft, Operator, Value, working_dtype
 from treadle.onnx.elementwise import is_within, lower_elementwise
 
 _PAIRWISE = {Combine.ADD: "Add", Combine.MULTIPLY: "Mul", Combine.MAX: "Max", Combine.MIN: "Min"}
 _REDUCING = {Combine.ADD: "Sum", Combine.MULTIPLY: "Prod", Combine.MAX: "Max", Combine.MIN: "Min"}
-_BEFORE_THE_START = -(2**63)  # A stop of -1 would count from the end.
+_BEFORE_THE_START = -(2**63)
 
 
-def lower(
-    captured: Capture,
-    inputs: Sequence[Value],
-    outputs: Sequence[Value],
-    weight_names: Mapping[int, str],
-) -> Draft:
-    """`weight_names` are by the address of the first element."""
-    graph, draft = captured.graph, Draft([*inputs, *outputs])
+def lower(draft: Draft, graph: Graph, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    """Adds the graph's operators, given a value for each input and a name for each output."""
     lowered: dict[Node, Value] = {}
+    loops: dict[object, Sequence[Value]] = {}  # One loop gives the history of every state.
     for node in graph.nodes:
-        if not isinstance(node.primitive, Input):
-            layer = next(filter(None, (rule(draft, node, lowered) for rule in layers.RULES)), None)
-            lowered[node] = layer or _primitive(draft, node, [lowered[x] for x in node.operands])
-        elif isinstance(source := captured.sources[node.primitive.position], int):
-            lowered[node] = inputs[source]
+        operands = [lowered[x] for x in node.operands]
+        if isinstance(node.primitive, Input):
+            lowered[node] = inputs[node.primitive.position]
+        elif isinstance(node.primitive, Recurrence):
+            if (key := (replace(node.primitive, state=0), node.operands)) not in loops:
+                loops[key] = _loop(draft, node.primitive, node, operands)
+            lowered[node] = loops[key][node.primitive.state]
         else:
-            lowered[node] = draft.constant(source, node.dtype, weight_names.get(address(source)))
+            layer = next(filter(None, (rule(draft, node, lowered) for rule in layers.RULES)), None)
+            lowered[node] = layer or _primitive(draft, node, operands)
     for node, name in zip(graph.outputs, outputs):
         draft.operators.append(Operator("Identity", (lowered[node],), (name,), {}))
     for check in graph.checks:
         draft.depend(outputs[0], graph.outputs[0].dtype, lowered[check])
-    draft.output_shapes = [node.shape for node in graph.outputs]
-    draft.prune(outputs)
-    return draft
+
+
+def _loop(draft: Draft, loop: Recurrence, node: Node, operands: list[Value]) -> Sequence[Value]:
+    """A Scan. Its body gives each state twice: to carry on, and to keep."""
+    carried, step = len(loop.results), loop.step()
+    varying = carried + loop.stepped
+    states = [x.type for x in node.operands[:carried]]
+    rows = [p.TensorType(x.shape[1:], x.dtype) for x in node.operands[carried:varying]]
+    inputs = {draft.fresh("before"): type_ for type_ in (*states, *rows)}
+    outputs = {draft.fresh("after"): type_ for type_ in states * 2}
+    step = replace(step, outputs=step.outputs * 2)
+    with draft.inside_loop() as operators:
+        lower(draft, step, [*inputs, *operands[varying:]], list(outputs))
+    direction = int(loop.reverse)
+    return draft.several(
+        2 * carried,
+        "Scan",
+        *operands[:varying],
+        body=Body(inputs, operators, outputs),
+        num_scan_inputs=loop.stepped,
+        scan_input_directions=[direction] * loop.stepped,
+        scan_output_directions=[direction] * carried,
+    )[carried:]
 
 
 def _primitive(draft: Draft, node: Node, operands: list[Value]) -> Value:
     match node.primitive:
-        case p.Constant(array) if not array.size:  # Its shape may depend on the batch.
-            return draft("Expand", draft.constant(0, array.dtype), draft.constant(array.shape))
+        case p.SizeOf(size):
+            return draft.constant(size)
         case p.Constant(array):
             return draft.constant(array, array.dtype)
         case p.Iota(size):
@@ -78,6 +97,9 @@ def _primitive(draft: Draft, node: Node, operands: list[Value]) -> Value:
 def _computation(draft: Draft, node: Node, x: Value, *others: Value) -> Value:
     shape, dtype = node.operands[0].shape, working_dtype(node.operands[0].dtype)
     match node.primitive:
+        case p.Reduce(Combine.MAX, axes) if node.dtype.kind == "b":
+            # Along an empty axis, a runtime's maximum is the least integer, which counts as true.
+            return draft("ReduceSum", x, draft.constant(axes), keepdims=1)
         case p.Reduce(combine, axes):
             return draft(f"Reduce{_REDUCING[combine]}", x, draft.constant(axes), keepdims=1)
         case p.Scan(Combine.ADD, axis):
@@ -115,7 +137,7 @@ def _view(draft: Draft, view: p.View, x: Value, shape: Shape, result: Shape) -> 
         case p.Expand():
             return draft("Expand", x, draft.constant(result))
         case p.Slice(ranges):
-            cut = {axis: kept for axis, kept in enumerate(ranges) if kept != range(shape[axis])}
+            cut = {axis: kept for axis, kept in enumerate(ranges) if kept != span(0, shape[axis])}
             return _slice(draft, x, cut) if cut else x
         case p.Window(axis, size, step, dilation):
             starts = draft.reshape(draft.range(result[axis] * step, step), [result[axis], 1])
@@ -125,21 +147,27 @@ def _view(draft: Draft, view: p.View, x: Value, shape: Shape, result: Shape) -> 
         case p.Diagonal():
             size = shape[-1]
             flat = draft.reshape(x, [*shape[:-2], size * size])
-            return _slice(draft, flat, {len(result) - 1: range(0, size * size, size + 1)})
+            if type(size) is int:
+                return _slice(draft, flat, {len(result) - 1: span(0, size, size + 1)})
+            return draft("Gather", flat, draft.range(size * size, size + 1), axis=-1)
     raise NotImplementedError(f"onnx.export: ONNX has no form for {view}")
 
 
 def _slice(draft: Draft, x: Value, ranges: Mapping[int, range]) -> Value:
-    bounds = [
-        (kept.start, kept.stop if kept.stop >= 0 else _BEFORE_THE_START, axis, kept.step)
-        for axis, kept in ranges.items()
-    ]
-    return draft("Slice", x, *map(draft.constant, zip(*bounds)))
+    """A negative stop counts from the end, so a backward range is taken forwards and reversed."""
+    bounds, backward = [], [axis for axis, kept in ranges.items() if kept.step < 0]
+    for axis, kept in ranges.items():
+        count, step = length(kept), abs(kept.step)
+        start = kept.start - (count - 1) * step if kept.step < 0 else kept.start
+        bounds.append((start, start + count * step, axis, step))
+    x = draft("Slice", x, *map(draft.constant, zip(*bounds)))
+    reversals = [(-1, _BEFORE_THE_START, axis, -1) for axis in backward]
+    return draft("Slice", x, *map(draft.constant, zip(*reversals))) if backward else x
 
 
 def _scan(draft: Draft, x: Value, size: int, combine: Combine, axis: int) -> Value:
     """Each round doubles the run of earlier elements that an element has been combined with."""
-    for bit in range((size - 1).bit_length()):
+    for bit in range(int(size - 1).bit_length()):
         reach = 1 << bit
         done, later, earlier = (
             _slice(draft, x, {axis: kept})
@@ -201,7 +229,7 @@ def _scatter(
     values = draft.reshape(operands[2], [count, *features])
     table = _scatter_elements(draft, combine, table, index, values)
     height = math.prod(node.shape[: batch_axes + 1])
-    return draft.reshape(_slice(draft, table, {0: range(height)}), node.shape)
+    return draft.reshape(_slice(draft, table, {0: span(0, height)}), node.shape)
 
 
 def _scatter_elements(draft: Draft, combine: Combine, *operands: Value) -> Value:

@@ -14,6 +14,7 @@ from treadle.onnx.draft import Draft, Operator, Value
 
 
 def fold_weights(draft: Draft, outputs: Sequence[Value]) -> None:
+    draft.prune(outputs)
     makers = {operator.outputs[0]: operator for operator in draft.operators}
     folded: dict[object, Value] = {}  # An unrolled loop takes the same view at each step.
     origins: dict[Value, Value] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -14,7 +15,11 @@ from treadle.compiler.capture.trace import extract
 from treadle.compiler.capture.trie import Trie
 from treadle.compiler.graph import Graph, Node, operands_first
 from treadle.core.devices import CPU
+from treadle.core.dispatch import apply
 from treadle.core.execution import NotDeferrable, NumpyExecutor, context
+from treadle.core.primitives import Primitive, TensorType
+from treadle.core.recording import recorded
+from treadle.core.sizes import SymbolicInt
 from treadle.core.source import user_line
 
 if TYPE_CHECKING:
@@ -36,6 +41,27 @@ class Traced(NamedTuple):
     written: list[Any]
 
 
+@dataclass(frozen=True)
+class Argument(Primitive):
+    """An exported function's argument. Its operand only keeps it from counting as a constant."""
+
+    position: int
+    type: TensorType
+
+    def infer(self, anchor: TensorType) -> TensorType:
+        return self.type
+
+
+@recorded()
+def argument(anchor: Tensor, which: Argument) -> Tensor:
+    """A tensor without values, of a shape that may be symbolic. Only `trace_only` can make one."""
+    tracer: Any = context.executor
+    for size in which.type.shape:
+        if isinstance(size, SymbolicInt):
+            tracer.assumptions = size.assumptions
+    return apply(which, anchor)
+
+
 class _Refusal(BaseException):
     """No `except Exception` of the user's may turn it into a branch that is then exported."""
 
@@ -47,6 +73,10 @@ class _Session(Session):
 
 class _Executor(NumpyExecutor):
     """It lets Python read only what is computed from constants, such as a mask from `arange`."""
+
+    def __init__(self, keeps_loops: bool) -> None:
+        super().__init__()
+        self.keeps_loops = keeps_loops
 
     def read(self, tensor: Tensor, purpose: str) -> np.ndarray:
         recorder: Any = context.recorder
@@ -62,6 +92,11 @@ class _Executor(NumpyExecutor):
 def is_exporting() -> bool:
     """Whether an exporter is tracing the calls that this thread makes."""
     return isinstance(context.executor, _Executor)
+
+
+def exports_loops() -> bool:
+    """Whether the exporter that is tracing takes a recurrence as a loop, and not step by step."""
+    return isinstance(context.executor, _Executor) and context.executor.keeps_loops
 
 
 def _refuse(cause: str) -> NoReturn:
@@ -80,10 +115,11 @@ def trace_only(
     if outer[0] is not None:
         outer[0].stretch.end(f"{name}()")
     recorder = Recorder()
-    session = _Session(recorder, Trie(None), lambda plan: None)
+    session = _Session(recorder, Trie(None, is_static=True), lambda plan: None)
     session.trusts_exposed, session.checks_early = True, False
     recorder.enter_session(session)
-    context.recorder, context.executor, context.detects_anomalies = recorder, _Executor(), False
+    context.recorder, context.detects_anomalies = recorder, False
+    context.executor = _Executor(keeps_loops=not with_stores)
     try:
         if with_stores:
             return _graph_of(_repeated_call(function, recorder), recorder)

@@ -8,7 +8,7 @@ A key is `(entry, grad_enabled, autocast, *arguments, *keywords)`, and these are
 | a `Signature`, `Alias` or `Neighbour` | a tensor from outside, which takes the next slot |
 | `float` | the next of the stretch's floats |
 | a class of sequence, a length | a sequence of the next items |
-| `slice`, `Generator`, `dict` | one of those, from its parts |
+| `slice`, `Generator`, `dict`, `DerivedFloat` | one of those, from its parts |
 | a pair | a constant, with its type so that `1` is not `True` |
 """
 
@@ -26,6 +26,7 @@ from treadle.core.devices import Device
 from treadle.core.primitives import Primitive
 from treadle.core.random import Generator
 from treadle.core.recording import Opaque
+from treadle.core.sizes import DerivedFloat, SymbolicInt
 from treadle.core.state import TensorState
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
 _BY_VALUE = frozenset({int, bool, str, range, frozenset, type(Ellipsis), Device})
-_CONSTANT_KINDS = (Opaque, Primitive, enum.Enum, type)
+# Only an exported function passes symbolic numbers.
+_CONSTANT_KINDS = (Opaque, Primitive, enum.Enum, type, SymbolicInt)
 
 
 class Unkeyable(Exception):
@@ -85,6 +87,9 @@ def _describe_other(value: Any, key: list[Any], stretch: Stretch) -> None:
     elif kind is slice:
         key.append(slice)
         describe((value.start, value.stop, value.step), key, stretch)
+    elif kind is DerivedFloat:
+        key += DerivedFloat, (object, value.function)
+        describe((value.operands,), key, stretch)
     elif kind is dict:
         key += dict, tuple(value)
         describe(value.values(), key, stretch)
@@ -131,6 +136,8 @@ class Reader:
             return Edges(self._edges)
         if token is slice:
             return slice(*self._next(3))
+        if token is DerivedFloat:
+            return DerivedFloat(*self._next(2))
         if token is Generator:
             generator = object.__new__(Generator)
             (generator._state,) = self._next(1)

@@ -69,7 +69,7 @@ class SymbolicLayout:
             return True
         steps = zip(self.shape, self.strides, _packed_strides(self.shape, self.itemsize))
         # From the last axis, where a difference is likeliest to hold at every size.
-        return all(size == 1 or step == packed for size, step, packed in reversed([*steps]))
+        return all(step == packed or size == 1 for size, step, packed in reversed([*steps]))
 
     def reshape(self, shape: Shape, copy: bool = False) -> SymbolicLayout:
         """Raises `ValueError` if the strides do not allow it."""

@@ -88,14 +88,14 @@ class Outcome:
     is_symbolic: bool = False
 
     def at(self, symbols: Mapping[Symbol, int]) -> Outcome:
-        """A family's outcome, for the member with these sizes."""
+        """A family's outcome, for the member with these sizes. An exporter's has none."""
         if not self.is_symbolic:
             return self
         runner = self.early_runner
         return replace(
             self,
-            structure=substitute(self.structure, symbols),
-            made=substitute(self.made, symbols),
+            structure=substitute(self.structure, symbols) if symbols else self.structure,
+            made=substitute(self.made, symbols) if symbols else self.made,
             early_runner=SizedRunner(runner, symbols) if type(runner) is SizedGraph else runner,
         )
 
@@ -154,7 +154,7 @@ class Trace:
             raise families.whole_path(step)
         if family is None:
             if step.outcome is None:
-                step.conditions, step.outcome = conditions, outcome
+                step.conditions, step.outcome = conditions, outcome.at({})
             return
         if family.outcome is None:
             family.learn(conditions, outcome, step)

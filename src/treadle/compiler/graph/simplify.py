@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from treadle.compiler.graph.nodes import Graph, Node
+from treadle.compiler.graph.nodes import Graph, Input, Node
 from treadle.compiler.graph.sorting import spell_out_sort
 from treadle.compiler.graph.verify import VerificationError, describe, fault_of
 from treadle.compiler.graph.widening import accumulate_in_float32, drop_round_trip, widen_last
@@ -37,6 +37,7 @@ from treadle.core.primitives import (
     View,
     Window,
 )
+from treadle.core.sizes import is_symbolic, whole
 
 # It returns a node of the same type to take the place of the one given, or None to leave it.
 Rule = Callable[[Node], Node | None]
@@ -53,6 +54,8 @@ def _filled(value: float, like: Node) -> Node:
 def drop_empty_work(node: Node) -> Node | None:
     """After this, only a constant is empty. Exact, and it removes an empty operand or result."""
     if node.type.size == 0:
+        if is_symbolic(node.shape):
+            return None if isinstance(node.primitive, Expand | Input) else _filled(0, node)
         return Node(Constant(np.empty(*node.type))) if node.operands else None
     if all(operand.type.size for operand in node.operands):
         return None
@@ -80,7 +83,7 @@ def drop_identity(node: Node) -> Node | None:
             return x
         case Node(Permute(order), [x]) if list(order) == sorted(order):
             return x
-        case Node(Slice(ranges), [x]) if ranges == tuple(map(range, x.shape)):
+        case Node(Slice(ranges), [x]) if list(ranges) == whole(x.shape):
             return x
         case Node(Concatenate() | Transfer(), [x]):
             return x
@@ -140,7 +143,9 @@ def window_last(node: Node) -> Node | None:
 def fold_constants(node: Node) -> Node | None:
     """Evaluates now what depends on no input. Exact, and operands disappear."""
     arrays = [x.primitive.array for x in node.operands if isinstance(x.primitive, Constant)]
-    if not arrays or len(arrays) < len(node.operands) or node.type.size > LARGEST_FOLDED:
+    if not arrays or len(arrays) < len(node.operands) or is_symbolic(node.primitive):
+        return None
+    if node.type.size > LARGEST_FOLDED:
         return None
     if isinstance(node.primitive, Expand):
         return None  # Later stages recognise a fill in this form.

@@ -8,10 +8,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from treadle.compiler.capture.exporting import is_exporting
+from treadle.compiler.capture.exporting import exports_loops, is_exporting
 from treadle.compiler.capture.recorder import Recorder
 from treadle.compiler.graph import Node
 from treadle.compiler.recurrence.bodies import Bodies, Body, Operands, Step, traced, with_gaps
+from treadle.compiler.recurrence.exported import Recurrence
 from treadle.compiler.recurrence.loop import Block, WholeBlock
 from treadle.core.backward import gradients_by
 from treadle.core.dispatch import apply, needs_grad, record
@@ -45,7 +46,9 @@ def recur(
     If `reverse`, it starts from the last row. The backward pass reads the results' memory, so copy
     one before handing it to code that may change it.
     """
-    is_loop = not _is_short(len(sequences[0])) and not is_exporting()
+    if exports_loops() and not context.grad_enabled:
+        return _exported(step, list(states), list(sequences), list(weights), reverse)
+    is_loop = not is_exporting() and not _is_short(len(sequences[0]))
     if is_loop and all(x.numel() and not x.is_cuda for x in (*states, *sequences)):
         return _looped(step, list(states), list(sequences), list(weights), reverse)
     return _unrolled(step, list(states), list(sequences), list(weights), reverse)
@@ -95,6 +98,27 @@ def _looped(
         rule = _GradientRule(step, is_present, bodies, len(sequences))
         record(bodies.forward.loop, rule, result, [*blocks, *operands])
     return _states_in(result, bodies.forward)
+
+
+@recorded()
+def _exported(
+    step: Step,
+    states: list[Tensor],
+    sequences: list[Tensor],
+    weights: list[Tensor | None],
+    reverse: bool,
+) -> list[Tensor]:
+    present = [x for x in weights if x is not None]
+    operands, is_present = [*states, *sequences, *present], tuple([x is not None for x in weights])
+    types = [
+        tuple([TensorType(tuple(x.shape[first:]), x._data.dtype) for x in group])
+        for group, first in ((states, 0), (sequences, 1), (present, 0))
+    ]
+    described = Operands(types[0], types[1], types[2], is_present, (False,) * len(operands))
+    bodies = traced(step, described, reverse)
+    values = _Values(dict(zip(bodies.arguments, operands)), sequences[0].shape[0])
+    loop, inputs = bodies.forward.loop, [values[node] for node in bodies.forward.inputs]
+    return [apply(each, *inputs) for each in Recurrence.of(loop.body, loop.stepped, reverse)]
 
 
 def _types(tensors: Sequence[Tensor], from_axis: int = 0) -> tuple[TensorType, ...]:

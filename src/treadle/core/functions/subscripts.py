@@ -116,7 +116,7 @@ def _subscript(x: Tensor, key: Any) -> Subscript:
             shape += sizes[axis : axis + taken] or [1]
         axis += taken
     view = x
-    if tuple(map(length, ranges)) != sizes:
+    if any(kept.step != 1 for kept in ranges) or tuple(map(length, ranges)) != sizes:
         view = apply(Slice(tuple(ranges)), view)
     if view._data.shape != (*shape, *sizes[axis:]) or (view is x and not indices):
         view = apply(Reshape((*shape, *sizes[axis:])), view)
@@ -131,6 +131,8 @@ def _rows(view: Tensor, indices: dict[int, Tensor]) -> Rows:
         if _is_mask(index):
             found = true_positions(index.reshape(index.shape or 1), _MASKING)
             by_axis.update(enumerate(found.unbind(1), axis))
+        elif context.executor.is_iota(index) and index.numel() == view.shape[axis]:
+            by_axis[axis] = index
         else:
             by_axis[axis] = checked_index("index", index, view.shape[axis], IndexError, wraps=True)
     axes = list(by_axis)

@@ -400,8 +400,12 @@ def split(tensor: Tensor, split_size_or_sections: Integers, dim: int = 0) -> tup
     if isinstance(split_size_or_sections, Sequence):
         lengths = list(integers("split", split_size_or_sections))
     else:
-        step = operator.index(split_size_or_sections)
-        lengths = [min(step, size - start) for start in range(0, size or 1, max(step, 1))]
+        step = as_integer(split_size_or_sections)
+        lengths, rest = [], size
+        while 0 < step < rest:  # A symbolic size is only compared, so its trace stays general.
+            lengths.append(step)
+            rest -= step
+        lengths.append(rest if step > 0 else step)
     if sum(lengths) != size or any(n < 0 for n in lengths):
         raise RuntimeError(
             f"split: cannot cut dimension {dim} of {describe(tensor)} by {split_size_or_sections}"

@@ -6,8 +6,11 @@ import enum
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
+
+import numpy as np
 
 from treadle.core.sizes.polynomials import Atom, Polynomial, Symbol
 
@@ -106,6 +109,14 @@ class Assumptions:
         value: int = polynomial.evaluate(self.values)
         self.is_zero(polynomial - Polynomial.of(value))
         return value
+
+    def spell(self, polynomial: Polynomial) -> str:
+        """Its value as text, which may end up in a message that later calls share."""
+        return str(self.pin(polynomial))
+
+    def as_array(self, size: SupportsIndex, dtype: Any) -> np.ndarray:
+        """A size as NumPy gets it."""
+        return np.array(operator.index(size), dtype)
 
     def divide(self, dividend: Polynomial, divisor: Polynomial) -> Polynomial:
         """Floor division, by a divisor that is positive."""

@@ -93,7 +93,7 @@ class SymbolicInt:
         return self.assumptions.pin(self.polynomial)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(int(self), dtype)
+        return self.assumptions.as_array(self, dtype)
 
     def __bool__(self) -> bool:
         return not self.assumptions.is_zero(self.polynomial)
@@ -103,8 +103,7 @@ class SymbolicInt:
         return hash((self.polynomial, id(self.assumptions)))
 
     def __repr__(self) -> str:
-        """The value, since the text may end up in a message that later calls share."""
-        return repr(int(self))
+        return self.assumptions.spell(self.polynomial)
 
     def __neg__(self) -> Any:
         return self.like(-self.polynomial)

@@ -68,10 +68,13 @@ def broadcast(*shapes: tuple[Any, ...]) -> tuple[int, ...]:
 
 
 def _broadcast_size(first: int, second: int) -> int:
-    if second == 1:
+    """Whether a symbolic size is 1 is asked last, since that leaves a guard."""
+    if type(second) is int and second == 1:
         return first
-    if first == 1:
+    if type(first) is int and first == 1:
         return second
-    if first != second:
+    if first == second:
+        return second if type(second) is int else first
+    if 1 not in (first, second):
         raise ValueError(f"sizes {first} and {second} do not broadcast")
-    return second if type(second) is int else first
+    return first if second == 1 else second

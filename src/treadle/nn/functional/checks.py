@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from treadle import Tensor
 from treadle.core import dtypes
 from treadle.core.functions.arguments import describe
+from treadle.core.sizes import as_integer
 
 # One size for every spatial axis, or one for each.
 Sizes: TypeAlias = int | Sequence[int]
 
 
 def per_axis(name: str, argument: str, sizes: Sizes, axes: int, least: int = 1) -> tuple[int, ...]:
-    given = tuple(map(operator.index, sizes if isinstance(sizes, Iterable) else [sizes]))
+    given = tuple(map(as_integer, sizes if isinstance(sizes, Iterable) else [sizes]))
     if len(given) not in (1, axes):
         raise RuntimeError(f"{name}: {argument} must be one integer or {axes}, got {sizes}")
-    if min(given) < least:
+    if any(size < least for size in given):
         raise RuntimeError(f"{name}: {argument} must be at least {least}, got {sizes}")
     return given if len(given) == axes else given * axes
 

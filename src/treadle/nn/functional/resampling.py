@@ -54,7 +54,7 @@ def interpolate(
         factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * axes
         if len(factors) != axes:
             raise ValueError(f"{name}: expected {axes} factors, got {scale_factor}")
-        size = [int(length * factor) for length, factor in zip(lengths, factors)]
+        size = list(map(_scaled, lengths, factors))
     elif size is None or scale_factor is not None:
         raise ValueError(f"{name}: give either size or scale_factor")
     counts = per_axis(name, "size", size, axes)
@@ -68,6 +68,11 @@ def interpolate(
         else:
             input = _linear(input, axis, count, step, bool(align_corners))
     return input
+
+
+def _scaled(length: int, factor: float) -> int:
+    """A symbolic length stays symbolic if the factor is whole."""
+    return length * int(factor) if float(factor).is_integer() else int(length * factor)
 
 
 def _take(x: Tensor, axis: int, places: np.ndarray) -> Tensor:

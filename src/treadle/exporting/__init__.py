@@ -1,0 +1,1 @@
+"""What the exporters share: tracing a function, and leaving some of its sizes free."""
