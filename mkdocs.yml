@@ -59,3 +59,4 @@ nav:
   - Internals:
       - architecture.md
       - walkthrough.md
+      - contributing.md

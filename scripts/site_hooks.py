@@ -20,6 +20,7 @@ EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 PAGE_OF = {
     "README.md": "index.md",
     "CHANGELOG.md": "changelog.md",
+    "CONTRIBUTING.md": "contributing.md",
     "LICENSE": "licence.md",
     "examples": "examples/index.md",
     **{f"examples/{path.name}": f"examples/{path.stem}.md" for path in EXAMPLES},

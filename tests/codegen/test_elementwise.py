@@ -193,11 +193,9 @@ def assert_accurate(name, *arrays):
 
 
 def test_every_primitive_has_a_case():
-    leaves = {
-        name
-        for name, cls in inspect.getmembers(primitives, inspect.isclass)
-        if issubclass(cls, primitives.Elementwise) and not cls.__subclasses__()
-    }
+    kinds = {kind for _, kind in inspect.getmembers(primitives, inspect.isclass)}
+    families = {base for kind in kinds for base in kind.__bases__}
+    leaves = {x.__name__ for x in kinds - families if issubclass(x, primitives.Elementwise)}
     assert leaves == {"Cast", *APPROXIMATE, *(name for name, _ in EXACT_CASES)}
 
 

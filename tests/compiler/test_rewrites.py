@@ -50,6 +50,13 @@ def test_every_flush_is_rewritten_and_explained():
     assert "exp" not in str(treadle.compile(exponential, rewrites=[to_abs]).profile(X))
 
 
+def test_a_program_for_varying_sizes_is_rewritten():
+    total = treadle.compile(lambda x: x.exp().sum(0), rewrites=[to_abs])
+    for rows in range(2, 9):
+        x = -treadle.ones(rows, 3)
+        assert total(x).tolist() == [rows] * 3
+
+
 def test_a_module_and_its_copy_keep_their_rules():
     def drop_tanh(node):
         return node.operands[0] if node.primitive == p.Tanh() else None
