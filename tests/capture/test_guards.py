@@ -7,6 +7,7 @@ import functools
 import math
 import sys
 import types
+import typing
 
 import numpy as np
 import pytest
@@ -157,6 +158,12 @@ PLACES = {
     "defaultdict": lambda: item_of(collections.defaultdict(int), "a"),
     "UserDict": lambda: item_of(collections.UserDict(), "a"),
 }
+
+
+def test_a_type_variable_is_reached():
+    kind = typing.TypeVar("kind")
+    function = treadle.compile(lambda x: typing.cast(kind, x * 2))
+    assert [function(treadle.ones(1)).item() for _ in range(3)] == [2] * 3
 
 
 def test_a_function_that_is_renamed():

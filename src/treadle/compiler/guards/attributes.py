@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.compiler.cpu.protocol import Test
 from treadle.compiler.guards import allowed
 from treadle.compiler.guards.found import ABSENT, Found, Unprovable
-from treadle.compiler.guards.structure import attributes_of, global_of
+from treadle.compiler.guards.structure import attributes_of, global_of, namespace_of
 from treadle.compiler.guards.table import TYPE_OFFSET, Origin, slot_offset, version_offset, word_at
 from treadle.core.random import Generator
 from treadle.core.state import TensorState
@@ -35,7 +35,7 @@ def follow_instance(reach: Reach, found: Found) -> None:
     ):
         reach.table.expect(place, TYPE_OFFSET, origin, id(kind))
     registers = attributes_of(reach.table, found)
-    namespace = dict(object.__getattribute__(value, "__dict__")) if registers else {}
+    namespace = dict(namespace_of(value)) if registers else {}
     followed = set()
 
     def follow(name: str, line: str) -> None:

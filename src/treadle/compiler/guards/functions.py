@@ -18,9 +18,6 @@ from treadle.compiler.guards.table import FIRST_FIELD, Origin
 if TYPE_CHECKING:
     from treadle.compiler.guards.reach import Reach
 
-# What a function says of itself, in fields that can be assigned.
-_LABELS = ("__name__", "__qualname__", "__doc__", "__module__", "__defaults__", "__kwdefaults__")
-
 
 class Functions:
     """Pairs the functions that a call can reach with the lines that it runs, in either order.
@@ -51,14 +48,14 @@ class Functions:
             if callable(inner := vars(function).get("__wrapped__")):  # It may be users' code.
                 self._reach.fixed(inner, found.origin, is_visible=False)
             return
-        self._reach.names.add_follower(functools.partial(self._follow_label, found))
+        self._reach.names.add_follower(functools.partial(self._follow_name, found))
         for code in nested_in(function.__code__):
             self.reached[code].append(found)
             for line, source in list(self._ran.get(code, ())):
                 self._run_in(found, code, line, source)
 
-    def _follow_label(self, found: Found, name: str, line: str) -> None:
-        if name in _LABELS:
+    def _follow_name(self, found: Found, name: str, line: str) -> None:
+        if name == "__name__":  # Its other fields are reflective, and end the proof.
             self._reach.part(found, name)
 
     def _run_in(self, found: Found, code: types.CodeType, line: Line, source: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -45,15 +46,23 @@ def entries_of(
     return {key: Register(block.ctypes.data + WORD * (3 + 2 * i)) for i, key in enumerate(keys)}
 
 
+def namespace_of(value: object) -> dict[str, Any]:
+    """An object's own attributes, even if its class has no `__dict__` member, as `TypeVar` may."""
+    return _generic_dict(ctypes.py_object(value), None)
+
+
+_generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)
+)
+
+
 def attributes_of(table: Table, found: Found) -> Mapping[str, Register]:
     """Guards which attributes an object has in its `__dict__`, and gives their registers."""
     value, place, origin, _ = found
     if not type(value).__dictoffset__:
         return {}
     namespace = table.read(place, 0, origin, function="PyObject_GenericGetDict")
-    return entries_of(
-        table, object.__getattribute__(value, "__dict__"), namespace, origin, "attributes"
-    )
+    return entries_of(table, namespace_of(value), namespace, origin, "attributes")
 
 
 def global_of(
