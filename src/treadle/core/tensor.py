@@ -146,7 +146,7 @@ class Tensor(TensorState):
         return False
 
     def data_ptr(self) -> builtins.int:
-        """The address of the first element."""
+        """Where the tensor's memory starts, as an integer."""
         return conversion.address(self)
 
     def cpu(self) -> Tensor:
@@ -197,7 +197,10 @@ class Tensor(TensorState):
 
     @property
     def data(self) -> Tensor:
-        """The same as `detach()`. Assigning to it gives the tensor another's memory."""
+        """Like `detach()`, but `backward` does not notice an edit through it.
+
+        Assigning to it gives the tensor another's memory.
+        """
         return identity.get_data(self)
 
     @data.setter
