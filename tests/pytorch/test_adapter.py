@@ -119,6 +119,23 @@ def test_a_model_with_an_unknown_operation_is_left_to_pytorch():
     assert left["linear()", "a model whose gradients pass through softshrink()"] >= 9
 
 
+@pytest.mark.parametrize(("width", "reads"), [(8, 0), (8, 2), (512, 2)])
+def test_a_small_model_that_is_read_in_mid_step_is_left_to_pytorch(width, reads):
+    def program():
+        model = nn.Sequential(nn.Linear(64, width), nn.Tanh(), nn.Linear(width, 1))
+        optimizer, seen = torch.optim.SGD(model.parameters(), 0.01), []
+        for _ in range(24):
+            loss = model(torch.randn(128, 64)).square().mean()
+            for _ in range(reads):
+                seen.append((loss := loss * 0.5).item())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        return seen, model.state_dict()
+
+    assert bool(check(program).left) == ((width, reads) == (8, 2))
+
+
 def test_hooks_see_every_gradient():
     def program():
         model, seen = network(), []

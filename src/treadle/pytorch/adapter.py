@@ -21,6 +21,7 @@ from treadle.core.execution import context
 from treadle.pytorch import mirrors
 from treadle.pytorch.memory import Declined, unseen
 from treadle.pytorch.report import Report
+from treadle.pytorch.trial import Trial
 
 Result = TypeVar("Result")
 
@@ -38,6 +39,7 @@ class Adapter:
         self.report, self._mode = report, mode(self)
         self.is_watching = False
         self.patience = 0
+        self.trial: Trial | None = None
         self.mode_began_a_model = False  # Since the last backward pass.
         self._standings_made = mirrors.Standing.made
 
@@ -80,15 +82,27 @@ class Adapter:
         if _WORLD and _WORLD._default_pg is not None:
             raise Declined("torch.distributed")
 
-    def note_backward(self, is_taken: bool) -> None:
-        self.patience = PATIENCE if is_taken and self.mode_began_a_model else self.patience - 1
+    def note_backward(self, reached: list[mirrors.Mirror] | None) -> None:
+        """`reached` are the leaves that got a gradient, or None if the pass is PyTorch's."""
+        is_useful = reached is not None and self.mode_began_a_model
+        self.patience = PATIENCE if is_useful else self.patience - 1
         self.mode_began_a_model = False
+        if self.trial is not None and reached is not None:
+            self.trial.note_backward(reached)
+            if self.trial.is_over:
+                self.patience = self.patience if self.trial.conclude() else 0
+                self.trial = None
+
+    def start_afresh(self) -> None:
+        self._standings_made, self.patience = mirrors.Standing.made, PATIENCE
+        self.mode_began_a_model, self.trial = False, Trial()
 
     def watch_if_useful(self) -> None:
         if self._standings_made != mirrors.Standing.made:
-            self._standings_made, self.patience = mirrors.Standing.made, PATIENCE
+            self.start_afresh()
         if self.patience <= 0 or not _C.is_grad_enabled():
-            self.rest()
+            if self.is_watching:
+                self.rest()
         elif not (self.is_watching or _C._len_torch_function_stack()):
             # Above another mode, it would be popped in that one's place.
             _C._push_on_torch_function_stack(self._mode)

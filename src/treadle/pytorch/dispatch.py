@@ -241,7 +241,7 @@ class Mode(TorchFunctionMode):
             return _call(None, func, types, args, kwargs)
         elif counterpart is None:
             if func in _BACKWARD:
-                adapter.note_backward(is_taken=False)
+                adapter.note_backward(None)
         elif counterpart.may_begin and begins_a_model(args):
             try:
                 result = record(adapter, counterpart, args, kwargs)

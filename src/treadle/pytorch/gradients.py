@@ -51,7 +51,7 @@ def backward(
     finally:
         mirrors.arrivals.clear()
     if (adapter := in_force.adapter) is not None:
-        adapter.note_backward(is_taken=True)
+        adapter.note_backward([mirror for mirror, _ in arrivals])
     _deliver(arrivals, bool(retain_graph))
 
 

@@ -19,6 +19,7 @@ from treadle.core.tensor import Tensor
 from treadle.pytorch.adapter import Adapter, in_force
 from treadle.pytorch.calls import COUNTERPARTS, Counterpart, name_of
 from treadle.pytorch.memory import Declined
+from treadle.pytorch.mirrors import standings
 from treadle.pytorch.operands import PLAIN, any_live, begins_a_model, record
 from treadle.pytorch.pending import call_on_real
 
@@ -34,6 +35,7 @@ class Layer(Opaque):
     ) -> None:
         self.forward, self.func, self.arguments = kind.forward, func, arguments
         self.counterpart, self.name = COUNTERPARTS[func], func.__name__
+        self.shown = name_of(func)
         self.call = _caller(kind)
         self.namespace = vars(F if getattr(F, self.name, None) is func else torch)
 
@@ -129,31 +131,38 @@ def _run_sequence(adapter: Adapter, input: Any, sequence: Iterable[Any]) -> Any:
 
 def _make(adapter: Adapter, input: Any, calls: list[Call]) -> Any:
     """Makes these calls in turn."""
-    is_live = any_live((input,))
-    if not is_live:
+    if not any_live((input,)):
         adapter.watch_if_useful()
         if not torch.is_grad_enabled():
-            for layer, arguments in calls:
-                input = layer.func(input, *arguments)
+            return _in_pytorch(input, calls)
+        for position, (layer, arguments) in enumerate(calls):
+            standing = standings.get(id(arguments[0])) if arguments else None
+            if standing is not None and standing.refusal:
+                adapter.report.left[layer.shown, standing.refusal] += 1
+                return _in_pytorch(input, calls[position:])
+            if begins_a_model((input, *arguments)):
+                break
+            input = layer.func(input, *arguments)
+        else:
             return input
-    layer, arguments = calls[0]
-    operands = (input, *arguments)
-    if not (is_live or begins_a_model(operands)):
-        result = layer.func(*operands)
-    else:
+        calls = calls[position:]
+    if len(calls) > 1:
         try:
-            if len(calls) == 1:
-                return record(adapter, layer.counterpart, operands, None)
             return record(adapter, _IN_TURN, _flattened(input, calls), None)
-        except Declined as refusal:
-            if len(calls) > 1:
-                result = _make(adapter, input, calls[:1])
-            else:
-                adapter.note(name := name_of(layer.func), refusal)
-                result = call_on_real(layer.func, operands, {}, name)
-    for call in calls[1:]:
-        result = _make(adapter, result, [call])
-    return result
+        except Declined:
+            return _make(adapter, _make(adapter, input, calls[:1]), calls[1:])
+    layer, arguments = calls[0]
+    try:
+        return record(adapter, layer.counterpart, (input, *arguments), None)
+    except Declined as refusal:
+        adapter.note(layer.shown, refusal)
+    return call_on_real(layer.func, (input, *arguments), {}, layer.shown)
+
+
+def _in_pytorch(input: Any, calls: list[Call]) -> Any:
+    for layer, arguments in calls:
+        input = layer.func(input, *arguments)
+    return input
 
 
 def _flattened(input: Any, calls: list[Call]) -> list[Any]:

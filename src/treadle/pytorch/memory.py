@@ -11,9 +11,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import add, attrgetter, gt
 from typing import Any
 
 import numpy as np
@@ -153,14 +152,15 @@ def give_back(values: list[Tensor], tensors: list[Any], cause: str) -> None:
 _Tensor = torch.Tensor
 _ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
 _dtype, _is_cpu, _is_nested, _shape = map(attrgetter, ("dtype", "is_cpu", "is_nested", "shape"))
+_nbytes = attrgetter("_data.nbytes")
 
 
 @functools.lru_cache(64)
 def _tensors_at(addresses: Sequence[int], shapes: Sequence[Any], dtypes: Sequence[Any]) -> Any:
     """The recorder takes tensors on different storages to be on different memory."""
     values = list(map(_tensor_at, addresses, shapes, dtypes))
-    spans = sorted((start, start + value._data.nbytes) for start, value in zip(addresses, values))
-    if any(first[1] > second[0] for first, second in itertools.pairwise(spans)):
+    starts, ends = sorted(addresses), sorted(map(add, addresses, map(_nbytes, values)))
+    if any(map(gt, ends, starts[1:])):
         raise Declined("tensors that share memory")
     return values
 

@@ -63,6 +63,8 @@ def record(adapter: Adapter, counterpart: Counterpart, args: Any, kwargs: Any) -
         if counterpart.named_tuple is not None:
             result = counterpart.named_tuple(result)
     adapter.report.recorded += 1
+    if adapter.trial is not None:
+        adapter.trial.note_call(values, value)
     return result
 
 

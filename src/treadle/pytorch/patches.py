@@ -171,6 +171,7 @@ def _manual_seed(original: Any, *args: Any, **kwargs: Any) -> Any:
         settings.reset_counts("manual_seed()")
         for standing in list(mirrors.standings.values()):
             standing.forgive()
+        mirrors.Standing.made += 1  # Each adapter then starts afresh.
     return original(*args, **kwargs)
 
 
