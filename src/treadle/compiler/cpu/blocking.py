@@ -228,6 +228,9 @@ def _best_counts(
     if not kernel.reduced or kernel.bounds_checks:
         unrolling = tuning.CHECKED_UNROLLING if kernel.bounds_checks else tuning.UNROLLING
         most = next((vectors for operations, vectors in unrolling if size <= operations), 1)
+        if kernel.bounds_checks and kernel.lane is not None and most >= tuning.WHOLE_ROW_FROM:
+            row = steps[kernel.lane]  # In one block, each position is checked only once.
+            most = row if row <= tuning.WHOLE_ROW_SHARE * target.registers else most
         most = 1 if is_compact else most
         only = tuple(min(n, most) if loop == kernel.lane else 1 for loop, n in enumerate(steps))
         return only, float(model.cycles(only))
