@@ -44,6 +44,17 @@ def test_treadle_trains_as_pytorch_does(name, engine):
     check_changes(initial, run.weights(), reference.weights())
 
 
+@pytest.mark.parametrize("name", ["mnist", "nnue128"])
+def test_mixed_precision_trains_as_pytorchs_does(name):
+    workload = parse(f"{name}:{SMALLER.get(name, '')}")
+    workload.is_mixed = True
+    reference = start("pytorch", workload)
+    initial = {key: array.copy() for key, array in reference.weights().items()}
+    run = start("treadle", workload, initial)
+    check_outputs(first_steps(run), first_steps(reference), is_mixed=True)
+    check_changes(initial, run.weights(), reference.weights(), is_mixed=True)
+
+
 @pytest.mark.parametrize("loss", [1.001, np.nan])
 def test_another_loss_is_refused(loss):
     with pytest.raises(BenchmarkError, match="first steps"):

@@ -112,3 +112,14 @@ def test_a_symmetric_table_gets_a_hint():
             king_buckets(str(table))
     with warnings.catch_warnings(action="error"):
         assert len(king_buckets(str([0, 0, 1, 1, 2, 2, 3, 3] * 8))) == 64
+
+
+def test_a_run_in_bfloat16_is_near_that_in_float32_and_is_remembered(tmp_path, command):
+    data = write(tmp_path, "bulletformat")
+    run = [data, *SMALL, "--layers", 4, "--output-buckets", 2, "--validation", data]
+    command("train", *run, "--out", "plain", "--superbatches", 2)
+    command("train", *run, "--out", "mixed", "--superbatches", 1, "--precision", "bfloat16")
+    command("train", *run, "--out", "mixed", "--superbatches", 2, "--resume")
+    plain, mixed = (chess.read_log(name)[-1]["validation_loss"] for name in ("plain", "mixed"))
+    assert mixed != plain and mixed == pytest.approx(plain, rel=2**-7)
+    assert 'precision = "bfloat16"' in (tmp_path / "mixed/options.toml").read_text()

@@ -90,6 +90,18 @@ def test_functions_that_treat_each_row_alone_take_any_number(tmp_path):
         assert_agrees(result, call)
 
 
+def test_autocast_inside_a_function(tmp_path):
+    weight = treadle.randint(-40, 40, (6, 6)).float()
+
+    @treadle.autocast("cpu")
+    def layer(x):
+        return (x @ weight).relu().float()
+
+    export(layer, treadle.ones(2, 6), tmp_path / "layer")
+    call = call_of("layer", layer, treadle.randint(-999, 999, (23, 6)).float())
+    assert_agrees(*machines.run(tmp_path, [call]), call)
+
+
 def test_functions_that_mix_rows_take_only_the_examples(tmp_path):
     calls = []
     for name, function in MIXING.items():

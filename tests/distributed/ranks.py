@@ -35,7 +35,7 @@ def assert_same_weights(model, reference):
 
 def collectives(prepare):
     def exchange(x):
-        total, largest, mean, last = x.clone(), x.long(), x.double(), x.clone()
+        total, largest, mean, last = x.clone(), x.long(), x.double(), x.bfloat16()
         distributed.all_reduce(total)
         distributed.all_reduce(largest.t(), distributed.ReduceOp.MAX)
         distributed.all_reduce(mean, distributed.ReduceOp.AVG)

@@ -72,6 +72,7 @@ def test_numpy_dlpack_and_files_keep_the_type(tmp_path):
     x = treadle.tensor([[1.5, -3], [math.inf, 2**-130]]).bfloat16()
     treadle.save({"x": x.T, "type": bfloat16}, tmp_path / "file")
     loaded = treadle.load(tmp_path / "file")
+    assert rb"\"version\":2" in (tmp_path / "file").read_bytes()
     assert loaded["type"] is pickle.loads(pickle.dumps(bfloat16)) is bfloat16
     shared = treadle.from_numpy(x.numpy()), treadle.from_dlpack(theirs := torch.from_dlpack(x))
     batch = next(iter(DataLoader(TensorDataset(x), 2)))[0]
@@ -145,6 +146,28 @@ def test_training_follows_pytorch(prepare):
     np.testing.assert_allclose(*losses, rtol=0.02)
     assert {x.dtype for x in models[0].parameters()} == {float32}
     assert_near(models[0][1].running_var, models[1][1].running_var)
+
+
+def test_sparse_products_and_copies_of_mixed_types():
+    values, results = np.random.default_rng(0).standard_normal((4, 4), np.float32), []
+    for library in treadle, torch:
+        x = library.tensor(values)
+        with library.autocast("cpu"):
+            spread = library.sparse.mm(x.relu().to_sparse(), x @ x)
+            results.append([spread, x.index_copy(0, library.tensor([1]), spread[:1])])
+    for pair in zip(*results):
+        assert_near(*pair)
+
+
+def test_adam_on_bfloat16_weights_follows_pytorch():
+    weights = [x.linspace(-1, 1, 9).bfloat16().requires_grad_() for x in (treadle, torch)]
+    for library, weight in zip((treadle, torch), weights):
+        optimizer = library.optim.Adam([weight], 0.02)
+        for _ in range(50):
+            optimizer.zero_grad()
+            (weight - 3).square().sum().backward()
+            optimizer.step()
+    assert_near(*weights, steps=4)
 
 
 def test_batches_of_many_sizes():

@@ -56,6 +56,10 @@ def _gives_no_indices(*args: Any, **kwargs: Any) -> bool:
     return not (kwargs.get("return_indices") or any(args[6:]))
 
 
+def _are_mixed(*args: Any, **kwargs: Any) -> bool:
+    return any(is_tensor(x) and x._data.dtype == _FLOAT32 for x in leaves_of((args, kwargs)))
+
+
 def _extends_edges(input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> bool:
     return mode == "replicate" or (mode == "reflect" and len(pad) <= 4)
 
@@ -76,6 +80,7 @@ RULES: dict[str, dict[str, Rule | None]] = {
     },
     "core.functions.scans": {"cumsum cumprod": WIDENS},
     "core.functions.sampling": {"multinomial": WIDENS},
+    "core.functions.indexing": {"index_copy": Rule(_raised, widens=False, casts_if=_are_mixed)},
     "core.functions.ordering": {"quantile": RAISES},
     "core.functions.matrices": {"trace": RAISES},
     "core.functions.contractions": {

@@ -21,6 +21,7 @@ __all__ = [
     "get_device_capability",
     "get_device_name",
     "is_available",
+    "is_bf16_supported",
     "manual_seed",
     "manual_seed_all",
     "set_device",
@@ -45,6 +46,11 @@ def is_available() -> bool:
         warnings.warn(f"CUDA is not available: {error}", stacklevel=2)
         return False
     return True
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """Always False, since scripts ask it to choose `autocast`, which is for the CPU only."""
+    return False
 
 
 def current_device() -> int:

@@ -109,7 +109,8 @@ def _in_order(tensors: list[Tensor], collective: Collective, *tokens: Any) -> li
         chosen = {i: tensor.flatten() for i, tensor in enumerate(tensors) if kinds[i] == kind}
         whole, token = treadle.cat(list(chosen.values())), tokens[kind[1]]
         if len(whole):
-            whole = apply(collective, whole, token)
+            wide = whole.float() if whole.dtype is treadle.bfloat16 else whole  # MPI lacks it.
+            whole = apply(collective, wide, token).to(whole.dtype)
             token.copy_(whole[0])
         for i, part in zip(chosen, whole.split(list(map(len, chosen.values())))):
             results[i] = part.view(tensors[i].shape)

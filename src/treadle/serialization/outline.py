@@ -15,10 +15,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from treadle.core.devices import Device
-from treadle.core.dtypes import DType, HalfType
+from treadle.core.dtypes import DType, HalfType, bfloat16
 from treadle.core.functions.arguments import Size
 from treadle.core.functions.coo import SparseTensor, sparse_coo_tensor
 from treadle.core.functions.creation import from_numpy
+from treadle.core.kinds import is_bfloat16
 from treadle.core.tensor import Tensor
 from treadle.nn import Module, Parameter
 from treadle.serialization import classes
@@ -81,7 +82,7 @@ class Splitter:
                 return {"array": self._store(value, keys)}
             case bytes():
                 return {"bytes": base64.b64encode(value).decode()}
-            case DType():
+            case DType() if value is not bfloat16:
                 return {"dtype": value.name}
             case Device():
                 return {"device": str(value)}
@@ -104,7 +105,7 @@ class Splitter:
     def _outline_added_kind(self, value: object, keys: Keys) -> Any:
         """The kinds that version 1 lacks."""
         match value:
-            case HalfType():
+            case HalfType() | DType():
                 return {"dtype": value.name}
             case SparseTensor():
                 parts = {"indices": value._indices(), "values": value._values()}
@@ -131,6 +132,8 @@ class Splitter:
         name = ".".join(map(str, keys)) if keys else "value"
         while name in self.arrays or name == _RESERVED_NAME:
             name += f"#{len(self.arrays)}"
+        if is_bfloat16(array.dtype):
+            self.version = LATEST_VERSION
         self.arrays[name] = np.asarray(array, order="C")  # safetensors does not look at strides.
         return name
 

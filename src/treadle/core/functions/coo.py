@@ -13,11 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.core import dtypes
 from treadle.core.devices import Device, DeviceLike
+from treadle.core.dtypes import bfloat16, float32
+from treadle.core.execution import context
 from treadle.core.functions.arguments import Dims, Size, describe, sizes, wrap_axes, wrap_axis
 from treadle.core.functions.checks import checked_index
 from treadle.core.functions.creation import arange, as_tensor
 from treadle.core.functions.joining import cat, stack
 from treadle.core.functions.promotion import NUMBER_TYPES
+from treadle.core.precision import without_autocast
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -269,6 +272,10 @@ def mm(mat1: Tensor | SparseTensor, mat2: Tensor | SparseTensor) -> Any:
     """The matrix product, which is sparse if both matrices are."""
     if not isinstance(mat1, SparseTensor) and not isinstance(mat2, SparseTensor):
         return mat1.mm(mat2)
+    is_cast = context.autocast and mat1.device.type == "cpu"
+    if is_cast and {mat1.dtype, mat2.dtype} <= {bfloat16, float32}:
+        wide = (x.to(bfloat16).to(float32) for x in (mat1, mat2))
+        return without_autocast(mm, *wide).to(bfloat16)
     fits = mat1.ndim and mat2.ndim and mat1.shape[-1] == mat2.shape[0]
     if not fits or mat1.dtype is not mat2.dtype or max(mat1.ndim, mat2.ndim) > 2:
         shown = " and ".join(f"{x.dtype.name}{list(x.shape)}" for x in (mat1, mat2))

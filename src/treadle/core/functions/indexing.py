@@ -221,7 +221,7 @@ def on_a_copy(update: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def copying(input: Tensor, *args: object, **kwargs: object) -> Tensor:
         return update(input.clone(), *args, **kwargs)
 
-    copying.__name__ = update.__name__.removesuffix("_")
+    copying.__name__ = copying.__qualname__ = update.__name__.removesuffix("_")
     copying.__doc__ = f"`Tensor.{update.__name__}` on a copy of `input`, which it returns."
     return recorded()(copying)
 
