@@ -36,6 +36,7 @@ nav:
       - compile.md
       - training.md
       - files.md
+      - precision.md
       - func.md
       - rewrites.md
       - distributed.md

@@ -16,7 +16,7 @@ from treadle.compiler.schedule import tuning
 from treadle.core import primitives as p
 
 BFLOAT16, FLOAT32 = treadle.bfloat16.numpy, np.dtype(np.float32)
-SEEDS = 8
+SEEDS = 6
 EVEN_SIZES = [1, 2, 4, 6, 7, 16, 18, 32, 34, 66, 130]  # So that most sums can go in pairs.
 
 

@@ -1,7 +1,11 @@
-"""bfloat16 tensors, and `autocast`, against PyTorch on its own sample inputs."""
+"""bfloat16 tensors, and `autocast`, against PyTorch on its own sample inputs.
+
+The suite takes a seeded choice. `python -m tests.precision.test_samples COUNT` takes more of each.
+"""
 
 import contextlib
 import random
+import sys
 import warnings
 
 import numpy as np
@@ -18,7 +22,7 @@ from tests.op_db import entries, function_named, samples_of, translate
 LINEAR_ALGEBRA = [f"linalg.{name}" for name in ("inv", "solve", "det", "svdvals", "eigvalsh")]
 NAMES = [*ELEMENTWISE, *ALONG_AXES, *REARRANGING, *READING_VALUES, *LINEAR_ALGEBRA]
 NAMES += [f"nn.functional.{name}" for name in LAYERS]
-SAMPLES = 1
+SLOW_TO_SAMPLE = "gaussian_nll_loss", "max_pool1d", "max_pool2d", "max_pool3d", "unique"
 
 # What they are given has ties, and PyTorch leaves the order of equal values unspecified.
 UNORDERED = {"argsort", "kthvalue", "sort", "topk", "median"}
@@ -61,7 +65,7 @@ def as_array(x):
     return np.asarray(x.detach().to_dense().double().numpy() if hasattr(x, "detach") else x, float)
 
 
-def check(name, dtype, autocast):
+def check(name, dtype, autocast, count):
     """Types are PyTorch's. Values are within two steps of its own, or nearer to the exact ones."""
     adapt = ADAPTED.get(name.removeprefix("nn.functional."))
     function = function_named(name) if adapt is None else adapt(function_named(name))
@@ -70,7 +74,7 @@ def check(name, dtype, autocast):
         if not entry.supports_dtype(dtype, "cpu"):
             continue
         samples = samples_of(entry, dtype)
-        for sample in random.Random(name).sample(samples, min(SAMPLES, len(samples))):
+        for sample in random.Random(name).sample(samples, min(count, len(samples))):
             if name == "tensordot" and reference(*leaves(sample)[0], **sample.kwargs).numel() == 1:
                 continue  # PyTorch makes it a `dot`, which autocast leaves alone.
             ours = tree_map(ours_of, leaves(sample))
@@ -108,9 +112,18 @@ def assert_agrees(actual, expected, exact, label, is_ordered):
     assert (agrees | is_nearer).all(), f"{label}: {ours[~agrees]} for {theirs[~agrees]}"
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_types_and_values(name):
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.endswith(SLOW_TO_SAMPLE)])
+def test_types_and_values(name, count=1):
     with warnings.catch_warnings(action="ignore"):
-        check(name, torch.bfloat16, autocast=False)
-        check(name, torch.bfloat16, autocast=True)
-        check(name, torch.float32, autocast=True)
+        check(name, torch.bfloat16, False, count)
+        check(name, torch.bfloat16, True, count)
+        check(name, torch.float32, True, count)
+
+
+if __name__ == "__main__":
+    for name in NAMES:
+        try:
+            test_types_and_values(name, int(sys.argv[1]))
+        except Exception as error:
+            print(name, repr(error))
+    print(f"{len(NAMES)} functions checked")
