@@ -31,6 +31,7 @@ nav:
       - Overview: index.md
       - Tutorial: tutorial.md
       - from-pytorch.md
+      - pytorch.md
       - examples/index.md
   - Guides:
       - compile.md
