@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import treadle
 from treadle import pytorch
+from treadle.compiler.cpu.pool import thread_pool
 
 
 @pytest.fixture(autouse=True)
@@ -433,6 +434,31 @@ def test_a_seed_repeats_a_run_exactly():
         return train(model, torch.optim.Adam(model.parameters()), steps=30)[0]
 
     assert program() == program()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere treadle keeps to its own threads")
+@pytest.mark.parametrize(("ours", "theirs"), [(2, 2), (2, 3), (3, 1)])
+def test_compiled_code_runs_on_pytorchs_threads(ours, theirs, monkeypatch):
+    def program():
+        model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 256))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(12):
+            optimizer.zero_grad()
+            model(torch.randn(256, 256)).square().mean().backward()
+            optimizer.step()
+        return model.state_dict()
+
+    woken = []
+    monkeypatch.setattr(thread_pool(), "wake", woken.append)
+    before = treadle.get_num_threads(), torch.get_num_threads()
+    treadle.set_num_threads(ours), torch.set_num_threads(theirs)
+    try:
+        with treadle.Flushes() as flushes:
+            check(program)
+        assert any(tally.native for tally in flushes.tallies.values())
+        assert not woken
+    finally:
+        treadle.set_num_threads(before[0]), torch.set_num_threads(before[1])
 
 
 def test_an_untested_release_runs_without_the_adapter(monkeypatch):

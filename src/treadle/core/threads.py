@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import operator
 import os
@@ -15,6 +16,10 @@ from treadle.core.topology import fast_cores
 MAX_THREADS = 256
 
 _chosen: int | None = None
+
+# Another library's `GOMP_parallel_start` and `GOMP_parallel_end`, or zeros. While they are set,
+# compiled code runs on that library's threads, since two pools that spin would fight for the cores.
+openmp = (ctypes.c_int64 * 2)()
 
 
 def get_num_threads() -> int:

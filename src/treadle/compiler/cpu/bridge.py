@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from treadle.compiler.codegen import instructions as code
 from treadle.compiler.codegen.instructions import I64, POINTER
-from treadle.compiler.codegen.values import Value, intrinsic
+from treadle.compiler.codegen.values import Value, intrinsic, select
 from treadle.compiler.cpu import driver
 from treadle.compiler.cpu.protocol import WORD, Call, Pool
 from treadle.compiler.cpu.table import address_in, word
@@ -71,9 +71,15 @@ def _define_call(
         call_back(2)
 
     workers = word(builder, call, Call.WORKERS)
-    code.when(workers > 1, [], lambda: code.repeat(bound.like(1), workers, 1, [], wake_if_asleep))
+    start, end = (word(builder, address_in(builder, pool, Pool.OPENMP), i) for i in range(2))
+    start = select(workers > 1, start, 0)
+    code.when(
+        (workers > 1) & start.equals(0),
+        [],
+        lambda: code.repeat(bound.like(1), workers, 1, [], wake_if_asleep),
+    )
     thread = bound.holding(intrinsic(builder, "PyEval_SaveThread", I64, []))
-    failed = run(bound, call, arguments)
+    failed = driver.with_guests(pool, workers, [start, end], lambda: run(bound, call, arguments))
     call_python("PyEval_RestoreThread", thread)
     code.when(failed > 0, [], fail)
     builder.ret(call_python("PyBool_FromLong", bound.like(1)).llvm)

@@ -8,13 +8,15 @@ with the job, so the result does not depend on who ran it.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from llvmlite import ir
 
 from treadle.compiler.codegen import instructions as code
 from treadle.compiler.codegen.instructions import I32, I64, POINTER
 from treadle.compiler.codegen.values import Value, intrinsic, select
 from treadle.compiler.cpu import table
-from treadle.compiler.cpu.protocol import LINE, WORD, Call, Mailbox, Pool
+from treadle.compiler.cpu.protocol import LINE, WORD, Call, Mailbox, Pool, Team
 from treadle.compiler.cpu.table import address_in, word
 from treadle.compiler.cpu.target import Target
 
@@ -29,6 +31,7 @@ def shared_module(target: Target) -> ir.Module:
     claim = _define_claim(module, run_job)
     _define_run(module, run_job, claim, target)
     _define_serve(module, claim, target)
+    _define_guest(module, claim, target)
     with table.kernel_function(module, "stamp", 2) as (row, _, (previous, elapsed), _):
         # For profiles: adds the time since the last stamp to a total.
         builder = row.builder
@@ -121,14 +124,8 @@ def _define_serve(module: ir.Module, claim: ir.Function, target: Target) -> None
     signature = ir.FunctionType(ir.VoidType(), [POINTER, I64])
     builder, (pool, worker) = code.define(module, "serve", signature)
 
-    def claim_onwards(carried: list[Value]) -> tuple[list[Value], Value]:
-        claimed = worker.holding(builder.call(claim, [pool, carried[0].llvm]))
-        return [carried[0] + 1], claimed > 0
-
     def poll(carried: list[Value]) -> tuple[list[Value], Value]:
-        (stopped_at,) = code.loop([worker], claim_onwards)
-        idle = select(stopped_at > worker + 1, 0, carried[0] + 1)
-        _pause(pool, idle, target)
+        idle = _claim_or_pause(pool, worker, carried[0], claim, target)
 
         def is_mid_phase() -> list[Value]:  # The next one may be only moments away.
             return [_peek(worker, _at(builder, pool, Pool.LEADER)) > 0]
@@ -140,6 +137,65 @@ def _define_serve(module: ir.Module, claim: ir.Function, target: Target) -> None
     flag = code.advance(builder, pool, worker + Pool.ASLEEP * WORD)
     _publish(builder, ir.IntType(8)(1), flag)
     builder.ret_void()
+
+
+def _define_guest(module: ir.Module, claim: ir.Function, target: Target) -> None:
+    """Defines the loop of an OpenMP thread, which helps until its team's call is done."""
+    builder, (team,) = code.define(module, "guest", ir.FunctionType(ir.VoidType(), [POINTER]))
+    builder.function.linkage = "internal"
+    pool, workers = address_in(builder, team, Team.POOL), word(builder, team, Team.WORKERS)
+    arrived = builder.atomic_rmw("add", _at(builder, team, Team.ARRIVED), I64(1), "monotonic")
+    worker = workers.holding(arrived)
+
+    def poll(carried: list[Value]) -> tuple[list[Value], Value]:
+        idle = _claim_or_pause(pool, worker, carried[0], claim, target)
+        return [idle], _peek(worker, _at(builder, team, Team.IS_DONE)).equals(0)
+
+    with builder.if_then((worker < workers).llvm):
+        code.loop([worker.like(0)], poll)
+    builder.ret_void()
+
+
+def with_guests(
+    pool: ir.Value, workers: Value, openmp: list[Value], run: Callable[[], Value]
+) -> Value:
+    """Emits `run`, inside a parallel region of these two OpenMP functions unless they are null."""
+    builder, (start, end) = workers.builder, openmp
+    with builder.goto_entry_block():
+        block = builder.alloca(I64, int(Team.SIZE))
+        team = builder.inttoptr(builder.ptrtoint(block, I64), POINTER)
+
+    def call(function: Value, *arguments: ir.Value) -> None:
+        signature = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+        builder.call(builder.inttoptr(function.llvm, signature.as_pointer()), arguments)
+
+    with builder.if_then((start > 0).llvm):
+        first = {Team.POOL: workers.holding(builder.ptrtoint(pool, I64)), Team.WORKERS: workers}
+        first |= {Team.ARRIVED: workers.like(1), Team.IS_DONE: workers.like(0)}
+        for field, value in first.items():
+            code.store(value, _at(builder, team, field))
+        # Zero asks for the usual number of threads. Any other would make OpenMP end or start some.
+        call(start, builder.module.globals["guest"], team, I32(0))
+    result = run()
+    with builder.if_then((start > 0).llvm):
+        _publish(builder, I64(1), _at(builder, team, Team.IS_DONE))
+        call(end)
+    return result
+
+
+def _claim_or_pause(
+    pool: ir.Value, worker: Value, idle: Value, claim: ir.Function, target: Target
+) -> Value:
+    """Emits one turn of a helper. Gives how many turns in a row have now found no job."""
+
+    def claim_onwards(carried: list[Value]) -> tuple[list[Value], Value]:
+        claimed = worker.holding(worker.builder.call(claim, [pool, carried[0].llvm]))
+        return [carried[0] + 1], claimed > 0
+
+    (stopped_at,) = code.loop([worker], claim_onwards)
+    idle = select(stopped_at > worker + 1, 0, idle + 1)
+    _pause(pool, idle, target)
+    return idle
 
 
 def _pause(pool: ir.Value, spins: Value, target: Target) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from treadle.compiler.cpu import runtime
 from treadle.compiler.cpu.protocol import Pool
 from treadle.core.memory import aligned_empty
-from treadle.core.threads import MAX_THREADS, after_fork
+from treadle.core.threads import MAX_THREADS, after_fork, openmp
 
 
 class ThreadPool:
@@ -35,6 +35,7 @@ class ThreadPool:
             give_way = ctypes.CDLL(None).sched_yield
         self._words[:] = 0
         self._words[Pool.YIELD] = ctypes.cast(give_way, ctypes.c_void_p).value
+        self._words[Pool.OPENMP] = ctypes.addressof(openmp)
         self.asleep[:] = b"\1" * MAX_THREADS
         self._alarms: dict[int, SimpleQueue[None]] = {}
 

@@ -28,11 +28,22 @@ class Pool(IntEnum):
     """The words that the threads share."""
 
     YIELD = 0  # The system's function that gives up the CPU.
+    OPENMP = 1  # The address of `core.threads.openmp`.
     LEADER = LINE  # Whether some call is using the helpers.
     FINISHED = 2 * LINE
     ASLEEP = 3 * LINE  # A byte for each helper.
     MAILBOXES = ASLEEP + MAX_THREADS // WORD
     SIZE = MAILBOXES + LINE * (MAX_THREADS + 1)
+
+
+class Team(IntEnum):
+    """The words of one call that OpenMP's threads help with."""
+
+    POOL = 0
+    WORKERS = 1
+    ARRIVED = 2  # How many threads have taken a number, the caller included.
+    IS_DONE = LINE
+    SIZE = 2 * LINE
 
 
 class Mailbox(IntEnum):
