@@ -198,7 +198,7 @@ def test_a_backward_pass_frees_the_history():
     node = output.grad_fn
     while type(node.operation) is not Loop:
         node = node.edges[0]
-    history = weakref.ref(node.pullbacks[0].__closure__[0].cell_contents._data)
+    history = weakref.ref(node.pullbacks[0].saved[0]._data)
     gc.disable()
     try:
         output.sum().backward()

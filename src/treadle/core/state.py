@@ -190,10 +190,7 @@ def note_edit(tensor: Tensor) -> None:
 
 def saved_by(pullback: Pullback | None) -> Sequence[Tensor]:
     """The tensors that a pullback has declared."""
-    if type(pullback) is Saving:
-        return pullback.saved
-    cells = getattr(pullback, "__dict__", {}).get("__closure__", ())  # A recurrent layer's.
-    return [cell.cell_contents for cell in cells]
+    return pullback.saved if type(pullback) is Saving else ()
 
 
 def is_tensor(obj: object) -> TypeGuard[Tensor]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -20,7 +19,7 @@ from treadle.core.execution import context
 from treadle.core.functions.joining import cat, stack
 from treadle.core.functions.views import slice_axis
 from treadle.core.grad_mode import recording
-from treadle.core.primitives import Contract, Pullbacks, Reshape, TensorType
+from treadle.core.primitives import Contract, Pullbacks, Reshape, Saving, TensorType
 from treadle.core.recording import recorded
 from treadle.core.sizes import span
 
@@ -182,9 +181,12 @@ class _GradientRule:
 
     def __call__(self, result: Tensor, *saved: Tensor) -> Pullbacks:
         shared = _OncePerGradient(functools.partial(self._pull, *saved))
-        cells = tuple(map(types.CellType, saved))
+
+        def pullback(position: int) -> Saving:
+            return Saving(saved, lambda grad: shared(grad)(position))
+
         gradients = enumerate(self._bodies.gradients)
-        pullbacks: list[Any] = [node and _Pullback(shared, i, cells) for i, node in gradients]
+        pullbacks: list[Any] = [node and pullback(i) for i, node in gradients]
         return [None] * len(self._bodies.forward.outputs) + pullbacks
 
     def _pull(self, *saved: Tensor, grad: Tensor) -> Callable[[int], Tensor]:
@@ -245,15 +247,3 @@ class _OncePerGradient:
         if key not in results:
             results[key] = weakref.ref(grad, lambda _: results.pop(key)), self._pull(grad=grad)
         return results[key][1]
-
-
-class _Pullback:
-    """A pullback that names any number of tensors. Autograd looks for those in `__closure__`."""
-
-    def __init__(
-        self, shared: _OncePerGradient, position: int, cells: tuple[types.CellType, ...]
-    ) -> None:
-        self._shared, self._position, self.__closure__ = shared, position, cells
-
-    def __call__(self, grad: Tensor) -> Tensor:
-        return self._shared(grad)(self._position)
