@@ -205,6 +205,14 @@ def test_threads_share_one_model(tmp_path):
     assert [symbol for symbol in symbols if symbol[0] not in "tr"] == [["T", "net_run"]]
 
 
+def test_weights_whose_rows_are_padded_to_whole_vectors(tmp_path):
+    model = nn.Sequential(nn.Linear(9, 61), nn.Tanh(), nn.Linear(61, 47))
+    export(model, treadle.randn(2, 9), tmp_path / "padded")
+    calls = [call_of("padded", model, treadle.randn(rows, 9)) for rows in (1, 21)]
+    for call, result in zip(calls, machines.run(tmp_path, calls)):
+        assert_agrees(result, call)
+
+
 def test_weights_are_stored_once(tmp_path):
     model = nn.Sequential(nn.Linear(300, 256), nn.ReLU(), nn.Linear(256, 300))
     export(model, treadle.zeros(1, 300), tmp_path / "wide")

@@ -69,7 +69,7 @@ def _stem(path: str | os.PathLike[str]) -> Path:
 def _link(graph: Graph, example: Capture, target: Target) -> Linker:
     arrays = enumerate(example.arrays, example.arguments)
     weights = {position: array for position, array in arrays if position not in graph.stores}
-    pipeline = CpuPipeline(freeze_weights(graph, weights), target, threads=1)
+    pipeline = CpuPipeline(freeze_weights(graph, weights, target.lanes), target, threads=1)
     for nest in pipeline.nests.nests:
         if nest.on_host and isinstance(call := nest.statements[0].value, Apply):
             place = f" at {nest.source}" if nest.source else ""

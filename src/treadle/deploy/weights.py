@@ -8,8 +8,11 @@ from treadle.compiler.graph import Graph, Input, Node
 from treadle.compiler.graph.simplify import SHRINKING, simplify
 from treadle.core import primitives as p
 
+MOST_PADDING = 1 / 12  # Of a matrix's size.
+FEWEST_PADDED_LANES = 8  # Narrower vectors seldom cross a cache line.
 
-def freeze_weights(graph: Graph, weights: dict[int, np.ndarray]) -> Graph:
+
+def freeze_weights(graph: Graph, weights: dict[int, np.ndarray], lanes: int) -> Graph:
     """The graph with constants for the inputs in `weights`, and for what follows from them."""
 
     def embed_weight(node: Node) -> Node | None:
@@ -18,7 +21,11 @@ def freeze_weights(graph: Graph, weights: dict[int, np.ndarray]) -> Graph:
                 return _constant(weights[position])
         return None
 
-    return simplify(graph, [embed_weight, *SHRINKING, fold_weights, transpose_weight])
+    def pad_weight(node: Node) -> Node | None:
+        return _padded(node, lanes) if lanes >= FEWEST_PADDED_LANES else None
+
+    folded = simplify(graph, [embed_weight, *SHRINKING, fold_weights, transpose_weight])
+    return simplify(folded, [pad_weight])
 
 
 def fold_weights(node: Node) -> Node | None:
@@ -47,6 +54,22 @@ def transpose_weight(node: Node) -> Node | None:
             if labels != right:
                 weight = _constant(array.transpose([right.index(label) for label in labels]))
                 return Node(p.Contract(left, labels, result), (x, weight))
+    return None
+
+
+def _padded(product: Node, lanes: int) -> Node | None:
+    """Makes each row of a product's weights whole vectors long, if that takes little room.
+
+    One row of input reads each weight once, and a load across two cache lines takes twice as long.
+    Exact, and done once for each.
+    """
+    match product:
+        case Node(p.Contract(), [x, Node(p.Constant(array))]) if array.ndim > 1:
+            *others, length = array.shape
+            if 0 < (spare := -length % lanes) <= MOST_PADDING * length:
+                padded = _constant(np.pad(array, [(0, 0)] * len(others) + [(0, spare)]))
+                weight = Node(p.Slice(tuple(map(range, array.shape))), (padded,))
+                return Node(product.primitive, (x, weight))
     return None
 
 
