@@ -289,3 +289,41 @@ def test_loops_of_ever_new_lengths_stop_being_traced(monkeypatch):
     for length in [200] * 6 + [*range(199, 100, -1)]:
         assert treadle.stack([weight * 2 for _ in range(length)]).sum().item() == 2 * length
     assert len(plans) < 20
+
+
+def test_a_hook_in_the_middle_of_a_stretch_sees_the_true_sizes(padded):
+    def program():
+        weight, seen = nn.Parameter(treadle.randn(3)), []
+        for rows in SIZES * 2:
+            hidden = (treadle.randn(rows, 3) * weight).tanh().view(-1)
+            hidden.register_hook(lambda grad: seen.append(grad.shape))
+            hidden.square().sum().backward()
+            yield weight.grad / 64, list(seen)
+
+    assert_same_as_numpy(program, INTERPRETED)
+    assert padded
+
+
+def test_a_sum_is_not_padded_far_beyond_its_operand(padded):
+    function = treadle.compile(lambda x: x.sum())
+    for size in range(300, 310):
+        assert function(treadle.ones(size, size + 20)).item() == size * (size + 20)
+    assert max(array.size for array in padded[-1].staging.values()) <= 384 * 384
+
+
+def test_a_moving_slice_is_padded_to_its_own_length(padded):
+    data = treadle.arange(50_000.0).view(-1, 1).expand(-1, 64).contiguous()
+    function = treadle.compile(lambda start: data[start : start + 32] * 2)
+    for start in range(40_000, 100, -4000):
+        assert function(start)[:, 0].tolist() == [2.0 * (start + i) for i in range(32)]
+    assert len(set(padded)) == 1
+    assert max(len(array) for array in padded[-1].staging.values()) <= 256
+
+
+def test_an_earlier_size_may_begin_to_vary_after_a_later_one():
+    def program():
+        weight = nn.Parameter(treadle.ones(()))
+        for first, second in [(4, n) for n in range(2, 30)] + [(n, n + 1) for n in range(5, 20)]:
+            yield ((treadle.ones(first) * weight).sum() + treadle.ones(second)).sum().item()
+
+    assert_same_as_numpy(program, INTERPRETED)

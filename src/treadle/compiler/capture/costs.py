@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from treadle.compiler.graph import Graph, Node
-from treadle.core.primitives import Contract, View
+from treadle.core.primitives import Contract, Reduce, View
 from treadle.core.sizes import Polynomial, polynomial_of
 
 # A stretch is traced, and then deferred, once it has this share of the hot threshold. Tracing
@@ -40,12 +40,14 @@ def heat_of_run(graph: Graph) -> float:
 
 def native_work(graph: Graph) -> Polynomial:
     """The work of one native run, in the graph's symbolic sizes."""
-    counts = []
+    counts = [x.size * WORK_PER_ELEMENT for x in graph.inputs]
     for node in graph.nodes:
         if isinstance(node.primitive, Contract):
             counts.append(_products(node))
         elif node.operands and not isinstance(node.primitive, View):
-            counts.append(node.type.size * WORK_PER_ELEMENT)
+            read = node.operands[0] if isinstance(node.primitive, Reduce) else node
+            counts.append(read.type.size * WORK_PER_ELEMENT)
+    counts += [node.type.size * WORK_PER_ELEMENT for node in graph.outputs]
     fixed = sum(count for count in counts if type(count) is int)
     return polynomial_of(sum([count for count in counts if type(count) is not int], fixed))
 

@@ -80,10 +80,16 @@ class Family:
             child = self.children[key] = Family(parts_of(step)[1], step.floats)
         return child
 
+    def differing_sizes(self, step: Step) -> set[int]:
+        pairs = enumerate(zip(self.sizes, parts_of(step)[1]))
+        return {i for i, (old, new) in pairs if old != new or step.declared is not None}
+
+    def has_programs(self) -> bool:
+        return any(x.plan and x.plan.heat >= settings.hot_threshold for x in self.descendants())
+
     def observe(self, step: Step) -> None:
         """Notes which of a member's sizes and floats are other than those seen before."""
-        both = enumerate(zip(self.sizes, parts_of(step)[1]))
-        sizes = {i for i, (old, new) in both if old != new or step.declared is not None}
+        sizes = self.differing_sizes(step)
         pairs = enumerate(zip(self.floats, step.floats))
         floats = step.varying | {i for i, (old, new) in pairs if old.hex() != new.hex()}
         if not (sizes <= self.varying_sizes and floats <= self.varying_floats):
@@ -123,6 +129,7 @@ class Family:
                 if member.family is self:
                     member.forget_traces()
             for family in self.descendants():
+                family.heat = max(family.heat, family.plan.heat if family.plan else 0)
                 family.outcome = family.plan = None
                 family.guards, family.conditions, family.hits = [], [], 0
                 family.shortcuts.clear()
@@ -204,10 +211,8 @@ def note_sibling(step: Step) -> None:
 def _is_established(founder: Step) -> bool:
     """Whether it has repeated so often that its own programs are likely to pay."""
     for step in founder.descendants():
-        runner = step.plan and step.plan.runner
-        if (runner.heat if runner else step.heat) >= settings.hot_threshold * TRACED_AT:
-            return True
-        if runner and runner.is_native:
+        heat = (step.family or step).heat if step.plan is None else step.plan.heat
+        if heat >= settings.hot_threshold * TRACED_AT or (step.plan and step.plan.runner.is_native):
             return True
     return False
 
@@ -254,9 +259,12 @@ def join(step: Step, most_variants: float = MAX_VARIANTS) -> None:
 
 
 def _failed_guard(family: Family, step: Step) -> set[Symbol] | None:
-    """The symbols of the first guard that a step fails: none, if it fails a float's condition."""
+    """The symbols of the first guard that a step fails: none, if something else is amiss."""
     if not all(condition.holds(step.floats) for condition in family.conditions):
         return set()
+    if family.outcome is not None and not family.differing_sizes(step) <= family.varying_sizes:
+        # Another size now varies. That is no reason to give up the programs for its usual value.
+        return set() if family.has_programs() else None
     symbols = family.symbols_of(step) if family.guards else {}
     return next((x.polynomial.symbols for x in family.guards if not x.holds(symbols)), None)
 

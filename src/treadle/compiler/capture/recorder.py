@@ -422,8 +422,9 @@ class Recorder:
             }
             if unsealed and (result := self._edit_trace(SEAL, frozenset(unsealed))) is not None:
                 box, saved = result
+                sealing = box.sealing.at(stretch.step.symbols)  # type: ignore[union-attr]
                 edges = [edge() for edge in stretch.edges]
-                nodes = grad_fns(box.sealing, saved, stretch.floats, edges, stretch.references)
+                nodes = grad_fns(sealing, saved, stretch.floats, edges, stretch.references)
                 for slot, tensor in unsealed.items():
                     tensor._grad_fn = nodes[slot]
                     stretch.add_edge(nodes[slot])

@@ -15,7 +15,7 @@ import numpy as np
 
 from treadle.compiler.capture import costs
 from treadle.compiler.graph import Graph
-from treadle.compiler.graph.padding import CannotPad, Resolve, Sizes, specialized
+from treadle.compiler.graph.padding import CannotPad, Resolve, Sizes, specialized, with_lengths
 from treadle.compiler.graph.padding_rules import padded
 from treadle.compiler.graph.rewriting import rewrite
 from treadle.compiler.graph.simplify import Rule
@@ -24,10 +24,10 @@ from treadle.core import settings
 from treadle.core.devices import CPU
 from treadle.core.memory import aligned_empty
 from treadle.core.sizes import (
-    SMALLEST_VARYING,
     Polynomial,
     Symbol,
     is_symbolic,
+    polynomial_of,
     substitute,
     symbols_in,
 )
@@ -92,16 +92,21 @@ class SizedGraph:
     def __init__(
         self, graph: Graph, resolve: Resolve, heat: float = 0, rewrites: Sequence[Rule] = ()
     ) -> None:
-        self.graph, self.resolve, self._rewrites = graph, resolve, rewrites
+        self.graph, self._rewrites = graph, rewrites
         self.fired: Counter[str] = Counter()
         self.types = [*graph.inputs, *(node.type for node in graph.outputs)]
         self.varying_operands = [i for i, x in enumerate(self.types) if is_symbolic(x.shape)]
-        self._work = resolve(costs.native_work(graph))
-        everything = [[node.primitive for node in graph.nodes], self.types]
-        self.symbols = sorted(
-            {x for symbol in symbols_in(everything) for x in resolve(Polynomial.of(symbol)).symbols}
+        shapes = [x.shape for x in graph.inputs] + [node.shape for node in graph.nodes]
+        axes = {polynomial_of(x): None for shape in shapes for x in shape if type(x) is not int}
+        self.resolve, self._lengths = with_lengths(resolve, axes)
+        self._work = self.resolve(costs.native_work(graph))
+        # Those that need a capacity. Any other is only a number, such as where a slice starts.
+        self.symbols = sorted({x for axis in axes for x in self.resolve(axis).symbols})
+        others = symbols_in([node.primitive for node in graph.nodes])
+        self.is_fixed = not self.symbols and not any(
+            resolve(Polynomial.of(symbol)).symbols for symbol in others
         )
-        self.can_pad = graph.device is CPU and bool(self.symbols)
+        self.can_pad = graph.device is CPU and not self.is_fixed
         self.native: list[Bucket] = []
         self.cold: Bucket | None = None  # It holds each size so far that no native one holds.
         self.heat = heat  # Until there is a cold bucket to keep it.
@@ -115,8 +120,15 @@ class SizedGraph:
             return settings.hot_threshold
         return self.heat if self.cold is None else self.cold.runner.heat
 
+    def complete(self, sizes: Sizes) -> Sizes:
+        """These sizes, and the lengths that follow from them."""
+        sizes = dict(sizes)
+        for symbol, length in self._lengths.items():
+            sizes[symbol] = length.evaluate(sizes)
+        return sizes
+
     def work(self, sizes: Sizes) -> float:
-        return self._work.bounds(lambda symbol: (SMALLEST_VARYING, sizes[symbol]))[1]
+        return self._work.bounds(lambda symbol: (0, sizes[symbol]))[1]
 
     def rewritten(self, graph: Graph) -> Graph:
         return rewrite(graph, self._rewrites, self.fired)
@@ -166,7 +178,7 @@ class SizedRunner:
     """Runs a `SizedGraph` at one set of sizes. It `is_native` once it has a program of its own."""
 
     def __init__(self, shared: SizedGraph, sizes: Sizes) -> None:
-        self._shared, self._sizes = shared, sizes
+        self._shared, self._sizes = shared, shared.complete(sizes)
         self.discount = 1.0
         self._heat = 0.0  # Toward a program of its own.
         self._cold_runs = 0
@@ -228,7 +240,7 @@ class SizedRunner:
         shared, bucket, threshold = self._shared, self._bucket, settings.hot_threshold
         if bucket is None or self._choices != len(shared.native) or not bucket.runner.is_native:
             if (bucket := shared.bucket_for(self._sizes)) is None:
-                self._own = self._exact(shared.heat if not shared.symbols else 0)
+                self._own = self._exact(shared.heat if shared.is_fixed else 0)
                 return
             self._choices = len(shared.native)
             if bucket is not self._bucket:

@@ -19,7 +19,6 @@ from treadle.compiler.graph.nodes import Graph, Input, Node
 from treadle.core import primitives as p
 from treadle.core.primitives import Combine, Primitive, Shape, TensorType
 from treadle.core.sizes import (
-    SMALLEST_VARYING,
     Polynomial,
     Symbol,
     SymbolicInt,
@@ -28,8 +27,11 @@ from treadle.core.sizes import (
     polynomial_of,
     substitute,
 )
+from treadle.core.sizes.polynomials import Atom
 
 SIZE = TensorType((), np.dtype(np.int64))
+
+LARGEST_SIZE = 2**62
 
 Sizes = Mapping[Symbol, int]
 Resolve = Callable[[Polynomial], Polynomial]
@@ -56,6 +58,29 @@ def specialized(graph: Graph, sizes: Sizes) -> Graph:
             primitive = p.Constant(primitive.evaluate())
         new[node] = Node(primitive, tuple([new[x] for x in node.operands]), node.source)
     return with_nodes(graph, substitute(graph.inputs, sizes), new)
+
+
+def with_lengths(
+    resolve: Resolve, axes: Iterable[Polynomial]
+) -> tuple[Resolve, dict[Symbol, Polynomial]]:
+    """Gives a symbol of its own to each axis that is a difference, such as `stop - start`.
+
+    Its capacity would otherwise be that of `stop`. Returns how to resolve a size from now on, and
+    what each new symbol stands for.
+    """
+    replacements: dict[Atom, Polynomial] = {}
+    lengths: dict[Symbol, Polynomial] = {}
+    for axis in axes:
+        axis = resolve(axis).replace(replacements)
+        subtracted = [atoms for atoms, factor in axis.terms if atoms and factor < 0]
+        added = [atoms[0] for atoms, factor in axis.terms if len(atoms) == factor == 1]
+        for atom in added if subtracted else ():
+            rest = axis - Polynomial.of(atom)
+            if isinstance(atom, Symbol) and atom not in rest.symbols:
+                lengths[symbol := Symbol(-1, len(lengths))] = axis
+                replacements[atom] = Polynomial.of(symbol) - rest
+                break
+    return lambda size: resolve(size).replace(replacements), lengths
 
 
 def with_nodes(graph: Graph, inputs: tuple[TensorType, ...], new: Mapping[Node, Node]) -> Graph:
@@ -125,7 +150,7 @@ class Padder:
 
     def capacity(self, size: Polynomial) -> int:
         """A number that `size` never exceeds."""
-        return int(size.bounds(lambda x: (SMALLEST_VARYING, self._capacities[x]))[1])
+        return int(size.bounds(lambda x: (0, self._capacities.get(x, LARGEST_SIZE)))[1])
 
     def shape(self, axes: Axes) -> Shape:
         return tuple(map(self.capacity, axes))
