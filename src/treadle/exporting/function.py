@@ -15,6 +15,7 @@ from treadle.compiler.capture.exporting import Argument, argument, trace_only
 from treadle.compiler.capture.trace import extract
 from treadle.compiler.graph import Graph, Input, Node, operands_first
 from treadle.compiler.graph.interpreter import Interpreter
+from treadle.compiler.guards.changes import watching
 from treadle.compiler.program import packed
 from treadle.core.primitives import Cast, TensorType
 from treadle.core.random import get_default_generator
@@ -75,13 +76,17 @@ class Function:
         finish_all(f"{self.exporter}()")
         names = {id(tensor._data): name for name, tensor in _kept_tensors(self.function)}
         anchor, results = treadle.zeros(1), list[tuple[str, Tensor]]()
+        changes: list[list[str]] = []  # Of each call.
 
         def call() -> list[Tensor]:
             given = [argument(anchor, Argument(i, type_)) for i, type_ in enumerate(types)]
             for tensor, example in zip(given, self.examples):
                 tensor.requires_grad_(self.may_train and example.requires_grad)
             args, kwargs = with_leaves((self.args, self.kwargs), given, Tensor | np.ndarray)
-            results[:] = tensors_in(self.function(*args, **kwargs))
+            # A first call may fill caches, so it is the second that must change nothing.
+            with contextlib.ExitStack() as stack:
+                changes.append(stack.enter_context(watching(self.function)) if changes else [])
+                results[:] = tensors_in(self.function(*args, **kwargs))
             return [*given, *(tensor for _, tensor in results)]
 
         has_gradients = self.may_train and not isinstance(self.function, Module)
@@ -92,6 +97,11 @@ class Function:
         ):
             graph, arrays, written = trace_only(self.exporter, call, self.may_train)
         self._refuse_gpu(graph.nodes)
+        if changes[-1]:
+            raise RuntimeError(
+                f"{self.exporter}: each call changes {changes[-1][0]}, and an export keeps no "
+                "Python state; do that outside, or update a tensor in place instead"
+            )
         if written and not self.may_train:
             raise RuntimeError(
                 f"{self.exporter}: the model draws random numbers or updates a tensor that it "

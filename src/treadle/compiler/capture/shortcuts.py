@@ -22,7 +22,7 @@ from treadle.compiler.source import Source, indented
 from treadle.core.backward import Edges
 from treadle.core.execution import context
 from treadle.core.random import Generator, get_default_generator
-from treadle.core.state import Storage, TensorState, tick
+from treadle.core.state import UNSEALED, Storage, TensorState, tick
 from treadle.core.versions import version_of
 
 if TYPE_CHECKING:
@@ -279,6 +279,11 @@ class _Writer:
             if (tensor := self._tensors.get(slot)) is None:
                 raise _Unsuitable
             self._require(f"type({tensor}._data) is {self._name(Placeholder)}")
+            # The hook of `retain_grad` would have to move to the new node.
+            node = f"{tensor}._grad_fn"
+            self._require(f"{node} is None or {node} is {self._name(UNSEALED)} or not {node}.hooks")
+            if requires_grad and grad_fn is None:
+                self._committing.append(f"{tensor}._base = None")
             self._committing += [
                 f"{tensor}._requires_grad = {requires_grad}; {tensor}._signature = None",
                 f"{tensor}._grad_fn = {self._name(grad_fn)}",

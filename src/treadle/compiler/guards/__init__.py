@@ -8,5 +8,5 @@ call left it as it found it, the Python would only make the same recorded calls 
 `functions`, the `attributes` of objects and the `structure` of containers. Each value must be
 `allowed`, and becomes a guard in a `table` that native code checks. `proof` puts these together,
 and `replay` writes the function that makes a later call without the Python, from its `inputs` and
-`results`.
+`results`. `changes` uses the same guards to tell an exporter what a call changed.
 """

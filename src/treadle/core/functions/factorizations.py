@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-import numpy as np
-
 from treadle.core.dispatch import apply, custom_gradient
 from treadle.core.functions.arguments import check_floating, describe
 from treadle.core.functions.creation import eye
 from treadle.core.functions.joining import cat
 from treadle.core.precision import with_precision
-from treadle.core.primitives import Constant, Factorize, Pullbacks, Saving, Solve
+from treadle.core.primitives import Factorize, Pullbacks, Saving, Solve
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -66,8 +64,6 @@ def _packed_vjp(result: Tensor, a: Tensor, *, primitive: Factorize, rule: Rule) 
 
 @custom_gradient(_packed_vjp)
 def _packed(a: Tensor, *, primitive: Factorize, rule: Rule) -> Tensor:
-    if not a.numel():  # A host call cannot take an empty operand, and there is nothing to read.
-        return apply(Constant(primitive.evaluate(np.empty(a.shape, a.dtype.numpy)))).to(a.device)
     return apply(primitive, a)
 
 
