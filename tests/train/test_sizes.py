@@ -7,6 +7,7 @@ import treadle
 import treadle.nn.functional as F
 from treadle import nn, optim
 from treadle.compiler.cpu.program import Program
+from treadle.compiler.guards.replay import Writer
 from treadle.train import Trainer
 from treadle.utils.data import DataLoader, TensorDataset
 
@@ -70,3 +71,15 @@ def test_a_short_last_batch_turns_native_at_the_same_epoch_after_resuming(builds
     assert builds
     fit_rows(13, 0.1, 30, tmp_path)
     assert fit_rows(13, 0.1, 90, tmp_path) == unbroken
+
+
+def test_a_later_fit_of_the_same_shapes_is_not_proved_again(monkeypatch):
+    proofs, finish = [], Writer.finish
+    monkeypatch.setattr(Writer, "finish", lambda *args: proofs.append(1) or finish(*args))
+    model = nn.Linear(3, 1)
+    trainer = Trainer(model, optim.SGD(model.parameters(), 0.1), lambda net, x: net(x).mean())
+    counts = []
+    for rows in 4, 4, 5:
+        trainer.fit([treadle.ones(rows, 3)] * 3)
+        counts.append(len(proofs))
+    assert 0 < counts[0] == counts[1] < counts[2]

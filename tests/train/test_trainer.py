@@ -16,7 +16,7 @@ import treadle
 from tests.train import job
 from treadle import nn, optim
 from treadle.nn import functional as F
-from treadle.train import Callback, EarlyStopping, Trainer, WholeSetMetric
+from treadle.train import Callback, EarlyStopping, Trainer, WholeSetMetric, feed
 from treadle.utils.data import DataLoader, Shared, TensorDataset
 
 rng = np.random.default_rng(0)
@@ -206,7 +206,8 @@ def test_a_loader_that_overrides_its_iteration_is_obeyed(tmp_path):
         lambda x: np.lib.stride_tricks.sliding_window_view(x.ravel(), 5),
     ],
 )
-def test_a_step_gathers_from_any_view(view):
+def test_a_step_gathers_from_any_view(view, monkeypatch):
+    monkeypatch.setattr(feed, "FEW_BYTES", 0)
     rows = view(np.arange(54, dtype="f4").reshape(6, 3, 3))
     weights = treadle.randn(rows.shape[1:])
     trainer = Trainer(*line(), lambda model, x: 0 * model.bias + (x[0] * weights).sum())
@@ -215,7 +216,8 @@ def test_a_step_gathers_from_any_view(view):
     assert found == pytest.approx(expected.tolist(), rel=1e-5, abs=1e-4)
 
 
-def test_a_callback_may_change_the_rows_to_come():
+def test_a_callback_may_change_the_rows_to_come(monkeypatch):
+    monkeypatch.setattr(feed, "FEW_BYTES", 0)
     labels = np.zeros(6, "f4")
 
     class Relabel(Callback):

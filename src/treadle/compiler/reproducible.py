@@ -19,6 +19,7 @@ from treadle.compiler.capture.stretch import Stretch
 from treadle.compiler.capture.trie import Trie
 from treadle.compiler.compiled import Compiled
 from treadle.compiler.guards.miss import FAILED, Miss
+from treadle.compiler.guards.replay import Replay
 from treadle.core import settings
 from treadle.core.sizes import SMALLEST_VARYING
 from treadle.core.state import TensorState
@@ -40,19 +41,24 @@ class Reproducible(Compiled[..., Any]):
         self.batch_size: int | None = None
         self.passes = 0
         self._unusual = Trie(None)
+        self._last_run: tuple[object, list[Replay]] = None, []  # Its usual shapes, and replays.
 
     def begin_run(self, usual: list[list[int]] | None) -> None:
         """The next batch sets the usual shapes, unless they are given."""
         if usual is None or usual != self.usual:
-            self.usual = usual
+            self._last_run, self.usual = (self.usual, self._replays), usual
             self._forget_replays()
 
+    def _after_miss(self, miss: Miss, recorder: Recorder, args: Any, kwargs: Any) -> Any:
+        (usual, replays), self._last_run = self._last_run, (None, [])
+        if self.usual is None:
+            self.usual = _shapes(args[0])
+            if self.usual == usual:  # Proving them again would take as long as many steps.
+                self._replays = replays
+        return super()._after_miss(miss, recorder, args, kwargs)
+
     def _new_session(self, recorder: Recorder, miss: Miss, args: Any) -> Session:
-        arrays: list[Any] = [
-            x for x in leaves_of(args[0]) if isinstance(x, TensorState | np.ndarray)
-        ]
-        shapes = [list(x.shape) for x in arrays]
-        usual = self.usual = shapes if self.usual is None else self.usual
+        shapes, usual = _shapes(args[0]), self.usual or []
         if shapes == usual or [*map(len, shapes)] != [*map(len, usual)]:
             return super()._new_session(recorder, miss, args)
         changes = [
@@ -70,6 +76,11 @@ class Reproducible(Compiled[..., Any]):
         session.earlier_runs = self.passes if is_short else math.inf
         session.checks_all = miss is FAILED
         return session
+
+
+def _shapes(batch: object) -> list[list[int]]:
+    arrays: list[Any] = [x for x in leaves_of(batch) if isinstance(x, TensorState | np.ndarray)]
+    return [list(x.shape) for x in arrays]
 
 
 class _Appointing(Session):

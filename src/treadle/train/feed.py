@@ -20,9 +20,9 @@ from treadle.utils.data.recipe import Batches, Loaded
 
 # How much of a dataset of arrays is summarised in a checkpoint.
 SUMMARY_ROWS, SUMMARY_BYTES = 4096, 16 << 20
-# A step that gathers its rows is compiled for the dataset's length. With no more batches
-# than this, that would take longer than it saves, above all in a search over folds.
-FEW_BATCHES = 64
+# A step that gathers its rows is compiled for the dataset's length. With no more batches and
+# bytes than these, that would take longer than it saves, above all in a search over folds.
+FEW_BATCHES, FEW_BYTES = 64, 16 << 20
 
 
 class Feed:
@@ -64,7 +64,10 @@ class Feed:
     @property
     def _defers(self) -> bool:
         """Whether the step gathers its own rows."""
-        return self._staging.is_compiled and (self.batches_in_pass() or math.inf) > FEW_BATCHES
+        if (self.batches_in_pass() or math.inf) > FEW_BATCHES:
+            return self._staging.is_compiled
+        table = self._loader.table() if self._staging.is_compiled else None
+        return table is not None and table.size * table.row_bytes() > FEW_BYTES
 
     @property
     def has_begun(self) -> bool:
