@@ -6,6 +6,7 @@ import gc
 import io
 import subprocess
 import sys
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -99,6 +101,38 @@ def test_a_compiled_step_runs_natively_and_gives_ordinary_tensors():
     assert "took 200 PyTorch calls, and left 0" in str(step.explain(array))
     with pytest.raises(RuntimeError, match="real PyTorch"):
         treadle.compile(step.__wrapped__, fullgraph=True)(array)
+
+
+def test_arrays_stay_arrays_for_a_function_of_pytorch():
+    helpers = types.ModuleType("helpers")
+    helpers.model = network()
+    for body in "torch.from_numpy(x).sum()", "helpers.model.forward, type(x)":
+        function = eval(f"lambda x: ({body})", {"torch": torch, "helpers": helpers})
+        array = np.ones(4, np.float32)
+        assert treadle.compile(function)(array) == function(array)
+
+
+def test_pytorchs_compilers_see_through_the_wrappers():
+    model, x = network(), torch.randn(3, 4)
+    expected = pytorch.Adapted(model)((x,), {})
+    for other in torch.compile(model, backend="eager", fullgraph=True), torch.jit.script(model):
+        torch.testing.assert_close(other(x), expected)
+    torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), expected)
+
+
+def test_layers_that_were_changed_are_called(monkeypatch):
+    def program():
+        model = network()
+        model[0].register_forward_hook(lambda layer, given, output: output * 2)
+        model[1].forward = torch.sin
+        prune.l1_unstructured(model[2], "weight", 0.5)
+        first = train(model, torch.optim.SGD(model.parameters(), 0.1))
+        with monkeypatch.context() as patch:
+            patch.setattr(nn.Tanh, "forward", lambda self, x: x.cos())
+            patch.setattr(F, "linear", lambda x, weight, bias: x @ weight.t() - bias)
+            return first, network()(torch.ones(4))
+
+    check(program)
 
 
 def test_a_compiled_module_trains_in_an_ordinary_loop():
@@ -352,7 +386,7 @@ def test_a_failed_validation_raises():
     def program():
         scale = nn.Parameter(torch.ones(2))
         for sign in [1.0] * 12 + [-1.0]:
-            torch.distributions.Normal(0, scale * torch.tensor(sign)).entropy().sum().item()
+            torch.distributions.Normal(0, scale * torch.tensor(sign), True).entropy().sum().item()
 
     with pytest.raises(ValueError, match="distribution"):
         pytorch.Adapted(program)((), {})
@@ -434,6 +468,7 @@ def test_a_seed_repeats_a_run_exactly():
         return train(model, torch.optim.Adam(model.parameters()), steps=30)[0]
 
     assert program() == program()
+    assert program.explain().recorded
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere treadle keeps to its own threads")

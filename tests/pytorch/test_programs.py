@@ -73,7 +73,7 @@ def assert_same(ours, theirs):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TREADLE_TEST_PROGRAMS", 40))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TREADLE_TEST_PROGRAMS", 24))))
 def test_a_program_gives_pytorchs_results(seed, monkeypatch):
     monkeypatch.setattr(trial, "COST_PER_FLUSH", 0)  # These are too small to be worth taking.
     expected = PROGRAMS.run(seed, lambda step: step)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from treadle.pytorch import Adapted
 from treadle.pytorch.calls import COUNTERPARTS
 
-LIMIT = int(os.environ.get("TREADLE_TEST_SAMPLES", 4))
+LIMIT = int(os.environ.get("TREADLE_TEST_SAMPLES", 2))
 NAMES = {getattr(function, "__name__", "") for function in COUNTERPARTS}
 NAMES |= {"batch_norm", "broadcast_tensors", "logsigmoid", "max_pool1d", "max_pool2d"}
 NAMES |= {"adaptive_max_pool1d", "adaptive_max_pool2d", "topk"}

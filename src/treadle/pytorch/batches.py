@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
@@ -14,12 +15,12 @@ def batch_of(fetcher: Any, rows: Any) -> list[torch.Tensor] | None:
         return None
     dataset = fetcher.dataset
     while type(dataset) is Subset and _are_positions(rows, len(dataset.indices)):
-        rows, dataset = [dataset.indices[row] for row in rows], dataset.dataset
+        rows, dataset = list(map(dataset.indices.__getitem__, rows)), dataset.dataset
     if type(dataset) is not TensorDataset or not all(map(_is_plain, dataset.tensors)):
         return None
     if not _are_positions(rows, min(map(len, dataset.tensors), default=0)):
         return None
-    index = torch.tensor(rows, device="cpu")
+    index = torch.from_numpy(np.array(rows, np.int64))
     return [tensor.index_select(0, index) for tensor in dataset.tensors]
 
 

@@ -139,11 +139,15 @@ def mirror_of_parameter(real: torch.Tensor) -> Mirror:
         raise Declined(standing.refusal or MANY_READS)
     if not real.is_leaf:
         raise Declined("a parameter with a grad_fn")
-    if (mirror := standing.mirror()) is None:
-        mirror = _new_mirror(real, standing.real, standing)
-        standing.mirror = weakref.ref(mirror)
-    else:
-        mirror.follow(real)
+    try:
+        if (mirror := standing.mirror()) is None:
+            mirror = _new_mirror(real, standing.real, standing)
+            standing.mirror = weakref.ref(mirror)
+        else:
+            mirror.follow(real)
+    except Declined as refusal:  # Its dtype or its device, which seldom changes.
+        standing.refusal = str(refusal)
+        raise
     if not mirror._stretch.is_open and mirror._requires_grad:
         standing.stretches += 1
     if mirror._storage.used_in_pass != _passes:

@@ -121,8 +121,8 @@ def _gather(
         reals.append(real)
         if present:
             if not (state := states[real]):
-                if gradient.is_sparse:
-                    raise Declined("a tensor that is sparse")
+                if gradient.is_sparse or not real.is_cpu:
+                    raise Declined("a tensor that is sparse or on another device")
                 state.update({name: _initial(name, real) for name in _in_pytorchs_order(names)})
             reals += map(state.get, present)
     return settings, names, len(gradients) - before

@@ -21,6 +21,7 @@ MOST_OBJECTS = 4000
 MOST_ITEMS = 64  # Of one container.
 
 _PYTORCH_KINDS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
+_LIBRARIES = ("numpy", "torch", "treadle")  # Their own code leads to no model.
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 
 
@@ -40,12 +41,18 @@ def reaches_pytorch(function: Callable[..., Any], args: Any, kwargs: Any) -> boo
         if issubclass(kind, _PYTORCH_KINDS):
             return True
         if issubclass(kind, ModuleType):
-            libraries.add(vars(value).get("__name__", "").partition(".")[0])
+            libraries.add(_package(vars(value)))
+        elif kind is FunctionType and _package(value.__globals__) in _LIBRARIES:
+            libraries.add(str(value.__module__).partition(".")[0])  # A wrapper has the original's.
         elif issubclass(kind, type):
             libraries.update(str(base.__module__).partition(".")[0] for base in value.__mro__)
         else:
             queue.extend(_parts(value))
     return "torch" in libraries and "treadle" not in libraries
+
+
+def _package(namespace: dict[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
 
 
 def _parts(value: Any) -> Iterable[Any]:
@@ -55,7 +62,8 @@ def _parts(value: Any) -> Iterable[Any]:
         names = list(_names(value.__code__))
         named = [value.__globals__.get(name) for name in names]
         for module in [each for each in named if type(each) is ModuleType]:
-            named += [vars(module).get(name) for name in names]  # Such as `helpers.model`.
+            if _package(vars(module)) not in _LIBRARIES:  # Such as `helpers.model`.
+                named += [vars(module).get(name) for name in names]
         return [*(value.__closure__ or ()), value.__defaults__, *named]
     if kind is MethodType:
         return value.__self__, value.__func__
