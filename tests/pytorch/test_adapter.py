@@ -171,6 +171,23 @@ def test_a_small_model_that_is_read_in_mid_step_is_left_to_pytorch(width, reads)
     assert bool(check(program).left) == ((width, reads) == (8, 2))
 
 
+def test_sizes_that_vary():
+    def program():
+        table, layer, head = nn.Embedding(9, 4), nn.GRU(4, 4, batch_first=True), network()
+        model = nn.ModuleList([table, layer, head])
+        optimizer, losses = torch.optim.Adam(model.parameters(), 0.01), []
+        for step in range(60):
+            tokens = torch.randint(9, (3 + step % 7, 3 + step % 4))
+            loss = head(F.dropout(layer(table(tokens))[0].mean(1))).square().sum() / len(tokens)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses, model.state_dict()
+
+    assert not check(program).left
+
+
 def test_hooks_see_every_gradient():
     def program():
         model, seen = network(), []

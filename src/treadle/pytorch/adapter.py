@@ -18,9 +18,10 @@ from torch.overrides import TorchFunctionMode
 
 from treadle.core import dtypes
 from treadle.core.execution import context
-from treadle.pytorch import mirrors
 from treadle.pytorch.memory import Declined, unseen
+from treadle.pytorch.mirrors import Mirror
 from treadle.pytorch.report import Report
+from treadle.pytorch.standing import Standing
 from treadle.pytorch.trial import Trial
 
 Result = TypeVar("Result")
@@ -41,7 +42,7 @@ class Adapter:
         self.patience = 0
         self.trial: Trial | None = None
         self.mode_began_a_model = False  # Since the last backward pass.
-        self._standings_made = mirrors.Standing.made
+        self._generation = Standing.generation
 
     def note(self, name: str, refusal: Declined) -> None:
         """Adds a call that was left to PyTorch to the report, if there is a reason to give."""
@@ -82,7 +83,7 @@ class Adapter:
         if _WORLD and _WORLD._default_pg is not None:
             raise Declined("torch.distributed")
 
-    def note_backward(self, reached: list[mirrors.Mirror] | None) -> None:
+    def note_backward(self, reached: list[Mirror] | None) -> None:
         """`reached` are the leaves that got a gradient, or None if the pass is PyTorch's."""
         is_useful = reached is not None and self.mode_began_a_model
         self.patience = PATIENCE if is_useful else self.patience - 1
@@ -94,11 +95,11 @@ class Adapter:
                 self.trial = None
 
     def start_afresh(self) -> None:
-        self._standings_made, self.patience = mirrors.Standing.made, PATIENCE
+        self._generation, self.patience = Standing.generation, PATIENCE
         self.mode_began_a_model, self.trial = False, Trial()
 
     def watch_if_useful(self) -> None:
-        if self._standings_made != mirrors.Standing.made:
+        if self._generation != Standing.generation:
             self.start_afresh()
         if self.patience <= 0 or not _C.is_grad_enabled():
             if self.is_watching:

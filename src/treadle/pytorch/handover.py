@@ -24,6 +24,7 @@ from treadle.core.state import Backward, saved_by, tick, wrap
 from treadle.core.stretch import finish_all
 from treadle.core.tensor import Tensor
 from treadle.pytorch import memory, mirrors
+from treadle.pytorch.standing import standings
 
 Ends = dict[int, tuple[Edge, torch.Tensor]]  # Where PyTorch's graph takes over, by `id`.
 
@@ -39,7 +40,7 @@ class _Crossing:
         self._counted: set[int] = set()
 
     def count(self, real: torch.Tensor) -> None:
-        standing = mirrors.standings.get(id(real))
+        standing = standings.get(id(real))
         if self.cause is not None and standing is not None and id(real) not in self._counted:
             self._counted.add(id(real))
             standing.strike(f"a model whose gradients pass through {self.cause}")

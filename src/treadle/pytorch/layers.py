@@ -19,9 +19,9 @@ from treadle.core.tensor import Tensor
 from treadle.pytorch.adapter import Adapter, in_force
 from treadle.pytorch.calls import COUNTERPARTS, Counterpart, name_of
 from treadle.pytorch.memory import Declined
-from treadle.pytorch.mirrors import standings
 from treadle.pytorch.operands import PLAIN, any_live, begins_a_model, record
 from treadle.pytorch.pending import call_on_real
+from treadle.pytorch.standing import standings
 
 Attributes = dict[str, Any]
 Arguments = tuple[Any, ...]

@@ -1,4 +1,4 @@
-"""treadle's stand-ins for PyTorch's tensors, and whether a model is worth taking from PyTorch.
+"""treadle's stand-ins for PyTorch's tensors.
 
 The functions here call PyTorch, so they must run under `unseen`.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -16,60 +16,9 @@ from treadle.core.identity import before_altering
 from treadle.core.state import tick, wrap
 from treadle.core.tensor import Tensor
 from treadle.pytorch.memory import CHANGE, Copy, Declined
+from treadle.pytorch.standing import MANY_READS, MOST_STRETCHES, Standing, standings
 
-# With larger parameters the time goes into matrix products, which PyTorch does about as well.
-LARGEST_PARAMETER = 1 << 19
-MOST_STRETCHES = 16  # For one backward pass. A forward pass alone is no faster than in PyTorch.
-MOST_STRIKES = 3  # Steps in a row that were slower than PyTorch's.
-MOST_COLD_PASSES = 60  # So many more backward passes on NumPy than deferred ones.
 PASSES_FOLLOWED = 8  # A backward pass sees changes to the tensors read in so many before it.
-
-MANY_READS = "a model whose results are read many times for each backward pass"
-
-
-class Standing:
-    """How a parameter has fared. With a `refusal`, calls that take it are left to PyTorch."""
-
-    __slots__ = (
-        "cold_passes",
-        "held",
-        "is_large",
-        "mirror",
-        "real",
-        "refusal",
-        "stretches",
-        "strikes",
-    )
-
-    made: ClassVar[int] = 0
-
-    def __init__(self, real: torch.Tensor) -> None:
-        self.real = weakref.ref(real, functools.partial(standings.pop, id(real)))
-        self.mirror: Callable[[], Mirror | None] = lambda: None
-        self.held: Mirror | None = None  # While it is in use. After that only graphs hold it.
-        self.is_large = real.numel() > LARGEST_PARAMETER
-        self.forgive()
-        Standing.made += 1
-
-    def forgive(self) -> None:
-        self.strikes = self.cold_passes = self.stretches = 0
-        self.refusal = "a large parameter" if self.is_large else ""
-
-    def strike(self, refusal: str) -> None:
-        self.strikes += 1
-        self.stretches = 0
-        if self.strikes >= MOST_STRIKES:
-            self.refusal = refusal
-
-    def note_gradient(self, is_cold: bool) -> None:
-        """Call this when a backward pass in treadle has reached it."""
-        if self.stretches > MOST_STRETCHES:
-            return self.strike(MANY_READS)
-        self.strikes = self.stretches = 0
-        if is_cold or self.cold_passes:
-            self.cold_passes += 1 if is_cold else -1
-            if self.cold_passes > MOST_COLD_PASSES:
-                self.refusal = "a model whose calls do not repeat"
 
 
 class Mirror(Tensor):
@@ -114,7 +63,6 @@ class Mirror(Tensor):
             self._requires_grad = real.requires_grad
 
 
-standings: dict[int, Standing] = {}  # By the `id` of a `Parameter`.
 # By the `id` of any other tensor that requires grad. Graphs hold these, and they hold the tensor.
 others: weakref.WeakValueDictionary[int, Mirror] = weakref.WeakValueDictionary()
 arrivals: dict[int, tuple[Mirror, Tensor]] = {}  # The gradients of the running backward pass.

@@ -13,9 +13,10 @@ from treadle.core.optimizers import Rule, _update
 from treadle.optim.adam import adam
 from treadle.optim.rmsprop import rmsprop
 from treadle.optim.sgd import sgd
-from treadle.pytorch import memory, mirrors
+from treadle.pytorch import memory
 from treadle.pytorch.gradients import writable
 from treadle.pytorch.memory import Declined
+from treadle.pytorch.standing import Standing, standings
 
 Group = dict[str, Any]
 
@@ -115,8 +116,8 @@ def _gather(
     for real in group["params"]:
         if (gradient := real.grad) is None:
             continue
-        if id(real) not in mirrors.standings:
-            mirrors.standings[id(real)] = mirrors.Standing(real)
+        if id(real) not in standings:
+            standings[id(real)] = Standing(real)
         gradients.append(gradient)
         reals.append(real)
         if present:

@@ -18,7 +18,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from treadle.core import settings, source
-from treadle.pytorch import dispatch, gradients, layers, mirrors, optimizers
+from treadle.pytorch import dispatch, gradients, layers, optimizers, standing
 from treadle.pytorch.adapter import in_force
 from treadle.pytorch.batches import batch_of
 from treadle.pytorch.memory import Declined, unseen
@@ -167,11 +167,9 @@ def _clip_grad_norm(
 
 def _manual_seed(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Compiled code rounds differently, so a seeded run must reach it at the same call."""
-    if mirrors.standings or in_force.adapter is not None:
+    if standing.standings or in_force.adapter is not None:
         settings.reset_counts("manual_seed()")
-        for standing in list(mirrors.standings.values()):
-            standing.forgive()
-        mirrors.Standing.made += 1  # Each adapter then starts afresh.
+        standing.forgive_all()
     return original(*args, **kwargs)
 
 

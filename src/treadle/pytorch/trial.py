@@ -12,7 +12,8 @@ from typing import Any
 
 from treadle.core.execution import context
 from treadle.core.tensor import Tensor
-from treadle.pytorch.mirrors import Mirror, Standing
+from treadle.pytorch.mirrors import Mirror
+from treadle.pytorch.standing import Standing
 
 PASSES = 16  # Fewer than it takes to be compiled.
 
