@@ -17,6 +17,7 @@ from treadle.core.primitives import Cast, Pullback
 from treadle.core.recording import Entry
 from treadle.core.sparse import Gradient, SparseRows, add_gradients
 from treadle.core.state import UNSEALED, Backward, is_tensor, saved_by
+from treadle.core.trees import Leaf
 
 if TYPE_CHECKING:
     from treadle.core.stretch import StretchState
@@ -183,7 +184,7 @@ def _lie_within(inputs: Sequence[Tensor], edges: Sequence[Any]) -> bool:
     )
 
 
-class Edges(list[Any]):
+class Edges(list[Any], Leaf):
     """The leaves and older nodes at which the graph of a stretch ends. None is a dropped leaf."""
 
     __slots__ = ("stretch",)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -19,6 +18,12 @@ MAX_CACHED_TYPES = 256
 _SEQUENCES = (tuple, list)
 
 
+class Leaf:
+    """The base of a container that is to be taken whole, and not walked."""
+
+    __slots__ = ()
+
+
 def is_branch(tree: object) -> bool:
     """Whether it is a tuple, a list or a mapping."""
     return _is_branch_type(type(tree))
@@ -26,7 +31,7 @@ def is_branch(tree: object) -> bool:
 
 # Asking `Mapping` is slow, and `vmap` asks on every call.
 _is_branch_type: Predicate = functools.lru_cache(MAX_CACHED_TYPES)(
-    lambda kind: issubclass(kind, (*_SEQUENCES, Mapping))
+    lambda kind: issubclass(kind, (*_SEQUENCES, Mapping)) and not issubclass(kind, Leaf)
 )
 
 
@@ -40,7 +45,7 @@ def leaves_of(tree: Any) -> list[Any]:
 def _collect(items: Iterable[Any], leaves: list[Any]) -> None:
     for item in items:
         if _is_branch_type(type(item)):
-            _collect(_items(item), leaves)
+            _collect(item if isinstance(item, _SEQUENCES) else item.values(), leaves)
         else:
             leaves.append(item)
 
@@ -50,8 +55,11 @@ def named_leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     if not is_branch(tree):
         yield name, tree
         return
-    keys = tree if isinstance(tree, Mapping) else getattr(tree, "_fields", range(len(tree)))
-    for key, item in zip(keys, _items(tree)):
+    if isinstance(tree, Mapping):
+        entries: Iterable[tuple[object, Any]] = tree.items()
+    else:
+        entries = zip(getattr(tree, "_fields", range(len(tree))), tree)
+    for key, item in entries:
         yield from named_leaves(item, f"{name}.{key}" if name else str(key))
 
 
@@ -61,13 +69,18 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Predicate | N
     A branch in which nothing changes is not copied. A changed tuple or `OrderedDict` keeps its
     class, and any other branch becomes a plain list or dict.
     """
-    if not is_branch(tree) or (is_leaf is not None and is_leaf(tree)):
+    if not _is_branch_type(type(tree)) or (is_leaf is not None and is_leaf(tree)):
         return function(tree)
-    old = _items(tree)
-    new = [map_leaves(function, item, is_leaf) for item in old]
-    if all(map(operator.is_, new, old)):
+    is_sequence, is_changed, new = isinstance(tree, _SEQUENCES), False, []
+    for item in tree if is_sequence else tree.values():
+        # Most items are leaves, and not recursing for them is quicker.
+        is_nested = _is_branch_type(type(item))
+        mapped = map_leaves(function, item, is_leaf) if is_nested else function(item)
+        is_changed = is_changed or mapped is not item
+        new.append(mapped)
+    if not is_changed:
         return tree
-    if isinstance(tree, _SEQUENCES):
+    if is_sequence:
         return new if isinstance(tree, list) else tuple.__new__(type(tree), new)
     return (OrderedDict if type(tree) is OrderedDict else dict)(zip(tree, new))
 
@@ -101,7 +114,3 @@ def broadcast_prefix(prefix: Any, tree: Any) -> list[Any] | None:
             return None
         found += part
     return found
-
-
-def _items(branch: Any) -> Any:
-    return branch if isinstance(branch, _SEQUENCES) else list(branch.values())
