@@ -23,7 +23,7 @@ ALL_CASES = [
     (p.Factorize("slogdet", ((), ())), (2, 3, 3)),
     (p.Update(p.Expand((2, 1, 3)), ADD), (3,), (2, 1, 3)),
 ]
-WITHOUT_OPERANDS = {p.Constant, p.Iota}
+WITHOUT_OPERANDS = {p.Constant, p.Iota, p.SizeOf}
 
 
 def test_every_primitive_has_both_rules():
