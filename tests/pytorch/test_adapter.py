@@ -188,6 +188,22 @@ def test_sizes_that_vary():
     assert not check(program).left
 
 
+def test_a_freed_graph_raises_even_where_no_gradient_arrives():
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    def program():
+        y = network()(torch.ones(4))
+        stopped = Stop.apply(y)
+        y.backward()
+        stopped.backward()
+
+    for run in program, treadle.compile(program):
+        with pytest.raises(RuntimeError, match="second time"):
+            run()
+
+
 def test_hooks_see_every_gradient():
     def program():
         model, seen = network(), []

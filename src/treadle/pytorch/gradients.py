@@ -27,6 +27,8 @@ from treadle.pytorch.pending import Pending, own_value, pending, real_of, with_r
 MOST_NODES_SEARCHED = 256
 
 _FOREIGN_GRAPH = "an autograd graph that is PyTorch's"
+# What `autograd.backward` ends in. Its own checks of the gradients would import SymPy.
+_run_engine: Any = torch.autograd.graph._engine_run_backward
 _set_grad = vars(torch._C.TensorBase)["grad"].__set__
 # The tensors that have been given a pending `.grad`, by their `id`.
 _unsettled: dict[int, weakref.ref[torch.Tensor]] = {}
@@ -86,7 +88,15 @@ def _deliver(arrivals: list[tuple[Mirror, Tensor]], retain_graph: bool) -> None:
             _settle(real)
         lent = [memory.lend(grad, "a gradient for PyTorch's engine") for grad in grads]
         with memory.seen():  # Hooks are the user's code.
-            torch.autograd.backward(targets, lent, retain_graph)
+            _run_engine(
+                tuple(targets),
+                tuple(lent),
+                retain_graph,
+                create_graph=False,
+                inputs=(),
+                allow_unreachable=True,
+                accumulate_grad=True,
+            )
 
 
 def drop(parameters: list[torch.Tensor]) -> None:

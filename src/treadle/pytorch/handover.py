@@ -57,8 +57,6 @@ class Treadle(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        if grad is None:
-            return (None,) * len(ctx.needs_input_grad)
         if ctx.root is None:
             raise RuntimeError(
                 "Trying to backward through the graph a second time, after its saved tensors "
@@ -68,7 +66,7 @@ class Treadle(torch.autograd.Function):
             for _, real in ctx.ends.values():
                 ctx.crossing.count(real)
             saves = _follow_saved(ctx.root, ctx.ends)
-            grads = _pull(ctx.root, ctx.ends, grad)
+            grads = [None] * len(ctx.ends) if grad is None else _pull(ctx.root, ctx.ends, grad)
         if saves and not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.root = ctx.ends = None
         return None, None, *grads

@@ -146,6 +146,14 @@ def _without_dynamo(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     return original.__wrapped__(*args, **kwargs)
 
 
+def _add_param_group(original: Any, /, *args: Any, **kwargs: Any) -> None:
+    """A model is about to be trained, so its first step is watched too."""
+    _without_dynamo(original, *args, **kwargs)
+    if (adapter := in_force.adapter) is not None:
+        adapter.start_afresh()
+        adapter.watch_if_useful()
+
+
 def _clip_grad_norm(
     original: Any,
     parameters: Any,
@@ -236,7 +244,8 @@ def install() -> None:
         if "_init_group" in vars(kind):
             _wrap(kind, "_init_group", _init_group)
     _wrap(torch.optim.Optimizer, "zero_grad", _zero_grad)
-    for name in "add_param_group", "state_dict", "load_state_dict":
+    _wrap(torch.optim.Optimizer, "add_param_group", _add_param_group)
+    for name in "state_dict", "load_state_dict":
         _wrap(torch.optim.Optimizer, name, _without_dynamo)
     for owner in torch.nn.utils, torch.nn.utils.clip_grad:
         _wrap(owner, "clip_grad_norm_", _clip_grad_norm)
