@@ -236,6 +236,7 @@ def test_an_outlier_does_not_slow_the_other_sizes_for_ever(monkeypatch, padded):
 
 def test_sizes_that_never_repeat_take_bounded_memory(monkeypatch, padded):
     monkeypatch.setattr(trie, "MAX_MEMBERS", 100)
+    monkeypatch.setattr(trie, "MAX_DEBT", math.inf)
     weight = nn.Parameter(treadle.ones(()))
     treadle.manual_seed(0)
     with hot_threshold(NATIVE), treadle.no_grad():
@@ -327,3 +328,22 @@ def test_an_earlier_size_may_begin_to_vary_after_a_later_one():
             yield ((treadle.ones(first) * weight).sum() + treadle.ones(second)).sum().item()
 
     assert_same_as_numpy(program, INTERPRETED)
+
+
+def test_a_few_small_calls_with_ever_new_sizes_go_back_to_numpy(monkeypatch, padded):
+    monkeypatch.setattr(trie, "MAX_DEBT", 50)
+    table = nn.Parameter(treadle.arange(300.0).view(-1, 1))
+    treadle.manual_seed(0)
+    assert [(table[i] * 2).item() for i in range(300)] == [2 * i for i in range(300)]
+    assert 0 < len(padded) < 150
+
+
+@pytest.mark.parametrize("prepare", [lambda step: step, treadle.compile], ids=["eager", "compiled"])
+def test_a_float_may_change_before_the_first_size_that_varies(prepare, padded):
+    weight = nn.Parameter(treadle.ones(3))
+    function = prepare(lambda x, scale: (weight * scale * x).sum())
+    treadle.manual_seed(0)
+    for i in range(36):
+        scale, rows = 2.0 + i // 12, 4 + i % 9
+        assert function(treadle.ones(rows, 3), scale).item() == 3 * rows * scale
+    assert len(padded) > 20

@@ -242,3 +242,25 @@ def test_the_backward_loop_reads_the_history_in_place():
     nests = step.explain(treadle.ones(40, 8, 2)).pipeline.nests.nests
     forward, backward = (nest for nest in nests if nest.on_host)
     assert forward.writes[0].buffer in [access.buffer for access in backward.reads]
+
+
+@pytest.mark.parametrize("calls", [math.inf, 0], ids=["numpy", "native"])
+def test_threads_share_out_the_batch(calls):
+    theirs = torch.nn.LSTM(3, 5, bidirectional=True, proj_size=2)
+    ours = nn.LSTM(3, 5, bidirectional=True, proj_size=2)
+    ours.load_state_dict({k: treadle.tensor(v.numpy()) for k, v in theirs.state_dict().items()})
+    values, lengths = np.random.default_rng(0).normal(size=(6, 24, 3)).astype("f4"), [6, 2, 4] * 8
+    found, threads = [], treadle.get_num_threads()
+    treadle.set_num_threads(3)
+    try:
+        for library, layer in ((torch, theirs), (treadle, ours)):
+            x = library.tensor(values, requires_grad=True)
+            packed = library.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+            with hot_threshold(calls):
+                output, (_, cell) = layer(packed)
+                (output.data.square().sum() + cell.sin().sum()).backward()
+            found.append([cell.detach(), x.grad, *(p.grad for p in layer.parameters())])
+    finally:
+        treadle.set_num_threads(threads)
+    for expected, actual in zip(*found):
+        np.testing.assert_allclose(actual.numpy(), expected.numpy(), rtol=1e-4, atol=1e-5)

@@ -83,3 +83,12 @@ def test_a_later_fit_of_the_same_shapes_is_not_proved_again(monkeypatch):
         trainer.fit([treadle.ones(rows, 3)] * 3)
         counts.append(len(proofs))
     assert 0 < counts[0] == counts[1] < counts[2]
+
+
+def test_sizes_that_values_decide_stop_being_compiled_one_by_one(builds):
+    treadle.manual_seed(0)
+    model, batches = nn.Linear(3, 1), [treadle.randn(200, 3) for _ in range(40)]
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    trainer = Trainer(model, optimizer, lambda m, x: m(x[x[:, 0] > 0]).square().mean())
+    assert trainer.fit(batches, epochs=2).losses[-1] < 1e-4
+    assert len(builds) < 16

@@ -25,6 +25,8 @@ from treadle.core.sizes import SMALLEST_VARYING
 from treadle.core.state import TensorState
 from treadle.core.trees import leaves_of
 
+MOST_PLANS_IF_NOT_SAVED = 6
+
 
 class Reproducible(Compiled[..., Any]):
     """Its first argument is a batch.
@@ -33,6 +35,9 @@ class Reproducible(Compiled[..., Any]):
     the Python. In any other, the sizes that differ are padded to the next capacity. A last batch
     that is only short of its `batch_size` runs in NumPy until there have been enough `passes` to
     repay compiling. The caller keeps these three up to date, and saves `usual` in a checkpoint.
+
+    Where tensors' values decide sizes, as with a mask, each size is compiled. So a run that is not
+    saved gives all this up once it has made too many plans.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -42,9 +47,11 @@ class Reproducible(Compiled[..., Any]):
         self.passes = 0
         self._unusual = Trie(None)
         self._last_run: tuple[object, list[Replay]] = None, []  # Its usual shapes, and replays.
+        self._is_saved = False
 
-    def begin_run(self, usual: list[list[int]] | None) -> None:
+    def begin_run(self, usual: list[list[int]] | None, is_saved: bool) -> None:
         """The next batch sets the usual shapes, unless they are given."""
+        self._is_saved = is_saved
         if usual is None or usual != self.usual:
             self._last_run, self.usual = (self.usual, self._replays), usual
             self._forget_replays()
@@ -58,6 +65,12 @@ class Reproducible(Compiled[..., Any]):
         return super()._after_miss(miss, recorder, args, kwargs)
 
     def _new_session(self, recorder: Recorder, miss: Miss, args: Any) -> Session:
+        has_too_many = self._trie.plans + self._unusual.plans > MOST_PLANS_IF_NOT_SAVED
+        if has_too_many and self._dynamic is False and not self._is_saved:
+            self._dynamic, self._trie, self._unusual = None, Trie(None), Trie(None)
+            self._causes.clear()
+        if self._dynamic is None:
+            return super()._new_session(recorder, miss, args)
         shapes, usual = _shapes(args[0]), self.usual or []
         if shapes == usual or [*map(len, shapes)] != [*map(len, usual)]:
             return super()._new_session(recorder, miss, args)

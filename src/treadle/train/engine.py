@@ -44,13 +44,13 @@ class Engine:
         """Those of the run's first batches, on each rank. They decide which programs it uses."""
         return self.team.from_all([function.usual for function in self._of_the_run()])
 
-    def begin_run(self, usual_shapes: list[Any] | None = None) -> None:
+    def begin_run(self, is_saved: bool, usual_shapes: list[Any] | None = None) -> None:
         """A resumed run passes what `usual_shapes` gave."""
         fits = usual_shapes is not None and len(usual_shapes) == self.team.size
         own = usual_shapes[self.team.rank] if usual_shapes and fits else []
         for function, usual in itertools.zip_longest(self._of_the_run(), own):
             if function is not None:
-                function.begin_run(usual)
+                function.begin_run(usual, is_saved)
 
     def begin_epoch(self, number: int, feeds: Iterable[Feed]) -> None:
         """The feeds are those for training and, if there is one, for validation."""

@@ -116,7 +116,7 @@ class Saver:
             set_generator_states(state["generators"], *self._drawers)
         for name, saved in feeds.items():
             self._feeds[name].load_state_dict(saved)
-        self._engine.begin_run(None if difference else state.get("usual_shapes"))
+        self._engine.begin_run(True, None if difference else state.get("usual_shapes"))
         if state["is_stopped"]:
             trainer.stop()
         return True

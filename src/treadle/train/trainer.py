@@ -265,7 +265,7 @@ class Trainer:
         for schedule in self._schedules:
             schedule.begin()
         begin_training(self._engine.step.model)
-        self._engine.begin_run()
+        self._engine.begin_run(self._folder is not None)
         self._tell("on_run_start")
         if folder := self._folder:
             self._saver = Saver(self, folder, self._engine, self._schedules, self._feeds)

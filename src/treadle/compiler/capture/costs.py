@@ -20,6 +20,11 @@ ELEMENTS_PER_NODE = 2500  # Likewise, for a node in the interpreter.
 PRODUCTS_PER_ELEMENT = 100  # NumPy's contractions are good, so compiling gains little on them.
 NODES_PER_BUILD = 40  # Compiling even an empty graph takes as long as compiling this many nodes.
 
+# In units of tracing one call, which takes about 80 microseconds.
+GAIN_PER_CALL = 0.125  # By deferring it.
+COST_OF_MEMBER, COST_OF_SIZED_PLAN = 0.3, 2
+NUMPY_COST_OF_NODE, WORK_PER_NUMPY_COST = 0.1, 800_000
+
 # Native *work* is counted in a contraction's products, of which a core makes 100 in a nanosecond.
 WORK_PER_ELEMENT = 10
 WORK_PER_HEAT_AND_NODE = 2_000_000  # Compiling a node takes about a millisecond.

@@ -45,11 +45,8 @@ class TooSpecial(Exception):
     def dissolve(self) -> None:
         """From now on each of their sizes has a path of its own. No stretch may be on them."""
         for family in self.families:
-            variant: Family | None = family.eldest
             family.eldest.is_dissolved = True
-            while variant is not None:
-                variant.forget_traces()
-                variant = variant.variant
+            family.eldest.forget_all_variants()
 
 
 class Family:
@@ -71,7 +68,7 @@ class Family:
         self.varying_tokens: list[int] = []  # Positions in a member's key, once it is traced.
         self.shortcuts: dict[Entry, Any] = {}
         self.hits = 0
-        self.heat = 0.0
+        self.heat = self.debt = 0.0
         self.action: Action | None = None
         self.cause = ""
 
@@ -133,6 +130,11 @@ class Family:
                 family.outcome = family.plan = None
                 family.guards, family.conditions, family.hits = [], [], 0
                 family.shortcuts.clear()
+
+    def forget_all_variants(self) -> None:
+        self.forget_traces()
+        if self.variant is not None:
+            self.variant.forget_all_variants()
 
     def require(self, guards: Sequence[Guard], met_by: Step) -> None:
         """Adds guards, which all members but one have yet to pass."""

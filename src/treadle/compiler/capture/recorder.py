@@ -16,7 +16,7 @@ from treadle.compiler.capture.session import MAX_CALLS, Session
 from treadle.compiler.capture.shortcuts import MISS, write_shortcut
 from treadle.compiler.capture.stretch import LOCK, Stretch
 from treadle.compiler.capture.trace import Outcome
-from treadle.compiler.capture.trie import REPAID_PER_RUN, Action, Step, Trie
+from treadle.compiler.capture.trie import Action, Step, Trie
 from treadle.core import settings
 from treadle.core.backward import Edges
 from treadle.core.dispatch import needs_grad
@@ -275,8 +275,8 @@ class Recorder:
             stretch.end(step.cause)
             return _AGAIN
         if step is not None and step.action is Action.STAY_COLD:
-            step.debt -= REPAID_PER_RUN
-            step.action, step = step.action if step.debt > 0 else None, None
+            step.repay()
+            step = None
         if step is None and self.session is None:
             if stretch.is_deferred:
                 stretch.catch_up()

@@ -202,6 +202,11 @@ class SizedRunner:
         assert self._own is not None
         return self._own.executable
 
+    def cost_in_numpy(self) -> float:
+        """That of making the stretch's calls one by one, as so many traced calls."""
+        nodes, work = len(self._shared.graph.nodes), self._shared.work(self._sizes)
+        return nodes * costs.NUMPY_COST_OF_NODE + work / costs.WORK_PER_NUMPY_COST
+
     def appoint(self, earlier_runs: float) -> None:
         """Runs in NumPy, or else at the tightest capacities, whatever has really run so far."""
         shared, self._is_appointed = self._shared, True

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from treadle.compiler.capture import flushes
+from treadle.compiler.capture import costs, flushes
 from treadle.compiler.capture.costs import ELEMENTS_PER_CALL, TRACED_AT
 from treadle.compiler.capture.families import TooSpecial
 from treadle.compiler.capture.keys import Alias, Neighbour, Unkeyable, tensors_in
 from treadle.compiler.capture.placeholders import Placeholder, signature_of
 from treadle.compiler.capture.plan import Plan
 from treadle.compiler.capture.trace import Made, Outcome, Structure, Trace
-from treadle.compiler.capture.trie import GAIN_PER_CALL, Step, Trie
+from treadle.compiler.capture.trie import Step, Trie
 from treadle.compiler.collector import collector_paused
 from treadle.compiler.graph import Node
 from treadle.compiler.program import packed
@@ -305,7 +305,7 @@ class Stretch(StretchState):
             plans, step = self.trie.plans, self.step
             self._flush(self.plan(discount=CATCH_UP_HEAT))
             if self.trie.plans > plans:
-                step.note_catching_up()
+                step.charge(step.depth)
         self._stop_deferring()
 
     def mark_results(self, result: Any, makes_leaf: bool) -> None:
@@ -334,7 +334,7 @@ class Stretch(StretchState):
             if flushes.log is not None:
                 flushes.log.add(cause, step, self.is_deferred)
             if self.is_deferred:
-                step.first.debt -= step.depth * GAIN_PER_CALL
+                (step.first.family or step.first).debt -= step.depth * costs.GAIN_PER_CALL
                 self.finish(self.plan())
             else:
                 floats = self.floats
@@ -405,6 +405,9 @@ class Stretch(StretchState):
                 with collector_paused():
                     older = self._new_plan(step, older, buffered())
             plan = step.plan = older.at(step.symbols)
+            if plan.shared is not None and self.recorder.session is None:
+                cost = costs.COST_OF_SIZED_PLAN + step.depth * costs.COST_OF_MEMBER
+                step.charge(cost - plan.runner.cost_in_numpy())
         plan.runner.discount = discount
         return plan
 

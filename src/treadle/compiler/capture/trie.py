@@ -25,7 +25,7 @@ MAX_STEPS = 50_000  # A trie that grows past this, or past the next, starts afre
 MAX_PLANS = 512
 MAX_MEMBERS = 20_000  # Past this many steps in families they are dropped, and the families stay.
 MAX_DEBT = 1000  # Tracing this many calls takes about as long as compiling a small step.
-GAIN_PER_CALL, REPAID_PER_RUN = 0.125, 4  # By a deferred call, and by a stretch that stays cold.
+REPAID_PER_RUN = 0.5
 MAX_VARIANTS = 8  # Of one call, for floats that send it down different branches.
 
 
@@ -123,15 +123,25 @@ class Step:
             elif self.anchor is None:
                 self.anchor = self.entry, self.key[1], tensor._slot
 
-    def note_catching_up(self) -> None:
-        """A run left its path here, which took a new plan. Paths that keep doing so are not taken.
+    def charge(self, calls: float) -> None:
+        """Notes what following this path has cost, as so many traced calls, or else gained.
 
-        They are loops of ever-new lengths, such as one over the steps of an episode.
+        A path that keeps costing is not followed for a while. It may be a loop of ever-new lengths,
+        such as one over the steps of an episode, or a few small calls with ever-new sizes.
         """
-        first = self.first
-        first.debt += self.depth
+        first = self.first.family or self.first
+        first.debt += calls
         if first.debt > MAX_DEBT and first.action is None:
             first.action = Action.STAY_COLD
+
+    def repay(self) -> None:
+        """For a first step, whose stretch stays cold this time."""
+        first = self.family or self
+        first.debt -= REPAID_PER_RUN
+        if first.debt <= 0:
+            first.action = None
+        if self.family is not None:
+            self.action = None  # If its sizes do come again, they are worth following.
 
     def run_at_once(self, cause: str) -> None:
         """Notes that its call cannot be deferred, at any size."""
@@ -173,6 +183,8 @@ class Step:
             step.outcome = step.plan = step.trace = None
             step.conditions, step.hits = [], 0
             step.shortcuts.clear()
+            for family in step.families.values():  # Their plans hold this step's call too.
+                family.forget_all_variants()
 
     def descendants(self) -> Iterator[Step]:
         pending = [self]

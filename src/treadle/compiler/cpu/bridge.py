@@ -34,22 +34,19 @@ class ArrayWord(IntEnum):
 
 
 def source(target: Target) -> str:
-    """IR for the driver, and for the built-ins `call`, `repeat` and `point`."""
+    """IR for the driver, and for the built-ins `call` and `point`."""
     module = driver.shared_module(target)
-    _define_call(module, "call", _run_once)
-    _define_call(module, "repeat", _run_trips)
+    _define_call(module)
     _define_point(module)
     return str(module)
 
 
-def _define_call(
-    module: ir.Module, name: str, run: Callable[[Value, ir.Value, ir.Value], Value]
-) -> None:
+def _define_call(module: ir.Module) -> None:
     """Runs a program without the GIL. It is bound to a `Call` and two functions.
 
     It calls the first if a helper is asleep, and the second, which raises, if a check fails.
     """
-    builder, bound, call, arguments = define_built_in(module, name)
+    builder, bound, call, _ = define_built_in(module, "call")
     pool = address_in(builder, call, Call.POOL)
 
     def call_back(position: int) -> None:
@@ -79,37 +76,10 @@ def _define_call(
         lambda: code.repeat(bound.like(1), workers, 1, [], wake_if_asleep),
     )
     thread = bound.holding(intrinsic(builder, "PyEval_SaveThread", I64, []))
-    failed = driver.with_guests(pool, workers, [start, end], lambda: run(bound, call, arguments))
+    failed = driver.with_guests(pool, workers, [start, end], lambda: driver.run_once(bound, call))
     call_python("PyEval_RestoreThread", thread)
     code.when(failed > 0, [], fail)
     builder.ret(call_python("PyBool_FromLong", bound.like(1)).llvm)
-
-
-def _run_once(like: Value, call: ir.Value, arguments: ir.Value) -> Value:
-    builder = like.builder
-    return like.holding(builder.call(builder.module.globals["run"], [call]))
-
-
-def _run_trips(like: Value, call: ir.Value, arguments: ir.Value) -> Value:
-    """Runs the program several times, or until a check fails, and moves its slots after each.
-
-    The argument is an array of words: the number of trips, that of slots, and each slot's step in
-    bytes. Both numbers are at least one.
-    """
-    builder = like.builder
-    words = address_in(builder, address_in(builder, arguments, 0), ArrayWord.DATA)
-    slots = address_in(builder, call, Call.SLOTS)
-
-    def move(slot: Value, _: object) -> None:
-        moved = word(builder, slots, slot) + word(builder, words, slot + 2)
-        code.store(moved, code.advance(builder, slots, slot * WORD))
-
-    def trip(carried: list[Value]) -> tuple[list[Value], Value]:
-        left, failed = carried[0] - 1, _run_once(like, call, arguments)
-        code.repeat(like.like(0), word(builder, words, 1), 1, [], move)
-        return [left, failed], (left > 0) & failed.equals(0)
-
-    return code.loop([word(builder, words), like.like(0)], trip)[1]
 
 
 def _define_point(module: ir.Module) -> None:

@@ -32,6 +32,7 @@ def shared_module(target: Target) -> ir.Module:
     _define_run(module, run_job, claim, target)
     _define_serve(module, claim, target)
     _define_guest(module, claim, target)
+    _define_trips(module)
     with table.kernel_function(module, "stamp", 2) as (row, _, (previous, elapsed), _):
         # For profiles: adds the time since the last stamp to a total.
         builder = row.builder
@@ -117,6 +118,33 @@ def _define_run(
 
     table.each_entry(start + program, phase)
     builder.ret(I64(0))
+
+
+def run_once(like: Value, call: ir.Value) -> Value:
+    """Emits a call of `run`."""
+    builder = like.builder
+    return like.holding(builder.call(builder.module.globals["run"], [call]))
+
+
+def _define_trips(module: ir.Module) -> None:
+    """Defines a kernel that runs a `Call` several times, and moves its slots after each.
+
+    It also takes words: the number of trips, that of slots, and each slot's step in bytes. Both
+    numbers are at least one.
+    """
+    with table.kernel_function(module, "trips", 2) as (row, _, (call, words), _):
+        builder, zero = row.builder, row.like(0)
+        slots = address_in(builder, call, Call.SLOTS)
+
+        def move(slot: Value, _: object) -> None:
+            moved = word(builder, slots, slot) + word(builder, words, slot + 2)
+            code.store(moved, code.advance(builder, slots, slot * WORD))
+
+        def trip(number: Value, _: object) -> None:
+            run_once(zero, call)
+            code.repeat(zero, word(builder, words, 1), 1, [], move)
+
+        code.repeat(zero, word(builder, words), 1, [], trip)
 
 
 def _define_serve(module: ir.Module, claim: ir.Function, target: Target) -> None:

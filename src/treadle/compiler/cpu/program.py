@@ -28,10 +28,12 @@ class Program:
     must not run on two threads at once.
     """
 
-    def __init__(self, graph: Graph, target: Target | None = None) -> None:
+    def __init__(
+        self, graph: Graph, target: Target | None = None, threads: int | None = None
+    ) -> None:
         target = target or current()
         with collector_paused():
-            pipeline = CpuPipeline(graph, target, get_num_threads())
+            pipeline = CpuPipeline(graph, target, threads or get_num_threads())
             image = self._image(pipeline)
         self._graph = pipeline.graph
         self._libraries = {code: store.loaded(code, target) for code in image.objects}

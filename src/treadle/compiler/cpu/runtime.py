@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from treadle.compiler.cpu.target import Target
 
 _METH_FASTCALL = 0x80
-_RUNNING = {"call", "repeat", "point", "serve", "stamp"}  # What `library` has.
+_RUNNING = {"call", "trips", "point", "serve", "stamp"}  # What `library` has.
 _PASSES = [f"treadle.compiler.{x}" for x in ("cpu.linker", "schedule.search", "schedule.fusion")]
 
 _libraries: dict[str, jit.Library] = {}

@@ -44,7 +44,8 @@ class Step(Opaque):
     """One step of a recurrence.
 
     It is traced once for each set of types, so it may only compute from its arguments, without
-    checks or random draws. The states have one floating dtype, and keep their shapes.
+    checks or random draws. The states have one floating dtype, and keep their shapes. If they have
+    several axes, the first is a batch, as in the rows, and its examples must not affect each other.
     """
 
     def __call__(
@@ -82,8 +83,9 @@ class Bodies(NamedTuple):
 class _StepTracer(Tracer):
     """It knows which nodes change from step to step."""
 
-    def __init__(self) -> None:
+    def __init__(self, parts: int) -> None:
         super().__init__()
+        self.parts = parts
         self.varying: set[Node] = set()
 
     def new_tensor(self, type: TensorType, varies: bool = True) -> Tensor:
@@ -121,7 +123,9 @@ class _StepTracer(Tracer):
         inputs, totals = [*states, *rows, *weights], [self.input(x.type) for x in summed]
         stores = {total: Node(Add(), (total, x)) for total, x in zip(totals, summed)}
         graph = extract([*inputs, *totals], outputs, stores, ())
-        return Body(Loop(graph, len(states), len(rows), reverse), inputs, outputs, summed)
+        return Body(
+            Loop(graph, len(states), len(rows), reverse, self.parts), inputs, outputs, summed
+        )
 
 
 class Operands(NamedTuple):
@@ -132,12 +136,30 @@ class Operands(NamedTuple):
     weights: tuple[TensorType, ...]
     is_present: tuple[bool, ...]  # For `with_gaps`.
     needs_grad: tuple[bool, ...]  # For each state, row and weight.
+    parts: int = 1  # The states and the rows are one of so many parts of the batch.
+
+    def shared_out(self, threads: int) -> Operands:
+        """With a part of the batch for each thread, where that pays.
+
+        The rows of a batch never meet, so the threads then need no barrier between steps. But each
+        reads all the weights, which must fit in its cache.
+        """
+        batch = self.states[0].shape[0] if len(self.states[0].shape) > 1 else 1
+        if sum(x.size * x.dtype.itemsize for x in self.weights) > MOST_BYTES_IN_LOOP:
+            return self
+        most = max(min(threads, batch // FEWEST_ROWS_IN_LOOP), 1)
+        parts = max(count for count in range(1, most + 1) if batch % count == 0)
+        states, rows = (
+            tuple([TensorType((x.shape[0] // parts, *x.shape[1:]), x.dtype) for x in types])
+            for types in (self.states, self.rows)
+        )
+        return self._replace(states=states, rows=rows, parts=parts)
 
 
 @functools.lru_cache(MAX_BODIES)
 def traced(step: Step, operands: Operands, reverse: bool) -> Bodies:
     """The loops of a step. There is a backward one only if some operand needs a gradient."""
-    tracer = _StepTracer()
+    tracer = _StepTracer(operands.parts)
     outer = context.executor, context.recorder, context.grad_enabled, context.detects_anomalies
     try:
         context.executor, context.recorder = tracer, None

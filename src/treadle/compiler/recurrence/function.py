@@ -22,6 +22,7 @@ from treadle.core.grad_mode import recording
 from treadle.core.primitives import Contract, Pullbacks, Reshape, Saving, TensorType
 from treadle.core.recording import recorded
 from treadle.core.sizes import span
+from treadle.core.threads import get_num_threads
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -88,7 +89,7 @@ def _looped(
     operands, trips = [*states, *sequences, *present], sequences[0].shape[0]
     needs = tuple([context.grad_enabled and needs_grad(x) for x in operands])
     described = Operands(_types(states), _types(sequences, 1), _types(present), is_present, needs)
-    bodies = traced(step, described, reverse)
+    bodies = traced(step, described.shared_out(get_num_threads()), reverse)
     with recording(False):
         blocks = _blocks(_Values(dict(zip(bodies.arguments, operands)), trips), bodies.forward)
         _, written = bodies.forward.loop.rows_of_states(trips)
@@ -196,7 +197,7 @@ class _GradientRule:
         if context.grad_enabled:
             return self._pull_step_by_step(operands, seeds).__getitem__
         assert bodies.backward is not None
-        zeros = [grad._zeros(seed.shape) for seed in bodies.seeds]
+        zeros = [grad._zeros(seed.shape[1:]) for seed in seeds]
         nodes = [*bodies.arguments, *bodies.seeds, *bodies.backward.inputs]
         values = _Values(dict(zip(nodes, [*operands, *seeds, *zeros])), trips)
         values.learn(bodies.forward, history)
@@ -212,7 +213,7 @@ class _GradientRule:
         if position < self._first_weight:
             return values[node]
         if node in values.totals:
-            return values.totals[node].clone()
+            return values.totals[node].sum(0)
         one = node.primitive
         assert isinstance(one, Contract)
         every = Contract((_TIME, *one.left), (_TIME, *one.right), one.result)

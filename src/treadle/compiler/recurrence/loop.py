@@ -6,9 +6,9 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,12 +16,15 @@ from treadle.compiler.capture.costs import heat_of_run
 from treadle.compiler.graph import Graph, Node
 from treadle.compiler.graph.padding import Padder
 from treadle.compiler.graph.padding_rules import require_same, rule_for
-from treadle.compiler.program import executable_for, packed
+from treadle.compiler.program import Executable, executable_for, packed
 from treadle.core import settings
 from treadle.core.execution import NumpyExecutor, context
 from treadle.core.memory import address, aligned_empty
 from treadle.core.primitives import Primitive, Shape, Slice, TensorType
 from treadle.core.sizes import span
+
+if TYPE_CHECKING:
+    from treadle.compiler.cpu.repeater import Repeater
 
 # What a trip counts toward compiling, where a run of a stretch of the same size counts one. A
 # single call makes many trips, so they say less about whether more will follow.
@@ -57,6 +60,7 @@ class Loop(Primitive):
     carried: int
     stepped: int
     reverse: bool  # Whether it goes from the last row to the first.
+    parts: int = 1  # The body takes one of so many equal parts of a batch, on its first axis.
     is_counted: bool = False  # Whether a last operand says how many rows are not padding.
     digest: str = field(init=False)  # It stands for the body where programs are compared.
 
@@ -67,13 +71,19 @@ class Loop(Primitive):
     def blocks(self, trips: int) -> list[Block]:
         """Those of the outputs, with a row for each trip, and then those of the totals.
 
-        A state has one more row, for its initial value. In `reverse` that is the last.
+        A state has one more row, for its initial value. In `reverse` that is the last. A total has
+        a row for each part.
         """
-        shapes = [(trips + (i < self.carried), *x.shape) for i, x in enumerate(self.body.outputs)]
-        shapes += [total.shape for total in self.body.stores.values()]
+        outputs = enumerate(self.body.outputs)
+        shapes = [(trips + (i < self.carried), *self.whole(x.shape)) for i, x in outputs]
+        shapes += [(self.parts, *total.shape) for total in self.body.stores.values()]
         counts = [*map(math.prod, shapes)]
         starts = itertools.accumulate(counts, initial=0)
         return [Block(span(at, count), shape) for at, count, shape in zip(starts, counts, shapes)]
+
+    def whole(self, shape: Shape) -> Shape:
+        """The shape of a value of the body, with all the parts of the batch."""
+        return shape if self.parts == 1 else (shape[0] * self.parts, *shape[1:])
 
     def rows_of_states(self, trips: int) -> tuple[range, range]:
         """The rows of a state's block that the trips read, and those that they write."""
@@ -131,6 +141,7 @@ class _Cursor(NamedTuple):
     array: int  # The position of an operand, or `_RESULT`.
     start: int
     step: int
+    next_part: int
     type: TensorType
 
 
@@ -142,15 +153,15 @@ class _Layout:
 
     def __init__(self, loop: Loop, trips: int, rows: int) -> None:
         body, carried = loop.body, loop.carried
-        self.trips, self.blocks = trips, loop.blocks(rows)
+        self.trips, self.parts, self.blocks = trips, loop.parts, loop.blocks(rows)
         self.size = self.blocks[-1].elements.stop
 
         def cursor(array: int, element: int, type: TensorType, rows: range | None) -> _Cursor:
             start, width = element * type.dtype.itemsize, type.size * type.dtype.itemsize
-            if rows is None:
-                return _Cursor(array, start, 0, type)
-            rows = rows[::-1] if loop.reverse else rows
-            return _Cursor(array, start + rows[0] * width, rows.step * width, type)
+            if rows is None:  # An invariant is shared, and each part has a total of its own.
+                return _Cursor(array, start, 0, width if array == _RESULT else 0, type)
+            rows, row = rows[::-1] if loop.reverse else rows, width * loop.parts
+            return _Cursor(array, start + rows[0] * row, rows.step * row, width, type)
 
         (read, written), every = loop.rows_of_states(trips), range(trips)
         starts = [block.elements.start for block in self.blocks]
@@ -166,7 +177,7 @@ class _Layout:
             for i, (at, x) in enumerate(zip(starts, body.outputs))
         ]
         self.cursors = [*states, *given, *totals, *outputs]
-        # What the built-in `repeat` takes.
+        # What the kernel `trips` takes.
         self.words = np.array([trips, len(self.cursors), *[x.step for x in self.cursors]], np.int64)
         self._states = states
         self._first_total = self.blocks[len(body.outputs) - 1].elements.stop
@@ -174,8 +185,8 @@ class _Layout:
     def begin(self, arrays: Sequence[np.ndarray]) -> None:
         """Sets the initial states and the totals."""
         result = arrays[_RESULT]
-        for (_, start, _, (shape, dtype)), initial in zip(self._states, arrays):
-            np.ndarray(shape, dtype, result, start)[...] = initial
+        for state, initial in zip(self._states, arrays):
+            np.ndarray(initial.shape, initial.dtype, result, state.start)[...] = initial
         result[self._first_total :] = 0
 
 
@@ -185,9 +196,9 @@ _layout = functools.lru_cache(MAX_LAYOUTS)(_Layout)
 class _Runner:
     """Runs the trips of a body, and counts them."""
 
-    def __init__(self, body: Graph) -> None:
-        self._executable = executable_for(body)
-        self._heat, self._heat_of_trip = 0.0, HEAT_OF_TRIP * heat_of_run(body)
+    def __init__(self, loop: Loop) -> None:
+        self._executable, self._parts = executable_for(loop.body), loop.parts
+        self._heat, self._heat_of_trip = 0.0, HEAT_OF_TRIP * heat_of_run(loop.body) * loop.parts
 
     def warm_up(self, trips: int) -> bool:
         """Counts these trips, and says whether there have been enough to repay compiling."""
@@ -196,32 +207,40 @@ class _Runner:
 
     def in_numpy(self, layout: _Layout, arrays: Sequence[np.ndarray]) -> None:
         layout.begin(arrays)
-        for trip in range(layout.trips):
+        for trip, part in itertools.product(range(layout.trips), range(layout.parts)):
             self._executable.interpret(
                 [
-                    np.ndarray(*x.type, arrays[x.array], x.start + trip * x.step)
-                    for x in layout.cursors
+                    np.ndarray(*type, arrays[array], start + trip * step + part * next_part)
+                    for array, start, step, next_part, type in layout.cursors
                 ]
             )
 
     def natively(self, layout: _Layout, arrays: Sequence[np.ndarray]) -> None:
         layout.begin(arrays)
-        bases, repeat = [*map(address, arrays)], self._repeat
-        starts = [bases[array] + start for array, start, _, _ in layout.cursors]
+        bases, repeater = [*map(address, arrays)], _repeater(self._executable, self._parts)
+        starts = [
+            [bases[x.array] + x.start + part * x.next_part for x in layout.cursors]
+            for part in range(self._parts)
+        ]
         with self._executable.lock:
-            self._executable.program.addresses[: len(starts)] = starts
-            repeat(layout.words)
-
-    @functools.cached_property
-    def _repeat(self) -> Callable[[np.ndarray], object]:
-        from treadle.compiler.cpu.runtime import built_in
-
-        call: Any = self._executable.program.run
-        words, *objects = call.__self__
-        return built_in("repeat", memoryview(words).cast("q"), *objects)
+            repeater(starts, layout.words)
 
 
 @functools.lru_cache(MAX_BODIES)
+def _repeater(body: Executable, parts: int) -> Repeater:
+    from treadle.compiler.cpu.repeater import Repeater  # LLVM loads only when it is needed.
+
+    return Repeater(body.graph, parts)
+
+
 def _runner(loop: Loop, counts_version: object) -> _Runner:
     """A new seed starts the count again, so that a seeded run turns native at the same trip."""
-    return _Runner(loop.body)
+    key = loop.digest, loop.parts, counts_version
+    if key not in _runners:
+        if len(_runners) >= MAX_BODIES:
+            del _runners[next(iter(_runners))]
+        _runners[key] = _Runner(loop)
+    return _runners[key]
+
+
+_runners: dict[object, _Runner] = {}

@@ -125,7 +125,7 @@ class Assumptions:
         if not is_exact and len(dividend.terms) == 1 and divisor.constant is None:
             # In `x.view(b * t, -1)` the divisor is a product of some of the dividend's sizes.
             (atoms, _), wanted = dividend.terms[0], divisor.evaluate(self.values)
-            for count in range(1, len(atoms) + 1):
+            for count in range(len(atoms), 0, -1):  # Fewer would fit too, wherever one divides.
                 for chosen in itertools.combinations(atoms, count):
                     product = math.prod(map(Polynomial.of, chosen), start=Polynomial.of(1))
                     factor, rest = divmod(wanted, product.evaluate(self.values) or wanted + 1)
