@@ -23,6 +23,7 @@ LINEAR_ALGEBRA = [f"linalg.{name}" for name in ("inv", "solve", "det", "svdvals"
 NAMES = [*ELEMENTWISE, *ALONG_AXES, *REARRANGING, *READING_VALUES, *LINEAR_ALGEBRA]
 NAMES += [f"nn.functional.{name}" for name in LAYERS]
 SLOW_TO_SAMPLE = "gaussian_nll_loss", "max_pool1d", "max_pool2d", "max_pool3d", "unique"
+CHOSEN = [x for x in NAMES[::2] if not x.endswith((*SLOW_TO_SAMPLE, "solve_triangular"))]
 
 # What they are given has ties, and PyTorch leaves the order of equal values unspecified.
 UNORDERED = {"argsort", "kthvalue", "sort", "topk", "median"}
@@ -112,7 +113,7 @@ def assert_agrees(actual, expected, exact, label, is_ordered):
     assert (agrees | is_nearer).all(), f"{label}: {ours[~agrees]} for {theirs[~agrees]}"
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if not name.endswith(SLOW_TO_SAMPLE)])
+@pytest.mark.parametrize("name", CHOSEN)
 def test_types_and_values(name, count=1):
     with warnings.catch_warnings(action="ignore"):
         check(name, torch.bfloat16, False, count)

@@ -231,6 +231,8 @@ def _best_counts(
         if kernel.bounds_checks and kernel.lane is not None and most >= tuning.WHOLE_ROW_FROM:
             row = steps[kernel.lane]  # In one block, each position is checked only once.
             most = row if row <= tuning.WHOLE_ROW_SHARE * target.registers else most
+        if kernel.bounds_checks and kernel.sums_bfloat16:  # As many cache lines for each check.
+            most = min(2 * most, target.registers * 3 // 4)
         most = 1 if is_compact else most
         only = tuple(min(n, most) if loop == kernel.lane else 1 for loop, n in enumerate(steps))
         return only, float(model.cycles(only))
