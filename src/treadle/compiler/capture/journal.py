@@ -1,4 +1,4 @@
-"""Remembers what deferred calls did at once, so that a failure can take it back.
+"""An undo log of the side effects that deferred calls have before their values are computed.
 
 Values wait for the flush, but `.grad`, `requires_grad` and the clock of writes change when a call
 is recorded. A journal is kept only while something may yet fail: within a compiled function, and
@@ -22,9 +22,12 @@ if TYPE_CHECKING:
 
 
 class Journal:
+    """The changes that the current stretch has made, each with a way to undo it."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        # How many calls the stretch had made, and the function and arguments that undo a change.
+        # How many calls the stretch had made, then a function that undoes the change, and its
+        # three arguments.
         self._changes: list[tuple[int, Callable[..., object], Any, Any, Any]] = []
 
     def remember(self, owner: object, name: str) -> None:
@@ -32,7 +35,7 @@ class Journal:
         self._changes.append((self._calls_so_far(), setattr, owner, name, getattr(owner, name)))
 
     def note_writes(self, storages: Sequence[Storage], versions: Sequence[Any], call: int) -> None:
-        """This call is about to set the time at which these were written, and edited."""
+        """Saves the storages' `written_at` and the versions' `edited_at`, which `call` will set."""
         self._changes += (
             (call, _set_times, storages, [x.written_at for x in storages], "written_at"),
             (call, _set_times, versions, [x.edited_at for x in versions], "edited_at"),
@@ -52,7 +55,8 @@ class Journal:
         stretch = self._recorder.stretch
         return stretch.step.depth if stretch.is_deferred else 0  # type: ignore[union-attr]
 
-    # What core reports. A proof's journal also passes it on to the guards.
+    # `core` calls these as things happen. The empty ones change nothing that needs undoing, and
+    # are for the subclass in `guards/proof.py`, which reports them to the proof.
 
     def note_read(self, tensor: Tensor) -> None:
         """`tensor.grad` is being read."""
@@ -79,17 +83,17 @@ class Journal:
 
 
 class CallJournal(Journal):
-    """That of a compiled function's call."""
+    """The journal of one call of a compiled function. It also tracks which `.grad`s were set."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        self.is_kept = False  # Whether even what has run will be taken back.
+        self.is_kept = False  # Whether changes can be undone even after a flush, for `explain`.
         # The tensors whose `.grad` has been assigned, by `id`.
         self._assigned: dict[int, ref[Tensor]] = {}
 
     @property
     def assigned(self) -> dict[int, Tensor]:
-        """Those that are still alive."""
+        """The living tensors whose `.grad` has been assigned, by `id`."""
         return {key: x for key, weak in self._assigned.items() if (x := weak()) is not None}
 
     def has_assigned(self, key: int) -> bool:
@@ -110,7 +114,10 @@ class CallJournal(Journal):
 
 
 def _is_pending(grad: Any) -> bool:
-    """Such a gradient is not remembered: holding it would make the program store it."""
+    """Whether a gradient, dense or sparse, has yet to be computed.
+
+    The journal does not save such a one, since holding it would make the program store it.
+    """
     return type((grad if is_tensor(grad) else grad.rows)._data) is Placeholder
 
 

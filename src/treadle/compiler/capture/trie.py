@@ -1,4 +1,8 @@
-"""The paths that stretches have taken, and how often.
+"""A trie of the sequences of calls that have been recorded, and how often each has run.
+
+A `Step` is one call, not a training step, and a path from the root is a stretch: the calls between
+two flushes. A path earns *heat* by running, which decides when it is traced and compiled (see
+`costs`). It runs up *debt* when following it costs more than it saves, and is then left to NumPy.
 
 Everything here goes by counts and never by the clock, so a seeded run changes from NumPy to native
 code at the same call each time, and repeats bit for bit.
@@ -21,11 +25,12 @@ if TYPE_CHECKING:
     from treadle.core.sizes import Symbol
     from treadle.core.tensor import Tensor
 
-MAX_STEPS = 50_000  # A trie that grows past this, or past the next, starts afresh.
+# A trie that reaches this many steps, or this many plans, starts afresh.
+MAX_STEPS = 50_000
 MAX_PLANS = 512
 MAX_MEMBERS = 20_000  # Past this many steps in families they are dropped, and the families stay.
 MAX_DEBT = 1000  # Tracing this many calls takes about as long as compiling a small step.
-REPAID_PER_RUN = 0.5
+REPAID_PER_RUN = 0.5  # The debt that is forgiven each time a stretch stays cold.
 MAX_VARIANTS = 8  # Of one call, for floats that send it down different branches.
 
 
@@ -81,21 +86,22 @@ class Step:
         self.children: dict[tuple[Any, ...], Step] = {}
         self.action: Action | None = None
         self.cause = ""  # Why it has an action.
-        self.floats = floats  # Those of its last call.
-        self.varying = (
-            set(range(len(floats))) if key and key[0].floats_vary else set()
-        )  # The inputs.
-        self.conditions: list[Condition] = []
+        self.floats = floats  # The Python floats among the arguments of its last call.
+        # The positions of the floats that are inputs of the program. The rest are constants.
+        self.varying = set(range(len(floats))) if key and key[0].floats_vary else set()
+        self.conditions: list[Condition] = []  # What its trace assumed of the floats.
         self.variant: Step | None = None  # For floats that do not meet the conditions.
         self.outcome: Outcome | None = None  # Known once it has been traced.
         self.heat = 0.0  # Of the stretches that ended here.
-        self.is_repeated = False
+        self.is_repeated = False  # Whether a stretch has ended here before.
         self.debt = 0.0  # Of a first step: calls that were traced to catch up, less those gained.
         self.hits = 0  # How often it has been deferred without a shortcut.
-        self.shortcuts: dict[Entry, Any] = {}  # To its children.
+        self.shortcuts: dict[Entry, Any] = {}  # Generated lookups of its children.
         self.first: Step = self if parent is None or not parent.depth else parent.first
-        # The first call of the path that takes a parameter: its entry, its mode and that slot.
+        # The first call of the path that takes a parameter: its entry, its `grad_enabled` and the
+        # parameter's slot. When such a call comes again, the recorder takes it for a loop.
         self.anchor: tuple[Entry, bool, int] | None = None if parent is None else parent.anchor
+        # The size of the outside tensors, other than parameters, that its path keeps alive.
         self.held_bytes: int = 0 if parent is None else parent.held_bytes
         self.plan: Plan | None = None
         self.trace: Trace | None = None  # Kept from finding the outcomes until making the plan.
@@ -105,9 +111,9 @@ class Step:
         self.members: dict[Key, Step] = {}  # Its children, by family and the tokens that vary.
         # The values that vary after it, where those are declared and not learnt.
         self.declared: tuple[int, ...] | None = None if parent is None else parent.declared
-        self.kin: Family | None = None  # The one that it joins, if its parent is in none.
+        self.kin: Family | None = None  # The family that it joins, if its parent is in none.
         self.family: Family | None = None
-        self.symbols: dict[Symbol, int] = {}  # The value of each one on its path.
+        self.symbols: dict[Symbol, int] = {}  # The value of each symbolic size on its path.
         # Whether its path has been taken before with other sizes.
         self.is_resized: bool = parent is not None and parent.is_resized
 
@@ -116,7 +122,7 @@ class Step:
         return self.key[0]
 
     def note_operands(self, tensors: Sequence[Tensor]) -> None:
-        """Takes the tensors that its call brought into the stretch."""
+        """Updates `held_bytes` and `anchor` with the tensors that its call brought in."""
         for tensor in tensors:
             if not tensor._signature.traits.is_parameter:
                 self.held_bytes += tensor.nbytes
@@ -124,7 +130,7 @@ class Step:
                 self.anchor = self.entry, self.key[1], tensor._slot
 
     def charge(self, calls: float) -> None:
-        """Notes what following this path has cost, as so many traced calls, or else gained.
+        """Adds to the path's debt, in units of one traced call. A negative number is a gain.
 
         A path that keeps costing is not followed for a while. It may be a loop of ever-new lengths,
         such as one over the steps of an episode, or a few small calls with ever-new sizes.
@@ -135,7 +141,7 @@ class Step:
             first.action = Action.STAY_COLD
 
     def repay(self) -> None:
-        """For a first step, whose stretch stays cold this time."""
+        """Lowers the debt of a first step that stays cold, so that it is tried again in time."""
         first = self.family or self
         first.debt -= REPAID_PER_RUN
         if first.debt <= 0:
@@ -178,7 +184,7 @@ class Step:
         return None
 
     def forget_traces(self) -> None:
-        """Of this step and all after it. Their counts stay."""
+        """Drops the traces and plans of this step and all after it. Their heat stays."""
         for step in self.descendants():
             step.outcome = step.plan = step.trace = None
             step.conditions, step.hits = [], 0
@@ -200,8 +206,9 @@ class Trie:
     """The paths of one compiled function, or of all undecorated code.
 
     `version` is that of the settings when it began. If `is_static`, all sizes are fixed ones. If it
-    `has_families`, calls that differ in their sizes share programs. `rewrites` are the user's
-    rules, which are applied to the graph of each plan.
+    `has_families`, calls that differ in their sizes share programs. If it `is_declared`, the caller
+    says which sizes vary, with `declare`. `rewrites` are the user's rules, which are applied to the
+    graph of each plan.
     """
 
     def __init__(

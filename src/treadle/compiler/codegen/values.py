@@ -236,7 +236,10 @@ def exact_fma(a: Value, b: Operand, c: Operand) -> Value:
 
 
 def call(name: str, first: Value, *others: Operand) -> Value:
-    """The intrinsic `llvm.<name>`, whose operands and result all have the type of `first`."""
+    """The intrinsic `llvm.<name>`, whose operands and result all have the type of `first`.
+
+    Nothing checks the name. If LLVM has no such intrinsic, running the code crashes the process.
+    """
     arguments = [first.llvm, *(first.like(other).llvm for other in others)]
     full_name = f"llvm.{name}.{suffix(first.llvm.type)}"
     return first.holding(intrinsic(first.builder, full_name, first.llvm.type, arguments))

@@ -1,4 +1,9 @@
-"""Defines the LLVM function for each form of template."""
+"""Writes a kernel's LLVM function, by choosing the emitter for its form.
+
+A *form*, from `templates`, is a kind of kernel with all that its code depends on: ordinary loops,
+clearing memory, a transposition, or one of two special cases of indexing. The emitter for `Groups`
+is also here; `grouping` says what that is for.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +22,13 @@ from treadle.compiler.loops.kernels import Address, Kernel
 
 
 def define(module: ir.Module, name: str, form: Form) -> None:
+    """Adds the function `name`, which runs `form`, to `module`."""
     match form:
         case Clearing():
-            with table.kernel_function(module, name, 1) as frame:
+            with table.kernel_function(module, name, 1) as frame:  # One pointer: the memory.
                 code.clear(frame.first_row.builder, frame.pointers[0], next(frame.sizes))
         case Transposition():
-            with table.kernel_function(module, name, 2) as frame:
+            with table.kernel_function(module, name, 2) as frame:  # Two pointers: the two buffers.
                 transpose(form, frame.sizes, *frame.pointers)
         case Loops(kernel):
             with table.kernel_function(module, name, _pointers_of(kernel)) as frame:
@@ -36,6 +42,7 @@ def define(module: ir.Module, name: str, form: Form) -> None:
 
 
 def _pointers_of(kernel: Kernel) -> int:
+    """How many pointers the kernel's function takes."""
     addresses = (*kernel.operations, *(write.address for write in kernel.writes))
     return 1 + max(address.pointer for address in addresses if isinstance(address, Address))
 
@@ -48,6 +55,7 @@ class _GroupEmitter:
         self.builder, self.zero = frame.first_row.builder, frame.first_row.like(0)
         self.rows = form.plain.kernel.extents[self.grouping.loop]
         self.block = self.grouping.blocking.counts[self.grouping.loop]
+        # The list of rows, with room to fill up its last block.
         memory = self.builder.alloca(ir.ArrayType(I32, self.rows + self.block))
         self.listed = self.builder.bitcast(memory, POINTER)
 
@@ -58,10 +66,11 @@ class _GroupEmitter:
         def count_absent(row: Value, carried: list[Value]) -> list[Value]:
             return [carried[0] + (~self.choice_of(row)[1]).astype(INT64)]
 
+        # A row whose index is out of range picks no matrix, and so is in no group.
         if self.form.plain.kernel.writes[0].address.indirections:
-            all_groups()  # A row that picks no matrix writes nothing.
+            all_groups()  # The matrices are the result, and such a row adds nothing to them.
             return
-        # One that reads no matrix still has a result, which the plain kernel knows how to make.
+        # The matrices are read, so such a row still needs a result: run the ungrouped kernel.
         (absent,) = code.repeat(self.zero, self.rows, 1, [self.zero], count_absent)
         code.either(absent.equals(0), all_groups, Emitter(self.form.plain, self.frame).run)
 
@@ -72,16 +81,18 @@ class _GroupEmitter:
         return plain.position(self.grouping.choice, plain.origin)
 
     def entry(self, position: Value) -> ir.Value:
+        """The address of this position in the list of rows."""
         return code.advance(self.builder, self.listed, position * INT32.itemsize)
 
     def one_group(self, matrix: Value, _: object) -> None:
         def list_row(row: Value, carried: list[Value]) -> list[Value]:
-            code.store(row.astype(INT32), self.entry(carried[0]))  # It stays only if it counts.
+            # No branch: the next row overwrites this one, unless it picks the matrix.
+            code.store(row.astype(INT32), self.entry(carried[0]))
             return [carried[0] + self.choice_of(row)[0].equals(matrix).astype(INT64)]
 
         def multiply() -> None:
             last = code.load(self.builder, self.entry(count - 1), INT32)
-            for spare in range(self.block - 1):
+            for spare in range(self.block - 1):  # Repeat the last row, to make a whole block.
                 code.store(last, self.entry(count + spare))
             pointers, at = list(self.frame.pointers), self.grouping.pointer
             distance = matrix * self.grouping.choice.stride
@@ -93,7 +104,7 @@ class _GroupEmitter:
 
 
 class _ListEmitter(Emitter):
-    """Its loop over rows goes through the list of a group."""
+    """Emits the kernel for one matrix, with its row numbers read from the group's list."""
 
     def __init__(self, groups: _GroupEmitter, frame: table.Frame) -> None:
         super().__init__(groups.form.single, frame)

@@ -1,7 +1,7 @@
 """A graph compiled for the GPU. A call sends a header, launches one CUDA graph, and does not wait.
 
 So a failed check cannot raise at once. It sets a word that holds back every later store, of any
-program, and the next read raises its error and clears the word.
+program, and the next read raises its error and clears the word. `Image` describes the header.
 """
 
 from __future__ import annotations
@@ -113,6 +113,7 @@ class Program:
             address(self._header),
             shared.gpu.allocate(self._header.size),
         )
+        # The header starts with addresses: inputs, outputs, the workspace and the failure flag.
         self._workspace_slot = len(graph.inputs) + len(graph.outputs)
         self.addresses: Any = (ctypes.c_int64 * (self._workspace_slot + 2)).from_address(
             self._host_header
@@ -120,6 +121,7 @@ class Program:
         self.addresses[-1] = shared.failed.address
         shared.send(self._device_header.address, self._header)
 
+        # In order: a launch for each run of consecutive kernels, and the host calls between them.
         self._segments: list[Callable[[], None]] = []
         if image.steps:
             self._module = Module(shared.gpu, image.ptx, self._device_header.address, THREADS)
@@ -149,7 +151,11 @@ class Program:
             self._on_cpu.run()
 
     def take_failure(self) -> Exception | None:
-        """The error of a check of this program that has failed, if any. Its witness is reset."""
+        """The error of a check of this program that has failed, if any. It is given only once.
+
+        The header ends with a *witness* for each check: `PASSED`, or the number that the error's
+        message quotes, such as the index that was out of range.
+        """
         witnesses = np.empty(len(self._graph.checks), np.int64)
         start = self._device_header.address + self._header.size - witnesses.nbytes
         self._runtime.receive(start, witnesses)
@@ -173,6 +179,7 @@ class Program:
 
 
 def _load_image(pipeline: CudaPipeline) -> Image:
+    """The compiled graph, from the cache if it is there."""
     key = f"{CUDA} {pipeline.processors} ".encode() + pipeline.graph.fingerprint()
     entry = cache.cached(key, lambda: marshal.dumps(tuple(pipeline.link().image())))
     return Image(*marshal.loads(entry))

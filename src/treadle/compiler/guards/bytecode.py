@@ -1,4 +1,8 @@
-"""What each line of a function can get at, read from its bytecode."""
+"""Lists the globals, closure variables and attributes that each line names, from its bytecode.
+
+These are what must be guarded before a compiled function may skip that line. A line that could
+reach a name without spelling it out gets an *obstacle*, and then the Python is never skipped.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 
 # These instructions touch only the stack and local variables, or call special methods, which are
-# Python code that is watched in turn. Any other, such as an import, means that the Python runs.
+# Python code that is watched in turn. One that this file does not list is an obstacle.
 _HARMLESS = frozenset(
     """
     BEFORE_WITH CALL CALL_FUNCTION_EX CALL_INTRINSIC_1 CALL_KW CHECK_EXC_MATCH COMPARE_OP
@@ -32,6 +36,7 @@ _ATTRIBUTES = (*_ATTRIBUTE_LOADS, "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR"
 _GLOBALS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
 _CELLS = ("LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF")
 _SIMPLE_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF")
+# Left out, so that the instructions of one expression are next to each other.
 _PADDING = ("EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL")
 
 # Through these, code can reach attributes that it does not spell.
@@ -58,7 +63,8 @@ class Line:
 
     variables: list[Variable] = field(default_factory=list)
     attributes: list[str] = field(default_factory=list)  # Taken of objects that are not known.
-    stores: list[str] = field(default_factory=list)  # The names among both that are assigned to.
+    # The variables and attributes that it assigns or deletes, and "." if any is an attribute.
+    stores: list[str] = field(default_factory=list)
     obstacle: str | None = None
 
 
@@ -69,20 +75,20 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
         x for x in dis.get_instructions(code) if x.opname not in _PADDING or x.is_jump_target
     ]
     lines: dict[int | None, Line] = defaultdict(Line)
-    taken: set[int] = set()
+    chained: set[int] = set()  # The attribute loads that a global's `Variable` already holds.
     for i, instruction in enumerate(instructions):
         operation, name = instruction.opname, instruction.argval
         line = lines[instruction.positions.lineno if instruction.positions else None]
         if operation in _ATTRIBUTES:
             if _is_reflective(name):
                 line.obstacle = f"the attribute {name}, through which any name can be reached"
-            if i not in taken:
+            if i not in chained:
                 line.attributes.append(name)
         elif operation in _GLOBALS or operation in _CELLS:
             is_load, is_global = operation.startswith("LOAD"), operation in _GLOBALS
             chain = _attribute_chain(instructions, i + 1) if is_load else ()
             if is_global:  # A cell may be the call's own, and then its value is not known here.
-                taken.update(range(i + 1, i + 1 + len(chain)))
+                chained.update(range(i + 1, i + 1 + len(chain)))
             spelled = _literal_name(instructions, i + 1) if name in ("getattr", "hasattr") else None
             if spelled is not None and not _is_reflective(spelled):
                 line.attributes.append(spelled)
