@@ -5,7 +5,7 @@ import pytest
 
 from tests.compiler.graphs import evaluate, execute
 from tests.compiler.steps import traced_step
-from treadle.compiler.cpu import linker, store
+from treadle.compiler.cpu import jit, linker, store
 from treadle.compiler.cpu.program import Program
 from treadle.compiler.cpu.target import current, runnable_targets
 from treadle.compiler.graph import Graph, Input, Node
@@ -104,3 +104,26 @@ def test_the_kernels_kept_in_memory_are_bounded(compiled, monkeypatch):
     for primitive in (p.Exp(), p.Abs(), p.Negate(), p.Sqrt()):
         Program(side_by_side(lambda x, f=primitive: Node(f, (x,)), [(5,)])[0])
     assert len(store._in_memory[current()]) == 2
+
+
+def test_a_kernel_that_takes_a_tiny_share_of_the_step_gets_a_small_block():
+    def largest_block(*rows):
+        graph, _ = side_by_side(FUNCTIONS["product"][0], [(n, n) for n in rows])
+        instances = CpuPipeline(graph, current(), 1).link().instances
+        (form,) = {x.template.form for k, x in instances.items() if k.extents == (32, 32, 32)}
+        return np.prod(form.blocking.counts)
+
+    assert largest_block(32, 700) < largest_block(32)
+
+
+def test_an_error_on_a_compiling_thread_reaches_the_caller(monkeypatch, use_threads):
+    use_threads(4)
+    linked = CpuPipeline(traced_step("tiny")[0], current(), 1).link()
+    object_code = jit.object_code
+
+    def failing(source, target):
+        return object_code("not IR" if '"kernel_0"' in source else source, target)
+
+    monkeypatch.setattr(jit, "object_code", failing)
+    with pytest.raises(RuntimeError, match="parsing error"):
+        linked.image()
