@@ -17,7 +17,7 @@ from treadle.core import primitives as p
 
 BFLOAT16, FLOAT32 = treadle.bfloat16.numpy, np.dtype(np.float32)
 SEEDS = 6
-EVEN_SIZES = [1, 2, 4, 6, 7, 16, 18, 32, 34, 66, 130]  # So that most sums can go in pairs.
+SIZES = [1, 2, 4, 6, 7, 16, 18, 31, 32, 34, 37, 66, 130, 131]  # Most sums can go in pairs.
 
 
 def assert_same(actual, expected):
@@ -54,7 +54,7 @@ def test_random_graphs(name, seed, monkeypatch):
     treadle.set_num_threads([1, 3, 7][seed % 3])
     if seed % 4:
         target = take_paths_of_large_graphs(target, monkeypatch)
-    case = RandomGraph(seed + 10_000 * target.lanes, dtype=BFLOAT16, sizes=EVEN_SIZES)
+    case = RandomGraph(seed + 10_000 * target.lanes, dtype=BFLOAT16, sizes=SIZES)
     assert_same(execute(case.graph, case.inputs, target), evaluate(case.graph, case.inputs))
 
 
@@ -73,8 +73,23 @@ def test_products_in_pairs(seed, monkeypatch):
     treadle.set_num_threads([1, 3, 7][seed % 3])
     if seed % 4:
         target = take_paths_of_large_graphs(target, monkeypatch)
-    case = RandomProducts(seed, steps=8, dtype=BFLOAT16, sizes=EVEN_SIZES)
+    case = RandomProducts(seed, steps=8, dtype=BFLOAT16, sizes=SIZES)
     assert_same(execute(case.graph, case.inputs, target), evaluate(case.graph, case.inputs))
+
+
+@pytest.mark.parametrize("rows", [33, 98, 257])
+def test_sums_of_odd_lengths_and_over_odd_tiles(rows, monkeypatch):
+    target = take_paths_of_large_graphs(next(iter(runnable_targets().values())), monkeypatch)
+    monkeypatch.setattr(Target, "pair_instruction", target.pair_instruction or "none")
+    treadle.set_num_threads(2)
+    rng = np.random.default_rng(rows)
+    arrays = [rng.integers(-1, 2, shape).astype(BFLOAT16) for shape in ((rows, 31), (31, 5))]
+
+    def layer_and_gradient(x, weight):
+        hidden = Node(p.Contract((0, 1), (1, 2), (0, 2)), (x, weight))
+        return [Node(p.Contract((0, 1), (0, 2), (1, 2)), (x, hidden))]
+
+    assert_compiles_exactly(layer_and_gradient, arrays, target)
 
 
 @pytest.mark.parametrize("instruction", ["vdpbf16ps", "bfdot"])

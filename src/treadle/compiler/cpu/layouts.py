@@ -29,6 +29,7 @@ class Layouts:
     packed: set[Buffer] = field(default_factory=set)  # Those of tiles whose rows are not padded.
     # Copies of bfloat16 in which each two neighbours along a dimension lie together.
     paired: dict[Buffer, int] = field(default_factory=dict)
+    evened: dict[Buffer, int] = field(default_factory=dict)  # With room for a last, whole pair.
 
     def home(self, buffer: Buffer) -> int | None:
         """The innermost dimension, or None if that is still open."""
@@ -56,6 +57,12 @@ class Layouts:
             buffer in self.packed,
         )
 
+    def allocated_shape(self, buffer: Buffer) -> Shape:
+        shape = self.scratch.get(buffer, buffer.shape)
+        if (evened := self.evened.get(buffer)) is None:
+            return shape
+        return tuple(round_up(n, 2) if d == evened else n for d, n in enumerate(shape))
+
     def nbytes(self, buffer: Buffer) -> int:
         return self._measure(buffer, None, None)[0]
 
@@ -67,7 +74,7 @@ class Layouts:
         home = self.home(buffer)
         if innermost is None:
             innermost = len(buffer.shape) - 1 if home is None else home
-        shape = self.scratch.get(buffer, buffer.shape)
+        shape = self.allocated_shape(buffer)
         itemsize = buffer.dtype.itemsize
         if (paired := self.paired.get(buffer, paired)) is not None:
             shape, itemsize = tuple(-(-n // (1 + (d == paired))) for d, n in enumerate(shape)), 4

@@ -3,7 +3,8 @@
 Its instruction multiplies pairs: 32-bit words that hold two neighbours along the summed axis. So
 one variable of the contraction is `Paired`, and its kernel is that of a float32 product of half the
 length. An operand that is contiguous along that variable is already in pairs. Any other gets a copy
-whose layout interleaves them, as it would get a transposed one.
+whose layout interleaves them, as it would get a transposed one. Along an odd length, each operand
+is first copied into a buffer that is one zero longer.
 """
 
 from __future__ import annotations
@@ -36,6 +37,7 @@ class Paired(Var):
     """A variable whose loop takes two iterations at once. A copy's has no instruction."""
 
     instruction: str = ""
+    is_ragged: bool = False  # Its last pair may lack a value, so its operands end with a zero.
 
 
 def pair_up(schedule: Schedule, instruction: str) -> Schedule:
@@ -54,26 +56,35 @@ def _with_pairs(
     statement = nest.statements[0]
     if not (factors := statement.bfloat16_factors) or statement.target.lookups:
         return nest, axis
-    lengths = {
-        variable: region.tiling.tile if variable is axis else variable.extent
-        for variable in nest.variables
-        if variable not in statement.target.axes and variable.extent % 2 == 0
-        if all(_is_worth_pairing(nest, factor, variable) for factor in factors)
-    }
-    if not (even := [variable for variable, length in lengths.items() if length % 2 == 0]):
+
+    def length(variable: Var) -> int:
+        return region.tiling.tile if variable is axis else variable.extent
+
+    def is_ragged(variable: Var) -> bool:
+        return bool(variable.extent % 2 or length(variable) % 2)
+
+    candidates = [
+        variable
+        for variable in reversed(nest.variables)
+        if variable not in statement.target.axes
+        if all(_is_worth_pairing(nest, x, variable, is_ragged(variable)) for x in factors)
+    ]
+    if not candidates:
         return nest, axis
-    old = max(reversed(even), key=lengths.__getitem__)
-    new = Paired(old.extent, instruction=instruction)
+    old = max(candidates, key=lambda variable: (not is_ragged(variable), length(variable)))
+    new = Paired(old.extent, instruction=instruction, is_ragged=is_ragged(old))
     variables = tuple(new if variable is old else variable for variable in nest.variables)
     renamed = rewrite(nest, {old: new}, lambda read: read)
     return replace(renamed, variables=variables), new if axis is old else axis
 
 
-def _is_worth_pairing(nest: Nest, factor: Access, variable: Var) -> bool:
+def _is_worth_pairing(nest: Nest, factor: Access, variable: Var, is_ragged: bool) -> bool:
     """A copy does not pay if each element is read only once, as in a product with a vector."""
     dimension = paired_dimension(factor, variable)
     is_reused = nest.points * factor.dtype.itemsize > factor.nbytes
-    return dimension is not None and (is_reused or dimension == len(factor.indices) - 1)
+    if dimension is None or is_ragged:
+        return dimension is not None and is_reused and variable in factor.dimension_of
+    return is_reused or dimension == len(factor.indices) - 1
 
 
 def paired_variable(nest: Nest) -> Paired | None:
@@ -90,7 +101,7 @@ def paired_dimension(access: Access, variable: Var | None) -> int | None:
         if (variable, 1) in terms:
             steps = [step for axis, step in terms if axis is not variable]
             is_even = not any(x % 2 for x in (*steps, offset, access.buffer.shape[dimension]))
-            return dimension if is_even else None
+            return dimension if is_even or variable in access.dimension_of else None
     return None
 
 
@@ -117,7 +128,7 @@ def specialise(
     kernel, arguments = kernels.specialise(
         halved,
         new if row_axis is old else row_axis,
-        rows // 2 if row_axis is old else rows,
+        (rows + 1) // 2 if row_axis is old else rows,
         new if lane is old else lane,
         lambda access: halving.strides.get(access) or strides(access),
     )
@@ -133,7 +144,7 @@ class _Halving:
     def __init__(
         self, old: Paired, layouts: Layouts, strides_of: Callable[..., Strides], is_packed: bool
     ) -> None:
-        self.old, self.new = old, Var(old.extent // 2)
+        self.old, self.new = old, Var((old.extent + 1) // 2)
         self.layouts, self.strides_of, self.is_packed = layouts, strides_of, is_packed
         self.strides: dict[Access, Strides] = {}  # Of the new accesses.
         self.buffers: dict[Buffer, Buffer] = {}  # What each buffer of pairs stands for.

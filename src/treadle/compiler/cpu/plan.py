@@ -22,6 +22,7 @@ from treadle.compiler.loops.nests import (
     Access,
     Axis,
     Buffer,
+    Literal,
     Nest,
     Statement,
     Var,
@@ -158,13 +159,33 @@ class _RoutineBuilder:
         for read in nest.reads:
             innermost, paired = wanted_dimension(read, lane), paired_dimension(read, in_pairs)
             rows = read.dimension_of.get(axis) if axis else None
-            if paired is not None and paired != innermost:
+            if paired is not None and in_pairs and in_pairs.is_ragged:
+                is_along_lanes = paired == innermost
+                evened = self.evened(read.buffer, paired, is_along_lanes, rows, nest.source)
+                chosen.append(self.interleaved(evened, innermost, paired, rows, nest.source))
+            elif paired is not None and paired != innermost:
                 chosen.append(self.interleaved(read.buffer, innermost, paired, rows, nest.source))
             elif innermost is None or read.buffer in written or self.suits(nest, read, innermost):
                 chosen.append(read.buffer)
             else:
                 chosen.append(self.copy(read.buffer, innermost, rows, nest.source))
         return Step(*reading(nest, axis, chosen), lane)
+
+    def evened(
+        self, source: Buffer, dimension: int, is_innermost: bool, rows: int | None, line: str
+    ) -> Buffer:
+        """A copy that has a zero after its last element along `dimension`, if that one is odd."""
+        copy, home = Buffer(source.shape, source.dtype), self.layouts.home(source)
+        home = len(source.shape) - 1 if home is None else home
+        innermost = self.layouts.innermost[copy] = dimension if is_innermost else home
+        self.layouts.evened[copy] = dimension
+        self.keep_in_scratch(copy, rows)
+        variables = tuple(map(Var, self.layouts.allocated_shape(copy)))
+        zeros = Statement(whole(copy, variables), Literal.of(0, copy.dtype))
+        fill = Step(Nest(variables, (zeros,), line), None, variables[innermost])
+        (self.add if rows is None else self.routine.body.append)(fill)
+        self.add_copy(source, copy, rows, line)
+        return copy
 
     def interleaved(
         self, source: Buffer, innermost: int | None, paired: int, rows: int | None, line: str

@@ -40,6 +40,7 @@ from treadle.core.primitives import Combine, Shape, TensorType
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
+SHORTEST_ODD_PAIRED = 31  # A shorter odd sum of bfloat16 does not repay its padded copies.
 LONGEST_FLOAT32_SUM = 1024  # A longer running total drifts, so it is kept in float64.
 
 
@@ -108,8 +109,9 @@ class Operations(NestBuilder):
         """One nest that sums the products. An outer product sums nothing, and stays a formula."""
         sizes = dict(zip(labels.left + labels.right, x.shape + y.shape))
         points = math.prod(sizes.values())
-        is_even = any(size % 2 == 0 for label, size in sizes.items() if label not in labels.result)
-        in_pairs = self.multiplies_pairs and is_even and x.narrow and y.narrow
+        summed = [size for label, size in sizes.items() if label not in labels.result]
+        has_pairs = any(size % 2 == 0 or size >= SHORTEST_ODD_PAIRED for size in summed)
+        in_pairs = self.multiplies_pairs and has_pairs and x.narrow and y.narrow
 
         def operand(z: Formula) -> Formula:
             if in_pairs:
