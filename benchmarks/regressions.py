@@ -62,12 +62,16 @@ class Comparison:
     trials: list[Trial]
 
     @property
-    def median(self) -> Trial:
-        return Trial(*(Timed(*map(statistics.median, zip(*each))) for each in zip(*self.trials)))
+    def summary(self) -> Trial:
+        """The median step. First calls take no turns, so each side's least disturbed one counts."""
+        steps, first_calls = zip(*self.trials)
+        before, after, _ = map(min, zip(*first_calls))
+        step = Timed(*map(statistics.median, zip(*steps)))
+        return Trial(step, Timed(before, after, after / before))
 
     @property
     def losses(self) -> list[str]:
-        step, first_call = self.median
+        step, first_call = self.summary
         is_lost = {
             "step": step.ratio > STEP_TOLERANCE,
             "first call": first_call.ratio > FIRST_CALL_TOLERANCE,
@@ -76,7 +80,7 @@ class Comparison:
 
 
 def compare(trial: Callable[[], Trial], effort: Effort) -> Comparison:
-    """Takes the fewest trials, and then more for as long as their median shows a loss."""
+    """Takes the fewest trials, and then more for as long as they show a loss."""
     found = Comparison([trial() for _ in range(effort.fewest_trials)])
     while found.losses and len(found.trials) < effort.most_trials:
         found.trials += trial(), trial()
@@ -181,7 +185,7 @@ def report(
 
 
 def _row(name: str, commit: str, found: Comparison) -> Row:
-    step, first_call = found.median
+    step, first_call = found.summary
     ratios = [trial.step.ratio for trial in found.trials]
     return {
         "Benchmark": name,

@@ -30,6 +30,11 @@ def test_a_slower_first_call_is_flagged():
     assert compare(trials([1] * 5, first_call=1.3), QUICK).losses == ["first call"]
 
 
+def test_disturbed_first_calls_are_not_flagged():
+    taken = iter([Trial(Timed(1, 1, 1), Timed(1, x, x)) for x in (2, 1.5, 1.1)])
+    assert compare(taken.__next__, QUICK).losses == []
+
+
 def test_each_side_runs_its_own_source(tmp_path):
     now = turns.Job("tiny_inference", str(ROOT / "src"), 1, "", str(tmp_path))
     assert min(min(each) for each in run_trial(now, now, Settings(1, 0), seconds=0)) > 0
