@@ -24,6 +24,7 @@ from benchmarks import (
     ranks,
     regressions,
     search,
+    sizes,
     small_calls,
     tables,
     turns,
@@ -43,6 +44,7 @@ SCRIPTS = "scripts"
 STUDIES = {
     "undecorated": undecorated,
     "small-calls": small_calls,
+    "sizes": sizes,
     "epochs": epochs,
     "whole-run": whole_run,
     "ranks": ranks,
@@ -77,6 +79,7 @@ def argument_parser() -> argparse.ArgumentParser:
         f"'{SCRIPTS}' for whole PyTorch scripts, or only those whose names or paths follow it; "
         "'undecorated' for the steps without treadle.compile; 'small-calls' for indexing and such; "
         "'bfloat16' and 'bfloat16-quality' for the speed and the results of mixed precision; "
+        "'sizes' for sizes that vary and long loops; "
         "'search' for a grid search against scikit-learn; "
         f"'{KNN}' for nearest neighbours against scikit-learn; "
         "'epochs' for the cost of DataLoader and Trainer; 'whole-run' for the time to an accuracy; "

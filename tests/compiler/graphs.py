@@ -122,8 +122,8 @@ class RandomGraph:
         )
 
     def try_where(self, x):
-        y = self.some(x.shape)
-        return Node(p.Where(), (Node(p.Less(), (x, y)), Node(p.Negate(), (x,)), y))
+        y, unary = self.some(x.shape), p.Abs() if len(self.pool) % 2 else p.Negate()
+        return Node(p.Where(), (Node(p.Less(), (x, y)), Node(unary, (x,)), y))
 
     def try_any(self, x):
         if x.shape:

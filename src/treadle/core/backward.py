@@ -435,7 +435,8 @@ def _conform(grad: Gradient, edge: Edge) -> Gradient:
     if isinstance(grad, SparseRows):
         return grad.to_dense() if isinstance(edge, Backward) else grad
     expected = edge if isinstance(edge, Backward) else edge._data
-    if grad._data.shape != expected.shape:
+    shape = grad._data.shape  # Comparing the lengths first spares a size that varies a guard.
+    if len(shape) != len(expected.shape) or shape != expected.shape:
         grad = grad.sum_to_size(expected.shape)
     if grad._data.dtype != expected.dtype:
         grad = apply(Cast(expected.dtype), grad)

@@ -15,6 +15,9 @@ from treadle.core.sizes import Polynomial, polynomial_of
 # A stretch is traced, and then deferred, once it has this share of the hot threshold. Tracing
 # costs a few runs in NumPy, whereas compiling costs hundreds.
 TRACED_AT = 0.1
+# Most paths that repeat at all go on for thousands of runs, so they are compiled early. A second
+# size is usually a rare one, such as a last batch, and waits until it has really paid for that.
+HEAT_IF_RESIZED = 0.25
 ELEMENTS_PER_CALL = 20_000  # A cold call on this many elements takes twice as long as a small one.
 ELEMENTS_PER_NODE = 2500  # Likewise, for a node in the interpreter.
 PRODUCTS_PER_ELEMENT = 100  # NumPy's contractions are good, so compiling gains little on them.

@@ -191,11 +191,12 @@ def note_sibling(step: Step) -> None:
     """Takes a new step whose parent is in no family. It may found one with its siblings."""
     assert step.parent is not None
     outline, sizes = parts_of(step)
+    kind = _with_sizes(step.key, None, lambda _: _ANY_SIZE, least=0)  # With sizes of 0 and 1 too.
+    step.is_resized |= step.parent.first_of_kind.setdefault(kind, step) is not step
     if not sizes and step.declared is None:
         return
     family = step.parent.families.setdefault(outline, Family(sizes, step.floats))
     family.is_founded |= step.declared is not None
-    step.is_resized |= family.is_founded or bool(family.members)
     if family.is_founded:
         step.kin = family
         return
@@ -321,6 +322,7 @@ def _with_sizes(
     declared: Collection[int] | None,
     replace: Callable[[int], Any],
     wrap: Callable[[Traits], Any] = lambda traits: traits,
+    least: int = SMALLEST_VARYING,
 ) -> Key:
     """The key with each size replaced, and each operand's new `Traits` wrapped.
 
@@ -329,10 +331,8 @@ def _with_sizes(
 
     def sizes(values: tuple[int, ...]) -> tuple[Any, ...]:
         if declared is not None:
-            return tuple(
-                [replace(x) if x >= SMALLEST_VARYING and x in declared else x for x in values]
-            )
-        return tuple([replace(x) if x >= SMALLEST_VARYING else x for x in values])
+            return tuple([replace(x) if x >= least and x in declared else x for x in values])
+        return tuple([replace(x) if x >= least else x for x in values])
 
     def operand(signature: Signature) -> Any:
         traits = signature.traits

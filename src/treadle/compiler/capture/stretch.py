@@ -408,7 +408,8 @@ class Stretch(StretchState):
             if plan.shared is not None and self.recorder.session is None:
                 cost = costs.COST_OF_SIZED_PLAN + step.depth * costs.COST_OF_MEMBER
                 step.charge(cost - plan.runner.cost_in_numpy())
-        plan.runner.discount = discount
+        is_rare = plan.is_resized and plan.shared is None
+        plan.runner.discount = discount * costs.HEAT_IF_RESIZED if is_rare else discount
         return plan
 
     def _is_enough(self, plan: Plan) -> bool:

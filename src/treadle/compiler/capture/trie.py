@@ -57,6 +57,7 @@ class Step:
         "families",
         "family",
         "first",
+        "first_of_kind",
         "floats",
         "heat",
         "held_bytes",
@@ -111,6 +112,7 @@ class Step:
         self.members: dict[Key, Step] = {}  # Its children, by family and the tokens that vary.
         # The values that vary after it, where those are declared and not learnt.
         self.declared: tuple[int, ...] | None = None if parent is None else parent.declared
+        self.first_of_kind: dict[Key, Step] = {}  # Of its children that differ only in sizes.
         self.kin: Family | None = None  # The family that it joins, if its parent is in none.
         self.family: Family | None = None
         self.symbols: dict[Symbol, int] = {}  # The value of each symbolic size on its path.

@@ -235,11 +235,17 @@ def exact_fma(a: Value, b: Operand, c: Operand) -> Value:
     return call("fma", a, b, c)
 
 
+# The intrinsics that need no maths library. Calling any other would crash the process.
+INSTRUCTIONS = {"ceil", "copysign", "fabs", "floor", "fma", "fmuladd", "roundeven", "sqrt", "trunc"}
+
+
 def call(name: str, first: Value, *others: Operand) -> Value:
     """The intrinsic `llvm.<name>`, whose operands and result all have the type of `first`.
 
     Nothing checks the name. If LLVM has no such intrinsic, running the code crashes the process.
     """
+    if name not in INSTRUCTIONS:
+        raise ValueError(f"llvm.{name} is not known to become an instruction; see INSTRUCTIONS")
     arguments = [first.llvm, *(first.like(other).llvm for other in others)]
     full_name = f"llvm.{name}.{suffix(first.llvm.type)}"
     return first.holding(intrinsic(first.builder, full_name, first.llvm.type, arguments))

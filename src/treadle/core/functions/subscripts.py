@@ -25,7 +25,7 @@ from treadle.core.functions.views import can_view, movedim, position_in, select
 from treadle.core.mutation import scatter_into, write
 from treadle.core.primitives import Combine, Gather, Reshape, Scatter, Shape, Slice
 from treadle.core.recording import Entry, recorded
-from treadle.core.sizes import SymbolicInt, broadcast, length, sliced, whole
+from treadle.core.sizes import SymbolicInt, broadcast, is_surely, length, sliced, whole
 from treadle.core.state import is_tensor, wrap
 
 if TYPE_CHECKING:
@@ -116,7 +116,9 @@ def _subscript(x: Tensor, key: Any) -> Subscript:
             shape += sizes[axis : axis + taken] or [1]
         axis += taken
     view = x
-    if any(kept.step != 1 for kept in ranges) or tuple(map(length, ranges)) != sizes:
+    if any(kept.step != 1 for kept in ranges) or not all(
+        map(is_surely, map(length, ranges), sizes)
+    ):
         view = apply(Slice(tuple(ranges)), view)
     if view._data.shape != (*shape, *sizes[axis:]) or (view is x and not indices):
         view = apply(Reshape((*shape, *sizes[axis:])), view)

@@ -9,7 +9,7 @@ the helpers here keep it general.
 from treadle.core.sizes.assumptions import SMALLEST_VARYING, Assumptions, Guard
 from treadle.core.sizes.integers import DerivedFloat, SymbolicInt, as_integer, polynomial_of
 from treadle.core.sizes.polynomials import Polynomial, Quotient, Symbol
-from treadle.core.sizes.shapes import Span, broadcast, length, sliced, span, whole
+from treadle.core.sizes.shapes import Span, broadcast, is_surely, length, sliced, span, whole
 from treadle.core.sizes.substitution import is_symbolic, mapped, resolved, substitute, symbols_in
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "SymbolicInt",
     "as_integer",
     "broadcast",
+    "is_surely",
     "is_symbolic",
     "length",
     "mapped",

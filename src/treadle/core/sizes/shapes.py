@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.core.sizes.integers import SymbolicInt, as_integer
+from treadle.core.sizes.integers import SymbolicInt, as_integer, polynomial_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,13 @@ def span(start: int, count: int, step: int = 1) -> range:
 def whole(shape: Sequence[int]) -> list[range]:
     """The ranges of a slice that keeps everything."""
     return [range(size) if type(size) is int else span(0, size) for size in shape]
+
+
+def is_surely(first: int, second: int) -> bool:
+    """Whether two sizes are equal whatever those that vary are. Unlike `==`, it leaves no guard."""
+    if type(first) is type(second) is int:
+        return first == second
+    return polynomial_of(first) == polynomial_of(second)
 
 
 def length(kept: range | Span) -> int:
