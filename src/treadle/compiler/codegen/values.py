@@ -242,7 +242,8 @@ INSTRUCTIONS = {"ceil", "copysign", "fabs", "floor", "fma", "fmuladd", "roundeve
 def call(name: str, first: Value, *others: Operand) -> Value:
     """The intrinsic `llvm.<name>`, whose operands and result all have the type of `first`.
 
-    Nothing checks the name. If LLVM has no such intrinsic, running the code crashes the process.
+    It raises `ValueError` for a name outside `INSTRUCTIONS`. Any other intrinsic might become a
+    call to a maths library, which compiled code does not have.
     """
     if name not in INSTRUCTIONS:
         raise ValueError(f"llvm.{name} is not known to become an instruction; see INSTRUCTIONS")
