@@ -3,6 +3,8 @@
 Each axis that varies is padded at its end. The padding may hold anything, NaN included, so each
 operation that combines positions along such an axis masks it first. The true sizes are further
 inputs. Back ends therefore see static shapes only, and their bounds checks hold for every size.
+
+An axis's *capacity* is its length with the padding. Its *real* positions are those before that.
 """
 
 from __future__ import annotations
@@ -31,10 +33,10 @@ from treadle.core.sizes.polynomials import Atom
 
 SIZE = TensorType((), np.dtype(np.int64))
 
-LARGEST_SIZE = 2**62
+LARGEST_SIZE = 2**62  # The bound on a symbol that has no capacity, since no axis depends on it.
 
 Sizes = Mapping[Symbol, int]
-Resolve = Callable[[Polynomial], Polynomial]
+Resolve = Callable[[Polynomial], Polynomial]  # Simplifies a size by the trace's equalities.
 Axes = tuple[Polynomial, ...]  # A shape, in the simplest form that the trace's guards allow.
 
 
@@ -50,7 +52,7 @@ class Padded(NamedTuple):
 
 
 def specialized(graph: Graph, sizes: Sizes) -> Graph:
-    """The graph for just these sizes."""
+    """A copy of the graph with these values for its symbols, and no padding."""
     new: dict[Node, Node] = {}
     for node in graph.nodes_as_written:
         primitive = substitute(node.primitive, sizes)
@@ -77,6 +79,7 @@ def with_lengths(
         for atom in added if subtracted else ():
             rest = axis - Polynomial.of(atom)
             if isinstance(atom, Symbol) and atom not in rest.symbols:
+                # No call has the number -1, so this symbol is a new one.
                 lengths[symbol := Symbol(-1, len(lengths))] = axis
                 replacements[atom] = Polynomial.of(symbol) - rest
                 break
@@ -84,6 +87,7 @@ def with_lengths(
 
 
 def with_nodes(graph: Graph, inputs: tuple[TensorType, ...], new: Mapping[Node, Node]) -> Graph:
+    """A copy of the graph with these input types, and with `new[node]` for each node."""
     return Graph(
         inputs,
         tuple(new[node] for node in graph.outputs),
@@ -143,9 +147,11 @@ class Padder:
     # Sizes.
 
     def polynomial(self, size: int | SymbolicInt) -> Polynomial:
+        """A size in its simplest form."""
         return self._resolve(polynomial_of(size))
 
     def axes(self, shape: Iterable[int]) -> Axes:
+        """A shape with each size in its simplest form."""
         return tuple(map(self.polynomial, shape))
 
     def capacity(self, size: Polynomial) -> int:
@@ -153,9 +159,11 @@ class Padder:
         return int(size.bounds(lambda x: (0, self._capacities.get(x, LARGEST_SIZE)))[1])
 
     def shape(self, axes: Axes) -> Shape:
+        """The padded shape: the capacity of each axis."""
         return tuple(map(self.capacity, axes))
 
     def at_capacity(self, primitive: Primitive) -> Primitive:
+        """The primitive with each symbolic size replaced by its capacity."""
         return mapped(primitive, lambda size: self.capacity(self.polynomial(size)))
 
     def value(self, size: Polynomial) -> Node:
@@ -170,12 +178,15 @@ class Padder:
     # Nodes.
 
     def node(self, primitive: Primitive, *operands: Node) -> Node:
+        """A new node, which has the source line of the node that is being padded."""
         return Node(primitive, operands, self._source)
 
     def constant(self, value: float, dtype: np.dtype[Any]) -> Node:
+        """A constant without axes."""
         return self.node(p.Constant(np.array(value, dtype)))
 
     def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> Node:
+        """A node of this shape that is all zeros."""
         return self.node(p.Expand(shape), self.constant(0, dtype))
 
     def positions(self, count: int, trailing_axes: int = 0) -> Node:
@@ -183,7 +194,10 @@ class Padder:
         return self.node(p.Reshape((count, *[1] * trailing_axes)), self.node(p.Iota(count)))
 
     def mask(self, axes: Axes, along: Iterable[int]) -> Node | None:
-        """Which positions are real, for those axes among `along` that are padded."""
+        """A boolean node that is true at the real positions of the axes in `along`.
+
+        It is None if none of those axes is padded.
+        """
         masks = [
             self.node(
                 p.Less(),
@@ -201,7 +215,7 @@ class Padder:
         return x if mask is None else self.node(p.Where(), mask, x, self.constant(fill, x.dtype))
 
     def resized(self, x: Node, shape: Sequence[int]) -> Node:
-        """`x` with more padding, or less."""
+        """Brings `x` to this shape, by cutting each axis at its end or extending it with zeros."""
         common = p.Slice(tuple(map(range, map(min, x.shape, shape))))
         if any(new < old for old, new in zip(x.shape, shape)):
             x = self.node(common, x)
@@ -210,7 +224,10 @@ class Padder:
         return x
 
     def taken(self, x: Node, first: int, last: int, index: Node) -> Node:
-        """Picks from the axes `first` to `last`, merged into one. `index`'s take their place."""
+        """Gathers from `x` at `index`, with the axes `first` to `last` merged into one.
+
+        In the result, the axes of `index` take the place of the merged ones.
+        """
         others = [*range(first), *range(last + 1, len(x.shape))]
         table = self.node(p.Permute((*range(first, last + 1), *others)), x)
         rows = math.prod(x.shape[first : last + 1])

@@ -40,7 +40,7 @@ def padded(graph: Graph, resolve: Resolve, capacities: Sizes) -> Padded:
 
 @functools.singledispatch
 def rule_for(primitive: Primitive, padder: Padder, node: Node, *operands: Node) -> Node:
-    """The padded value of `node`, from those of its operands.
+    """Builds the padded value of `node` from its padded `operands`.
 
     A primitive that registers no rule, such as a factorisation, takes only sizes that are fixed.
     """
@@ -50,7 +50,10 @@ def rule_for(primitive: Primitive, padder: Padder, node: Node, *operands: Node) 
 
 
 def require_same(*shapes: Sequence[Polynomial]) -> None:
-    """Sizes that a guard makes equal can still differ in form, and then in their padding."""
+    """Raises `CannotPad` unless these shapes are the same polynomials.
+
+    Sizes that a guard makes equal can still differ in form, and then in their padding.
+    """
     if any(tuple(shape) != tuple(shapes[0]) for shape in shapes):
         raise CannotPad("sizes that are equal by a guard alone")
 
@@ -113,7 +116,10 @@ def _contract(primitive: p.Contract, padder: Padder, node: Node, x: Node, y: Nod
 
 @rule_for.register(p.ArgSort)
 def _sort(primitive: p.ArgSort, padder: Padder, node: Node, x: Node) -> Node:
-    """The padding gets the value that sorts last. The order is stable, so it also follows ties."""
+    """Fills the padding with the value that sorts last.
+
+    The sort is stable, so the padding also comes after real elements with that value.
+    """
     last = (Combine.MAX if primitive.descending else Combine.MIN).identity(x.dtype)
     last = math.nan if last == math.inf else last
     x = padder.masked(x, padder.axes(node.operands[0].shape), [primitive.axis], last)
@@ -175,6 +181,7 @@ class _Run(NamedTuple):
         )
 
     def at_capacity(self, padder: Padder) -> range:
+        """The positions of an anchored run, at the largest length that it can have."""
         start = self.start.constant or 0
         return range(start, start + padder.capacity(self.length) * self.step, self.step)
 
@@ -323,7 +330,7 @@ def _concatenate(primitive: p.Concatenate, padder: Padder, node: Node, *parts: N
 
 @rule_for.register(p.Reshape)
 def _reshape(primitive: p.Reshape, padder: Padder, node: Node, x: Node) -> Node:
-    """Where padding lies between real positions, before or after, they are gathered."""
+    """Reshapes each group of axes, by a gather if padding lies between its real positions."""
     old, new = padder.axes(node.operands[0].shape), padder.axes(node.shape)
     if isinstance(x.primitive, p.Iota):  # Random draws count their elements like this.
         return _flat_positions(padder, new)

@@ -4,6 +4,9 @@ Users' code always sees real integers. Only the library's recorded functions see
 in a shape or as an argument, and only while they are traced. Python's own `len`, `range` and
 `operator.index` need a real integer, and so tie the trace to one size. That is always right, but
 the helpers here keep it general.
+
+A *guard* is a condition on the sizes, noted when traced code compares them. A later call may share
+the trace only if its sizes meet every guard.
 """
 
 from treadle.core.sizes.assumptions import SMALLEST_VARYING, Assumptions, Guard

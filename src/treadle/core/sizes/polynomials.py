@@ -10,7 +10,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 
 class Symbol(NamedTuple):
-    """A size that varies: the integer at this position among those of a stretch's call."""
+    """A size that varies, named by where it first appears.
+
+    `call` is the number of a recorded call in its stretch, and `position` counts the sizes among
+    that call's arguments.
+    """
 
     call: int
     position: int
@@ -29,7 +33,7 @@ class Quotient(NamedTuple):
         return f"(({self.dividend}) // ({self.divisor}))"
 
 
-Atom: TypeAlias = Symbol | Quotient
+Atom: TypeAlias = Symbol | Quotient  # A factor that cannot be multiplied out.
 Monomial: TypeAlias = tuple[Atom, ...]  # A product. A power repeats its atom.
 
 
@@ -41,6 +45,7 @@ class Polynomial:
 
     @staticmethod
     def of(value: int | Atom) -> Polynomial:
+        """The polynomial that is just this integer or atom."""
         return _sum([((), value) if isinstance(value, int) else ((value,), 1)])
 
     @property
@@ -53,6 +58,7 @@ class Polynomial:
 
     @property
     def symbols(self) -> set[Symbol]:
+        """All its symbols, including those inside quotients."""
         found: set[Symbol] = set()
         for atom in self.atoms:
             is_symbol = isinstance(atom, Symbol)
@@ -61,6 +67,7 @@ class Polynomial:
 
     @property
     def atoms(self) -> list[Atom]:
+        """The atoms of all its terms, with repeats."""
         return [atom for monomial, _ in self.terms for atom in monomial]
 
     def __add__(self, other: Polynomial) -> Polynomial:
@@ -106,7 +113,10 @@ class Polynomial:
         return factor if other * Polynomial.of(factor) == self else None
 
     def _by_sum(self, divisor: Polynomial) -> Polynomial:
-        """Finds a quotient of one term, as in `(b * t - b) // (t - 1)`."""
+        """Divides by a polynomial of several terms.
+
+        It looks for an exact result of one term, as in `(b * t - b) // (t - 1)`.
+        """
         atoms, factor = max(divisor.terms, key=lambda term: len(term[0]))
         for monomial, coefficient in self.terms:
             if (left := _without(monomial, atoms)) is not None:
@@ -129,7 +139,7 @@ class Polynomial:
         return total
 
     def replace(self, replacements: Mapping[Atom, Polynomial]) -> Polynomial:
-        """With each of these atoms replaced, also where a replacement brings one in."""
+        """Replaces each of these atoms, also where another replacement brings one in."""
         if not replacements:
             return self
         total = Polynomial(())
@@ -149,19 +159,23 @@ class Polynomial:
         return total
 
     def bounds(self, of_symbol: Callable[[Symbol], tuple[float, float]]) -> tuple[float, float]:
-        """A least and a greatest value, given those of each symbol. They need not be reached."""
+        """A lower and an upper bound on its value, given bounds on each symbol.
+
+        The bounds need not be tight.
+        """
         low: float = 0
         high: float = 0
         for monomial, coefficient in self.terms:
             ends: list[float] = [coefficient]
             for atom in monomial:
                 own = of_symbol(atom) if isinstance(atom, Symbol) else _bounds(atom, of_symbol)
+                # The `and`s make zero times infinity zero, and not NaN.
                 ends = [x and y and x * y for x in (min(ends), max(ends)) for y in own]
             low, high = low + min(ends), high + max(ends)
         return low, high
 
     def without_common_factor(self) -> Polynomial:
-        """Divided by the symbols and the number that all of its terms share."""
+        """Divides it by the symbols and the number that all of its terms share."""
         shared = Counter(x for x in self.terms[0][0] if isinstance(x, Symbol))
         for monomial, _ in self.terms:
             shared &= Counter(monomial)  # type: ignore[arg-type]

@@ -19,6 +19,7 @@ class Span:
 
     @property
     def stop(self) -> int:
+        """The position one step past the last, as for a `range`."""
         return self.start + self.count * self.step
 
 
@@ -42,6 +43,7 @@ def is_surely(first: int, second: int) -> bool:
 
 
 def length(kept: range | Span) -> int:
+    """How many positions a range has. Unlike `len`, it may give a symbolic size."""
     return len(kept) if isinstance(kept, range) else kept.count
 
 
@@ -58,7 +60,10 @@ def sliced(size: int, key: slice) -> range:
 
 
 def _clipped(bound: int, size: int) -> int:
-    """Of two equal operands `min` gives the first, so a bound that just fits stays as it is."""
+    """A slice's bound as a position from 0 to `size`.
+
+    Of two equal operands `min` gives the first, so a bound that just fits keeps its own symbol.
+    """
     return size - min(-bound, size) if bound < 0 else min(bound, size)
 
 
@@ -75,7 +80,7 @@ def broadcast(*shapes: tuple[Any, ...]) -> tuple[int, ...]:
 
 
 def _broadcast_size(first: int, second: int) -> int:
-    """Whether a symbolic size is 1 is asked last, since that leaves a guard."""
+    """The size that two broadcast to. It compares a symbol with 1 last, which leaves a guard."""
     if type(second) is int and second == 1:
         return first
     if type(first) is int and first == 1:

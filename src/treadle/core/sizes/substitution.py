@@ -1,4 +1,4 @@
-"""Puts values for the symbolic sizes in what a trace has left: shapes, primitives, options."""
+"""Finds and replaces symbolic sizes in what a trace has left: shapes, primitives, options."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _CONTAINERS = (list, tuple, Span, DerivedFloat, types.MethodType, functools.part
 
 
 def substitute(value: Value, sizes: Mapping[Symbol, int]) -> Value:
-    """`value` for these sizes, which may be the symbolic ones of another trace."""
+    """`value` with each symbol replaced by its entry in `sizes`.
+
+    The entries may be the symbolic sizes of another trace.
+    """
     return mapped(value, lambda size: size.polynomial.evaluate(sizes))
 
 
@@ -39,6 +42,7 @@ def _stop(size: SymbolicInt) -> NoReturn:
 
 
 def symbols_in(value: object) -> list[Symbol]:
+    """The symbols anywhere in `value`, sorted."""
     found: set[Symbol] = set()
     mapped(value, lambda size: found.update(size.polynomial.symbols) or size)  # type: ignore[func-returns-value]
     return sorted(found)
@@ -50,7 +54,7 @@ def resolved(value: Value) -> Value:
 
 
 def mapped(value: Any, function: Callable[[SymbolicInt], Any]) -> Any:
-    """`value` with each symbolic size replaced by `function` of it: itself, if it has none.
+    """Replaces each symbolic size in `value` by `function(size)`. It copies only what changes.
 
     It looks into sequences, dataclasses, bound methods and keywords. Any other class that holds
     sizes must have a method `with_sizes(function)`.
