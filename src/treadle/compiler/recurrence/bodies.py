@@ -33,7 +33,10 @@ FEWEST_ROWS_IN_LOOP = 8
 
 
 def multiplies_in_loop(weight: Tensor | Node, rows: int) -> bool:
-    """Whether a product for each step is as quick as one for all, given the rows of a step."""
+    """Whether to multiply by `weight` inside the loop, where a step's batch has so many `rows`.
+
+    The alternative is one product for all steps, outside the loop.
+    """
     if is_exporting():  # Its graph must be the same for every number of rows.
         return False
     size = math.prod(weight.shape) * weight.dtype.itemsize
@@ -81,7 +84,7 @@ class Bodies(NamedTuple):
 
 
 class _StepTracer(Tracer):
-    """It knows which nodes change from step to step."""
+    """A tracer that also notes which nodes change from step to step, in `varying`."""
 
     def __init__(self, parts: int) -> None:
         super().__init__()
@@ -89,12 +92,14 @@ class _StepTracer(Tracer):
         self.varying: set[Node] = set()
 
     def new_tensor(self, type: TensorType, varies: bool = True) -> Tensor:
+        """A tensor on a new input, which `varies` if it differs from step to step."""
         node = self.input(type)
         if varies:
             self.varying.add(node)
         return wrap(node)
 
     def intern(self, primitive: Primitive, operands: tuple[Node, ...]) -> Node:
+        """Adds a node, and notes whether it varies. A product may get its weight transposed."""
         match primitive, operands:
             case Contract(left, (kept, summed), result), (x, weight) if (
                 weight not in self.varying and kept in result and summed not in result
@@ -129,7 +134,7 @@ class _StepTracer(Tracer):
 
 
 class Operands(NamedTuple):
-    """All that the loops of a step depend on."""
+    """The types and flags of a recurrence's operands, which are all that its loops depend on."""
 
     states: tuple[TensorType, ...]
     rows: tuple[TensorType, ...]
@@ -139,7 +144,7 @@ class Operands(NamedTuple):
     parts: int = 1  # The states and the rows are one of so many parts of the batch.
 
     def shared_out(self, threads: int) -> Operands:
-        """With a part of the batch for each thread, where that pays.
+        """Splits the batch into equal parts, at most one for each thread, where that pays.
 
         The rows of a batch never meet, so the threads then need no barrier between steps. But each
         reads all the weights, which must fit in its cache.
@@ -158,7 +163,7 @@ class Operands(NamedTuple):
 
 @functools.lru_cache(MAX_BODIES)
 def traced(step: Step, operands: Operands, reverse: bool) -> Bodies:
-    """The loops of a step. There is a backward one only if some operand needs a gradient."""
+    """Traces a step into a forward loop, and a backward one if some operand needs a gradient."""
     tracer = _StepTracer(operands.parts)
     outer = context.executor, context.recorder, context.grad_enabled, context.detects_anomalies
     try:
@@ -223,13 +228,14 @@ def _is_left_for_later(gradient: Node) -> bool:
 
 
 def _uncopied(node: Node) -> Node:
+    """The node behind any casts that only copy it."""
     while isinstance(node.primitive, Cast) and node.operands[0].type == node.type:
         (node,) = node.operands
     return node
 
 
 def _frontier(roots: Sequence[Node], is_leaf: Callable[[Node], bool]) -> list[Node]:
-    """The leaves that are met first on the ways back from `roots`, oldest first."""
+    """Walks back from `roots`, stops at each node that `is_leaf`, and lists those oldest first."""
     seen, pending = set(roots), list(roots)
     while pending:
         if not is_leaf(node := pending.pop()):

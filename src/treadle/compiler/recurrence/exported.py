@@ -34,7 +34,7 @@ class Recurrence(Primitive):
 
     @staticmethod
     def of(step: Graph, stepped: int, reverse: bool) -> list[Recurrence]:
-        """One for each state."""
+        """Makes a `Recurrence` for each state, from the graph of one step."""
         numbers = {node: number for number, node in enumerate(step.nodes)}
         listed = tuple(
             Instruction(x.primitive, (*map(numbers.__getitem__, x.operands),)) for x in numbers
@@ -50,10 +50,12 @@ class Recurrence(Primitive):
         return Graph((), tuple(nodes[number] for number in self.results), {}, ())
 
     def infer(self, *operands: TensorType) -> TensorType:
+        """The state's type, with a first axis as long as the sequences."""
         shape, dtype = operands[self.state]
         return TensorType((operands[len(self.results)].shape[0], *shape), dtype)
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        """Runs the steps one by one in NumPy."""
         carried, order, history = len(self.results), -1 if self.reverse else 1, []
         states, sequences = operands[:carried], operands[carried : carried + self.stepped]
         for rows in zip(*(sequence[::order] for sequence in sequences)):

@@ -1,4 +1,4 @@
-"""A recurrence on tensors, with its gradient."""
+"""Runs a recurrence on tensors, unrolled or as a loop, and gives the loop its gradient."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ from treadle.core.threads import get_num_threads
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
-# Few steps are quicker as part of the program around them, but that has to be compiled for each
-# length. So more are unrolled only where a compiled function is taken to keep to one.
+# A few steps run quicker unrolled into the program around them, but that program must be compiled
+# for each length. So the higher limit applies only where a compiled function's length seems fixed.
 MOST_UNROLLED, MOST_UNROLLED_IF_FIXED = 2, 32
 
 _TIME = -1  # A label that no contraction of a step has.
@@ -41,10 +41,11 @@ def recur(
     weights: Sequence[Tensor | None],
     reverse: bool = False,
 ) -> list[Tensor]:
-    """Applies `step` to each row of `sequences`, and gives each state after each, on a first axis.
+    """Applies `step` to each row of `sequences`, and returns the history of each state.
 
-    If `reverse`, it starts from the last row. The backward pass reads the results' memory, so copy
-    one before handing it to code that may change it.
+    A history has the state's value after each row, along a new first axis. If `reverse`, it starts
+    from the last row. The backward pass reads the results' memory, so copy one before handing it to
+    code that may change it.
     """
     if exports_loops() and not context.grad_enabled:
         return _exported(step, list(states), list(sequences), list(weights), reverse)
@@ -55,6 +56,7 @@ def recur(
 
 
 def _is_short(length: int) -> bool:
+    """Whether a recurrence of this many steps should be unrolled."""
     recorder = context.recorder
     if length <= MOST_UNROLLED_IF_FIXED and isinstance(recorder, Recorder) and recorder.session:
         return length <= MOST_UNROLLED or recorder.session.trie.keeps_to(length)
@@ -69,6 +71,7 @@ def _unrolled(
     weights: Sequence[Tensor | None],
     reverse: bool,
 ) -> list[Tensor]:
+    """`recur` as ordinary calls, one step after another."""
     order, history = -1 if reverse else 1, []
     for rows in [*zip(*[sequence.unbind() for sequence in sequences])][::order]:
         states = step(states, rows, weights)
@@ -84,6 +87,7 @@ def _looped(
     weights: list[Tensor | None],
     reverse: bool,
 ) -> list[Tensor]:
+    """`recur` as one `Loop`, whose gradient is another."""
     present = [x for x in weights if x is not None]
     is_present = tuple([x is not None for x in weights])
     operands, trips = [*states, *sequences, *present], sequences[0].shape[0]
@@ -108,6 +112,7 @@ def _exported(
     weights: list[Tensor | None],
     reverse: bool,
 ) -> list[Tensor]:
+    """`recur` as a `Recurrence` for each state, without a gradient."""
     present = [x for x in weights if x is not None]
     operands, is_present = [*states, *sequences, *present], tuple([x is not None for x in weights])
     types = [
@@ -122,7 +127,7 @@ def _exported(
 
 
 def _types(tensors: Sequence[Tensor], from_axis: int = 0) -> tuple[TensorType, ...]:
-    """A step's own sizes are fixed ones: only the number of steps may vary."""
+    """The tensors' types from this axis on, with fixed sizes: only the step count may vary."""
     return tuple([TensorType((*map(int, x.shape[from_axis:]),), x._data.dtype) for x in tensors])
 
 
@@ -137,7 +142,7 @@ def _block(flat: Tensor, block: Block) -> Tensor:
 
 
 def _states_in(joined: Tensor, body: Body) -> list[Tensor]:
-    """The states, which lie side by side along the last axis."""
+    """Splits `joined` into the states, which lie side by side along its last axis."""
     widths = [type.shape[-1] for type in body.loop.body.inputs[: body.loop.carried]]
     return list(joined.split(widths, -1))
 
@@ -159,7 +164,10 @@ class _Values:
         return self._known[node]
 
     def learn(self, body: Body, blocks: Sequence[Tensor]) -> None:
-        """Takes the result of a loop. Its states then have rows too, in place of initial values."""
+        """Notes the blocks of a loop's result as the values of its body's nodes.
+
+        A state's input node then stands for its value on each trip, and not for the initial one.
+        """
         read, written = body.loop.rows_of_states(self.trips)
         self.totals.update(zip(body.summed, blocks[len(body.outputs) :]))
         for position, (node, block) in enumerate(zip(body.outputs, blocks)):
@@ -222,7 +230,7 @@ class _GradientRule:
     def _pull_step_by_step(
         self, operands: Sequence[Tensor], seeds: list[Tensor]
     ) -> dict[int, Tensor]:
-        """For `create_graph`: repeats the forward pass as ordinary calls, which have graphs."""
+        """The gradients for `create_graph`, by repeating the forward pass as ordinary calls."""
         # Aliases keep the operands' gradients apart, where one was computed from another.
         aliases = [x.view(x.shape) for x in operands]
         first, second = self._first_sequence, self._first_weight
@@ -237,7 +245,10 @@ class _GradientRule:
 
 
 class _OncePerGradient:
-    """Lets the pullbacks of one node share a backward loop. It forgets when the gradient dies."""
+    """Caches `pull` for each gradient, so that a node's pullbacks share one backward loop.
+
+    An entry is dropped when its gradient is freed.
+    """
 
     def __init__(self, pull: Callable[..., Callable[[int], Tensor]]) -> None:
         self._pull = pull

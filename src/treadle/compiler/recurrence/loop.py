@@ -33,7 +33,7 @@ MAX_BODIES = 256
 MAX_LAYOUTS = 1024
 
 _DIGEST_BYTES = 16
-_RESULT = -1
+_RESULT = -1  # The position of the result in a list of the operands and then the result.
 
 
 class Block(NamedTuple):
@@ -51,7 +51,7 @@ class Loop(Primitive):
     takes the states, a row of each sequence and the invariants, and its first outputs are the next
     states. Any further inputs are totals, which start as zeros and which it stores to.
 
-    The result is flat, and holds the `blocks` end to end. Its gradient is the caller's.
+    The result is flat, and holds the `blocks` end to end. It has no `vjp`: `recur` records one.
     """
 
     counts_its_runs = True
@@ -69,7 +69,7 @@ class Loop(Primitive):
         object.__setattr__(self, "digest", digest.hexdigest())
 
     def blocks(self, trips: int) -> list[Block]:
-        """Those of the outputs, with a row for each trip, and then those of the totals.
+        """Lays out the result: a block for each output, with a row per trip, then for each total.
 
         A state has one more row, for its initial value. In `reverse` that is the last. A total has
         a row for each part.
@@ -91,11 +91,13 @@ class Loop(Primitive):
         return (upper, lower) if self.reverse else (lower, upper)
 
     def infer(self, *operands: Any) -> TensorType:
+        """The type of the flat result, which is as long as all the blocks together."""
         blocks = self.blocks(operands[self.carried].shape[0])
         size = sum(math.prod(block.shape) for block in blocks)
         return TensorType((size,), self.body.outputs[0].dtype)
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        """Runs the trips in NumPy, or natively once the body has run often enough."""
         layout, runner = self._layout(operands), _runner(self, settings.counts_version[0])
         result = aligned_empty((layout.size,), self.body.outputs[0].dtype)
         run = runner.natively if runner.warm_up(layout.trips) else runner.in_numpy
@@ -108,6 +110,7 @@ class Loop(Primitive):
         return result
 
     def fill(self, result: np.ndarray, *operands: np.ndarray) -> None:
+        """Runs the trips natively, into memory that compiled code provides."""
         runner = _runner(self, settings.counts_version[0])
         runner.natively(self._layout(operands), [*operands, result])
 
@@ -146,9 +149,10 @@ class _Cursor(NamedTuple):
 
 
 class _Layout:
-    """Where everything is, for so many trips, in arrays that have so many rows.
+    """The place of each input and output of the body, for `trips` trips over `rows` rows.
 
-    `arrays` are the operands, then the result.
+    There are more rows than trips if the sequences are padded. Wherever a list of `arrays` goes
+    with a layout, it has the operands and then the result.
     """
 
     def __init__(self, loop: Loop, trips: int, rows: int) -> None:
@@ -206,6 +210,7 @@ class _Runner:
         return self._heat >= settings.hot_threshold
 
     def in_numpy(self, layout: _Layout, arrays: Sequence[np.ndarray]) -> None:
+        """Interprets the body once for each trip and each part of the batch."""
         layout.begin(arrays)
         for trip, part in itertools.product(range(layout.trips), range(layout.parts)):
             self._executable.interpret(
@@ -216,6 +221,7 @@ class _Runner:
             )
 
     def natively(self, layout: _Layout, arrays: Sequence[np.ndarray]) -> None:
+        """Runs all the trips in a native loop."""
         layout.begin(arrays)
         bases, repeater = [*map(address, arrays)], _repeater(self._executable, self._parts)
         starts = [
@@ -234,7 +240,11 @@ def _repeater(body: Executable, parts: int) -> Repeater:
 
 
 def _runner(loop: Loop, counts_version: object) -> _Runner:
-    """A new seed starts the count again, so that a seeded run turns native at the same trip."""
+    """The cached runner for a loop's body.
+
+    A new seed changes `counts_version`, which starts the count again. So a seeded run always turns
+    native at the same trip.
+    """
     key = loop.digest, loop.parts, counts_version
     if key not in _runners:
         if len(_runners) >= MAX_BODIES:
