@@ -1,4 +1,4 @@
-"""NumPy arrays among the arguments of a compiled function arrive as tensors."""
+"""Converts the NumPy arrays among a compiled function's arguments to tensors."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from treadle.core.state import is_tensor
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
-MAX_NESTING = 32
+MAX_NESTING = 32  # Containers that lie deeper than this are passed on as they are.
 
 
 class Arguments:
@@ -70,6 +70,7 @@ class Arguments:
 
 
 def _is_container(value: object) -> bool:
+    """Whether to look inside `value` for arrays: it is plain data, and not a model or the like."""
     if isinstance(value, tuple | list | dict | SimpleNamespace):
         return True
     if not hasattr(type(value), "__dataclass_fields__") and not _carries_arrays(value):
@@ -78,6 +79,7 @@ def _is_container(value: object) -> bool:
 
 
 def _carries_arrays(value: object) -> bool:
+    """Whether `value` is an object whose attributes are all arrays."""
     attributes = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
     return bool(attributes) and all(isinstance(x, np.ndarray) for x in attributes.values())  # type: ignore[union-attr]
 

@@ -29,15 +29,16 @@ MOST_PLANS_IF_NOT_SAVED = 6
 
 
 class Reproducible(Compiled[..., Any]):
-    """Its first argument is a batch.
+    """A compiled function that picks its program by the shapes of its first argument, a batch.
 
-    A batch of the `usual` shapes, which are the first one's, has a program of its own and may skip
-    the Python. In any other, the sizes that differ are padded to the next capacity. A last batch
-    that is only short of its `batch_size` runs in NumPy until there have been enough `passes` to
-    repay compiling. The caller keeps these three up to date, and saves `usual` in a checkpoint.
+    A batch of the `usual` shapes, which are the first batch's, has a program of its own and may
+    skip the Python. In any other batch, the sizes that differ are padded to the next capacity. A
+    last batch that is only short of its `batch_size` runs in NumPy until there have been enough
+    `passes` over the data to repay compiling. The caller keeps these three attributes up to date,
+    and saves `usual` in a checkpoint.
 
-    Where tensors' values decide sizes, as with a mask, each size is compiled. So a run that is not
-    saved gives all this up once it has made too many plans.
+    Where tensors' values decide sizes, as with a mask, each size is compiled. So a run that saves
+    no checkpoints becomes an ordinary compiled function after `MOST_PLANS_IF_NOT_SAVED` plans.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -50,7 +51,10 @@ class Reproducible(Compiled[..., Any]):
         self._is_saved = False
 
     def begin_run(self, usual: list[list[int]] | None, is_saved: bool) -> None:
-        """The next batch sets the usual shapes, unless they are given."""
+        """Starts a training run, which `is_saved` if it writes checkpoints.
+
+        If `usual` is None, the next batch sets the usual shapes.
+        """
         self._is_saved = is_saved
         if usual is None or usual != self.usual:
             self._last_run, self.usual = (self.usual, self._replays), usual
@@ -97,7 +101,10 @@ def _shapes(batch: object) -> list[list[int]]:
 
 
 class _Appointing(Session):
+    """A session that *appoints* each plan's program: it picks it by `earlier_runs`, not by heat."""
+
     earlier_runs: float
 
     def before_running(self, stretch: Stretch, plan: Plan) -> None:
+        """Makes the plan run as it would after `earlier_runs` runs, whatever has really run."""
         plan.runner.appoint(self.earlier_runs)

@@ -2,6 +2,8 @@
 
 A node stays a formula, and so fuses into its consumer, unless that would compute it twice or it
 needs a loop of its own. Results and stores are written last, by nests that only copy.
+
+A check's *witness* is the integer that its error message shows, such as an index out of range.
 """
 
 from __future__ import annotations
@@ -36,7 +38,8 @@ from treadle.core.primitives import Combine, TensorType
 
 BOOL, INT64 = np.dtype(np.bool_), np.dtype(np.int64)
 
-LARGEST_FORMULA = 48  # Keeps kernels, and the time to compile them, in proportion.
+# A formula with more operations or depth than this is stored, so that kernels compile quickly.
+LARGEST_FORMULA = 48
 
 
 @dataclass
@@ -65,11 +68,16 @@ class Lowered:
 
 
 def lower(graph: Graph, multiplies_pairs: bool = False) -> Lowered:
-    """The nests that compute the graph, in an order in which they can run."""
+    """The nests that compute the graph, in an order in which they can run.
+
+    `multiplies_pairs` says whether the processor has a dot product of bfloat16 pairs.
+    """
     return _Lowering(graph, multiplies_pairs).run()
 
 
 class _Lowering(Operations):
+    """The state of one call of `lower`: the nests so far, and the formula of each node."""
+
     def __init__(self, graph: Graph, multiplies_pairs: bool) -> None:
         super().__init__()
         self.multiplies_pairs = multiplies_pairs
@@ -103,6 +111,7 @@ class _Lowering(Operations):
         return False
 
     def run(self) -> Lowered:
+        """Lowers every node, and then writes the checks, the outputs and the stores."""
         later = {*self.in_place, *self.lowered_for_each_use, *self.graph.checks}
         for node in self.graph.nodes_as_written:
             if node.type.size and node not in later:
