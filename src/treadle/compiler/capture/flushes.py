@@ -10,7 +10,7 @@ from typing import Self
 from treadle.compiler.capture.trie import Step
 from treadle.core.source import user_line
 
-SHOWN = 15
+SHOWN = 15  # How many places the printed table lists.
 
 
 @dataclass

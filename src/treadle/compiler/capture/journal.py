@@ -31,7 +31,7 @@ class Journal:
         self._changes: list[tuple[int, Callable[..., object], Any, Any, Any]] = []
 
     def remember(self, owner: object, name: str) -> None:
-        """Call this before assigning to an attribute."""
+        """Saves an attribute's value, for undoing. Call this before assigning to it."""
         self._changes.append((self._calls_so_far(), setattr, owner, name, getattr(owner, name)))
 
     def note_writes(self, storages: Sequence[Storage], versions: Sequence[Any], call: int) -> None:
@@ -48,7 +48,7 @@ class Journal:
             function(*arguments)
 
     def forget(self) -> None:
-        """The stretch has run, so what it did stays."""
+        """Drops the saved changes, once the stretch has run and they are final."""
         self._changes.clear()
 
     def _calls_so_far(self) -> int:
@@ -62,7 +62,7 @@ class Journal:
         """`tensor.grad` is being read."""
 
     def note_assignments(self, tensors: Sequence[Tensor]) -> None:
-        """The `.grad` of each is about to be assigned."""
+        """Saves the `.grad` of each tensor, which is about to be assigned."""
         older = [tensor for tensor in tensors if type(tensor._data) is not Placeholder]
         grads = [None if x._grad is None or _is_pending(x._grad) else x._grad for x in older]
         self._changes.append((self._calls_so_far(), _set_grads, older, grads, None))
@@ -74,7 +74,7 @@ class Journal:
         """The optimizer's lists of parameters are being read, perhaps to show to users' code."""
 
     def note_step(self, optimizer: Optimizing, rule: Rule) -> list[Any]:
-        """The optimizer is about to step. Returns its work, for which it may make state."""
+        """Lists the work of an optimizer's step, and notes any state that this makes for it."""
         state, count = optimizer.state, len(optimizer.state)
         work = at_once(list_work, optimizer, rule)
         for parameter in list(state)[count:] if len(state) > count else ():
@@ -97,9 +97,11 @@ class CallJournal(Journal):
         return {key: x for key, weak in self._assigned.items() if (x := weak()) is not None}
 
     def has_assigned(self, key: int) -> bool:
+        """Whether the tensor with this `id` is alive, and has had its `.grad` assigned."""
         return key in self._assigned and self._assigned[key]() is not None
 
     def forget(self) -> None:
+        """Drops the saved changes, unless the journal `is_kept`."""
         if not self.is_kept:
             super().forget()
 
@@ -109,6 +111,7 @@ class CallJournal(Journal):
         return [x._slot for x in grads if is_tensor(x) and x._stretch is self._recorder.stretch]
 
     def note_assignments(self, tensors: Sequence[Tensor]) -> None:
+        """Saves the `.grad` of each tensor, and adds the tensor to `assigned`."""
         super().note_assignments(tensors)
         self._assigned.update(zip(map(id, tensors), map(ref, tensors)))
 

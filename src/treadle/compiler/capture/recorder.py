@@ -33,11 +33,11 @@ from treadle.core.stretch import StretchState, finish_all
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
-# A run adds this many steps to the trie, and as many again as it found there. So code that never
-# repeats soon pays for little but its lookups.
+# One stretch may add NEW_STEPS steps to the trie, plus as many as it followed there. So code that
+# never repeats soon pays for little but its lookups. Up to SMALL_TRIE steps, the limit is higher.
 NEW_STEPS, NEW_STEPS_WHILE_SMALL, SMALL_TRIE = 16, 512, 4096
 MAX_BRANCHES = 8  # After a step with this many, the next call starts a stretch of its own.
-MAX_LENGTH = 2048
+MAX_LENGTH = 2048  # The most calls in a stretch of undecorated code.
 SHORTCUT_AFTER = 100  # Writing one takes as long as this many calls would gain from it.
 RECURS_FROM = 256  # With gradients on, a first call that recurs sooner is likely a recurrent cell.
 MAX_HELD_BYTES = 256 << 20  # Of operands that only the record may be keeping alive.
@@ -53,6 +53,12 @@ _trie = Trie(None)  # That of all eager code.
 
 
 class Recorder:
+    """Records one thread's calls into its current `stretch`.
+
+    During a compiled function it has a `session`, and `records_all` calls. Otherwise it records
+    only those that are likely to gain from compiling.
+    """
+
     __slots__ = ("journal", "records_all", "session", "stretch")
 
     def __init__(self) -> None:
@@ -62,6 +68,7 @@ class Recorder:
         self.journal: Journal | None = None
 
     def call(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+        """Handles one call of a recorded function, and returns its result, pending or not."""
         stretch = self.stretch
         shortcut = stretch.shortcuts.get(entry)
         if shortcut is not None and (result := shortcut(stretch, args, kwargs)) is not MISS:
@@ -94,6 +101,7 @@ class Recorder:
         return result
 
     def _begin(self) -> bool:
+        """Opens a new stretch. Returns False if recording is turned off."""
         global _trie
         if context.detects_anomalies:
             self.note_effect("anomaly detection")
@@ -111,6 +119,7 @@ class Recorder:
     def _record(
         self, stretch: Stretch, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | None
     ) -> Any:
+        """Looks a call up in the trie and defers it. It may instead return `_AGAIN` or `_COLD`."""
         parent = stretch.step
         assert parent is not None
         slots, edges, floats = len(stretch.references), len(stretch.edges), len(stretch.floats)
@@ -154,6 +163,10 @@ class Recorder:
     def _defer(
         self, stretch: Stretch, step: Step, outcome: Outcome, counts: tuple[int, int, int]
     ) -> Any:
+        """Defers a traced call, and flushes if it cannot wait. A busy step gets a shortcut.
+
+        `counts` are the stretch's numbers of slots, edges and floats before the call.
+        """
         cause = "a collective" if outcome.has_effect and self.session is None else ""
         if outcome.late_checks and step.entry.is_often_caught and not self._may_skip():
             cause = "a check whose error may be caught"
@@ -236,6 +249,7 @@ class Recorder:
     def _add_step(
         self, stretch: Stretch, key: tuple[Any, ...], floats: list[float], slots: int
     ) -> Step | None:
+        """Adds a step for a new call to the trie. Returns None if the stretch may add no more."""
         parent = stretch.step
         assert parent is not None
         parts = families.split(key, parent.declared) if stretch.trie.has_families else None
@@ -270,7 +284,7 @@ class Recorder:
         args: tuple[Any, ...],
         kwargs: dict[str, Any] | None,
     ) -> Any:
-        """For a call that does not go on down the trie."""
+        """Handles a call that does not go on down the trie: it has no step, or has an action."""
         if step is not None and step.action is Action.START_ANEW:
             stretch.end(step.cause)
             return _AGAIN
@@ -302,7 +316,7 @@ class Recorder:
     def _call_untracked(
         self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | None
     ) -> Any:
-        """For a stretch that has not been seen before, and may never be again."""
+        """Makes a call at once, in a stretch that is new and may never come again."""
         stretch = self.stretch
         stretch.calls += 1
         if entry.may_lead or stretch.calls > MAX_LENGTH:
@@ -329,10 +343,12 @@ class Recorder:
     # Compiled functions.
 
     def enter_session(self, session: Session) -> None:
+        """Flushes, and then records every call for this session."""
         self.stretch.end("a compiled function")
         self.session, self.journal, self.records_all = session, session.journal, True
 
     def leave_session(self) -> None:
+        """Goes back to recording as for undecorated code."""
         self.session = self.journal = None
         self.records_all = False
 
@@ -343,7 +359,10 @@ class Recorder:
             self.stretch.abandon(computes)
 
     def secure_exposed(self) -> None:
-        """From now on, NumPy may touch the operands that the open stretch has used as they are."""
+        """Copies the exposed operands of the open stretch, so that NumPy may change them.
+
+        If one has been written or is too large to copy, it flushes instead.
+        """
         stretch = self.stretch
         if stretch.is_deferred and stretch.exposed:
             is_written = any(
@@ -353,10 +372,12 @@ class Recorder:
                 stretch.end("an operand that NumPy can reach")
 
     def note_effect(self, cause: str) -> None:
+        """Tells the session, if any, that its function did something that cannot be skipped."""
         if self.session is not None:
             self.session.hinder(cause)
 
     def note_flush(self, cause: str) -> None:
+        """Tells the session, if any, of a flush before its function has returned."""
         if self.session is not None:
             self.session.before_flush(cause)
             self.session.trusts_exposed = False  # There is nothing left to secure.
@@ -364,10 +385,12 @@ class Recorder:
             self.session.flushes += 1
 
     def start_journal(self) -> Journal:
+        """Starts a journal, so that later calls can be undone if a late check fails."""
         self.journal = Journal(self)
         return self.journal
 
     def forget_journal(self) -> None:
+        """Makes the journal's changes final. It also ends a session that holds a whole loop."""
         if self.session is None:
             self.journal = None
         elif self.session.holds_a_loop:
@@ -376,12 +399,18 @@ class Recorder:
             self.session.journal.forget()
 
     def undo(self, from_call: int) -> None:
+        """Takes back the side effects of call number `from_call` and all later ones."""
         if self.journal is not None:
             self.journal.undo(from_call)
 
     # Autograd.
 
     def graph_edges(self, outputs: Sequence[Tensor]) -> Edges | None:
+        """The stretch's edges, if a backward pass from `outputs` can be one of its calls.
+
+        That needs each output to be a result of the open stretch, with a `grad_fn`. Otherwise it
+        returns None.
+        """
         stretch = self.stretch
         if not stretch.is_open or stretch.step is None:
             return None
@@ -397,6 +426,11 @@ class Recorder:
         return edges
 
     def note_backward_through(self, node: Backward) -> None:
+        """Notes that an ordinary backward pass has reached `node`.
+
+        In a session, a node from before the call prevents skipping. Outside one, a node that NumPy
+        made starts a stretch that the trie does not follow.
+        """
         if self.session is not None:
             if node.recorded_at < self.session.began_at:
                 self.session.hinder("a backward pass into a graph that was made outside")
@@ -409,6 +443,11 @@ class Recorder:
             self.stretch.step = None
 
     def seal(self) -> None:
+        """Gives real autograd nodes to the pending results, for code that needs to see them.
+
+        It flushes only if the sealing cannot be recorded. A cold stretch that the trie follows
+        ends.
+        """
         with LOCK:
             stretch = self.stretch
             if not stretch.is_deferred:
@@ -430,6 +469,7 @@ class Recorder:
                     stretch.add_edge(nodes[slot])
 
     def attach(self, tensor: Tensor, node: Backward) -> None:
+        """Records that `node` becomes the tensor's `grad_fn`, or else ends the tensor's stretch."""
         with LOCK:
             stretch = tensor._stretch
             if stretch is not self.stretch or not stretch.is_deferred:
@@ -470,6 +510,7 @@ def _belongs(values: Any, entry: Entry, stretch: StretchState) -> bool:
 
 
 def _make(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+    """Makes the call now, with recording off for the calls inside it."""
     recorder = context.recorder
     try:
         context.recorder = None
@@ -479,13 +520,18 @@ def _make(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | None) ->
 
 
 def _why_cut(parent: Step, step: Step) -> str:
-    """A loop that reads no value is cut where it comes round, so that each part is the same."""
+    """The reason to start a new stretch at `step`, or an empty string if there is none.
+
+    A stretch is cut when it is too long or holds too much memory. A loop that reads no value is
+    also cut where it comes round, so that each part is the same.
+    """
     if not parent.depth:
         return ""
     if step.depth > MAX_LENGTH:
         return "the length of the record"
     if step.held_bytes > max(MAX_HELD_BYTES, parent.held_bytes) and parent.held_bytes:
         return "the size of the record"
+    # A key is `(entry, grad_enabled, autocast, *arguments)`.
     entry, grad_enabled, slot = parent.anchor or (parent.first.entry, None, None)
     if step.entry is not entry:
         return ""

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from treadle.compiler.capture.recorder import Recorder
     from treadle.compiler.capture.stretch import Stretch
 
-# Past any of these in one call, a function is taken to hold a whole loop.
+# Past any of these in one call, a function is taken to contain a whole training loop. The session
+# then ends, and the rest of the call is recorded like undecorated code.
 MAX_FLUSHES = 16
 MAX_STEPS_OF_ONE_OPTIMIZER = 8
 MAX_CALLS = 20_000
@@ -34,7 +35,10 @@ class Obstacle(NamedTuple):
 
 
 class Session:
-    """While it lasts, every call is recorded, and traced when it is first seen."""
+    """The state of one call of a compiled function.
+
+    While it lasts, every tensor call is recorded, and is traced when it is first seen.
+    """
 
     def __init__(self, recorder: Recorder, trie: Trie, note_plan: Callable[[Plan], None]) -> None:
         self.recorder, self.trie, self.note_plan = recorder, trie, note_plan
@@ -42,7 +46,7 @@ class Session:
         self.began_at = tick()
         self.obstacle: Obstacle | None = None
         self.trusts_exposed = False  # Whether it is proved, so far, that NumPy changes nothing.
-        self.checks_early = True
+        self.checks_early = True  # Whether checks that need no parameter are made at their line.
         self.checks_all = False  # Whether even checks that need parameters are made at their line.
         self.flushes: float = 0
         self.optimizer_steps: Counter[int] = Counter()
@@ -54,6 +58,7 @@ class Session:
 
     @property
     def holds_a_loop(self) -> bool:
+        """Whether the call has flushed or stepped so often that it must contain a whole loop."""
         steps = max(self.optimizer_steps.values(), default=0)
         return self.flushes > MAX_FLUSHES or steps > MAX_STEPS_OF_ONE_OPTIMIZER
 
@@ -78,13 +83,16 @@ class Session:
             self.obstacle = Obstacle(cause, user_line() if line is None else line)
 
     def before_flush(self, cause: str) -> None:
-        """The stretch is about to end, before the function has returned."""
+        """A hook, called when a stretch is about to end before the function has returned."""
 
     def before_running(self, stretch: Stretch, plan: Plan) -> None:
-        """The stretch is about to run this plan."""
+        """A hook, called when the stretch is about to run this plan."""
 
     def pause(self) -> Callable[[], None]:
-        """The library is about to work on its own. Returns what to call afterwards."""
+        """A hook, called before treadle does work of its own, such as tracing.
+
+        It returns a function to call when that work is done.
+        """
         return _nothing
 
 

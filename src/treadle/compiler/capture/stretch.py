@@ -51,7 +51,7 @@ _allocate, _reference = object.__new__, weakref.ref
 
 
 class Failure(StretchState):
-    """Stands as the stretch of the results that came after an error, and raises it for them."""
+    """Stands in as the stretch of results that an error left without values."""
 
     __slots__ = ("_error",)
 
@@ -61,6 +61,7 @@ class Failure(StretchState):
         self._error = copy.copy(error)  # Without its traceback, which holds the user's frames.
 
     def end(self, cause: str) -> None:
+        """Raises a copy of the error, since the values that are needed will never come."""
         error = copy.copy(self._error)
         error.__notes__ = [*getattr(error, "__notes__", ()), "so this tensor was never computed"]
         raise error
@@ -76,11 +77,14 @@ class _Span(NamedTuple):
 
     @classmethod
     def of(cls, slot: int, array: Any) -> _Span:
+        """The span of the array in this slot."""
         layout = layout_of(array)
         return cls(slot, *byte_bounds(layout), (layout.shape, layout.strides, layout.dtype))
 
 
 class Stretch(StretchState):
+    """The calls that a thread has recorded since its last flush, with their tensors by slot."""
+
     __slots__ = (
         "arrays",
         "calls",
@@ -108,8 +112,8 @@ class Stretch(StretchState):
         self.step: Step | None = trie.root  # None once the trie no longer follows it.
         # By slot. Tensors are held weakly: only those that someone else holds need values.
         self.references: list[Callable[[], Any]] = []
-        self.storages: list[Storage] = []  # While it is deferred,
-        self.arrays: dict[int, Any] = {}  # and likewise.
+        self.storages: list[Storage] = []  # Kept only while it is deferred.
+        self.arrays: dict[int, Any] = {}  # The outside tensors' arrays, also only while deferred.
         self.floats: list[float] = []
         self.edges: list[Callable[[], Any]] = []  # The leaves and older nodes that it uses.
         self.kept: list[object] = []  # Those of them that nothing else may hold.
@@ -146,12 +150,13 @@ class Stretch(StretchState):
         return token
 
     def add_edge(self, edge: object) -> None:
+        """Appends a leaf or an autograd node to `edges`, and keeps it alive while deferred."""
         self.edges.append(_reference(edge))
         if self.is_deferred:
             self.kept.append(edge)
 
     def _token_in_context(self, tensor: Tensor, slot: int) -> Any:
-        """For a view, or for memory that NumPy, another operand or another thread also has."""
+        """The token for a view, or for memory that NumPy, another operand or thread also has."""
         storage = tensor._storage
         if storage.stretch is not self:
             storage.stretch.end("another thread")
@@ -203,7 +208,7 @@ class Stretch(StretchState):
     # Deferred calls.
 
     def _hand_out(self, made: Made) -> Tensor:
-        """A pending result, in the next slot."""
+        """Makes a pending result, and gives it the next slot."""
         placeholder, root, storage_slot, viewed, path, has_base, requires_grad, grad_fn = made
         references = self.references
         tensor = _allocate(TensorState._concrete)
@@ -243,7 +248,7 @@ class Stretch(StretchState):
             raise error
 
     def defer(self, step: Step, outcome: Outcome) -> Any:
-        """Does what a call does at once, and returns its pending results."""
+        """Applies a call's outcome, without computing any values, and returns its results."""
         references, journal = self.references, self.recorder.journal
         results = [self._hand_out(made) for made in outcome.made]  # noqa: F841  Held until built.
         self.step, self.shortcuts = step, (step.family or step).shortcuts
@@ -309,6 +314,7 @@ class Stretch(StretchState):
         self._stop_deferring()
 
     def mark_results(self, result: Any, makes_leaf: bool) -> None:
+        """Gives slots to the results of a cold call, so that later keys can refer to them."""
         references = self.references
         for tensor in tensors_in(result):
             is_new = tensor._stretch is not self
@@ -324,6 +330,7 @@ class Stretch(StretchState):
     # The end.
 
     def end(self, cause: str) -> None:
+        """Flushes the stretch and closes it. A cold one has already run, and is only counted."""
         with LOCK:
             if not self.is_open:
                 return
@@ -342,13 +349,21 @@ class Stretch(StretchState):
                 self._count(step, floats)
 
     def finish(self, plan: Plan, is_all_or_nothing: bool = False) -> None:
+        """Runs the plan and closes the stretch.
+
+        If a check fails, the calls before the failing one still take effect, unless it
+        `is_all_or_nothing`.
+        """
         self._flush(plan, is_all_or_nothing)
         if plan.sealing.template is not None:
             self._disown()
         self.close()
 
     def _disown(self) -> None:
-        """An autograd graph may outlive many stretches, which the collector would keep visiting."""
+        """Removes the references from its tensors and storages back to this stretch.
+
+        An autograd graph may outlive many stretches, which the collector would keep visiting.
+        """
         for storage, reference in zip(self.storages, self.references):
             if storage.stretch is self:
                 storage.stretch = NO_STRETCH
@@ -364,6 +379,7 @@ class Stretch(StretchState):
             self.close()
 
     def close(self) -> None:
+        """Marks the stretch as over and lets go of its tensors. It runs nothing."""
         self._stop_deferring()
         self.is_open, self.since = False, NEVER
         self.step = self.trace = None
@@ -378,6 +394,7 @@ class Stretch(StretchState):
             self.recorder.forget_journal()
 
     def _count(self, step: Step, floats: list[float]) -> None:
+        """Adds a cold run to the path's heat, and traces the path once it is warm enough."""
         counted = step.family or step
         counted.heat += 1 + self.elements / (step.depth * ELEMENTS_PER_CALL)
         is_repeated, counted.is_repeated = counted.is_repeated, True
@@ -396,7 +413,11 @@ class Stretch(StretchState):
             step.trace = None if step.family else trace  # The next run is likely another member's.
 
     def plan(self, discount: float = 1, buffered: Callable[[], Collection[int]] = tuple) -> Plan:
-        """The plan for ending here. For one path, the set of its outputs only grows."""
+        """The plan for ending the stretch here.
+
+        A new plan is made if a result is held that the last one dropped. It keeps the last one's
+        outputs too, so a path soon stops needing new plans.
+        """
         step = self.step
         assert step is not None
         if (plan := step.plan) is None or not self._is_enough(plan):
@@ -443,6 +464,7 @@ class Stretch(StretchState):
         return plan
 
     def current_trace(self) -> Trace:
+        """The trace of the calls so far, which is made now if none is at hand."""
         assert self.step is not None
         if self.trace is None or self.trace.step is not self.step:
             self.trace, self.step.trace = self.step.trace, None
@@ -472,7 +494,10 @@ class Stretch(StretchState):
         )
 
     def _recover(self, error: Exception, plan: Plan, is_all_or_nothing: bool) -> Exception:
-        """The program has changed nothing. Leaves all as if Python had stopped at the bad call."""
+        """After a failed run, leaves all as if Python had stopped at the call that failed.
+
+        The program itself has changed nothing. This returns the error to raise.
+        """
         assert self.step is not None
         path, trace = self.step.path(), Trace(self.trie.root)
         done = 0
@@ -533,7 +558,7 @@ def _built(structure: Structure, references: list[Callable[[], Any]]) -> Any:
 
 
 def _same_bits(array: np.ndarray, copied: np.ndarray) -> bool:
-    if array.nbytes < 16_384:
+    if array.nbytes < 16_384:  # Below this, copying the bytes avoids a NumPy call's overhead.
         return array.tobytes() == copied.tobytes()
     bits = f"u{array.itemsize}"
     return np.array_equal(array.view(bits), copied.view(bits))
