@@ -1,4 +1,4 @@
-"""The estimates by which a stretch earns its programs.
+"""The cost estimates that decide when a stretch is traced and compiled.
 
 Costs are counted in *heat*: compiling a graph costs the default hot threshold, whatever its size.
 They go by counts and never by the clock, so a seeded run changes its programs at the same calls.
@@ -24,14 +24,16 @@ PRODUCTS_PER_ELEMENT = 100  # NumPy's contractions are good, so compiling gains 
 NODES_PER_BUILD = 40  # Compiling even an empty graph takes as long as compiling this many nodes.
 
 # In units of tracing one call, which takes about 80 microseconds.
-GAIN_PER_CALL = 0.125  # By deferring it.
+GAIN_PER_CALL = 0.125  # What deferring a call saves.
+# What a new set of sizes costs: for each call that joins its family, and once for the plan.
 COST_OF_MEMBER, COST_OF_SIZED_PLAN = 0.3, 2
+# What NumPy costs instead: for each node, and one unit for so much work (see below).
 NUMPY_COST_OF_NODE, WORK_PER_NUMPY_COST = 0.1, 800_000
 
 # Native *work* is counted in a contraction's products, of which a core makes 100 in a nanosecond.
-WORK_PER_ELEMENT = 10
+WORK_PER_ELEMENT = 10  # For an element of anything but a contraction.
 WORK_PER_HEAT_AND_NODE = 2_000_000  # Compiling a node takes about a millisecond.
-NEGLIGIBLE_WORK = 300_000
+NEGLIGIBLE_WORK = 300_000  # Spare capacity may add this much to a run.
 OVERHEAD_OF_PADDED_RUN = 3_000_000  # The copies, and a compiled function's Python.
 
 
@@ -66,6 +68,7 @@ def heat_of_work(graph: Graph, work: float) -> float:
 
 
 def _products(node: Node) -> int:
+    """How many multiplications a contraction makes. Zero for any other node."""
     if not isinstance(node.primitive, Contract):
         return 0
     labels = node.primitive.left + node.primitive.right

@@ -1,9 +1,13 @@
-"""Calls that differ only in their sizes, and so share a trace and a program.
+"""Groups calls that differ only in their sizes into *families*, which share a trace and a program.
 
 The trie keeps a step for each set of sizes, so a known call is still one lookup. Once a step has
 enough siblings that differ from it only in sizes, they become members of a family, as does each
 step after them. A family is traced once, with a symbol for each size that it has seen vary. A new
 member only checks the family's guards, and puts its sizes into the family's outcome.
+
+A key's *outline* is the key with its sizes blanked out, so all members have the same one. The
+siblings that start a family are its *founders*. A step that fails the guards goes to a *variant*:
+another family of the same outline, with a trace of its own.
 """
 
 from __future__ import annotations
@@ -37,20 +41,23 @@ _ANY_SIZE = -(1 << 62)  # It stands for a size in an outline.
 
 
 class TooSpecial(Exception):
-    """These families have sizes that no one trace can cover."""
+    """Raised when no one trace can cover the sizes of these families."""
 
     def __init__(self, families: Sequence[Family]) -> None:
         self.families = families
 
     def dissolve(self) -> None:
-        """From now on each of their sizes has a path of its own. No stretch may be on them."""
+        """Gives up the families, so that each of their sizes has a path of its own.
+
+        No open stretch may be on their paths.
+        """
         for family in self.families:
             family.eldest.is_dissolved = True
             family.eldest.forget_all_variants()
 
 
 class Family:
-    """What a `Step` is to one call, for all the calls that differ from it only in sizes."""
+    """The trace, guards and counts that are shared by steps which differ only in their sizes."""
 
     def __init__(self, sizes: list[int], floats: list[float], eldest: Family | None = None) -> None:
         self.sizes, self.floats = sizes, floats  # Those of one member.
@@ -73,15 +80,18 @@ class Family:
         self.cause = ""
 
     def child(self, key: Key, step: Step) -> Family:
+        """The family that follows this one under `key`. A new one takes its sizes from `step`."""
         if (child := self.children.get(key)) is None:
             child = self.children[key] = Family(parts_of(step)[1], step.floats)
         return child
 
     def differing_sizes(self, step: Step) -> set[int]:
+        """The positions where a step's sizes differ from the family's, or all if declared."""
         pairs = enumerate(zip(self.sizes, parts_of(step)[1]))
         return {i for i, (old, new) in pairs if old != new or step.declared is not None}
 
     def has_programs(self) -> bool:
+        """Whether this family, or one after it, has a plan that is hot enough to be compiled."""
         return any(x.plan and x.plan.heat >= settings.hot_threshold for x in self.descendants())
 
     def observe(self, step: Step) -> None:
@@ -102,7 +112,7 @@ class Family:
         return earlier | own if own else earlier
 
     def learn(self, conditions: list[Condition], outcome: Outcome, traced: Step) -> None:
-        """Takes what the trace of one member showed."""
+        """Keeps the conditions and outcome that tracing one member gave, for all members."""
         self.conditions, self.outcome = conditions, outcome
         count, declared = itertools.count(), _declared_before(traced)
         marked = _with_sizes(traced.key, declared, lambda _: next(count) in self.varying_sizes)
@@ -120,7 +130,10 @@ class Family:
             member.parent.members[self, *[member.key[i] for i in self.varying_tokens]] = member
 
     def forget_traces(self) -> None:
-        """Of this family, of all after it, and of their members. The counts stay."""
+        """Drops the traces and plans of this family, of all after it, and of their members.
+
+        Their heat stays.
+        """
         if self.outcome is not None:
             for member in self.members:
                 if member.family is self:
@@ -132,12 +145,16 @@ class Family:
                 family.shortcuts.clear()
 
     def forget_all_variants(self) -> None:
+        """Calls `forget_traces` on this family and on each later variant of it."""
         self.forget_traces()
         if self.variant is not None:
             self.variant.forget_all_variants()
 
     def require(self, guards: Sequence[Guard], met_by: Step) -> None:
-        """Adds guards, which all members but one have yet to pass."""
+        """Adds guards, which only the member `met_by` is known to pass.
+
+        If any is new, the other members lose their outcomes, so that they are checked again.
+        """
         new = [guard for guard in guards if guard not in self.guards]
         self.guards += new
         for member in self.members if new else ():
@@ -145,7 +162,10 @@ class Family:
                 member.forget_traces()
 
     def drop_members(self) -> None:
-        """Of this family, its variants and all after them. One that is in use is not misled."""
+        """Drops the members of this family, of its variants and of all after them.
+
+        Each loses its outcome and plan, so that a stretch which is still on one uses nothing stale.
+        """
         for family in self.descendants():
             for member in family.members:
                 member.outcome = member.plan = None
@@ -154,6 +174,7 @@ class Family:
             self.variant.drop_members()
 
     def descendants(self) -> Iterator[Family]:
+        """This family and all after it, with the variants of the later ones."""
         pending = [self]
         while pending:
             family = pending.pop()
@@ -188,7 +209,7 @@ def branches(step: Step) -> int:
 
 
 def note_sibling(step: Step) -> None:
-    """Takes a new step whose parent is in no family. It may found one with its siblings."""
+    """Counts a new step, whose parent is in no family, toward founding one with its siblings."""
     assert step.parent is not None
     outline, sizes = parts_of(step)
     kind = _with_sizes(step.key, None, lambda _: _ANY_SIZE, least=0)  # With sizes of 0 and 1 too.
@@ -221,7 +242,7 @@ def _is_established(founder: Step) -> bool:
 
 
 def _learn_from(founder: Step, top: Family, takes_heat: bool) -> None:
-    """The paths after the founders show, before anything is traced, which later sizes vary."""
+    """Notes which later sizes vary, from the paths after a founder and before any tracing."""
     pending = [(founder, top)]
     while pending:
         step, family = pending.pop()
@@ -262,7 +283,10 @@ def join(step: Step, most_variants: float = MAX_VARIANTS) -> None:
 
 
 def _failed_guard(family: Family, step: Step) -> set[Symbol] | None:
-    """The symbols of the first guard that a step fails: none, if something else is amiss."""
+    """The symbols of the first guard that a step fails, or None if it fits the family.
+
+    The set is empty if it does not fit for another reason, such as its floats.
+    """
     if not all(condition.holds(step.floats) for condition in family.conditions):
         return set()
     if family.outcome is not None and not family.differing_sizes(step) <= family.varying_sizes:
@@ -279,7 +303,10 @@ def _origins(step: Step, own: Family, symbols: set[Symbol]) -> list[Family]:
 
 
 def whole_path(step: Step) -> TooSpecial:
-    """For a call that cannot be traced with symbolic sizes at all."""
+    """The error that dissolves each family which brought a symbol into this step's path.
+
+    It is for a call that cannot be traced with symbolic sizes at all.
+    """
     assert step.family is not None
     return TooSpecial(_origins(step, step.family, set(step.symbols)))
 
@@ -301,13 +328,14 @@ def _declared_before(step: Step) -> tuple[int, ...] | None:
 
 
 def parts_of(step: Step) -> tuple[Key, list[int]]:
+    """The outline and the sizes of a step's key, which the step then keeps."""
     if step.parts is None:
         step.parts = split(step.key, _declared_before(step))
     return step.parts
 
 
 def split(key: Key, declared: tuple[int, ...] | None) -> tuple[Key, list[int]]:
-    """A key's *outline*, which is the same for all members of a family, and the sizes."""
+    """Splits a key into its outline and its sizes."""
     sizes: list[int] = []
 
     def take(size: int) -> int:

@@ -1,4 +1,4 @@
-"""A call as a flat key that has its structure and none of its values, and the way back.
+"""Turns a call into a flat key, which has its structure but no tensor's values, and back again.
 
 A key is `(entry, grad_enabled, autocast, *arguments, *keywords)`, and these are its tokens:
 
@@ -50,7 +50,11 @@ class Alias(NamedTuple):
 
 
 class Neighbour(NamedTuple):
-    """A tensor on the storage of the one in `slot`, if any, that overlaps those in `overlaps`."""
+    """A tensor that shares memory with earlier operands, without being an `Alias`.
+
+    `slot` is the first operand on the same storage, if any. `overlaps` has the slots of those whose
+    bytes it may overlap.
+    """
 
     signature: Signature
     slot: int | None
@@ -118,6 +122,7 @@ class Reader:
         self._tokens, self._tensor, self._number, self._edges = tokens, tensor, number, edges
 
     def rest(self) -> list[Any]:
+        """The arguments that all the remaining tokens stand for."""
         return [self._value(token) for token in self._tokens]
 
     def _next(self, count: int) -> list[Any]:

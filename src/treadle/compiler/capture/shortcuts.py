@@ -1,4 +1,4 @@
-"""Flat functions for the steps that are taken most, in place of building a key and looking it up.
+"""Generates a *shortcut* for each busy step: a flat function that records its call without a key.
 
 A shortcut tests a call's arguments against its step's key, token by token, and then does what the
 recorder would. That takes a third of the time, which is most of a small model's step. It changes
@@ -28,14 +28,14 @@ from treadle.core.versions import version_of
 if TYPE_CHECKING:
     from treadle.compiler.capture.stretch import Stretch
 
-MISS: Any = object()
+MISS: Any = object()  # What a shortcut returns for a call that is not its own.
 MAX_TOKENS = 4096  # Longer calls would take too long to write out.
 
 Shortcut = Callable[["Stretch", tuple[Any, ...], "dict[str, Any] | None"], Any]
 
 
 class _Unsuitable(Exception):
-    pass
+    """Raised while writing a shortcut, for a step that cannot have one."""
 
 
 class _Varying(NamedTuple):
@@ -47,7 +47,11 @@ class _Varying(NamedTuple):
 def write_shortcut(
     step: Step, slots: int, lock: Any, otherwise: Shortcut | None
 ) -> Shortcut | None:
-    """`slots` is how many the stretch has before this step. A miss goes on to `otherwise`."""
+    """Generates the shortcut for a step, or returns None if it cannot have one.
+
+    `slots` is how many slots the stretch has before this step. A call that does not match goes on
+    to the shortcut `otherwise`.
+    """
     outcome = step.outcome
     assert outcome is not None
     if outcome.has_effect or outcome.warnings or step.entry.edits_trace:
@@ -61,6 +65,8 @@ def write_shortcut(
 
 
 class _Writer:
+    """Writes a shortcut's source in three parts: tests, making the results, and committing them."""
+
     def __init__(
         self, step: Step, outcome: Outcome, slots: int, otherwise: Shortcut | None
     ) -> None:
@@ -81,6 +87,7 @@ class _Writer:
         self._count = 0
 
     def function(self, lock: Any) -> Shortcut:
+        """Writes and compiles the shortcut, which holds `lock` while it runs."""
         step, outcome, name = self._step, self._outcome, self._name
         family, key = step.family, list(step.key)
         if family is None:
@@ -132,7 +139,10 @@ class _Writer:
     # Arguments.
 
     def _match_call(self, tokens: list[Any]) -> None:
-        """How many arguments there are shows only in reading them, so that test is put in last."""
+        """Writes the tests of all the arguments.
+
+        Their number is known only after reading the tokens, so its test is inserted afterwards.
+        """
         if self._step.entry.draws:
             *tokens, _, state = tokens
         remaining, at = iter(tokens), len(self._tests)
@@ -274,7 +284,10 @@ class _Writer:
         return None if self._step.family is None else self._step.family.outcome
 
     def _alter(self) -> None:
-        """A write can give its target a `grad_fn`. Only a pending one needs no journal for that."""
+        """Writes the changes to the operands' `requires_grad` and `grad_fn`.
+
+        The shortcut takes only pending operands here, since any other would need the journal.
+        """
         for slot, requires_grad, grad_fn in self._outcome.altered:
             if (tensor := self._tensors.get(slot)) is None:
                 raise _Unsuitable

@@ -121,6 +121,7 @@ class Step:
 
     @property
     def entry(self) -> Entry:
+        """The recorded function that it calls."""
         return self.key[0]
 
     def note_operands(self, tensors: Sequence[Tensor]) -> None:
@@ -195,6 +196,7 @@ class Step:
                 family.forget_all_variants()
 
     def descendants(self) -> Iterator[Step]:
+        """This step and all after it, with the variants of the later ones."""
         pending = [self]
         while pending:
             step = pending.pop()
@@ -242,7 +244,10 @@ class Trie:
         self.root = self._roots[sizes]
 
     def keeps_to(self, size: int) -> bool:
-        """Whether this size is taken to be a fixed one: it was met before the first flush."""
+        """Whether to treat this size as fixed: it was met before the first plan was made.
+
+        In a static trie every size is fixed, and in a declared one none is.
+        """
         if self.is_declared:
             return False
         if not self.plans:
@@ -250,13 +255,19 @@ class Trie:
         return self._is_static or size in self._first_sizes
 
     def serves(self, version: object) -> bool:
-        """Whether it is still of use. This is asked between stretches, so it also tidies up."""
+        """Whether the trie is still usable: it is of this `version`, and is not full.
+
+        This is asked between stretches, so it also drops families' members if there are too many.
+        """
         if self.members > MAX_MEMBERS:
             self._drop_members()
         return self.version is version and self.steps < MAX_STEPS and self.plans < MAX_PLANS
 
     def _drop_members(self) -> None:
-        """Sizes that never repeat would otherwise fill the trie. A member is soon made again."""
+        """Drops the steps that are in families, or sizes that never repeat would fill the trie.
+
+        A member that is needed again is cheap to make.
+        """
         self.members, self._roots = 0, {}
         for step in self.root.descendants():
             for family in step.families.values():
