@@ -38,7 +38,10 @@ class Summation:
     def __init__(
         self, function: Callable[[Operands], tuple[list[Any], Any]], like: Operands
     ) -> None:
-        """Raises `NotDeferrable` if the function does more than compute dense tensors."""
+        """Traces `function` on operands with the types of `like`.
+
+        It raises `NotDeferrable` if the function does more than compute dense tensors.
+        """
         tracer = Tracer()
         operands = [None if x is None else wrap(tracer.input(_type_of(x))) for x in like]
         outer = context.executor, context.recorder

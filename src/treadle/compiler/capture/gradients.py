@@ -61,7 +61,11 @@ class StretchBackward(Joint):
         edges: Sequence[Any],
         references: Any,
     ) -> None:
-        """`floats`, `edges` and `references` are the whole stretch's. None is a dropped leaf."""
+        """Makes the node for one run of the stretch, which saved these `values`.
+
+        `floats`, `edges` and `references` are the whole stretch's. An edge is None if it was a leaf
+        that has since been freed.
+        """
         self.template, self.values, self.released = template, values, template.released
         self.floats, self.sizes = [formula(floats) for formula in template.formulas], sizes
         self.edges = [
@@ -94,15 +98,18 @@ class StretchBackward(Joint):
         return outlet
 
     def note_hooks(self, position: int, hooks: Hooks) -> None:
+        """Keeps the hooks of the result at this position."""
         self.hooked[position] = hooks
 
     def prepare(self, is_detailed: bool) -> None:
+        """Unfolds the node into an ordinary graph, if the coming pass needs its inner nodes."""
         if self.hooked:
             is_detailed |= any(map(self.hooked.get, self.template.interior))
         if is_detailed or context.detects_anomalies or self._is_edited():
             self._unfold()
 
     def pull(self, grads: dict[int, Tensor], keep: bool) -> list[Tensor | None]:
+        """The gradient along each edge, from one recorded call of `pull_through`."""
         if self._is_edited():  # A hook did that, during this very pass.
             for value in self.values:
                 if value is not None:
@@ -119,6 +126,7 @@ class StretchBackward(Joint):
         self.values = [value if i in needed else None for i, value in enumerate(self.values)]
 
     def likeness(self, grads: dict[int, Tensor]) -> Hashable | None:
+        """A key that is equal for nodes which `pull_together` can take as a group, or None."""
         recorder = context.recorder
         if recorder is None or recorder.records_all or not self.template.ends_in_leaves:
             return None
@@ -127,6 +135,7 @@ class StretchBackward(Joint):
     def pull_together(
         self, group: list[tuple[Any, dict[int, Tensor]]], keep: bool
     ) -> list[Tensor | None] | None:
+        """The summed gradients of like nodes, by one `Summation`. None if each must go alone."""
         if len(group) < FEWEST_SUMMED or any(node._is_edited() for node, _ in group):
             return None
         count = len(self.outlets)
@@ -160,13 +169,14 @@ class StretchBackward(Joint):
         return totals
 
     def release(self) -> None:
-        """Pulling has released just the part that it went through."""
+        """Does nothing, since `pull` has already released the part that it went through."""
 
     def _is_edited(self) -> bool:
         at = self.recorded_at
         return any(x is not None and version_of(x).edited_at > at for x in self.values)
 
     def _unfold(self) -> None:
+        """Builds the ordinary autograd nodes, and turns each outlet into the one it stood for."""
         outlets = dict(zip(self.template.outlets, (outlet() for outlet in self.outlets)))
         hooks = {self.template.outlets[position]: x for position, x in self.hooked.items()}
         count = len(self.template.nodes)
@@ -190,7 +200,10 @@ def _nothing() -> None:
 
 
 class Sealing(NamedTuple):
-    """What becomes of the autograd graphs of some results, by slot."""
+    """How the results of a stretch get their `grad_fn`s.
+
+    `outlets` maps a result's slot to its position among the template's outlets.
+    """
 
     template: Template | None
     outlets: dict[int, int]
@@ -198,7 +211,7 @@ class Sealing(NamedTuple):
     sizes: tuple[int, ...] = ()  # The values of the template's symbols.
 
     def at(self, symbols: Mapping[Symbol, int]) -> Sealing:
-        """For one run of a stretch whose sizes vary."""
+        """The sealing for one run, with these values for the varying sizes."""
         if not symbols:
             return self
         spent = {slot: _spent_like(node, symbols) for slot, node in self.spent.items()}
@@ -209,9 +222,10 @@ class Sealing(NamedTuple):
 def plan_sealing(
     trace: Trace, slots: Sequence[int], saved: list[Tensor], are_all: bool = True
 ) -> Sealing:
-    """Seals the results in these slots. It adds the tensors whose values they need to `saved`.
+    """Works out how to seal the results in these slots.
 
-    If they `are_all` that users' code holds, it can reach no other result.
+    It appends to `saved` the tensors whose values their pullbacks need. `are_all` says that users'
+    code holds no other result of the stretch.
     """
     nodes: dict[int, Backward] = {}
     for slot in slots:

@@ -29,7 +29,11 @@ if TYPE_CHECKING:
 
 
 class Output(NamedTuple):
-    """A new storage. `slot` is that of a tensor on it, or a number past the last slot."""
+    """A new storage that the plan fills.
+
+    `slot` is the slot of a tensor on it. If no such tensor has one, it is a number past the last
+    slot.
+    """
 
     slot: int
     allocate: Callable[..., Any]
@@ -151,7 +155,7 @@ class Plan:
 
     @property
     def heat(self) -> float:
-        """What a plan that takes the place of this one starts with."""
+        """The heat earned so far, which a plan that replaces this one starts with."""
         return self.runner.heat if self.shared is None else self.shared.earned_heat
 
     def at(self, symbols: Mapping[Symbol, int]) -> Plan:

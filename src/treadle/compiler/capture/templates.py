@@ -40,13 +40,15 @@ LARGEST_JOINED = 512
 class _Operand(NamedTuple):
     """A tensor that a gradient rule takes."""
 
-    blank: Placeholder
+    blank: Placeholder  # Its shape, dtype and device.
     value: int | np.ndarray | None  # The number of a saved value, a constant, or None if unread.
     edge: int | None  # The number of a node, or `~number` of an edge of the whole.
     start: int | None = None  # Where it lies in its value, if that joins several.
 
 
 class _Node(NamedTuple):
+    """An autograd node without its tensors: enough to call its gradient rule again."""
+
     operation: object
     vjp: Callable[..., Pullbacks]
     tensors: list[_Operand]  # The result, then the operands.
@@ -68,7 +70,7 @@ class Template(Opaque):
         reachable: Collection[Storage],
         saved: list[Tensor],
     ) -> None:
-        """It adds the traced tensors that it needs the values of to `saved`.
+        """Describes the graph behind `roots`, and appends the tensors that it reads to `saved`.
 
         Of the results that require grad, users' code has only those in the `held` slots. It
         can change only the `reachable` storages.
@@ -158,10 +160,11 @@ class Template(Opaque):
             self.symbols = symbols_in([self.nodes, self.edge_blanks])
 
     def at(self, sizes: Sequence[int], part: Part) -> Part:
-        """A part of it, with these values for its symbols."""
+        """`part`, which is any piece of the template, with these values for its symbols."""
         return substitute(part, dict(zip(self.symbols, sizes))) if sizes else part
 
     def values_needed(self, released: frozenset[int]) -> set[Any]:
+        """The numbers of the saved values that are read by nodes not yet `released`."""
         if released not in self._needed:
             kept = (node for i, node in enumerate(self.nodes) if i not in released)
             values = (x.value for node in kept for x in node.tensors)
@@ -177,7 +180,7 @@ class Template(Opaque):
         edges: Sequence[Any],
         on_node: Callable[[int, Backward], Backward] = lambda number, node: node,
     ) -> list[Backward]:
-        """Ordinary nodes on these values and edges. `on_node` may replace each one."""
+        """Builds ordinary autograd nodes on these values and edges. `on_node` may replace each."""
         nodes: list[Backward] = []
 
         def edge_of(operand: _Operand) -> Any:
@@ -212,6 +215,7 @@ def _is_joinable(value: Node) -> bool:
 
 
 def _blank(like: Any) -> Placeholder:
+    """A placeholder with the shape and dtype of a tensor or an autograd node."""
     data = like if isinstance(like, Backward) else like._data
     return Placeholder(hollow(TensorType(data.shape, data.dtype)), getattr(data, "device", None))  # type: ignore[arg-type]
 
