@@ -1,4 +1,8 @@
-"""Traces a call for an exporter. That has no later call to check, so nothing may be read."""
+"""Traces a call for an exporter.
+
+An export has no later call on which to check guards, so Python may read no value that depends on an
+input.
+"""
 
 from __future__ import annotations
 
@@ -49,6 +53,7 @@ class Argument(Primitive):
     type: TensorType
 
     def infer(self, anchor: TensorType) -> TensorType:
+        """The declared type, whatever the operand's is."""
         return self.type
 
 
@@ -63,22 +68,30 @@ def argument(anchor: Tensor, which: Argument) -> Tensor:
 
 
 class _Refusal(BaseException):
-    """No `except Exception` of the user's may turn it into a branch that is then exported."""
+    """Raised for code that cannot be exported.
+
+    It is no `Exception`, or the user's `except Exception` could turn it into a branch that is then
+    exported.
+    """
 
 
 class _Session(Session):
+    """The session of an export, in which nothing may flush."""
+
     def before_flush(self, cause: str) -> None:
+        """Refuses the export."""
         _refuse(cause)
 
 
 class _Executor(NumpyExecutor):
-    """It lets Python read only what is computed from constants, such as a mask from `arange`."""
+    """An executor that lets Python read only constants, such as a mask made from `arange`."""
 
     def __init__(self, keeps_loops: bool) -> None:
         super().__init__()
         self.keeps_loops = keeps_loops
 
     def read(self, tensor: Tensor, purpose: str) -> np.ndarray:
+        """The values of a tensor that depends on no input. For any other, refuses the export."""
         recorder: Any = context.recorder
         if recorder is None or not recorder.stretch.has_changed(tensor):
             _refuse(purpose)
@@ -106,10 +119,11 @@ def _refuse(cause: str) -> NoReturn:
 def trace_only(
     name: str, function: Callable[[], Sequence[Tensor]], with_stores: bool = False
 ) -> Traced:
-    """The graph of the tensors that `function` returns, for `name`. No tensor changes.
+    """Traces the tensors that `function` returns into a graph, and changes no tensor.
 
-    A graph `with_stores` also has the function's writes. Then the function is called twice, and
-    the second call must do just what the graph would do to the tensors that the first one left.
+    `name` is the exporter's, for error messages. A graph `with_stores` also has the function's
+    writes. Then the function is called twice, and the second call must do just what the graph would
+    do to the tensors that the first one left.
     """
     outer = context.recorder, context.executor, context.detects_anomalies
     if outer[0] is not None:
@@ -132,7 +146,7 @@ def trace_only(
 
 
 class _Call(NamedTuple):
-    """The nodes that hold everything after a call. Stores are keyed by the memory's input."""
+    """The nodes of one call's results, writes and checks. A write is keyed by its input node."""
 
     outputs: list[Node]
     stores: dict[Node, Node]
@@ -177,7 +191,10 @@ def _substituted(call: _Call, replacements: dict[Node, Node], tracer: Tracer) ->
 
 
 def _repeated_call(function: Callable[[], Sequence[Tensor]], recorder: Recorder) -> _Call:
-    """The first of two calls, without its stores to tensors that each call makes anew."""
+    """Calls the function twice, and refuses the export unless the second call repeats the first.
+
+    It returns the first call, without its stores to tensors that each call makes anew.
+    """
     first, stretch = _call(function, recorder), recorder.stretch
     if not stretch.is_open:
         return first

@@ -21,7 +21,7 @@ Formula = Callable[[Sequence[float]], Any]  # A function of one call's floats.
 
 
 class Condition(NamedTuple):
-    """`test(floats)` gave `outcome`. It looks at the floats in `positions`."""
+    """What a trace assumed: `test(floats)` gives `outcome`. It reads the floats in `positions`."""
 
     test: Formula
     outcome: object
@@ -29,6 +29,7 @@ class Condition(NamedTuple):
     asks_only_if_zero: bool
 
     def holds(self, floats: Sequence[float]) -> bool:
+        """Whether another call's floats give the same outcome."""
         try:
             return bool(self.test(floats) == self.outcome)
         except ArithmeticError:
@@ -66,6 +67,7 @@ def _comparison(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _by_value(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a method that first converts to a real float, tying the trace to that value."""
     return lambda self, *others: function(float(self), *others)
 
 
@@ -77,7 +79,10 @@ def _combined(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Fo
 
 
 class RuntimeFloat(SymbolicFloat):
-    """`tensor` computes it in the graph, and `formula` in Python from the call's `floats`."""
+    """Stands in for a float that is an input of the program, or is computed from such floats.
+
+    `tensor` computes it in the graph, and `formula` computes it in Python from the call's floats.
+    """
 
     __slots__ = ("call", "formula", "positions", "tensor")
 
@@ -97,6 +102,7 @@ class RuntimeFloat(SymbolicFloat):
         return isinstance(self.formula, operator.itemgetter)
 
     def as_tensor(self) -> Tensor:
+        """Its value in the graph, as a float64 without axes."""
         return self.tensor
 
     def over_stretch(self) -> Formula:
@@ -105,6 +111,7 @@ class RuntimeFloat(SymbolicFloat):
         return lambda floats: formula(floats[first:])
 
     def decide(self, test: Formula, positions: frozenset[int], is_zero_test: bool = False) -> Any:
+        """Returns `test` of this call's floats, and notes that as a condition on later calls."""
         outcome = test(self.call.floats)
         self.call.conditions.append(Condition(test, outcome, positions, is_zero_test))
         return outcome

@@ -1,4 +1,7 @@
-"""Where a traced tensor's elements would lie: an array with no memory, or a symbolic likeness."""
+"""The layouts of traced tensors: shapes and strides, with no memory behind them.
+
+A layout is a NumPy array that is never read, or a `SymbolicLayout` if its sizes vary.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +43,7 @@ def seen_through(layout: Any, view: p.View) -> np.ndarray:
 
 @dataclass(frozen=True)
 class SymbolicLayout:
-    """Answers an array's questions about its layout, and leaves guards where sizes decide them."""
+    """Stands in for an array whose sizes vary. An answer that depends on them leaves a guard."""
 
     shape: Shape
     dtype: np.dtype[Any]
@@ -48,23 +51,28 @@ class SymbolicLayout:
 
     @property
     def strides(self) -> tuple[int, ...]:
+        """The step along each axis, in bytes."""
         given = self.given_strides
         return _packed_strides(self.shape, self.itemsize) if given is None else given
 
     @property
     def itemsize(self) -> int:
+        """The bytes in one element."""
         return self.dtype.itemsize
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def flags(self) -> SymbolicLayout:
+        """The layout itself, so that `flags.c_contiguous` works as on an array."""
         return self
 
     @property
     def c_contiguous(self) -> bool:
+        """Whether the elements lie in row-major order, without gaps."""
         if self.given_strides is None or not self.size:
             return True
         steps = zip(self.shape, self.strides, _packed_strides(self.shape, self.itemsize))
@@ -72,7 +80,7 @@ class SymbolicLayout:
         return all(step == packed or size == 1 for size, step, packed in reversed([*steps]))
 
     def reshape(self, shape: Shape, copy: bool = False) -> SymbolicLayout:
-        """Raises `ValueError` if the strides do not allow it."""
+        """The same elements in another shape. Raises `ValueError` if that would need a copy."""
         if self.c_contiguous:
             return SymbolicLayout(shape, self.dtype, None)
         old = [(size, step) for size, step in zip(self.shape, self.strides) if size != 1]
@@ -90,6 +98,7 @@ class SymbolicLayout:
         return SymbolicLayout(shape, self.dtype, (*[self.itemsize] * len(new), *strides[::-1]))
 
     def viewed(self, view: p.View) -> SymbolicLayout:
+        """The layout of this view of it."""
         shape, old = view.infer(TensorType(self.shape, self.dtype)).shape, self.strides
         match view:
             case p.Reshape():

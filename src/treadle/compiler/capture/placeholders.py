@@ -31,6 +31,7 @@ class Placeholder:
         self.shape, self.dtype, self.size = layout.shape, layout.dtype, layout.size
 
     def with_sizes(self, function: Callable[[SymbolicInt], Any]) -> Placeholder:
+        """Replaces each symbolic size by `function(size)`, for `core.sizes.mapped`."""
         if type(self.layout) is np.ndarray:
             return self
         shape, strides = mapped((self.shape, self.layout.given_strides), function)  # type: ignore[attr-defined]
@@ -86,5 +87,5 @@ def signature_of(tensor: Tensor) -> Signature:
 
 @functools.lru_cache(MAX_SIGNATURES)
 def _interned(shape: Shape, dtype: Any, strides: Any, device: Any, *flags: bool) -> Signature:
-    """`device` is True for the CPU, since a `Device` is slow to hash."""
+    """The one `Signature` with these traits. `device` is True for the CPU, to hash quickly."""
     return Signature(Traits(shape, dtype, strides, CPU if device is True else device, *flags))

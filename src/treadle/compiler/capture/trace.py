@@ -88,7 +88,10 @@ class Outcome:
     is_symbolic: bool = False
 
     def at(self, symbols: Mapping[Symbol, int]) -> Outcome:
-        """A family's outcome, for the member with these sizes. An exporter's has none."""
+        """A family's outcome with the sizes of one member.
+
+        An exporter gives no sizes, and its results stay symbolic.
+        """
         if not self.is_symbolic:
             return self
         runner = self.early_runner
@@ -104,7 +107,11 @@ class Trace:
     """The tensors of a stretch by slot, and the graph behind them, as they are after `step`."""
 
     def __init__(self, root: Step, is_trial: bool = False) -> None:
-        """A trial takes each size as it is, and leaves the steps alone."""
+        """Starts an empty trace at the trie's root.
+
+        A trial uses real sizes in place of symbols, and gives no step an outcome. It shows whether
+        an error is the call's own or comes from its symbolic sizes.
+        """
         self.step, self._is_trial = root, is_trial
         self.tracer = Tracer()
         self.tensors: list[Tensor] = []
@@ -133,7 +140,10 @@ class Trace:
         return trace
 
     def advance(self, step: Step, floats: Sequence[float]) -> None:
-        """Traces the next call, and gives its step an outcome. An error spoils the trace."""
+        """Traces the next call, and gives its step an outcome.
+
+        After an error the trace must not be used again.
+        """
         if self._is_trial:
             self._call(step, step.key, floats)
             return
@@ -205,11 +215,14 @@ class Trace:
             context.executor, context.recorder = saved
 
     def slot_of(self, tensor: Tensor) -> int | None:
-        """None for a tensor that stays within a call."""
+        """The tensor's slot, or None for one that stays within a call."""
         return self._slots.get(id(tensor))
 
     def give_boundary(self, tensor: Tensor) -> None:
-        """From now on the tensor's `grad_fn` is a real node, which is the next of the edges."""
+        """Makes the tensor's `grad_fn` a new `Boundary`, as the real tensor gets a real node.
+
+        The boundary becomes the next of the edges.
+        """
         tensor._grad_fn, tensor._requires_grad = Boundary(tensor), True
         self.edges.append(tensor._grad_fn)
         self._states[self._slots[id(tensor)]] = _state(tensor)
@@ -319,7 +332,10 @@ class Trace:
         return outcome
 
     def _altered(self) -> list[tuple[int, bool, Backward | None]]:
-        """A write can give a `grad_fn` to its target, to that one's base, and to other views."""
+        """Lists the tensors whose `requires_grad` or `grad_fn` the call changed, as in `Outcome`.
+
+        A write can give a `grad_fn` to its target, to that one's base, and to other views.
+        """
         altered = []
         sharing = (slot for storage in self.tracer.written for slot in self._sharing[storage])
         for slot in dict.fromkeys([*self._operands, *sharing]):
@@ -368,7 +384,10 @@ class Trace:
 
 
 def _state(tensor: Tensor) -> tuple[bool, Backward | None]:
-    """`requires_grad`, and the `grad_fn` that the real tensor has, unless that is its own."""
+    """The `requires_grad` and `grad_fn` to give the real tensor.
+
+    A node that exists only in the trace is given as `UNSEALED`.
+    """
     node = tensor._grad_fn
     return tensor._requires_grad, node if node is None or type(node) is Boundary else UNSEALED
 

@@ -43,6 +43,8 @@ if TYPE_CHECKING:
 
 
 class OperandStorage(Storage):
+    """The storage of an outside tensor in a trace. It `is_partial` if that tensor is a view."""
+
     __slots__ = ("is_partial",)
 
 
@@ -59,10 +61,12 @@ class Memory:
 
     @property
     def initial(self) -> Node:
+        """The input node for its values when the stretch began."""
         return self.storage.root
 
     @property
     def layout(self) -> np.ndarray:
+        """An array with its shape and strides, and no memory."""
         return hollow(self.initial.type, self.traits.strides)
 
 
@@ -76,6 +80,8 @@ class GradientRule(NamedTuple):
 
 
 class Tracer:
+    """An `Executor` that adds each primitive to a graph, where NumPy's would evaluate it."""
+
     def __init__(self) -> None:
         self.source = ""  # The user's line for new nodes.
         self.effects = 0  # How many of its nodes act outside the process.
@@ -84,21 +90,24 @@ class Tracer:
         self.warnings: list[str] = []
         self.memories: dict[Storage, Memory] = {}
         self.rules: dict[Backward, GradientRule] = {}
-        self.current: dict[Storage, Node] = {}  # Of the storages that have been written.
-        self.written: dict[Storage, None] = {}  # Since this was last cleared,
-        self.edited: dict[VersionCounter | Storage, None] = {}  # and likewise,
-        self.used: dict[Memory, None] = {}  # and likewise.
+        self.current: dict[Storage, Node] = {}  # The node that each written storage holds now.
+        # Ordered sets of what one call has touched. `Trace` clears them before each call.
+        self.written: dict[Storage, None] = {}
+        self.edited: dict[VersionCounter | Storage, None] = {}
+        self.used: dict[Memory, None] = {}
         self._interned: dict[tuple[Primitive, tuple[Node, ...]], Node] = {}
         self._constants: set[Node] = set()  # The nodes on the CPU that depend on no input.
         self._input_count = 0
 
     @property
     def has_symbols(self) -> bool:
+        """Whether any size in the trace varies."""
         return bool(self.assumptions.values)
 
     # What an executor does.
 
     def run(self, primitive: Primitive, operands: Sequence[Tensor]) -> Node:
+        """Adds the node for a primitive. A `Require` joins `checks`, unless it is decided now."""
         node = self.intern(primitive, tuple([self.node(operand) for operand in operands]))
         if devices.backend is not None and involves_gpu(primitive, operands) and node.device is CPU:
             raise NotDeferrable(f"a copy from {CUDA} to the CPU")
@@ -111,9 +120,11 @@ class Tracer:
         return node
 
     def constant(self, array: np.ndarray) -> Node:
+        """The node for a constant array."""
         return self.intern(Constant(array), ())
 
     def write(self, target: Tensor, value: Tensor) -> None:
+        """Replaces the node of `target`'s storage by one with `value` written through its views."""
         storage, version = target._storage, version_of(target)
         if value.device is not target.device:
             value = wrap(self.run(Transfer(device=target.device), [value]))
@@ -137,7 +148,10 @@ class Tracer:
         self.current[storage], self.written[storage], self.edited[version] = node, None, None
 
     def _check_version_known(self, memory: Memory, edited: object) -> None:
-        """No key says whether two operands with counters of their own have the same one."""
+        """Refuses a write whose version counter may be that of a tensor saved for a gradient.
+
+        No key says whether two operands with counters of their own have the same one.
+        """
         others = {x for each in memory.same_storage for x in each.versions if x is not edited}
         for node in self.rules if others else ():
             for pullback in node.pullbacks or ():
@@ -145,10 +159,11 @@ class Tracer:
                     raise NotDeferrable("a write through .data to what a gradient rule has saved")
 
     def scatter(self, scatter: Scatter, table: Tensor, index: Tensor, values: Tensor) -> None:
+        """Scatters `values` into `table`, as a write to the whole of it."""
         self.write(table, apply(scatter, table, index, values))
 
     def read(self, tensor: Tensor, purpose: str) -> np.ndarray:
-        """Only values that are the same for every call can be read."""
+        """The values of a tensor that depends on no input. Any other raises `NotDeferrable`."""
         if (node := self.node(tensor)) not in self._constants:
             raise NotDeferrable(purpose)
         return self._evaluate(node)
@@ -162,6 +177,7 @@ class Tracer:
         return values[nodes[-1]]
 
     def layout(self, tensor: Tensor) -> np.ndarray:
+        """An array with the shape and strides that the real tensor will have, and no memory."""
         memory = self.memories.get(tensor._storage)
         root = tensor._storage.root
         if type(root) is not Node:
@@ -172,6 +188,7 @@ class Tracer:
         return layout
 
     def is_iota(self, tensor: Tensor) -> bool:
+        """Whether the tensor is known to hold 0, 1, 2, ... in row-major order."""
         node = self.node(tensor)
         while isinstance(node.primitive, Reshape):
             (node,) = node.operands
@@ -180,6 +197,7 @@ class Tracer:
     def note_gradient_rule(
         self, vjp: Callable[..., Pullbacks], result: Tensor, saved: Tensor, *operands: Tensor
     ) -> None:
+        """Keeps the `GradientRule` of `result`'s autograd node, for building it again."""
         if DerivedFloat in map(type, getattr(vjp, "keywords", {}).values()):
             raise NotImplementedError("a gradient rule's option that is computed from a size")
         node, tensors = result._grad_fn, (saved, *operands)
@@ -192,15 +210,18 @@ class Tracer:
         self.rules[node] = GradientRule(vjp, tensors, edges, frozenset(positions))
 
     def warn(self, message: str) -> None:
+        """Keeps a warning, which is given each time that the call is deferred."""
         self.warnings.append(message)
 
     # Inputs.
 
     def input(self, type: TensorType, device: Device = CPU) -> Node:
+        """A new input node."""
         self._input_count += 1
         return Node(Input(self._input_count - 1, type, device=device), (), self.source)
 
     def new_memory(self, slot: int, traits: Traits) -> Memory:
+        """Adds an input for the outside tensor in `slot`, and returns its `Memory`."""
         storage = OperandStorage()
         storage.is_partial = traits.is_view
         template = wrap(self.input(TensorType(traits.shape, traits.dtype), traits.device))._storage
@@ -233,6 +254,7 @@ class Tracer:
         return self.current.get(storage, storage.root)
 
     def intern(self, primitive: Primitive, operands: tuple[Node, ...]) -> Node:
+        """The node for this primitive and these operands, which is made only once."""
         node = self._interned.get((primitive, operands))
         if node is None:
             node = self._interned[primitive, operands] = Node(primitive, operands, self.source)
@@ -251,7 +273,10 @@ def _is_small(constant: Node) -> bool:
 
 
 def _check_writable(memory: Memory) -> None:
-    """A program stores whole arrays, which must be apart from all its other inputs."""
+    """Raises `NotDeferrable` unless a program may store to this memory.
+
+    A program stores whole arrays, which must be apart from all its other inputs.
+    """
     if memory.overlaps:
         raise NotDeferrable("a write to a tensor that overlaps another operand")
     if not memory.traits.is_writable:
