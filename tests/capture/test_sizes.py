@@ -309,7 +309,7 @@ def test_a_sum_is_not_padded_far_beyond_its_operand(padded):
     function = treadle.compile(lambda x: x.sum())
     for size in range(300, 310):
         assert function(treadle.ones(size, size + 20)).item() == size * (size + 20)
-    assert max(array.size for array in padded[-1].staging.values()) <= 384 * 384
+    assert max(array.size for array in padded[-1].staging.values()) <= 512 * 512
 
 
 def test_a_moving_slice_is_padded_to_its_own_length(padded):

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 import treadle
 from treadle import nn
+from treadle.compiler.looping.loop import Loop
 from treadle.compiler.recurrence import bodies
-from treadle.compiler.recurrence.loop import Loop
 from treadle.nn.utils.rnn import PackedSequence
 
 LAYERS = {

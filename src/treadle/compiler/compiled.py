@@ -224,6 +224,7 @@ class Compiled(Generic[Parameters, Result]):
         """Otherwise it is compiled once the call has shown that it is not a long loop."""
         if self._dynamic is False:
             plan.runner.is_native = True
+            plan.runner.unroll()
         self._new_plans.append(plan)
 
     def _count_recordings(self, miss: Miss) -> None:

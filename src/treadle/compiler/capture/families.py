@@ -17,9 +17,9 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from treadle.compiler.capture.costs import TRACED_AT
 from treadle.compiler.capture.keys import Alias, Neighbour
 from treadle.compiler.capture.placeholders import Signature, Traits
+from treadle.compiler.costs import TRACED_AT
 from treadle.core import settings
 from treadle.core.devices import CPU
 from treadle.core.sizes import SMALLEST_VARYING, Assumptions, Guard, Symbol, SymbolicInt

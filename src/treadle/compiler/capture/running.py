@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from treadle.compiler.capture import costs
+from treadle.compiler import costs
 from treadle.compiler.graph import Graph
 from treadle.compiler.graph.padding import CannotPad, Resolve, Sizes, specialized, with_lengths
 from treadle.compiler.graph.padding_rules import padded
 from treadle.compiler.graph.rewriting import rewrite
 from treadle.compiler.graph.simplify import Rule
+from treadle.compiler.looping.rolling import rolled
 from treadle.compiler.program import Executable, executable_for
 from treadle.core import settings
 from treadle.core.devices import CPU
@@ -33,16 +34,24 @@ from treadle.core.sizes import (
 )
 
 SMALLEST_CAPACITY = 8
+MARGIN = 1.25  # The largest of a few dozen sizes is seldom the largest that will come.
 MOST_HEADROOM = 6  # How often a capacity may be doubled, where that adds next to no work.
 # A size with this share of the runs that earned a program, and this many, gets it for itself.
 DOMINANT_SHARE, DOMINANT_RUNS = 0.75, 4
 
 
 class Runner:
-    """Runs a graph of fixed shapes."""
+    """Runs a graph of fixed shapes.
+
+    A long loop in it is rolled up at first, since that compiles much sooner. It is unrolled again
+    once the slower runs have cost as much as that will.
+    """
 
     def __init__(self, graph: Graph, heat: float = 0) -> None:
-        self.executable = executable_for(graph)
+        short = rolled(graph)
+        self.executable = executable_for(short)
+        self._unrolled = None if short is graph else graph
+        self._rolled_runs = 0
         self.is_native = False
         self.heat = heat
         self.discount = 1.0  # What the next run counts for.
@@ -52,8 +61,25 @@ class Runner:
     def runs_natively(self) -> bool:
         return self.is_native
 
+    def unroll(self) -> None:
+        """From now on it runs the graph as it was traced."""
+        if self._unrolled is not None:
+            self.executable, self._unrolled = executable_for(self._unrolled), None
+
+    def expiry(self) -> Callable[[], bool] | None:
+        """For a caller that runs the present program itself, if that is yet to be unrolled.
+
+        The function counts a run, and says whether the caller must come back here instead.
+        """
+        return None if self._unrolled is None else self._count_rolled_run
+
+    def _count_rolled_run(self) -> bool:
+        self._rolled_runs += 1
+        return self._rolled_runs > costs.RUNS_BEFORE_UNROLLING
+
     def appoint(self, earlier_runs: float) -> None:
         """Makes the next run native if so many earlier ones would have, whatever really ran."""
+        self.unroll()
         self.heat = -math.inf
         self.is_native = (
             earlier_runs * self.heat_of_run >= settings.hot_threshold
@@ -62,6 +88,8 @@ class Runner:
         )
 
     def __call__(self, arrays: Sequence[Any]) -> None:
+        if self._unrolled is not None and self._count_rolled_run():
+            self.unroll()
         if not self.is_native:
             self.heat += self.heat_of_run * self.discount
             if self.heat < settings.hot_threshold and self._is_on_cpu:
@@ -141,7 +169,7 @@ class SizedGraph:
         if fitting := [bucket for bucket in self.native if bucket.holds(sizes)]:
             return min(fitting, key=lambda bucket: bucket.work)
         if self.cold is None or not self.cold.holds(sizes):
-            wanted = self.tightest(sizes)
+            wanted = {x: capacity_for(math.ceil(sizes[x] * MARGIN)) for x in self.symbols}
             if self.cold is not None:
                 wanted = {x: max(wanted[x], self.cold.capacities[x]) for x in wanted}
                 self.heat = self.cold.runner.heat
@@ -201,6 +229,10 @@ class SizedRunner:
     def executable(self) -> Executable:
         assert self._own is not None
         return self._own.executable
+
+    def expiry(self) -> Callable[[], bool] | None:
+        """As for a `Runner`, of its own program."""
+        return None if self._own is None else self._own.expiry()
 
     def cost_in_numpy(self) -> float:
         """That of making the stretch's calls one by one, as so many traced calls."""

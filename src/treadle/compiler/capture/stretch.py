@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from treadle.compiler.capture import costs, flushes
-from treadle.compiler.capture.costs import ELEMENTS_PER_CALL, TRACED_AT
+from treadle.compiler import costs
+from treadle.compiler.capture import flushes
 from treadle.compiler.capture.families import TooSpecial
 from treadle.compiler.capture.keys import Alias, Neighbour, Unkeyable, tensors_in
 from treadle.compiler.capture.placeholders import Placeholder, signature_of
@@ -24,6 +24,7 @@ from treadle.compiler.capture.plan import Plan
 from treadle.compiler.capture.trace import Made, Outcome, Structure, Trace
 from treadle.compiler.capture.trie import Step, Trie
 from treadle.compiler.collector import collector_paused
+from treadle.compiler.costs import ELEMENTS_PER_CALL, TRACED_AT
 from treadle.compiler.graph import Node
 from treadle.compiler.program import packed
 from treadle.core import settings

@@ -403,12 +403,10 @@ def extract(
     copies: dict[Node, Node] = {}
     for position, node in enumerate(inputs):
         copies[node] = Node(Input(position, node.type, device=node.device))
+        copies[node].serial = node.serial  # Back ends keep to the order that nodes were made in.
     for node in operands_first([*checks, *outputs, *stores.values()]):
         if node not in copies:
-            operands = tuple([copies[operand] for operand in node.operands])
-            copies[node] = Node(node.primitive, operands, node.source)
-    for node, copy in copies.items():
-        copy.serial = node.serial  # The back end keeps to the order in which they were written.
+            copies[node] = node.on(tuple([copies[operand] for operand in node.operands]))
     positions = {node: position for position, node in enumerate(inputs)}
     return Graph(
         tuple(node.type for node in inputs),

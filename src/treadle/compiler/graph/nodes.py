@@ -82,6 +82,13 @@ class Node:
             if operand.device is CUDA:
                 self.device = CUDA
 
+    def on(self, operands: tuple[Node, ...]) -> Node:
+        """A copy with the same serial, on operands of the same types, so nothing is inferred."""
+        copy = object.__new__(Node)
+        copy.primitive, copy.operands, copy.source = self.primitive, operands, self.source
+        copy.serial, copy.type, copy.device = self.serial, self.type, self.device
+        return copy
+
     @property
     def shape(self) -> Shape:
         """The shape of its result."""

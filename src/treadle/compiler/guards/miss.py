@@ -16,6 +16,7 @@ class Miss(NamedTuple):
 
 
 FAILED, BUSY = Miss("a check failed"), Miss("another thread was using a tensor")
+EXPIRED = Miss("its loop was due to be unrolled")
 
 
 class Misses:

@@ -15,7 +15,7 @@ from treadle.compiler.capture.plan import Plan
 from treadle.compiler.capture.stretch import Stretch
 from treadle.compiler.cpu.protocol import WORD
 from treadle.compiler.guards.inputs import Inputs, guard_identities
-from treadle.compiler.guards.miss import BUSY, FAILED, Misses
+from treadle.compiler.guards.miss import BUSY, EXPIRED, FAILED, Misses
 from treadle.compiler.guards.proof import FIELDS, LAYOUT, Outside, Proof
 from treadle.compiler.guards.results import Body, Results
 from treadle.compiler.guards.table import (
@@ -84,6 +84,8 @@ class Writer:
             *self._body.making,
             *running,
         ]
+        if plan is not None and (has_expired := plan.runner.expiry()) is not None:
+            body.insert(2, f"if {name(has_expired)}(): return {name(EXPIRED)}")
         locks = [lock] + ([] if plan is None else [plan.runner.executable.lock])
         lines = [f"with {', '.join(name(_holder(x)) for x in locks)}:", *indented(body)]
         lines += self._body.closing

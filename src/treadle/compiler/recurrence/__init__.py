@@ -1,7 +1,7 @@
 """A recurrence as one loop, and its backward pass as another, so that no code grows with length.
 
-`function` is what layers call. `bodies` traces one step and its gradient into the two loops, and
-`loop` is the primitive that runs them. `exported` is the form that exporters get.
+`function` is what layers call. `bodies` traces one step and its gradient into the two loops,
+which `looping.loop` runs. `exported` is the form that exporters get.
 
 A *step* is one time step of a cell, and a *trip* is one run of a loop's body. A *state* is carried
 from each step to the next. A *row* of a sequence is its slice for one step. An *invariant*, such as

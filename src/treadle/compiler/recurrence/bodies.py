@@ -16,7 +16,7 @@ from treadle.compiler.capture.exporting import is_exporting
 from treadle.compiler.capture.trace import extract
 from treadle.compiler.capture.tracer import Tracer
 from treadle.compiler.graph import Node, operands_first
-from treadle.compiler.recurrence.loop import MAX_BODIES, Loop
+from treadle.compiler.looping.loop import MAX_BODIES, Loop
 from treadle.core.backward import gradients_by
 from treadle.core.execution import context
 from treadle.core.primitives import Add, Cast, Contract, Permute, Primitive, TensorType, View

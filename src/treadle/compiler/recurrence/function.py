@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from treadle.compiler.capture.exporting import exports_loops, is_exporting
 from treadle.compiler.capture.recorder import Recorder
 from treadle.compiler.graph import Node
+from treadle.compiler.looping.loop import Block, WholeBlock
 from treadle.compiler.recurrence.bodies import Bodies, Body, Operands, Step, traced, with_gaps
 from treadle.compiler.recurrence.exported import Recurrence
-from treadle.compiler.recurrence.loop import Block, WholeBlock
 from treadle.core.backward import gradients_by
 from treadle.core.dispatch import apply, needs_grad, record
 from treadle.core.execution import context

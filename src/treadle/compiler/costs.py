@@ -36,6 +36,9 @@ WORK_PER_HEAT_AND_NODE = 2_000_000  # Compiling a node takes about a millisecond
 NEGLIGIBLE_WORK = 300_000  # Spare capacity may add this much to a run.
 OVERHEAD_OF_PADDED_RUN = 3_000_000  # The copies, and a compiled function's Python.
 
+# Compiling a loop unrolled takes as long as this many runs of it rolled up lose.
+RUNS_BEFORE_UNROLLING = 3000
+
 
 def heat_of_run(graph: Graph) -> float:
     """What one run in the interpreter counts toward compiling. A small step's is about one."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from treadle.compiler.capture.costs import heat_of_run
+from treadle.compiler.costs import heat_of_run
 from treadle.compiler.graph import Graph, Node
 from treadle.compiler.graph.padding import Padder
 from treadle.compiler.graph.padding_rules import require_same, rule_for
