@@ -1,6 +1,8 @@
 """At every size of its free axes, an export gives the eager result or raises."""
 
+import builtins
 import itertools
+import numbers
 import random
 
 import numpy as np
@@ -62,6 +64,39 @@ def test_the_sizes_that_are_accepted(function, example, least, most):
 def test_a_branch_on_one_size_is_seen():
     sizes = [0, 1, 499, 500, 501]
     assert accepted(lambda x: -x if x.shape[1] == 500 else x, 3, sizes) == [0, 1, 499, 501]
+
+
+@pytest.mark.parametrize("size", [1, 7])
+def test_a_branch_that_small_inputs_do_not_tell_apart(size):
+    def function(x):
+        return x.clamp(-2, 2) if x.shape[1] == size else x * 1
+
+    assert accepted(function, 4, range(1, 9)) == [n for n in range(1, 9) if n != size]
+
+
+@pytest.mark.parametrize("kind", [int, numbers.Integral])
+def test_a_size_is_an_instance_of_int(kind):
+    def function(x):
+        return x * (2 if isinstance(x.shape[1], kind) and x.shape[1] > 8 else 3)
+
+    assert accepted(function, 4, range(1, 12)) == list(range(1, 9))
+
+
+@pytest.mark.parametrize(
+    "factor", [lambda n: {7: 2}.get(n, 1), lambda n: 1 + (n in {7, 9}), lambda n: int(n / 4)]
+)
+def test_a_size_that_must_be_a_number_is_refused_at_its_line(factor):
+    with pytest.raises(RuntimeError, match=r"Python number at .*test_free_axis"):
+        exported(lambda x: x * factor(x.shape[1]), treadle.ones(2, 4), **FREE)
+
+
+def test_float_is_still_a_type_while_it_is_replaced():
+    def function(x):
+        assert float in {builtins.float} and issubclass(np.float64, float)
+        assert np.ones(1, dtype=float).dtype == np.float64
+        return x.to(float) / float(x.shape[1])
+
+    assert accepted(function, 4, [2, 9]) == [2, 9]
 
 
 def test_a_length_that_must_divide():

@@ -82,7 +82,7 @@ def as_dtype(name: str, given: object) -> DType:
     """`given`, or the type that Python's `bool`, `int` or `float` stands for."""
     if isinstance(given, DType):
         return given
-    if given is bool or given is int or given is float:
+    if isinstance(given, type) and given in (bool, int, float):
         return {bool: bool_, int: int64, float: float64}[given]
     if isinstance(given, HalfType):
         raise NotImplementedError(

@@ -19,7 +19,7 @@ from treadle.core.sizes.assumptions import Relation
 from treadle.exporting.agreement import agree
 from treadle.exporting.function import Capture, Function
 from treadle.exporting.guards import holds, lone_symbol, near_root, normalised, simplified, widened
-from treadle.exporting.symbolic import NotFree, with_symbols
+from treadle.exporting.symbolic import ExportAssumptions, NotFree, with_symbols
 
 MOST_FREE_SIZES = 6  # Each may be 0, 1 or larger, and all of those combinations are traced.
 MOST_SPECIAL_CASES = 2000  # Any further ones are ruled out unseen.
@@ -39,7 +39,7 @@ Condition: TypeAlias = tuple[Guard, ...]  # It is met if any of these holds.
 
 class _Trace(NamedTuple):
     capture: Capture
-    assumptions: Assumptions
+    assumptions: ExportAssumptions
     sizes: Sizes
 
 
@@ -209,6 +209,8 @@ class FreeSizes:
             special = self._traced(sizes, outer.assumptions.values.keys() - {fixed})
         except NotFree:
             return None
+        # Where the user's code takes another branch, results on made-up inputs prove nothing.
+        by_results &= all(holds(x, sizes) for x in self._general.assumptions.branches)
         pair = self.capture, special.capture
         is_right = agree(self._function, *pair, sizes, flat=self._flat, by_results=by_results)
         return special if is_right else None

@@ -16,7 +16,8 @@ from typing import Any, SupportsIndex, TypeVar
 import numpy as np
 
 from treadle.core import sizes
-from treadle.core.sizes import Assumptions, DerivedFloat, Polynomial, Symbol, SymbolicInt
+from treadle.core.sizes import Assumptions, DerivedFloat, Guard, Polynomial, Symbol, SymbolicInt
+from treadle.core.sizes.assumptions import Relation
 from treadle.core.source import user_line
 from treadle.core.tensor import Tensor
 
@@ -36,21 +37,42 @@ class _Pinned(BaseException):
 
 class ExportAssumptions(Assumptions):
     """They refuse to fix a size. Once the trace `is_over` they take no more guards, and so
-    confirm only the equalities that are known.
+    confirm only the equalities that are known. `branches` has the answers that users' code got.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.is_over = False
+        self.branches: list[Guard] = []
 
     def is_zero(self, polynomial: Polynomial) -> bool:
         if not self.is_over:
-            return super().is_zero(polynomial)
+            answer = super().is_zero(polynomial)
+            self._note_branch(polynomial, Relation.EQUAL if answer else Relation.UNEQUAL)
+            return answer
         trial = self._trial()
         return trial.is_zero(polynomial) and len(trial.guards) == len(self.guards)
 
     def is_negative(self, polynomial: Polynomial) -> bool:
-        return Assumptions.is_negative(self._trial() if self.is_over else self, polynomial)
+        if self.is_over:
+            return self._trial().is_negative(polynomial)
+        answer = super().is_negative(polynomial)
+        known = Polynomial.of(-1) - polynomial if answer else polynomial
+        self._note_branch(known, Relation.AT_LEAST)
+        return answer
+
+    def _note_branch(self, polynomial: Polynomial, relation: Relation) -> None:
+        if not _is_ours(_asking_frame().f_globals):
+            self.branches.append(Guard(polynomial, relation))
+
+    def hash_of(self, polynomial: Polynomial) -> int:
+        """A miss in the user's dict or set would say, with no guard, that the size is no key."""
+        if self.is_over or _is_ours(_asking_frame().f_globals):
+            return super().hash_of(polynomial)
+        return hash(self.pin(polynomial))
+
+    def passes_for_int(self) -> bool:
+        return not (self.is_over or _is_ours(_asking_frame().f_globals))
 
     def spell(self, polynomial: Polynomial) -> str:
         return str(polynomial)
@@ -66,15 +88,27 @@ class ExportAssumptions(Assumptions):
             return constant
         if self.is_over:
             raise NotFree("one of its operations needs a size that is fixed")
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_globals.get("__package__") == sizes.__name__:
-            frame = frame.f_back
-        raise _Pinned(frame)
+        raise _Pinned(_asking_frame())
 
     def _trial(self) -> Assumptions:
         trial = Assumptions()
         vars(trial).update({name: copy.copy(part) for name, part in vars(self).items()})
         return trial
+
+
+def _asking_frame() -> FrameType:
+    """That of the code which used a size, past those that only pass its question on."""
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        frame.f_globals.get("__package__") == sizes.__name__
+        or frame.f_globals.get("__name__") in (__name__, "abc")
+    ):
+        frame = frame.f_back
+    return frame
+
+
+def _is_ours(namespace: dict[str, Any]) -> bool:
+    return str(namespace.get("__name__")).startswith("treadle.")
 
 
 def with_symbols(
@@ -103,8 +137,7 @@ def with_symbols(
 
 def _name_to_replace(pinned: _Pinned) -> str | None:
     """treadle's own code also tells values apart by `type(x) is int`, so it keeps the classes."""
-    is_ours = pinned.namespace.get("__name__", "").startswith("treadle.")
-    names = ["len"] if is_ours else _STAND_INS
+    names = ["len"] if _is_ours(pinned.namespace) else _STAND_INS
     return next((x for x in names if x in pinned.names and x not in pinned.namespace), None)
 
 
@@ -123,7 +156,24 @@ def _len(value: Any) -> int:
 
 
 class _Number(type):
-    """The class of a stand-in for `int` or `float`, which leaves a symbolic number symbolic."""
+    """The class of a stand-in for `int` or `float`, which leaves a symbolic number symbolic.
+
+    Other threads see it too, so in all else it passes for the real class.
+    """
+
+    @property
+    def dtype(cls) -> np.dtype[Any]:
+        """NumPy would take `dtype=float` to mean objects."""
+        return np.dtype(cls.__bases__[0])
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__bases__[0]
+
+    def __hash__(cls) -> int:
+        return hash(cls.__bases__[0])
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return issubclass(other, cls.__bases__[0])
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         real = cls.__bases__[0]

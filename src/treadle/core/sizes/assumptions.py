@@ -114,6 +114,14 @@ class Assumptions:
         """Its value as text, which may end up in a message that later calls share."""
         return str(self.pin(polynomial))
 
+    def hash_of(self, polynomial: Polynomial) -> int:
+        """It differs from trace to trace, since a hit in a cache would leave no guards."""
+        return hash((polynomial, id(self)))
+
+    def passes_for_int(self) -> bool:
+        """Whether the code that is asking should take a symbolic size for an `int`."""
+        return False
+
     def as_array(self, size: SupportsIndex, dtype: Any) -> np.ndarray:
         """A size as NumPy gets it."""
         return np.array(operator.index(size), dtype)

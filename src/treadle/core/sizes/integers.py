@@ -99,8 +99,12 @@ class SymbolicInt:
         return not self.assumptions.is_zero(self.polynomial)
 
     def __hash__(self) -> int:
-        """It differs from trace to trace, since a hit in a cache would leave no guards."""
-        return hash((self.polynomial, id(self.assumptions)))
+        return self.assumptions.hash_of(self.polynomial)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks for this after it has tried the real class."""
+        return int if self.assumptions.passes_for_int() else SymbolicInt
 
     def __repr__(self) -> str:
         return self.assumptions.spell(self.polynomial)
