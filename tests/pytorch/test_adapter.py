@@ -303,9 +303,38 @@ def test_an_edit_before_the_backward_pass_raises(edit):
         pytorch.Adapted(program)((), {})
 
 
+@pytest.mark.parametrize("reads", [False, True])
+@pytest.mark.parametrize("edit", ["None", "x.add_(1)", "x.data.add_(1)", "old[2].weight.mul_(2)"])
+def test_an_old_graph_notices_edits(edit, reads):
+    def program():
+        old, model, x, found = network(), network(), torch.randn(2, 4), []
+        for _ in range(4):
+            loss = old(x).sum()
+            for _ in range(12):
+                (other := model(torch.ones(2, 4)).sum()).backward()
+                if reads:
+                    other.item()
+            with torch.no_grad():
+                eval(edit, {"x": x, "old": old})
+            try:
+                loss.backward()
+                found.append(old[0].weight.grad.tolist())
+            except RuntimeError as error:
+                found.append("inplace" in str(error))
+        return found
+
+    check(program)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
 @pytest.mark.parametrize(
     "expression",
     [
+        "Tagged(y).as_subclass(torch.Tensor) * isinstance(Tagged(y), Tagged)",
+        "torch.Tensor(y)",
         "torch.from_dlpack(torch.to_dlpack(y.detach()))",
         "torch.tensor([y.sum().detach(), y.mean().detach()])",
         "x - y / x + 2**y",

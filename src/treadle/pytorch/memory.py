@@ -9,6 +9,7 @@ The functions here call PyTorch, so they must run under `unseen`.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 from collections.abc import Sequence
@@ -92,6 +93,28 @@ class Copy(Storage):
             if self.stretch.is_open:
                 self.stretch.end(CHANGE)
             memoryview(self._bytes)[self._start : self._start + len(original)] = original
+
+
+class IdleCopy(Copy):
+    """One that no call has read lately. It follows its original when a backward pass checks it."""
+
+    __slots__ = ()
+
+    @property
+    def edited_at(self) -> int:
+        with unseen(), contextlib.suppress(Declined):
+            if not self.stretch.is_open:
+                self.follow()
+            if self.alias._version != self.version:
+                return tick()
+        return int(_edited_at.__get__(self))
+
+    @edited_at.setter
+    def edited_at(self, time: int) -> None:
+        _edited_at.__set__(self, time)
+
+
+_edited_at = vars(Storage)["edited_at"]
 
 
 def _bytes_of(dense: torch.Tensor) -> memoryview:

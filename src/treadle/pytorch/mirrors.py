@@ -15,10 +15,10 @@ import torch
 from treadle.core.identity import before_altering
 from treadle.core.state import tick, wrap
 from treadle.core.tensor import Tensor
-from treadle.pytorch.memory import CHANGE, Copy, Declined
+from treadle.pytorch.memory import CHANGE, Copy, Declined, IdleCopy
 from treadle.pytorch.standing import MANY_READS, MOST_STRETCHES, Standing, standings
 
-PASSES_FOLLOWED = 8  # A backward pass sees changes to the tensors read in so many before it.
+PASSES_FOLLOWED = 8  # A copy that no call has read in so many backward passes is idle.
 
 
 class Mirror(Tensor):
@@ -138,6 +138,7 @@ def _new_mirror(real: torch.Tensor, reference: Any, standing: Standing | None) -
 def _keep_following(storage: Copy, mirror: Mirror | None) -> None:
     storage.used_in_pass = _passes
     if (number := id(storage)) not in _followed:
+        storage.__class__ = Copy
         reference = weakref.ref(storage, functools.partial(_followed.pop, number))
         _followed[number] = reference, None if mirror is None else weakref.ref(mirror)
 
@@ -145,7 +146,7 @@ def _keep_following(storage: Copy, mirror: Mirror | None) -> None:
 def follow_all(counts: bool = True) -> None:
     """Call this before a backward pass, which in PyTorch would read the originals as they are now.
 
-    If it `counts` as a whole pass, the copies that have long been idle are dropped.
+    If it `counts` as a whole pass, the copies that have long been idle are left to follow on demand.
     """
     global _passes
     _passes += counts
@@ -162,7 +163,8 @@ def follow_all(counts: bool = True) -> None:
                 storage.follow()
         except Declined:  # It has moved to where treadle cannot read it.
             storage.used_in_pass = -PASSES_FOLLOWED
-        if _passes - storage.used_in_pass > PASSES_FOLLOWED:
+        if _passes - storage.used_in_pass > PASSES_FOLLOWED and not storage.stretch.is_open:
+            storage.__class__ = IdleCopy
             _followed.pop(id(storage), None)
             if mirror is not None and mirror.standing is not None:
                 mirror.standing.held = None
