@@ -335,6 +335,12 @@ class Tagged(torch.Tensor):
     [
         "Tagged(y).as_subclass(torch.Tensor) * isinstance(Tagged(y), Tagged)",
         "torch.Tensor(y)",
+        "(y.t() * 2).relu().t().view(-1)",
+        "F.dropout(F.dropout(y.t().clone()))",
+        "y.t().clone(memory_format=torch.contiguous_format).view(-1)",
+        "(z := y.t().exp() + 1, z.t().view(-1).mul_(2))[0]",
+        "F.scaled_dot_product_attention(*[y.view(1, 3, 2, 2).transpose(1, 2)] * 3)"
+        ".transpose(1, 2).view(-1)",
         "torch.from_dlpack(torch.to_dlpack(y.detach()))",
         "torch.tensor([y.sum().detach(), y.mean().detach()])",
         "x - y / x + 2**y",

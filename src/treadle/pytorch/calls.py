@@ -55,6 +55,16 @@ _FUNCTIONAL = """
     nll_loss normalize pad pairwise_distance prelu relu relu6 rms_norm selu silu smooth_l1_loss
     softmax softplus softsign triplet_margin_loss
 """
+# Of all those, these keep their first operand's order in memory.
+_ELEMENTWISE = """
+    __abs__ __add__ __mul__ __neg__ __pow__ __radd__ __rmul__ __rsub__ __rtruediv__ __sub__
+    __truediv__ abs absolute acos add addcdiv addcmul asin atan atan2 atanh ceil celu clamp
+    clamp_max clamp_min clip clone cos cosh div divide double elu erf exp exp2 expm1 float floor
+    gelu hardsigmoid hardswish hardtanh leaky_relu lerp log log10 log1p log2 logaddexp logit maximum
+    minimum mish mul multiply nan_to_num neg negative pow reciprocal relu relu6 round rsqrt selu
+    sigmoid sign silu sin sinh softplus softsign sqrt square sub subtract tan tanh to true_divide
+    trunc type_as
+"""
 _WITH_INDICES = frozenset({"max", "min"})
 
 
@@ -66,6 +76,7 @@ class Counterpart:
     writes: bool = False  # It changes its first operand.
     may_begin: bool = False  # It gives new memory, so it may take only tensors of PyTorch's.
     of_first: bool = False  # Only its first operand's values matter.
+    keeps_order: bool = False  # Its result lies in memory as its first operand does.
     defaults: dict[str, Any] = field(default_factory=dict)  # PyTorch passes these on by name.
     named_tuple: Any = None  # PyTorch's type for several results.
 
@@ -85,7 +96,8 @@ def _add_by_name(names: str, owners: list[tuple[Any, Any]], **traits: Any) -> No
         for theirs, ours in owners:
             if callable(getattr(theirs, name, None)) and name in dir(ours):
                 kind = getattr(torch.return_types, name, None) if name in _WITH_INDICES else None
-                _add(getattr(theirs, name), getattr(ours, name), named_tuple=kind, **traits)
+                own = {"named_tuple": kind, "keeps_order": name in _ELEMENTWISE.split()}
+                _add(getattr(theirs, name), getattr(ours, name), **own, **traits)
 
 
 def _embedding(input: Tensor, weight: Tensor, padding_idx: Any = None, **options: Any) -> Tensor:
@@ -123,7 +135,7 @@ def _fill() -> None:
     _add_by_name(_FUNCTIONAL, functional, may_begin=True)
     for theirs, ours in recurrent.FUNCTIONS.items():
         _add(theirs, ours, may_begin=True)
-    _add(torch.nn.functional.dropout, noise.dropout)
+    _add(torch.nn.functional.dropout, noise.dropout, keeps_order=True)
     _add(torch.nn.functional.dropout2d, noise.dropout2d)
     _add(torch.nn.functional.embedding, _embedding, may_begin=True)
     _add(torch.nn.functional.scaled_dot_product_attention, noise.attention)

@@ -146,7 +146,7 @@ def _keep_following(storage: Copy, mirror: Mirror | None) -> None:
 def follow_all(counts: bool = True) -> None:
     """Call this before a backward pass, which in PyTorch would read the originals as they are now.
 
-    If it `counts` as a whole pass, the copies that have long been idle are left to follow on demand.
+    If it `counts` as a whole pass, copies that have long been unused become idle.
     """
     global _passes
     _passes += counts

@@ -18,6 +18,7 @@ from treadle.pytorch.adapter import Adapter
 from treadle.pytorch.calls import Counterpart
 from treadle.pytorch.memory import DTYPES, Declined, unseen
 from treadle.pytorch.pending import Pending, own_value, pending
+from treadle.pytorch.strides import in_order_of
 
 PLAIN: set[type] = {int, float, bool, str, type(None), type(Ellipsis)}  # They need no converting.
 _CONSTANTS: dict[object, object] = {
@@ -25,6 +26,7 @@ _CONSTANTS: dict[object, object] = {
     torch.device("cpu"): CPU,
     **dict(zip((torch.contiguous_format, torch.preserve_format), MemoryFormat)),
 }
+_CONTIGUOUS = _CONSTANTS[torch.contiguous_format]
 _CONSTANT_KINDS = frozenset(map(type, _CONSTANTS))
 _Tensor, _Parameter, _is_grad_enabled = torch.Tensor, torch.nn.Parameter, torch.is_grad_enabled
 _ABSENT = object()
@@ -49,6 +51,14 @@ def record(adapter: Adapter, counterpart: Counterpart, args: Any, kwargs: Any) -
     previous, context.grad_enabled = context.grad_enabled, _is_grad_enabled()
     try:
         value = counterpart.function(*values, **kwargs) if kwargs else counterpart.function(*values)
+        if (
+            counterpart.keeps_order
+            and values
+            and type(values[0]) is Tensor
+            and values[0]._path
+            and not (kwargs and kwargs.get("memory_format") is _CONTIGUOUS)
+        ):
+            value = in_order_of(values[0], value)
     except Exception as error:
         if type(error) is Declined or was_deferred(error):
             raise
