@@ -19,6 +19,6 @@ These terms are used throughout the package:
 | exposed | memory that NumPy or DLPack can reach, and so may change unseen |
 | early check | a `Require` that is tested when its call is recorded |
 | late check | a `Require` that is tested at the flush |
-| heat | a weighted count of runs, which decides when to trace and compile; see `costs` |
+| heat | a weighted count of runs, which decides when to trace and compile; see `compiler.costs` |
 | session | one call of a compiled function |
 """

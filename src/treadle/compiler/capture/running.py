@@ -59,17 +59,19 @@ class Runner:
 
     @property
     def runs_natively(self) -> bool:
+        """Whether it runs native code. Unlike a `SizedRunner`'s, this is just `is_native`."""
         return self.is_native
 
     def unroll(self) -> None:
-        """From now on it runs the graph as it was traced."""
+        """Switches for good to the graph as it was traced, with no loop rolled up."""
         if self._unrolled is not None:
             self.executable, self._unrolled = executable_for(self._unrolled), None
 
     def expiry(self) -> Callable[[], bool] | None:
-        """For a caller that runs the present program itself, if that is yet to be unrolled.
+        """A run counter for a caller that runs the rolled program itself. None if not rolled.
 
-        The function counts a run, and says whether the caller must come back here instead.
+        Each call of it counts a run, and returns True once the caller must use this runner again,
+        so that the program is unrolled.
         """
         return None if self._unrolled is None else self._count_rolled_run
 
@@ -78,7 +80,7 @@ class Runner:
         return self._rolled_runs > costs.RUNS_BEFORE_UNROLLING
 
     def appoint(self, earlier_runs: float) -> None:
-        """Makes the next run native if so many earlier ones would have, whatever really ran."""
+        """Picks NumPy or native code as if there had been `earlier_runs`, and stops counting."""
         self.unroll()
         self.heat = -math.inf
         self.is_native = (
@@ -111,6 +113,7 @@ class Bucket:
             array[...] = 0  # Stray denormals would slow the arithmetic on the padding.
 
     def holds(self, sizes: Sizes) -> bool:
+        """Whether each of these sizes is within its capacity."""
         return all(sizes[symbol] <= most for symbol, most in self.capacities.items())
 
 
@@ -144,6 +147,7 @@ class SizedGraph:
 
     @property
     def earned_heat(self) -> float:
+        """The heat that it has toward a padded program: the hot threshold, once it has one."""
         if self.native:
             return settings.hot_threshold
         return self.heat if self.cold is None else self.cold.runner.heat
@@ -156,13 +160,19 @@ class SizedGraph:
         return sizes
 
     def work(self, sizes: Sizes) -> float:
+        """An upper bound on the work of one native run, for sizes up to these."""
         return self._work.bounds(lambda symbol: (0, sizes[symbol]))[1]
 
     def rewritten(self, graph: Graph) -> Graph:
+        """The graph after the user's rewrites, which are counted in `fired`."""
         return rewrite(graph, self._rewrites, self.fired)
 
     def bucket_for(self, sizes: Sizes) -> Bucket | None:
-        """The cheapest native bucket that holds these sizes, or else the cold one, grown to."""
+        """The cheapest native bucket that holds these sizes, or None if padding is impossible.
+
+        If no native one holds them, it gives the `cold` bucket, which still runs in NumPy. That is
+        first enlarged if need be.
+        """
         if self.cold is not None and self.cold.runner.is_native:
             self.native.append(self.cold)
             self.cold, self.heat, self.cold_runs = None, 0, 0
@@ -177,6 +187,7 @@ class SizedGraph:
         return self.cold
 
     def new_bucket(self, capacities: Sizes, heat: float) -> Bucket | None:
+        """A bucket of these capacities, or None if the graph cannot be padded."""
         try:
             return Bucket(self, capacities, heat) if self.can_pad else None
         except CannotPad:
@@ -184,10 +195,14 @@ class SizedGraph:
             return None
 
     def tightest(self, sizes: Sizes) -> dict[Symbol, int]:
+        """The smallest capacities that hold these sizes."""
         return {symbol: capacity_for(sizes[symbol]) for symbol in self.symbols}
 
     def _with_headroom(self, capacities: dict[Symbol, int]) -> dict[Symbol, int]:
-        """Room for sizes that are yet to come, such as those of a text that keeps growing."""
+        """Doubles the capacities while that adds next to no work.
+
+        This leaves room for sizes that are yet to come, such as those of a text that keeps growing.
+        """
         most = self.work(capacities) + costs.NEGLIGIBLE_WORK
         for _ in range(MOST_HEADROOM):
             for symbol in self.symbols:
@@ -217,30 +232,35 @@ class SizedRunner:
 
     @property
     def is_native(self) -> bool:
+        """Whether it has a native program for exactly its sizes."""
         return self._own is not None and self._own.is_native
 
     @property
     def runs_natively(self) -> bool:
-        """Whether it does so at all, padded or not."""
+        """Whether it runs native code, either padded or for exactly its sizes."""
         runner = self._own or (None if self._bucket is None else self._bucket.runner)
         return runner is not None and runner.is_native
 
     @property
     def executable(self) -> Executable:
+        """The executable for exactly its sizes, which it must already have."""
         assert self._own is not None
         return self._own.executable
 
     def expiry(self) -> Callable[[], bool] | None:
-        """As for a `Runner`, of its own program."""
+        """`Runner.expiry` for the program of exactly its sizes, or None if it has none."""
         return None if self._own is None else self._own.expiry()
 
     def cost_in_numpy(self) -> float:
-        """That of making the stretch's calls one by one, as so many traced calls."""
+        """What making the stretch's calls one by one costs, in units of tracing one call."""
         nodes, work = len(self._shared.graph.nodes), self._shared.work(self._sizes)
         return nodes * costs.NUMPY_COST_OF_NODE + work / costs.WORK_PER_NUMPY_COST
 
     def appoint(self, earlier_runs: float) -> None:
-        """Runs in NumPy, or else at the tightest capacities, whatever has really run so far."""
+        """Picks the program as if there had been `earlier_runs`, whatever has really run.
+
+        That is NumPy if they are too few, and otherwise native code at the tightest capacities.
+        """
         shared, self._is_appointed = self._shared, True
         if earlier_runs < math.inf or not shared.can_pad:
             self._own = self._own or self._exact(0)

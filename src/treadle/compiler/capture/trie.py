@@ -2,7 +2,8 @@
 
 A `Step` is one call, not a training step, and a path from the root is a stretch: the calls between
 two flushes. A path earns *heat* by running, which decides when it is traced and compiled (see
-`costs`). It runs up *debt* when following it costs more than it saves, and is then left to NumPy.
+`compiler.costs`). It runs up *debt* when following it costs more than it saves, and is then left
+to NumPy.
 
 Everything here goes by counts and never by the clock, so a seeded run changes from NumPy to native
 code at the same call each time, and repeats bit for bit.

@@ -33,6 +33,7 @@ class Guard(NamedTuple):
     relation: Relation
 
     def holds(self, sizes: Mapping[Symbol, int]) -> bool:
+        """Whether these sizes meet the condition."""
         value: int = self.polynomial.evaluate(sizes)
         if self.relation is Relation.AT_LEAST:
             return value >= 0
@@ -64,7 +65,10 @@ class Assumptions:
         return Polynomial.of(symbol)
 
     def _guess(self, first: Polynomial, second: Polynomial) -> bool:
-        """Takes two sizes that have one value now to be one size, unless it must follow a trace."""
+        """Whether two sizes are equal in the traced call, in which case they become one size.
+
+        While it follows an earlier trace, it joins only the sizes that that trace joined.
+        """
         difference = self.resolve(first - second)
         if self.followed is None or difference.constant is not None:
             return self.is_zero(difference)
@@ -72,17 +76,22 @@ class Assumptions:
         return guard in self.followed and self.is_zero(difference)
 
     def resolve(self, polynomial: Polynomial) -> Polynomial:
-        """Its simplest form under the equalities so far."""
+        """The simplest form of a polynomial under the equalities so far."""
         return polynomial.replace(self.replacements)
 
     def resolver(self) -> Callable[[Polynomial], Polynomial]:
-        """`resolve` as it is now. A graph must not rely on the guards of later calls."""
+        """A copy of `resolve` that knows only the equalities so far.
+
+        A graph needs this, since it must not rely on the guards of later calls.
+        """
         return functools.partial(Polynomial.replace, replacements=dict(self.replacements))
 
     def bounds(self, polynomial: Polynomial) -> tuple[float, float]:
+        """A lower and an upper bound on a polynomial, whatever the varying sizes are."""
         return polynomial.bounds(lambda symbol: (SMALLEST_VARYING, math.inf))
 
     def is_zero(self, polynomial: Polynomial) -> bool:
+        """Whether it is zero in the traced call. Adds a guard, unless its bounds decide."""
         if (polynomial := self.resolve(polynomial)).constant is None:
             polynomial = polynomial.without_common_factor()
         low, high = self.bounds(polynomial)
@@ -96,6 +105,7 @@ class Assumptions:
         return True
 
     def is_negative(self, polynomial: Polynomial) -> bool:
+        """Whether it is negative in the traced call. Adds a guard, unless its bounds decide."""
         low, high = self.bounds(polynomial := self.resolve(polynomial))
         if low >= 0 or high < 0:
             return high < 0
@@ -105,17 +115,17 @@ class Assumptions:
         return answer
 
     def pin(self, polynomial: Polynomial) -> int:
-        """Its value, which ties the trace to that one."""
+        """Returns a polynomial's value in the traced call, and guards that it keeps that value."""
         value: int = polynomial.evaluate(self.values)
         self.is_zero(polynomial - Polynomial.of(value))
         return value
 
     def spell(self, polynomial: Polynomial) -> str:
-        """Its value as text, which may end up in a message that later calls share."""
+        """A polynomial's value as text. It is pinned, since later calls may share a message."""
         return str(self.pin(polynomial))
 
     def hash_of(self, polynomial: Polynomial) -> int:
-        """It differs from trace to trace, since a hit in a cache would leave no guards."""
+        """A size's hash. It differs between traces, since a cache hit would leave no guards."""
         return hash((polynomial, id(self)))
 
     def passes_for_int(self) -> bool:
@@ -123,7 +133,7 @@ class Assumptions:
         return False
 
     def as_array(self, size: SupportsIndex, dtype: Any) -> np.ndarray:
-        """A size as NumPy gets it."""
+        """Converts a size to a NumPy array, which pins it."""
         return np.array(operator.index(size), dtype)
 
     def divide(self, dividend: Polynomial, divisor: Polynomial) -> Polynomial:
@@ -144,7 +154,7 @@ class Assumptions:
         return dividend // divisor
 
     def _solve(self, zero: Polynomial) -> None:
-        """Finds an atom that this equation gives in terms of others. The newest goes first."""
+        """Solves `zero == 0` for its newest possible atom, and notes that as a replacement."""
         alone = [(x[0], factor) for x, factor in zero.terms if len(x) == 1 and abs(factor) == 1]
         for atom, factor in sorted(alone, key=lambda pair: _age(pair[0]), reverse=True):
             rest = Polynomial.of(atom) - zero * Polynomial.of(factor)
@@ -154,5 +164,5 @@ class Assumptions:
 
 
 def _age(atom: Atom) -> tuple[bool, Symbol]:
-    """A quotient counts as newer than any symbol."""
+    """A sort key that is greater for newer atoms. A quotient is newer than any symbol."""
     return not isinstance(atom, Symbol), max(Polynomial.of(atom).symbols)

@@ -17,7 +17,7 @@ _ONE = Polynomial.of(1)
 
 
 def polynomial_of(value: Any) -> Polynomial:
-    """That of an integer, symbolic or not."""
+    """An integer, symbolic or not, as a polynomial."""
     return value.polynomial if type(value) is SymbolicInt else Polynomial.of(int(value))
 
 
@@ -31,6 +31,8 @@ def _is_integer(value: object) -> bool:
 
 
 def _derived(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
+    """Makes an operator method whose result is a `DerivedFloat`."""
+
     def method(self: Any, *others: Any) -> Any:
         if not all(_is_integer(x) or isinstance(x, float | SymbolicFloat) for x in others):
             return NotImplemented
@@ -40,6 +42,7 @@ def _derived(function: Callable[..., Any], is_reflected: bool = False) -> Callab
 
 
 def _arithmetic(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
+    """Makes an operator method that combines two integers as polynomials."""
     with_float = _derived(function, is_reflected)
 
     def method(self: SymbolicInt, other: Any) -> Any:
@@ -52,6 +55,8 @@ def _arithmetic(function: Callable[..., Any], is_reflected: bool = False) -> Cal
 
 
 def _comparison(function: Callable[[Any, Any], bool]) -> Callable[..., Any]:
+    """Makes a comparison method, which gives a real boolean and may leave a guard."""
+
     def method(self: SymbolicInt, other: Any) -> Any:
         if isinstance(other, float | SymbolicFloat):
             return function(int(self), other)
@@ -68,6 +73,7 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Callable[..., Any]:
 
 
 def _by_value(kind: type, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a method that first converts to a real number, tying the trace to that value."""
     return lambda self, *others: function(kind(self), *others)
 
 
@@ -85,7 +91,7 @@ class SymbolicInt:
         self.polynomial, self.assumptions = polynomial, assumptions
 
     def like(self, polynomial: Polynomial) -> Any:
-        """The integer of the same trace with this value: a real one, if that is constant."""
+        """Wraps a polynomial as an integer of the same trace, or as an `int` if it is constant."""
         constant = polynomial.constant
         return SymbolicInt(polynomial, self.assumptions) if constant is None else constant
 
@@ -103,7 +109,7 @@ class SymbolicInt:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` asks for this after it has tried the real class."""
+        """`int` if it should pass for one. `isinstance` asks this after trying the real class."""
         return int if self.assumptions.passes_for_int() else SymbolicInt
 
     def __repr__(self) -> str:
@@ -131,7 +137,7 @@ class SymbolicInt:
         return int(self) ** exponent if isinstance(exponent, int | float) else NotImplemented
 
     def bit_length(self) -> int:
-        """It guards only that the size stays between the same two powers of two."""
+        """Like `int.bit_length`. Its guards only keep the size between two powers of two."""
         return next(bits for bits in itertools.count() if abs(self) < 1 << bits)
 
     def _divided(self, dividend: Any, divisor: Any) -> Any:
