@@ -74,12 +74,22 @@ def test_a_branch_that_small_inputs_do_not_tell_apart(size):
     assert accepted(function, 4, range(1, 9)) == [n for n in range(1, 9) if n != size]
 
 
-@pytest.mark.parametrize("kind", [int, numbers.Integral])
-def test_a_size_is_an_instance_of_int(kind):
+@pytest.mark.parametrize(
+    "is_integer",
+    [
+        lambda n: isinstance(n, int),
+        lambda n: isinstance(n, numbers.Integral),
+        lambda n: type(n) is int,
+        lambda n: type(int(n)) is int and int is int and type(Exception) is type,
+        lambda n: type(n / 2) is float and isinstance(Exception, type),
+    ],
+)
+def test_a_size_passes_for_an_int(is_integer):
     def function(x):
-        return x * (2 if isinstance(x.shape[1], kind) and x.shape[1] > 8 else 3)
+        return x * (2 if is_integer(x.shape[1]) and x.shape[1] > 8 else 3)
 
     assert accepted(function, 4, range(1, 12)) == list(range(1, 9))
+    assert not {"int", "type"} & globals().keys()
 
 
 @pytest.mark.parametrize(

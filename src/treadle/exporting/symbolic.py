@@ -1,25 +1,21 @@
-"""Traces a function whose own code sees symbolic sizes, so that all it asks of them is known.
-
-Python's `len`, `int` and `float` must give real numbers, which would tie the trace to one size.
-So a module that calls one on a size is given its own version of that name, until the trace ends.
-"""
+"""Traces a function whose own code sees symbolic sizes, so that all it asks of them is known."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import FrameType
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 
 from treadle.core import sizes
-from treadle.core.sizes import Assumptions, DerivedFloat, Guard, Polynomial, Symbol, SymbolicInt
+from treadle.core.sizes import Assumptions, Guard, Polynomial, Symbol, SymbolicInt
 from treadle.core.sizes.assumptions import Relation
 from treadle.core.source import user_line
-from treadle.core.tensor import Tensor
+from treadle.exporting.stand_ins import CONVERSIONS, replacing, replacing_type
 
 Result = TypeVar("Result")
 
@@ -101,7 +97,7 @@ def _asking_frame() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back and (
         frame.f_globals.get("__package__") == sizes.__name__
-        or frame.f_globals.get("__name__") in (__name__, "abc")
+        or frame.f_globals.get("__name__") in (__name__, replacing.__module__, "abc")
     ):
         frame = frame.f_back
     return frame
@@ -118,6 +114,7 @@ def with_symbols(
 ) -> tuple[Result, ExportAssumptions]:
     """What `trace` gives for sizes with these values, and what it assumed of the symbolic ones."""
     with contextlib.ExitStack() as replaced:
+        replaced.enter_context(replacing_type())
         while True:
             assumptions, given = ExportAssumptions(), dict[Symbol, Any](values)
             for symbol, value in values.items():
@@ -130,64 +127,12 @@ def with_symbols(
                 if (name := _name_to_replace(pinned)) is None:
                     cause = f"it needs the size as a Python number at {pinned.line}"
                     raise NotFree(cause) from pinned
-                replaced.enter_context(_replacing(pinned.namespace, name))
+                replaced.enter_context(replacing(pinned.namespace, name))
             finally:
                 assumptions.is_over = True
 
 
 def _name_to_replace(pinned: _Pinned) -> str | None:
     """treadle's own code also tells values apart by `type(x) is int`, so it keeps the classes."""
-    names = ["len"] if _is_ours(pinned.namespace) else _STAND_INS
+    names = ["len"] if _is_ours(pinned.namespace) else CONVERSIONS
     return next((x for x in names if x in pinned.names and x not in pinned.namespace), None)
-
-
-@contextlib.contextmanager
-def _replacing(namespace: dict[str, Any], name: str) -> Iterator[None]:
-    namespace[name] = _STAND_INS[name]
-    try:
-        yield
-    finally:
-        namespace.pop(name, None)  # Another thread may be exporting too.
-
-
-def _len(value: Any) -> int:
-    is_plain = getattr(type(value), "__len__", None) is Tensor.__len__ and value.ndim
-    return value.shape[0] if is_plain else len(value)
-
-
-class _Number(type):
-    """The class of a stand-in for `int` or `float`, which leaves a symbolic number symbolic.
-
-    Other threads see it too, so in all else it passes for the real class.
-    """
-
-    @property
-    def dtype(cls) -> np.dtype[Any]:
-        """NumPy would take `dtype=float` to mean objects."""
-        return np.dtype(cls.__bases__[0])
-
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is cls.__bases__[0]
-
-    def __hash__(cls) -> int:
-        return hash(cls.__bases__[0])
-
-    def __subclasscheck__(cls, other: type) -> bool:
-        return issubclass(other, cls.__bases__[0])
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        real = cls.__bases__[0]
-        if len(args) == 1 and type(args[0]) in _SYMBOLIC_KINDS[real]:
-            return args[0] * real(1)
-        return real(*args, **kwargs)
-
-    def __instancecheck__(cls, value: object) -> bool:
-        real = cls.__bases__[0]
-        return isinstance(value, (real, _SYMBOLIC_KINDS[real][0]))
-
-
-_SYMBOLIC_KINDS: dict[type, tuple[type, ...]] = {
-    int: (SymbolicInt,),
-    float: (DerivedFloat, SymbolicInt),
-}
-_STAND_INS = {"len": _len, **{x.__name__: _Number(x.__name__, (x,), {}) for x in _SYMBOLIC_KINDS}}
