@@ -93,12 +93,12 @@ def test_a_compiled_step_runs_natively_and_gives_ordinary_tensors():
 
     array = np.ones((2, 4), np.float32)
     with treadle.Flushes() as flushes:
-        results = [step(array)["loss"] for _ in range(40)]
+        results = [step(array)["loss"] for _ in range(60)]
     assert sum(tally.native for tally in flushes.tallies.values()) > 10
     assert results[-1] < results[0]
     assert type(results[-1]) is type(model[0].weight.grad) is torch.Tensor
     assert type(model[0].weight) is nn.Parameter
-    assert "took 200 PyTorch calls, and left 0" in str(step.explain(array))
+    assert "took 300 PyTorch calls, and left 0" in str(step.explain(array))
     with pytest.raises(RuntimeError, match="real PyTorch"):
         treadle.compile(step.__wrapped__, fullgraph=True)(array)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
@@ -64,16 +65,23 @@ class Executable:
     @functools.cached_property
     def run(self) -> Callable[[Sequence[Any]], None]:
         """Takes the inputs and then the outputs, as C-contiguous arrays, and runs the program."""
+        return functools.partial(self.on_addresses(0), ())
+
+    def on_addresses(self, first: int) -> Callable[[Sequence[int], Sequence[Any]], None]:
+        """Like `run`, but it takes the addresses of the `first` inputs, and then the arrays."""
         from treadle.compiler.cpu.runtime import built_in
 
         addresses, start, lock = self.program.addresses, self.program.run, self.lock
-        count = len(self.graph.inputs) + len(self.graph.outputs)
-        places = [ctypes.addressof(addresses) + 8 * position for position in range(count)]
+        count = len(self.graph.inputs) + len(self.graph.outputs) - first
+        places = [ctypes.addressof(addresses) + 8 * (first + position) for position in range(count)]
         point, is_on_cpu = built_in("point", [count, *places], addresses), self.graph.device is CPU
+        pack = struct.Struct(f"{first}q").pack_into
 
-        def run(arrays: Sequence[Any]) -> None:
+        def run(given: Sequence[int], arrays: Sequence[Any]) -> None:
             assert len(arrays) == count
             with lock:
+                if first:
+                    pack(addresses, 0, *given)
                 point(*(arrays if is_on_cpu else map(layout_of, arrays)))
                 start()
 

@@ -17,7 +17,7 @@ from treadle.compiler.capture.stretch import Failure
 from treadle.core.state import Storage
 from treadle.core.tensor import Tensor
 from treadle.nn.utils.clip_grad import _clip_norm
-from treadle.pytorch import memory, mirrors
+from treadle.pytorch import in_place, memory, mirrors
 from treadle.pytorch.adapter import in_force
 from treadle.pytorch.memory import Declined
 from treadle.pytorch.mirrors import Mirror
@@ -165,32 +165,22 @@ def _pytorchs_graph_may_lead_to(inputs: Sequence[Any]) -> bool:
     return False
 
 
-def writable(gradients: list[Any], others: list[Any]) -> tuple[list[Tensor], list[Tensor]]:
-    """treadle's tensors on the gradients' own memory, and those that it borrows for `others`.
-
-    Gradients that PyTorch holds are borrowed too, and added to `others`.
-    """
-    values: list[Any] = list(map(own_value, gradients))
-    foreign = [position for position, value in enumerate(values) if value is None]
-    count = len(others)
-    others += [with_real(gradients[position], None) for position in foreign]
-    borrowed = memory.borrow(others) if others else []
-    for position, value in zip(foreign, borrowed[count:]):
-        values[position] = value
-    return values, borrowed
-
-
-def clip_grad_norm_(parameters: list[Any], max_norm: Any, order: Any) -> Pending:
+def clip_grad_norm_(parameters: list[Any], max_norm: Any, order: Any) -> torch.Tensor:
     if not (isinstance(max_norm, int | float) and isinstance(order, int | float)):
         raise Declined("its arguments")
     reals = with_real(parameters, None) if Pending in map(type, parameters) else parameters
-    held: list[Any] = []
-    values, borrowed = writable([grad for x in reals if (grad := x.grad) is not None], held)
-    if len({value._data.dtype for value in values}) != 1:
+    grads = [grad for x in reals if (grad := x.grad) is not None]
+    if len({grad.dtype for grad in grads}) != 1:
         raise Declined("gradients of several types, or none")
-    try:
+    values = [value for grad in grads if (value := own_value(grad)) is not None]
+    if len(values) == len(grads):
         return pending(_clip_norm(values, float(max_norm), float(order), False))
-    finally:
-        if held:
-            memory.give_back(borrowed, held, "a write to PyTorch's gradients")
-            torch.autograd.graph.increment_version(held)
+    grads, norm = with_real(grads, None), torch.empty((), dtype=grads[0].dtype, device="cpu")
+    in_place.run(_clip_in_place, float(order), [norm, *grads], [], [float(max_norm)])
+    torch.autograd.graph.increment_version(grads)
+    return norm
+
+
+def _clip_in_place(order: float, tensors: list[Tensor], _: Any, floats: Sequence[float]) -> None:
+    norm, *grads = tensors
+    norm.copy_(_clip_norm(grads, floats[0], order, False))

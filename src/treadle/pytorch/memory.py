@@ -182,10 +182,15 @@ _nbytes = attrgetter("_data.nbytes")
 def _tensors_at(addresses: Sequence[int], shapes: Sequence[Any], dtypes: Sequence[Any]) -> Any:
     """The recorder takes tensors on different storages to be on different memory."""
     values = list(map(_tensor_at, addresses, shapes, dtypes))
-    starts, ends = sorted(addresses), sorted(map(add, addresses, map(_nbytes, values)))
-    if any(map(gt, ends, starts[1:])):
-        raise Declined("tensors that share memory")
+    check_apart(addresses, list(map(_nbytes, values)))
     return values
+
+
+def check_apart(addresses: Sequence[int], sizes: Sequence[int]) -> None:
+    """Declines if any of these blocks of memory overlap, or if one has been freed."""
+    starts, ends = sorted(addresses), sorted(map(add, addresses, sizes))
+    if not starts[0] or any(map(gt, ends, starts[1:])):
+        raise Declined("tensors that share memory, or have none")
 
 
 @functools.lru_cache(4096)
