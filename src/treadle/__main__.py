@@ -13,6 +13,8 @@ from pathlib import Path
 from treadle import Flushes, alias
 
 USAGE = "python -m treadle [--pytorch] [--explain] script.py [arguments]"
+YOUNG_OBJECTS = 2000  # Python's own threshold since version 3.13.
+RARER_FULL_COLLECTIONS = 5
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,6 +38,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _collect_less_often() -> None:
+    """Spares the cycle collector most of its passes over objects that last.
+
+    Autograd graphs and records are Python objects here, which in PyTorch the collector never sees.
+    With its usual thresholds, it takes up to a quarter of a run.
+    """
+    gc.freeze()  # The libraries last as long as the process.
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young and max(young, YOUNG_OBJECTS), middle, old * RARER_FULL_COLLECTIONS)
+
+
 def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
     if not options.command:
@@ -50,7 +63,7 @@ def main(arguments: list[str]) -> None:
         sys.path[0] = str(script.resolve().parent)  # What `python script.py` would put there.
 
     def run() -> None:
-        gc.freeze()  # The libraries last as long as the process, so no collection need visit them.
+        _collect_less_often()
         runpy.run_path(options.command[0], run_name="__main__")
 
     with contextlib.ExitStack() as stack:

@@ -4,14 +4,15 @@ A program is statements separated by semicolons, in two parts. Only the first is
 """
 
 import math
+import random
 import textwrap
 
+import numpy as np
 import pytest
 import torch
 
 import treadle
 from treadle.compiler import compiled
-from treadle.compiler.capture import recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore::treadle.compiler.compiled.RetraceWarning")
 
@@ -78,7 +79,6 @@ def outcomes(library, first, second, prepare=lambda function: function, runs=1):
 @pytest.fixture(autouse=True)
 def quick_tiers(monkeypatch):
     monkeypatch.setattr(compiled, "COMPILED_AT_ONCE", 0)
-    monkeypatch.setattr(recorder, "SHORTCUT_AFTER", 2)
     threshold = treadle.get_hot_threshold()
     yield
     treadle.set_hot_threshold(threshold)
@@ -126,3 +126,33 @@ def test_a_step_that_edits_through_data_skips_its_python_and_counts_no_edit():
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             y.backward()
     assert uncounted.explain().skips_python
+
+
+@pytest.mark.parametrize("is_varying", [False, True])
+def test_views_that_are_apart_overlap_or_coincide_in_turn(is_varying):
+    def run(library):
+        rng, seen = random.Random(0), []
+        memory, other = library.arange(16.0) / 16, library.zeros(16)
+        w = library.ones(1, requires_grad=True)
+        for _ in range(300):
+            size = rng.choice([2, 3, 4]) if is_varying else 4
+            owners = memory, rng.choice([memory, memory, other]), memory
+            a, b, c = (x.narrow(0, rng.choice([0, 2, 4, 8]), size) for x in owners)
+            with library.no_grad():
+                b.copy_(library.addcmul(w, a, c).sin())
+                seen.append((a * w + c * w).sum().item())
+        return seen + memory.tolist()
+
+    treadle.set_hot_threshold(10)
+    assert run(treadle) == pytest.approx(run(torch), 1e-3)
+
+
+def test_memory_that_numpy_has_only_at_times():
+    treadle.set_hot_threshold(10)
+    w = treadle.ones(2, requires_grad=True)
+    for i in range(40):
+        array = np.full(2, i, np.float32)
+        x = treadle.from_numpy(array if i % 5 == 4 else array.copy())
+        y = (x * w).sum()
+        array += 100
+        assert y.item() == 2 * i

@@ -102,13 +102,14 @@ def _fill_leaves(outputs: Sequence[Tensor], gradients: Sequence[Tensor | None], 
 
 
 def _assign_directly(edges: list[Any], grads: list[Any], journal: Any) -> bool:
-    """The usual end of a pass: it reaches only leaves that have no hook and no gradient yet."""
+    """The usual end of a pass: it reaches only leaves, and they have no hook."""
     leaves = []
     for edge, grad in zip(edges, grads):
         if grad is not None and edge is not None:
-            if isinstance(edge, Backward) or edge._grad is not None or edge._hooks:
+            if isinstance(edge, Backward) or edge._hooks:
                 return False
-            leaves.append(edge)
+            if edge._grad is None:
+                leaves.append(edge)
     if journal is not None:
         for leaf in leaves:
             journal.note_read(leaf)
@@ -117,8 +118,8 @@ def _assign_directly(edges: list[Any], grads: list[Any], journal: Any) -> bool:
         if grad is not None and edge is not None and edge._requires_grad:
             if edge._grad is None:
                 edge._grad = grad
-            else:  # It is among the edges twice.
-                accumulate(edge, grad)
+            else:
+                accumulate(edge, grad, private=True)
     return True
 
 
@@ -363,7 +364,7 @@ class _Sweep:
             earlier = results.get(node.position)
             results[node.position] = grad if earlier is None else earlier + grad
         elif isinstance(node, Joint):
-            grads = node.pull(grad, keep)
+            grads = node.pull(grad, keep, self.take_total)
             for i in followed:
                 if (pulled := grads[i]) is not None:
                     self.pass_on(node, i, pulled, node.gives_private_gradients)
@@ -375,6 +376,14 @@ class _Sweep:
                 pulled = pullback(grad)
                 # A pullback is linear, so its result is a view of its argument or else is new.
                 self.pass_on(node, i, pulled, private=_is_apart(pulled, grad))
+
+    def take_total(self, edge: Edge) -> Tensor | None:
+        """Removes the dense gradient that has arrived at an edge so far, and returns it."""
+        arrival = self.pending.get(id(edge))
+        if arrival is None or not is_tensor(arrival.grad):
+            return None
+        del self.pending[id(edge)]
+        return arrival.grad
 
     def pass_on(self, node: Backward, i: int, grad: Gradient, private: bool) -> None:
         if context.detects_anomalies:

@@ -13,7 +13,7 @@ import numpy as np
 
 from treadle.core.dispatch import apply, needs_grad
 from treadle.core.execution import context
-from treadle.core.joint import Joint, Outlet
+from treadle.core.joint import Joint, Outlet, TakeTotal
 from treadle.core.primitives import Concatenate, Reshape, Shape, Slice
 from treadle.core.sizes import span, whole
 from treadle.core.state import tick, wrap
@@ -86,7 +86,7 @@ class _CutBackward(Joint):
         super().__init__(cut, [x], [x], lambda node, grads: [])
         self._axis, self._lengths = axis, lengths
 
-    def pull(self, grads: dict[int, Tensor], keep: bool) -> list[Tensor | None]:
+    def pull(self, grads: dict[int, Tensor], keep: bool, take: TakeTotal) -> list[Tensor | None]:
         axis, lengths, like = self._axis, self._lengths, next(iter(grads.values()))
         parts = []
         for is_reached, run in itertools.groupby(range(len(lengths)), grads.__contains__):

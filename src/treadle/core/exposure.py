@@ -64,14 +64,15 @@ def is_at_hand(tensor: Tensor) -> bool:
     return not (tensor._storage.stretch.is_open or (recorder is not None and recorder.records_all))
 
 
-def reclaim(tensor: Tensor) -> None:
-    """Makes exposed memory private again, if no outside view of it can still be alive."""
+def reclaim(tensor: Tensor) -> bool:
+    """Makes exposed memory private again if no outside view of it is alive, and says if it is."""
     storage = tensor._storage
     if type(storage.is_exposed) is list:
         if all(view() is None for view in storage.is_exposed):
             storage.is_exposed = False
     elif storage.is_exposed is BY_REFERENCE_COUNT and _is_sole_user(tensor):
         storage.is_exposed = False
+    return not storage.is_exposed
 
 
 def _is_sole_user(tensor: Tensor) -> bool:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # From the gradients that arrived, by the position of their result, to one gradient per operand.
 JointPullback: TypeAlias = "Callable[[Joint, dict[int, Tensor]], Sequence[Tensor | None]]"
+TakeTotal: TypeAlias = "Callable[[Any], Tensor | None]"
 
 
 class Joint(Backward):
@@ -57,8 +58,11 @@ class Joint(Backward):
     def prepare(self, is_detailed: bool) -> None:
         """Called before a backward pass, which `is_detailed` if it has targets or makes a graph."""
 
-    def pull(self, grads: dict[int, Tensor], keep: bool) -> list[Tensor | None]:
-        """The gradient, if any, along each edge. `keep` is `retain_graph`."""
+    def pull(self, grads: dict[int, Tensor], keep: bool, take: TakeTotal) -> list[Tensor | None]:
+        """The gradient, if any, along each edge. `keep` is `retain_graph`.
+
+        It may `take` what has arrived at an edge so far, and must then add that to its own.
+        """
         assert self.pullback is not None
         pulled = self.pullback(self, grads)
         return [pulled[i] for i in self.differentiated]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import treadle.autograd
-from treadle.compiler.capture.stretch import Failure
+from treadle.compiler.capture.recovery import Failure
 from treadle.core.state import Storage
 from treadle.core.tensor import Tensor
 from treadle.nn.utils.clip_grad import _clip_norm

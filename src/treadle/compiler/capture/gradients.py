@@ -21,7 +21,7 @@ from treadle.core.backward import in_recorded_order
 from treadle.core.dispatch import needs_grad
 from treadle.core.execution import NotDeferrable, context
 from treadle.core.identity import Follower
-from treadle.core.joint import Joint, Outlet
+from treadle.core.joint import Joint, Outlet, TakeTotal
 from treadle.core.primitives import TensorType
 from treadle.core.recording import Entry, Opaque, unrecorded
 from treadle.core.sizes import Symbol, substitute
@@ -108,15 +108,16 @@ class StretchBackward(Joint):
         if is_detailed or context.detects_anomalies or self._is_edited():
             self._unfold()
 
-    def pull(self, grads: dict[int, Tensor], keep: bool) -> list[Tensor | None]:
-        """The gradient along each edge, from one recorded call of `pull_through`."""
+    def pull(self, grads: dict[int, Tensor], keep: bool, take: TakeTotal) -> list[Tensor | None]:
+        """The total so far at each edge, from one recorded call of `pull_through`."""
         if self._is_edited():  # A hook did that, during this very pass.
             for value in self.values:
                 if value is not None:
                     self.check_unchanged(value)
         seeds = list(map(grads.get, range(len(self.outlets))))
+        run, totals = (self.values, self.floats, self.sizes), list(map(take, self.edges))
         pulled, self.released = pull_through(
-            self.template, self.released, seeds, self.values, self.floats, self.sizes, keep
+            self.template, self.released, seeds, *run, keep, totals
         )
         self._drop_released_values()
         return pulled

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 NEW_STEPS, NEW_STEPS_WHILE_SMALL, SMALL_TRIE = 16, 512, 4096
 MAX_BRANCHES = 8  # After a step with this many, the next call starts a stretch of its own.
 MAX_LENGTH = 2048  # The most calls in a stretch of undecorated code.
-SHORTCUT_AFTER = 100  # Writing one takes as long as this many calls would gain from it.
+SHORTCUT_AFTER = 40  # Writing one takes as long as this many calls would gain from it.
 RECURS_FROM = 256  # With gradients on, a first call that recurs sooner is likely a recurrent cell.
 MAX_HELD_BYTES = 256 << 20  # Of operands that only the record may be keeping alive.
 
@@ -194,7 +194,7 @@ class Recorder:
             counted.hits += 1
             if counted.hits == SHORTCUT_AFTER and step.parent is not None:
                 others = (step.parent.family or step.parent).shortcuts
-                if shortcut := write_shortcut(step, counts[0], LOCK, others.get(step.entry)):
+                if shortcut := write_shortcut(stretch, counts[0], LOCK, others.get(step.entry)):
                     others[step.entry] = shortcut
         return result
 

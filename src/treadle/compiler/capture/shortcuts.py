@@ -14,13 +14,16 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from treadle.compiler.capture.keys import Alias, Neighbour
 from treadle.compiler.capture.placeholders import Placeholder, Signature, signature_of
+from treadle.compiler.capture.spans import span_of, token_among
 from treadle.compiler.capture.trace import Made, Outcome
 from treadle.compiler.capture.trie import Step
 from treadle.compiler.program import packed
 from treadle.compiler.source import Source, indented
 from treadle.core.backward import Edges
 from treadle.core.execution import context
+from treadle.core.exposure import reclaim
 from treadle.core.random import Generator, get_default_generator
 from treadle.core.state import UNSEALED, Storage, TensorState, tick
 from treadle.core.versions import version_of
@@ -45,21 +48,24 @@ class _Varying(NamedTuple):
 
 
 def write_shortcut(
-    step: Step, slots: int, lock: Any, otherwise: Shortcut | None
+    stretch: Stretch, slots: int, lock: Any, otherwise: Shortcut | None
 ) -> Shortcut | None:
-    """Generates the shortcut for a step, or returns None if it cannot have one.
+    """Generates the shortcut for the call that was just deferred, or None if it cannot have one.
 
-    `slots` is how many slots the stretch has before this step. A call that does not match goes on
+    `slots` is how many slots the stretch had before that call. A call that does not match goes on
     to the shortcut `otherwise`.
     """
+    step = stretch.step
+    assert step is not None and step.outcome is not None
     outcome = step.outcome
-    assert outcome is not None
     if outcome.has_effect or outcome.warnings or step.entry.edits_trace:
         return None
+    if outcome.late_checks and step.entry.is_often_caught:
+        return None  # Whether its check may wait is decided anew for each call.
     if len(step.key) + len(outcome.made) > MAX_TOKENS:
         return None
     try:
-        return _Writer(step, outcome, slots, otherwise).function(lock)
+        return _Writer(step, outcome, slots, otherwise, stretch.storages).function(lock)
     except _Unsuitable:
         return None
 
@@ -68,8 +74,15 @@ class _Writer:
     """Writes a shortcut's source in three parts: tests, making the results, and committing them."""
 
     def __init__(
-        self, step: Step, outcome: Outcome, slots: int, otherwise: Shortcut | None
+        self,
+        step: Step,
+        outcome: Outcome,
+        slots: int,
+        otherwise: Shortcut | None,
+        example: list[Storage],
     ) -> None:
+        """`example` has the storages of one stretch that has taken this step, by slot."""
+        self._example = example
         self._step, self._outcome, self._first_slot = step, outcome, slots
         self._source = Source()
         self._name = self._source.name
@@ -81,6 +94,8 @@ class _Writer:
         self._tensors: dict[int, str] = {}  # The variable of each slot that the call has at hand.
         self._storages: dict[int, str] = {}
         self._admitted: list[int] = []
+        self._apart: list[int] = []  # Those of them that are the first on their storage.
+        self._spans: dict[int, str] = {}  # The variable for the spans on a first slot's storage.
         self._edges: list[int] = []
         self._floats: list[str] = []
         self._varying: list[str] = []  # Expressions for the tokens that tell members apart.
@@ -109,11 +124,13 @@ class _Writer:
             self._require("(outcome := step.outcome) is not None")
         if step.depth == 1:
             self._require(f"{'step' if family else name(step)}.action is None")
-        if len(self._admitted) > 1:
-            storages = ", ".join(self._storages[slot] for slot in self._admitted)
-            self._require(f"len({{{storages}}}) == {len(self._admitted)}")
+        if len(self._apart) > 1:
+            storages = ", ".join(self._storages[slot] for slot in self._apart)
+            self._require(f"len({{{storages}}}) == {len(self._apart)}")
         if used := frozenset(slot for slot in outcome.used if slot < self._first_slot):
             self._require(f"not stretch.exposed or {name(used)}.isdisjoint(stretch.exposed)")
+        if outcome.late_checks:
+            self._require("not ((session := stretch.recorder.session) and session.checks_all)")
         self._alter()
         self._check_early()
         for position, made in enumerate(outcome.made):
@@ -171,23 +188,21 @@ class _Writer:
             self._require(
                 f"{value} is {constant} or (type({value}) is {kind} and {value} == {constant})"
             )
-        elif type(token) is int or type(token) is Signature:
-            self._match_tensor(token, value)
+        elif type(token) is int:
+            self._match_slot(token, value)
         elif not isinstance(token, type):
-            raise _Unsuitable  # A tensor that shares memory with another.
+            self._admit(token, value)
         else:
             self._require(f"type({value}) is {name(token)}")
             for part in self._parts(token, tokens, value):
                 self._match(next(tokens), tokens, part)
 
     def _match_varying(self, token: Any, value: str) -> None:
-        if type(token) is Signature:
-            self._match_tensor(token, value, is_varying=True)
-        elif type(token) is tuple:
+        if type(token) is tuple:
             self._require(f"type({value}) is int")
             self._varying.append(f"(int, {value})")
         else:
-            raise _Unsuitable
+            self._admit(token, value, is_varying=True)
 
     def _parts(self, kind: type, tokens: Iterator[Any], value: str) -> list[str]:
         if kind is float:
@@ -209,34 +224,46 @@ class _Writer:
         self._require(f"len({value}) == {(length := next(tokens))}")
         return self._variables(length, value)
 
-    def _match_tensor(self, token: int | Signature, value: str, is_varying: bool = False) -> None:
-        name = self._name
-        if isinstance(token, int) and token in self._tensors:
-            return self._require(f"{value} is {self._tensors[token]}")
-        is_tensor = f"isinstance({value}, {name(TensorState)})"
-        if isinstance(token, int):
-            self._tensors[token] = value
-            return self._require(
-                f"{is_tensor} and {value}._stretch is stretch and {value}._slot == {token}"
-            )
-        slot, traits = self._first_slot + len(self._admitted), token.traits
-        storage = self._storages[slot] = f"s{slot}"
+    def _match_slot(self, slot: int, value: str) -> None:
+        if slot in self._tensors:
+            return self._require(f"{value} is {self._tensors[slot]}")
         self._tensors[slot] = value
-        self._admitted.append(slot)
-        tests = [is_tensor, f"not ({storage} := {value}._storage).stretch.is_open"]
-        tests.append(f"not {storage}.is_exposed")
+        is_tensor = f"isinstance({value}, {self._name(TensorState)})"
+        self._require(f"{is_tensor} and {value}._stretch is stretch and {value}._slot == {slot}")
+
+    def _admit(
+        self, token: Signature | Alias | Neighbour, value: str, is_varying: bool = False
+    ) -> None:
+        """Writes what `Stretch.admit` does for a tensor on private memory."""
+        name, slot = self._name, self._first_slot + len(self._admitted)
+        storage = f"s{slot}"
+        traits = (token if isinstance(token, Signature) else token.signature).traits
+        self._require(f"isinstance({value}, {name(TensorState)})")
+        self._tests.append(f"{storage} = {value}._storage")
+        actual = f"({value}._signature or {name(signature_of)}({value}))"
         if traits.is_view:
-            tests.append(
-                f"{value}._base is not None and {storage}.written_at <= {value}._viewed_at"
+            is_current = f"{storage}.written_at <= {value}._viewed_at"
+            self._require(f"{value}._base is not None and {is_current}")
+        if isinstance(token, Signature):
+            is_private = f"not {storage}.is_exposed or {name(reclaim)}({value})"
+            self._require(f"not {storage}.stretch.is_open and ({is_private})")
+            self._apart.append(slot)
+            self._committing.append(
+                f"{storage}.stretch = stretch; {storage}.first_slot = {slot}; "
+                f"{storage}.first_array = {value}._data"
             )
-        signature = f"({value}._signature or {name(signature_of)}({value}))"
-        if is_varying:
-            self._varying.append(signature)
         else:
-            tests.append(f"{signature} is {name(token)}")
+            spans, span = self._shared_spans(slot, value), f"{name(span_of)}({slot}, {value}._data)"
+            actual = f"{name(token_among)}({spans}, {actual}, {span})"
+        if is_varying:
+            self._tests.append(f"k{slot} = {actual}")
+            self._varying.append(f"k{slot}")
+        else:
+            self._require(f"{actual} {'is' if type(token) is Signature else '=='} {name(token)}")
         if traits.requires_grad and not traits.has_grad_fn:
-            tests.append(f"{value}._hooks is None")
-        self._require(" and ".join(tests))
+            self._require(f"{value}._hooks is None")
+        self._tensors[slot], self._storages[slot] = value, storage
+        self._admitted.append(slot)
         self._making.append(f"r{slot} = {name(weakref.ref)}({value})")
         if traits.has_grad_fn:
             self._making.append(f"e{slot} = {name(weakref.ref)}({value}._grad_fn)")
@@ -246,11 +273,28 @@ class _Writer:
         if traits.has_own_version:
             self._committing.append(f"stretch.kept += {value},")
         self._edges += [slot] * traits.requires_grad
-        self._committing += [
-            f"{value}._stretch = {storage}.stretch = stretch",
-            f"{value}._slot = {storage}.first_slot = {slot}",
-            f"arrays[{slot}] = {storage}.first_array = {value}._data",
-        ]
+        self._committing.append(
+            f"{value}._stretch = stretch; {value}._slot = {slot}; arrays[{slot}] = {value}._data"
+        )
+
+    def _shared_spans(self, slot: int, value: str) -> str:
+        """Tests that a new tensor is on an earlier operand's storage, and names the spans there."""
+        first, storage = self._example[slot].first_slot, f"s{slot}"
+        if first == slot or self._example[slot].is_exposed:
+            raise _Unsuitable
+        is_new = [f"{value} is not {self._tensors[earlier]}" for earlier in self._admitted]
+        tests = [f"{storage} is {self._storage(first)}", f"{value}._stretch is not stretch"]
+        self._require(" and ".join([*tests, *is_new, f"not {storage}.is_exposed"]))
+        self._require(f"{value}._base is None or {storage}.written_at <= stretch.since")
+        if first not in self._spans:
+            spans = self._spans[first] = f"n{first}"
+            if first in self._admitted:
+                known = f"{self._name(span_of)}({first}, {self._tensors[first]}._data)"
+            else:
+                known = f"*stretch.spans_on({storage})"
+            self._tests.append(f"{spans} = [{known}]")
+            self._committing.append(f"stretch.neighbours[{first}] = {spans}")
+        return self._spans[first]
 
     def _match_floats(self) -> None:
         step = self._step
@@ -286,12 +330,14 @@ class _Writer:
     def _alter(self) -> None:
         """Writes the changes to the operands' `requires_grad` and `grad_fn`.
 
-        The shortcut takes only pending operands here, since any other would need the journal.
+        While a journal is kept it takes only pending operands, since others must be noted there.
         """
         for slot, requires_grad, grad_fn in self._outcome.altered:
             if (tensor := self._tensors.get(slot)) is None:
                 raise _Unsuitable
-            self._require(f"type({tensor}._data) is {self._name(Placeholder)}")
+            is_pending = f"type({tensor}._data) is {self._name(Placeholder)}"
+            has_no_journal = not self._outcome.late_checks and "stretch.recorder.journal is None"
+            self._require(f"{is_pending} or {has_no_journal}")
             # The hook of `retain_grad` would have to move to the new node.
             node = f"{tensor}._grad_fn"
             self._require(f"{node} is None or {node} is {self._name(UNSEALED)} or not {node}.hooks")

@@ -6,14 +6,12 @@ from there on: its calls run at once, and the trie only counts them.
 
 from __future__ import annotations
 
-import copy
 import threading
 import weakref
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from treadle.compiler import costs
 from treadle.compiler.capture import flushes
@@ -21,21 +19,20 @@ from treadle.compiler.capture.families import TooSpecial
 from treadle.compiler.capture.keys import Alias, Neighbour, Unkeyable, tensors_in
 from treadle.compiler.capture.placeholders import Placeholder, signature_of
 from treadle.compiler.capture.plan import Plan
+from treadle.compiler.capture.recovery import first_error, recover, stop_before
+from treadle.compiler.capture.spans import Span, span_of, token_among
 from treadle.compiler.capture.trace import Made, Outcome, Structure, Trace
 from treadle.compiler.capture.trie import Step, Trie
 from treadle.compiler.collector import collector_paused
 from treadle.compiler.costs import ELEMENTS_PER_CALL, TRACED_AT
-from treadle.compiler.graph import Node
 from treadle.compiler.program import packed
 from treadle.core import settings
-from treadle.core.devices import layout_of
 from treadle.core.dispatch import needs_grad
 from treadle.core.execution import NotDeferrable
 from treadle.core.exposure import reclaim
 from treadle.core.hooks import retain_grad, stop_retaining
-from treadle.core.primitives import Require
 from treadle.core.source import warn_user
-from treadle.core.state import UNSEALED, Storage, TensorState, tick, wrap
+from treadle.core.state import UNSEALED, Storage, TensorState, tick
 from treadle.core.stretch import NEVER, NO_STRETCH, StretchState, deferred
 from treadle.core.versions import has_own_version, version_of
 
@@ -47,40 +44,9 @@ if TYPE_CHECKING:
 LOCK = threading.RLock()
 
 CATCH_UP_HEAT = 0.1  # The part of a path before a miss is seldom worth a program of its own.
+COMPARED_AS_BYTES = 16_384  # Below this size, copying takes less time than a call of NumPy.
 
 _allocate, _reference = object.__new__, weakref.ref
-
-
-class Failure(StretchState):
-    """Stands in as the stretch of results that an error left without values."""
-
-    __slots__ = ("_error",)
-
-    def __init__(self, error: Exception) -> None:
-        self.is_open = self.is_deferred = True
-        self.since = -1
-        self._error = copy.copy(error)  # Without its traceback, which holds the user's frames.
-
-    def end(self, cause: str) -> None:
-        """Raises a copy of the error, since the values that are needed will never come."""
-        error = copy.copy(self._error)
-        error.__notes__ = [*getattr(error, "__notes__", ()), "so this tensor was never computed"]
-        raise error
-
-
-class _Span(NamedTuple):
-    """Where an operand lies in memory."""
-
-    slot: int
-    low: int
-    high: int
-    arrangement: tuple[object, ...]
-
-    @classmethod
-    def of(cls, slot: int, array: Any) -> _Span:
-        """The span of the array in this slot."""
-        layout = layout_of(array)
-        return cls(slot, *byte_bounds(layout), (layout.shape, layout.strides, layout.dtype))
 
 
 class Stretch(StretchState):
@@ -120,7 +86,7 @@ class Stretch(StretchState):
         self.kept: list[object] = []  # Those of them that nothing else may hold.
         self.exposed: dict[int, tuple[int, int]] = {}  # The bounds of memory that NumPy can reach.
         self.snapshots: dict[int, Any] = {}  # Copies of that memory, as the calls saw it.
-        self.neighbours: dict[int, list[_Span]] = {}  # The operands on a slot's storage.
+        self.neighbours: dict[int, list[Span]] = {}  # The operands on a slot's storage.
         self.trace: Trace | None = None
         self.calls = self.new_steps = self.elements = 0  # Of its cold part.
         deferred[self] = None
@@ -168,28 +134,28 @@ class Stretch(StretchState):
         if storage.is_exposed and storage.stretch is not self:
             reclaim(tensor)
         needs_grad(tensor)
-        signature, data = tensor._signature or signature_of(tensor), tensor._data
-        first, overlaps = None, []
+        token: Any = tensor._signature or signature_of(tensor)
+        signature, data, first, overlaps = token, tensor._data, None, ()
         if storage.stretch is self:
-            first, span = storage.first_slot, _Span.of(slot, data)
-            if (others := self.neighbours.get(first)) is None:
-                others = self.neighbours[first] = [_Span.of(first, storage.first_array)]
-            low, high = span.low, span.high
-            for other_slot, other_low, other_high, arrangement in others:
-                if other_low == low and arrangement == span.arrangement:
-                    return Alias(signature, other_slot)
-                if other_low < high and low < other_high:
-                    overlaps.append(other_slot)
-            others.append(span)
+            token = token_among(self.spans_on(storage), signature, span_of(slot, data))
+            if type(token) is Alias:
+                return token
+            _, first, overlaps = token
         else:
             storage.stretch, storage.first_slot, storage.first_array = self, slot, data
         if storage.is_exposed:
-            low, high = byte_bounds(layout_of(data))
-            overlaps += [i for i, (a, b) in self.exposed.items() if a < high and low < b]
+            _, low, high, _ = span_of(slot, data)
+            if more := [i for i, (a, b) in self.exposed.items() if a < high and low < b]:
+                token = Neighbour(signature, first, tuple(sorted({*overlaps, *more})))
             self.exposed[slot] = low, high
-        if first is None and not overlaps:
-            return signature
-        return Neighbour(signature, first, tuple(sorted(set(overlaps))))
+        return token
+
+    def spans_on(self, storage: Storage) -> list[Span]:
+        """Where the operands on this storage lie, apart from aliases."""
+        first = storage.first_slot
+        if (spans := self.neighbours.get(first)) is None:
+            spans = self.neighbours[first] = [span_of(first, storage.first_array)]
+        return spans
 
     def rewind(self, slots: int, edges: int, floats: int) -> None:
         """Forgets the operands of a call that was not recorded after all."""
@@ -245,7 +211,7 @@ class Stretch(StretchState):
     def check_late_ones_now(self, step: Step) -> None:
         """Raises the error, if any, that this call would give at the flush. It stores nothing."""
         trace = Trace.of(step, self.floats)
-        if not trace.has_effect and (error := self._first_error(trace, trace.late_checks)):
+        if not trace.has_effect and (error := first_error(self, trace, trace.late_checks)):
             raise error
 
     def defer(self, step: Step, outcome: Outcome) -> Any:
@@ -376,7 +342,7 @@ class Stretch(StretchState):
         with LOCK:
             if self.is_deferred:
                 assert self.step is not None
-                self._stop_before(None, self.step.path() if computes else [], stores_nothing=True)
+                stop_before(self, None, self.step.path() if computes else [], stores_nothing=True)
             self.close()
 
     def close(self) -> None:
@@ -480,74 +446,20 @@ class Stretch(StretchState):
             try:
                 plan.run(self.arrays, self.snapshots, self.floats)
             except Exception as error:
-                raise self._recover(error, plan, is_all_or_nothing) from error.__cause__
-            self._commit(plan)
+                raise recover(self, error, plan, is_all_or_nothing) from error.__cause__
+            self.commit(plan)
         except BaseException:
             # Ctrl-C must not come between a step's stores and its results.
             if plan.flag[0] and self.is_open:
-                self._commit(plan)
+                self.commit(plan)
                 self.close()
             raise
 
-    def _commit(self, plan: Plan) -> None:
+    def commit(self, plan: Plan) -> None:
+        """Gives the held tensors the results of a plan that has run."""
         plan.commit(
             self.arrays, self.snapshots, self.floats, self.storages, self.references, self.edges
         )
-
-    def _recover(self, error: Exception, plan: Plan, is_all_or_nothing: bool) -> Exception:
-        """After a failed run, leaves all as if Python had stopped at the call that failed.
-
-        The program itself has changed nothing. This returns the error to raise.
-        """
-        assert self.step is not None
-        path, trace = self.step.path(), Trace(self.trie.root)
-        done = 0
-        for step in () if plan.has_effect else path:  # A collective must not run again.
-            count = len(trace.late_checks)
-            trace.advance(step, self.floats)
-            if (found := self._first_error(trace, trace.late_checks[count:])) is not None:
-                error, done = found, step.depth - 1
-                break
-        self.recorder.undo(0 if is_all_or_nothing or not done else done + 1)
-        self._stop_before(error, path[:done], stores_nothing=is_all_or_nothing)
-        self.close()
-        return error
-
-    def _first_error(self, trace: Trace, checks: list[Node]) -> Exception | None:
-        for check in checks:
-            assert isinstance(check.primitive, Require)
-            plan = Plan(trace, (), -np.inf, stores_nothing=True, checks=[check]).at(
-                trace.step.symbols
-            )
-            try:
-                plan.run(dict(self.arrays), dict(self.snapshots), self.floats)
-            except check.primitive.error as error:
-                error.add_note(f"raised by the call at {check.source}, which had been deferred")
-                return error
-        return None
-
-    def _stop_before(self, error: Exception | None, path: list[Step], stores_nothing: bool) -> None:
-        """Finishes just the calls of `path`. Later results will raise `error`."""
-        pending = {
-            slot: tensor
-            for slot, reference in enumerate(self.references)
-            if (tensor := reference()) is not None
-        }
-        if stores_nothing:
-            pending = {i: x for i, x in pending.items() if type(x._data) is Placeholder}
-        if path and (pending or not stores_nothing):
-            trace = Trace.of(path[-1], self.floats)
-            plan = Plan(trace, pending, -np.inf, stores_nothing=stores_nothing, checks=())
-            plan = plan.at(trace.step.symbols)
-            if not plan.has_effect:
-                plan.run(self.arrays, self.snapshots, self.floats)
-                self._commit(plan)
-        failure = Failure(error or RuntimeError("the call that made this tensor was taken back"))
-        for tensor in pending.values():
-            if type(tensor._data) is Placeholder:
-                tensor._storage = wrap(tensor._data)._storage
-                tensor._storage.stretch = tensor._stretch = failure
-                tensor._grad_fn = tensor._base = None
 
 
 def _built(structure: Structure, references: list[Callable[[], Any]]) -> Any:
@@ -559,7 +471,7 @@ def _built(structure: Structure, references: list[Callable[[], Any]]) -> Any:
 
 
 def _same_bits(array: np.ndarray, copied: np.ndarray) -> bool:
-    if array.nbytes < 16_384:  # Below this, copying the bytes avoids a NumPy call's overhead.
+    if array.nbytes < COMPARED_AS_BYTES:
         return array.tobytes() == copied.tobytes()
     bits = f"u{array.itemsize}"
     return np.array_equal(array.view(bits), copied.view(bits))

@@ -253,13 +253,18 @@ def pull_through(
     floats: Sequence[float],
     sizes: Sequence[int],
     keep: bool,
+    totals: Sequence[Tensor | None] = (),
 ) -> tuple[list[Any], frozenset[int]]:
-    """The gradient at each edge, from those at the outlets, and the nodes that are now released."""
+    """The gradient at each edge, from those at the outlets, and the nodes that are now released.
+
+    `totals` had arrived at the edges before. Adding them here saves a recorded call for each.
+    """
     # Only a leaf has a device, and only a leaf takes a sparse gradient as it is.
     blanks = template.at(sizes, template.edge_blanks)
     edges = [wrap(x) if x.device else Backward(None, x, [], ()) for x in blanks]
     nodes = template.build(released, values, floats, sizes, edges)
     pairs = zip(template.outlets, seeds)
     starts = [Arrival(nodes[number], seed, False) for number, seed in pairs if seed is not None]
+    starts += [Arrival(x, total, False) for x, total in zip(edges, totals) if total is not None]
     grads = pull_to(edges, starts, keep)
     return grads, frozenset(i for i, node in enumerate(nodes) if node.pullbacks is None)

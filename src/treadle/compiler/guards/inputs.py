@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from treadle.compiler.capture.plan import Plan
+from treadle.compiler.capture.spans import extent
 from treadle.compiler.capture.stretch import Stretch
 from treadle.compiler.cpu.protocol import Test
 from treadle.compiler.guards.miss import Miss
@@ -158,5 +158,4 @@ class Inputs:
 def _extent(array: Any) -> tuple[int, int]:
     """How far an array reaches below and above its address."""
     layout = layout_of(array)
-    low, high = byte_bounds(layout)
-    return low - address(layout), high - address(layout)
+    return extent((layout.shape, layout.strides, layout.dtype))
