@@ -123,3 +123,13 @@ def test_large_selections_keep_every_bit(dtype):
 def test_large_results_start_on_a_cache_line():
     tables = [0.1 * treadle.randn(100, 50 + extra) for extra in range(8)]
     assert {table.data_ptr() % 64 for table in tables} == {0}
+
+
+@pytest.mark.parametrize("combine", [p.Combine.ADD, p.Combine.MAX, p.Combine.MIN])
+@pytest.mark.parametrize("dtype", ["f4", "i8", "?"])
+def test_many_reductions_of_few_terms(combine, dtype):
+    x = np.random.default_rng(0).integers(-2, 3, (3, 500, 4)).astype(dtype)[..., ::2]
+    if dtype == "f4":
+        x[1, 7, 1] = np.nan
+    expected = combine.ufunc.reduce(x, (0, 2), x.dtype, keepdims=True)
+    np.testing.assert_array_equal(p.Reduce(combine, (0, 2)).evaluate(x), expected, strict=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -60,3 +61,59 @@ def test_an_update_counts_as_an_edit():
 def test_cat(dim):
     for x, y in itertools.product(ARRAYS[:3], [*ARRAYS[:3], VALUES[:1], VALUES[0, :0]]):
         check(lambda x, y: (treadle if treadle.is_tensor(x) else torch).cat([x, y], dim=dim), x, y)
+
+
+def agree(function, *operands):
+    """The short path, the function behind it and PyTorch give the same, or all of them raise."""
+
+    def run(lib):
+        try:
+            tensors = [lib.tensor(x) if isinstance(x, np.ndarray) else x for x in operands]
+            return function(*tensors)
+        except (IndexError, RuntimeError, ValueError):
+            return None
+
+    expected, short = run(torch), run(treadle)
+    with mock.patch("treadle.core.short.plain", return_value=None):
+        general = run(treadle)
+    assert (short is None) == (general is None) == (expected is None), operands
+    if expected is not None:
+        assert_agrees(short, expected, str(operands))
+        assert_agrees(general, expected, str(operands))
+        assert short.storage_offset() == general.storage_offset()
+
+
+KEYS = [1, -3, (1, -1), (0, 3), (0, 0, 0), slice(1, None), (slice(None), 2), (-1, slice(2)), ()]
+
+
+def test_reading_by_integers_and_lists():
+    for key in [*KEYS, [1, 0, -1], [2], [True, False], np.array(-1), np.array(2)]:
+        agree(operator.getitem, ARRAYS[0], key)
+
+
+def test_assigning_to_integers_and_slices():
+    def assigned(x, key, value):
+        x[key] = value
+        return x
+
+    for x, key in itertools.product(ARRAYS, KEYS):
+        for value in (3, 0.5, True, x[0], x[:, 0], ARRAYS[1][0, 1, ...]):
+            agree(assigned, x, key, value)
+
+
+def test_a_write_through_an_element_reaches_the_gradient():
+    x, weight = treadle.zeros(2, 3), treadle.ones((), requires_grad=True)
+    x[-1, -2].add_(weight)
+    (x * treadle.arange(6).view(2, 3)).sum().backward()
+    assert weight.grad == 4
+
+
+def test_argmax():
+    with_nan = np.array([[1, np.nan, np.nan], [5, 5, 0]], "f4")
+    for x, dim in itertools.product([*ARRAYS, with_nan, VALUES[:, :0]], [None, 0, -1, 2]):
+        agree(lambda x, dim: x.argmax(dim=dim), x, dim)
+
+
+def test_repeat_interleave():
+    for counts, dim in itertools.product([[2, 0], [1, 0, 3], [2], 3, [1, -1]], [None, 0, -1]):
+        agree(lambda x, n, dim: x.repeat_interleave(n, dim), ARRAYS[0], np.array(counts), dim)

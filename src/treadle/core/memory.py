@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from ctypes import addressof, c_char, c_int64
+from ctypes import c_int64
 from typing import Any
 
 import numpy as np
@@ -25,5 +25,5 @@ def address(array: np.ndarray) -> int:
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     """An uninitialised array that starts on a cache line, so that no vector load straddles two."""
     block = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
-    offset = -addressof(c_char.from_buffer(block.data)) % CACHE_LINE
+    offset = -address(block) % CACHE_LINE
     return np.ndarray(shape, dtype, block, offset)

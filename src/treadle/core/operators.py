@@ -14,6 +14,7 @@ from treadle.core.functions.promotion import NUMBER_TYPES
 from treadle.core.kinds import FLOAT_KINDS
 from treadle.core.mutation import in_place
 from treadle.core.recording import Entry, unrecorded
+from treadle.core.routines import by_routine
 from treadle.core.state import TensorState
 
 if TYPE_CHECKING:
@@ -44,15 +45,13 @@ def _operator(function: Binary, ufunc: np.ufunc | None, is_reflected: bool) -> O
             # As a float, a count that changes from step to step can be an input of one program.
             other = float(other) if abs(other) < short.EXACT_IN_FLOAT else other
         recorder = context.recorder
-        may_cut_short = has_short_path and not (
-            x._requires_grad or (recorder and recorder.records_all)
-        )
-        if (
-            may_cut_short
-            and (result := short.arithmetic(ufunc, x, other, is_reflected)) is not None
-        ):
-            return result
         operands = (other, x) if is_reflected else (x, other)
+        if not (x._requires_grad or x._stretch.is_open or (recorder and recorder.records_all)):
+            result = short.arithmetic(ufunc, x, other, is_reflected) if has_short_path else None
+            if result is not None:
+                return result
+            if recorder and (result := by_routine(entry, operands, None)) is not NotImplemented:
+                return result
         return function(*operands) if recorder is None else recorder.call(entry, operands, None)
 
     return operator

@@ -18,6 +18,7 @@ from treadle.core.execution import context
 from treadle.core.opaque import Opaque as Opaque
 from treadle.core.out import call_with_out
 from treadle.core.precision import with_precision, without_autocast
+from treadle.core.routines import by_routine
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -40,6 +41,10 @@ class Entry:
     edits_trace: bool = False  # It exists only while deferred, and takes the trace first.
 
 
+# A call with one of these traits has effects that a routine lacks, or is worth compiling.
+_WITHOUT_ROUTINES = "draws", "is_long", "makes_leaf", "may_lead", "ends", "edits_trace"
+
+
 def recorded(
     *, short: Callable[..., Any] | None = None, **traits: bool
 ) -> Callable[[Function], Function]:
@@ -47,7 +52,7 @@ def recorded(
 
     `short` is a quicker way to the same result for small tensors that are at hand. It takes the
     positional arguments, of which a second one may have come as `dim=`, and returns
-    `NotImplemented` for all other cases.
+    `NotImplemented` for all other cases. Without one, small calls that repeat get `routines`.
     """
 
     def decorate(function: Function) -> Function:
@@ -55,28 +60,33 @@ def recorded(
         entry = Entry(function, **traits)
 
         takes_dim = [*inspect.signature(function).parameters][1:2] == ["dim"] if short else False
+        lacks_routines = any(map(traits.get, _WITHOUT_ROUTINES))
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if kwargs and "out" in kwargs:
                 return without_autocast(call_with_out, wrapper, args, kwargs)
             recorder = context.recorder
+            if short is not None and (recorder is None or not recorder.records_all):
+                is_dim = kwargs and takes_dim and len(args) == len(kwargs) == 1 and "dim" in kwargs
+                if is_dim or not kwargs:
+                    result = short(*args, *kwargs.values())
+                    if result is not NotImplemented:
+                        return result
             if recorder is None:
                 return function(*args, **kwargs)
-            return recorder.call(entry, args, kwargs)
-
-        def call_or_cut_short(*args: Any, **kwargs: Any) -> Any:
-            if kwargs and not (takes_dim and len(args) == len(kwargs) == 1 and "dim" in kwargs):
-                return call(*args, **kwargs)
-            recorder = context.recorder
-            if recorder is None or not recorder.records_all:
-                result = short(*args, *kwargs.values())  # type: ignore[misc]
+            # Calls to be deferred have no time to lose. Most have a shortcut, or else a weight.
+            if not (
+                recorder.records_all
+                or entry in recorder.stretch.shortcuts
+                or lacks_routines
+                or (len(args) > 1 and getattr(args[1], "_requires_grad", False))
+            ):
+                result = by_routine(entry, args, kwargs)
                 if result is not NotImplemented:
                     return result
-            if recorder is None:
-                return function(*args, **kwargs)
             return recorder.call(entry, args, kwargs)
 
-        wrapper: Any = functools.wraps(function)(call if short is None else call_or_cut_short)
+        wrapper: Any = functools.wraps(function)(call)
         wrapper.entry = entry
         return cast(Function, wrapper)
 

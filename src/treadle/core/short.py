@@ -8,6 +8,7 @@ is called.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from treadle.core.devices import CUDA
 from treadle.core.dtypes import get_default_dtype
-from treadle.core.execution import at_once, context
+from treadle.core.execution import context
 from treadle.core.memory import ALIGNED_FROM, aligned_empty
 from treadle.core.primitives import Slice
 from treadle.core.state import TensorState, note_edit, wrap
@@ -26,10 +27,10 @@ if TYPE_CHECKING:
 
 LARGE = 16_384  # From this many elements, arithmetic is worth recording and fusing.
 EXACT_IN_FLOAT = 2**53
-MOST_REMEMBERED = 1024
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _INT64 = np.dtype(np.int64)
+_BOUNDS = int, type(None)
 _NUMBERS = {"f": float, "i": int}  # The type of number that leaves each kind of dtype as it is.
 _ARITHMETIC = {np.add: "fi", np.subtract: "fi", np.multiply: "fi", np.divide: "f"}
 _COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
@@ -119,36 +120,8 @@ def _is_float(x: Any) -> bool:
     return type(x) is TensorState._concrete and x._data.dtype.kind == "f"
 
 
-def viewing(function: Callable[..., Tensor]) -> Callable[..., Any]:
-    """The short path of a function of a tensor and integers: it remembers the views made."""
-    known: dict[object, Path] = {}
-
-    def call(x: Any = None, *integers: Any) -> Any:
-        if (data := plain(x)) is None:
-            return NotImplemented
-        try:
-            views = known.get(key := (data.shape, data.strides, integers))
-        except TypeError:  # A list.
-            return NotImplemented
-        if views is None:
-            result = at_once(function, x, *integers)
-            if result._storage is x._storage and _are_integers(integers):
-                if len(known) >= MOST_REMEMBERED:
-                    known.clear()
-                known[key] = result._path[len(x._path) :]
-            return result
-        for view in views:
-            data = view.evaluate(data)  # type: ignore[union-attr]
-        return _view(x, data, views) if views else x
-
-    return call
-
-
-def _are_integers(values: tuple[Any, ...]) -> bool:
-    return all(type(x) is int or (isinstance(x, tuple) and _are_integers(x)) for x in values)
-
-
-def _view(x: Tensor, data: np.ndarray, views: Path) -> Tensor:
+def view_of(x: Tensor, data: np.ndarray, views: Path) -> Tensor:
+    """The tensor for `data`, which these views make of the plain tensor `x`."""
     result = wrap(data, x._storage, x._path + views)
     if context.grad_enabled:
         result._base = x if x._base is None else x._base
@@ -174,22 +147,33 @@ def row(x: Any, index: int) -> Tensor | None:
     data = plain(x)
     if data is None or not data.ndim or not -len(data) <= index < len(data):
         return None
-    return _view(x, data[index, ...], (index % len(data),))
+    return view_of(x, data[index, ...], (index % len(data),))
 
 
 def rows(x: Any, key: Any) -> Tensor | None:
-    """`x[key]`, for a slice, or for a tensor or an array of integers or booleans."""
+    """`x[key]`, for a slice, several integers, a list of rows, or one index or mask."""
     if (data := plain(x)) is None or not data.ndim or not data.size:
         return None
+    if type(key) is tuple:
+        if set(map(type, key)) != {int}:
+            return None
+        try:
+            return view_of(x, data[(*key, ...)], tuple(map(operator.mod, key, data.shape)))
+        except IndexError:
+            return None
     if type(key) is slice:
         kept = range(len(data))[key]
         view = Slice((kept, *map(range, data.shape[1:])))
         return (
-            _view(x, data[kept.start : kept.stop : kept.step], (view,)) if kept.step > 0 else None
+            view_of(x, data[kept.start : kept.stop : kept.step], (view,)) if kept.step > 0 else None
         )
+    if type(key) is list and set(map(type, key)) == {int}:
+        key = np.array(key)
     index = key if type(key) is np.ndarray else plain(key)
-    if index is None or not index.ndim or not data.flags.c_contiguous:
+    if index is None or not data.flags.c_contiguous:
         return None
+    if not index.ndim:
+        return row(x, int(index)) if index.dtype.kind == "i" else None
     try:
         if index.dtype.kind == "b":
             return wrap(data[index]) if index.shape == data.shape[: index.ndim] else None
@@ -231,25 +215,38 @@ def filled(make: Callable[..., np.ndarray], is_like: bool = False) -> Callable[.
     return call
 
 
-def set_row(x: Any, index: int, value: Any) -> bool:
-    """`x[index] = value`. Returns whether it was done."""
+def assign(x: Any, key: Any, value: Any) -> bool:
+    """`x[key] = value`, for a key of integers and slices. Returns whether it was done."""
     data = plain(x)
     if data is None or not data.ndim or not data.flags.carray:
         return False
-    if type(value) is float:
-        if data.dtype.kind != "f" or abs(value) > _LARGEST_FLOAT32:
+    parts = key if type(key) is tuple else (key,)
+    for part in parts:
+        if type(part) is not int and not _is_run(part):
+            return False
+    try:
+        target = data[(*parts, ...)]
+    except IndexError:
+        return False
+    if type(value) is float or (type(value) is int and abs(value) < EXACT_IN_FLOAT):
+        fits = data.dtype.kind == "f" and not abs(value) > _LARGEST_FLOAT32
+        if not (fits or (type(value) is int and data.dtype is _INT64)):
             return False
     elif (
         (value := plain(value)) is None
         or value.dtype is not data.dtype
-        or value.shape != data.shape[1:]
+        or value.shape != target.shape
     ):
         return False
-    if not -len(data) <= index < len(data):
-        return False
-    data[index] = value
+    target[...] = value
     note_edit(x)
     return True
+
+
+def _is_run(key: Any) -> bool:
+    """Whether it is a slice without a step, between integers or the ends."""
+    is_slice = type(key) is slice and key.step is None
+    return is_slice and type(key.start) in _BOUNDS and type(key.stop) in _BOUNDS
 
 
 def stack(tensors: Any = None, dim: Any = 0, *rest: Any) -> Any:
@@ -285,6 +282,26 @@ def arange(end: Any = None, *rest: Any) -> Any:
     ):
         return NotImplemented
     return wrap(np.arange(end, dtype=np.int64))
+
+
+def argmax(x: Any = None, dim: Any = None, *rest: Any) -> Any:
+    data = None if rest else plain(x)
+    if data is None or data.dtype.kind not in "fi" or not (data.ndim and 0 < data.size < LARGE):
+        return NotImplemented
+    if dim is not None and not (type(dim) is int and -data.ndim <= dim < data.ndim):
+        return NotImplemented
+    return wrap(np.asarray(data.argmax(dim), _INT64, "C"))
+
+
+def repeat_interleave(x: Any, axis: int, repeats: Any) -> Tensor | None:
+    """With a count for each slice."""
+    data, counts = plain(x), plain(repeats)
+    if data is None or counts is None:
+        return None
+    try:
+        return wrap(data.repeat(counts, axis))
+    except ValueError:  # A count is negative.
+        return None
 
 
 def total(x: Any = None, *rest: Any) -> Any:

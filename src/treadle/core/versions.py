@@ -46,4 +46,5 @@ def share_version(tensor: Tensor, other: Tensor) -> None:
 
 def with_new_version(path: Path, edited_at: int = 0) -> Path:
     """The same views, for a tensor that counts its edits apart from all others."""
-    return (*views_in(path), VersionCounter(edited_at))
+    counter = VersionCounter(edited_at)
+    return (*views_in(path), counter) if path else (counter,)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from treadle.core import dtypes
+from treadle.core import dtypes, short
 from treadle.core.dispatch import apply
 from treadle.core.functions.arguments import describe, numpy_keywords, sizes, wrap_axis
 from treadle.core.functions.checks import require
 from treadle.core.functions.creation import iota
 from treadle.core.primitives import Combine, Scatter
+from treadle.core.recording import is_compiling
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -43,6 +44,9 @@ def repeat_interleave(
         return spread.clone().view(*before, size * count, *after)
     if repeats.shape not in ((), (1,), (size,)) or repeats.dtype.category != 1:
         raise RuntimeError(f"repeat_interleave: cannot repeat {describe(x)} by {describe(repeats)}")
+    may_cut_short = output_size is None and not is_compiling()
+    if may_cut_short and (repeated := short.repeat_interleave(x, axis, repeats)) is not None:
+        return repeated
     counts = repeats.expand(size)
     require(counts >= 0, RuntimeError, "repeat_interleave: cannot repeat {} times", counts)
     total = counts.sum()

@@ -151,7 +151,8 @@ def _assemble(data: Any, wanted: DType | None) -> Tensor:
     if is_tensor(data):
         if data.numel() != 1:
             raise ValueError("tensor: a list can only hold tensors of one element; use stack")
-        return convert(data.detach().reshape(()), wanted or data.dtype)
+        value = data.detach()
+        return convert(value.reshape(()) if value.ndim else value, wanted or data.dtype)
     return convert(data, wanted or result_type(data))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
-from treadle.core import dtypes
+from treadle.core import dtypes, short
 from treadle.core.dispatch import apply, custom_gradient
 from treadle.core.functions.arguments import check_floating, describe, numpy_keywords, wrap_axis
 from treadle.core.functions.arithmetic import ceil, floor, round
@@ -52,7 +52,7 @@ def _arg_extreme(name: str, combine: Combine, x: Tensor, dim: int | None, keepdi
     return finish(_first_extreme(x, combine, wrap_axis(name, dim, x.ndim))[1], axes, keepdim)
 
 
-@recorded()
+@recorded(short=short.argmax)
 @numpy_keywords
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The position of the largest element along `dim`, or else in the flattened tensor.

@@ -25,6 +25,7 @@ from treadle.core.functions.views import can_view, movedim, position_in, select
 from treadle.core.mutation import scatter_into, write
 from treadle.core.primitives import Combine, Gather, Reshape, Scatter, Shape, Slice
 from treadle.core.recording import Entry, recorded
+from treadle.core.routines import by_routine
 from treadle.core.sizes import SymbolicInt, broadcast, is_surely, length, sliced, whole
 from treadle.core.state import is_tensor, wrap
 
@@ -174,9 +175,12 @@ def _table(rows: Rows) -> Tensor:
 def getitem(input: Tensor, key: Any) -> Tensor:
     """`input[key]`: a view for integers and slices, and a copy for indices and masks."""
     recorder = context.recorder
-    if recorder is None or not recorder.records_all:
+    is_recorded = input._requires_grad or input._stretch.is_open
+    if not (is_recorded or (recorder is not None and recorder.records_all)):
         found = short.row(input, key) if type(key) is int else short.rows(input, key)
         if found is not None:
+            return found
+        if recorder and (found := by_routine(_GETITEM, (input, key), None)) is not NotImplemented:
             return found
     if recorder is None:
         return _getitem(input, key)
@@ -217,10 +221,13 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
     """`input[key] = value`."""
     recorder = context.recorder
     is_eager = recorder is None or not recorder.records_all
-    if is_eager and type(key) is int and short.set_row(input, key, value):
+    if is_eager and short.assign(input, key, value):
         return
     if recorder is None:
         return _assign(input, key, value, Combine.SET)
+    arguments = input, key, value, Combine.SET
+    if is_eager and by_routine(_ASSIGN, arguments, None) is not NotImplemented:
+        return
     if not is_literal(value) and not is_tensor(value):
         value = as_tensor(value, input.dtype, input.device)
     key = _recordable(input, key, keeps_mask=not is_tensor(value) or value.numel() == 1)

@@ -24,16 +24,12 @@ from treadle.core.functions.arguments import (
 )
 from treadle.core.functions.promotion import broadcast_shape
 from treadle.core.primitives import Cast, Diagonal, Expand, Permute, Reshape, Shape, Slice, Window
-from treadle.core.recording import Function, recorded
+from treadle.core.recording import recorded
 from treadle.core.sizes import as_integer, span, whole
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
-
-
-def _view_by_integers(function: Function) -> Function:
-    return recorded(only_moves=True, takes_sizes=True, short=short.viewing(function))(function)
 
 
 def _completed(name: str, shape: Shape, count: int, input: Tensor) -> Shape:
@@ -55,7 +51,7 @@ def can_view(x: Tensor, shape: Shape) -> bool:
     return True
 
 
-@_view_by_integers
+@recorded(only_moves=True, takes_sizes=True)
 def view(input: Tensor, *sizes: Integers, size: Sequence[int] | None = None) -> Tensor:
     """A view of the same elements in another shape. One size may be -1, and is then inferred.
 
@@ -72,7 +68,7 @@ def view(input: Tensor, *sizes: Integers, size: Sequence[int] | None = None) -> 
     return apply(Reshape(shape), input)
 
 
-@_view_by_integers
+@recorded(only_moves=True, takes_sizes=True)
 def reshape(input: Tensor, *sizes: Integers, shape: Sequence[int] | None = None) -> Tensor:
     """The same elements in another shape: a view if the strides allow it, and otherwise a copy.
 
@@ -111,7 +107,7 @@ def contiguous(input: Tensor, *, memory_format: MemoryFormat | None = None) -> T
     return input if is_contiguous(input) else apply(Cast(input._data.dtype), input)
 
 
-@_view_by_integers
+@recorded(only_moves=True, takes_sizes=True)
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merges the axes from `start_dim` to `end_dim` into one. It is a view where it can be.
 
@@ -145,7 +141,7 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return apply(Reshape((*shape[:axis], *factors, *shape[axis + 1 :])), input)
 
 
-@_view_by_integers
+@recorded(only_moves=True, takes_sizes=True)
 @numpy_keywords
 def squeeze(input: Tensor, dim: Dims = None, *more: int) -> Tensor:
     """A view without the axes of size 1: all of them, or those among `dim`."""
@@ -158,7 +154,7 @@ def squeeze(input: Tensor, dim: Dims = None, *more: int) -> Tensor:
     return apply(Reshape(tuple(kept)), input)
 
 
-@_view_by_integers
+@recorded(only_moves=True, takes_sizes=True)
 @numpy_keywords
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """A view with a new axis of size 1 at position `dim`.
@@ -197,7 +193,7 @@ def atleast_2d(*tensors: Tensor | Sequence[Tensor]) -> Any:
     return results[0] if len(tensors) == 1 and is_tensor(tensors[0]) else results
 
 
-@_view_by_integers
+@recorded(only_moves=True, takes_sizes=True)
 def permute(input: Tensor, *order: Integers, dims: Sequence[int] | None = None) -> Tensor:
     """A view with the axes reordered: axis `i` of the result is axis `dims[i]` of the input.
 
@@ -211,7 +207,7 @@ def permute(input: Tensor, *order: Integers, dims: Sequence[int] | None = None) 
     return apply(Permute(wrap_axes("permute", given, input.ndim)), input)
 
 
-@_view_by_integers
+@recorded(only_moves=True, takes_sizes=True)
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """A view with the axes `dim0` and `dim1` exchanged."""
     ndim = input.ndim
@@ -222,7 +218,7 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     return apply(Permute(tuple(order)), input)
 
 
-@_view_by_integers
+@recorded(only_moves=True, takes_sizes=True)
 def t(input: Tensor) -> Tensor:
     """The transpose of a matrix, as a view. A vector or a number stays as it is."""
     if input.ndim > 2:
@@ -230,7 +226,7 @@ def t(input: Tensor) -> Tensor:
     return reverse_axes(input)
 
 
-@_view_by_integers
+@recorded(only_moves=True, takes_sizes=True)
 def reverse_axes(input: Tensor) -> Tensor:
     return apply(Permute(tuple(range(input.ndim))[::-1]), input)
 
@@ -260,7 +256,7 @@ def movedim(input: Tensor, source: Integers, destination: Integers) -> Tensor:
     return apply(Permute(tuple(order)), input)
 
 
-@_view_by_integers
+@recorded(only_moves=True, takes_sizes=True)
 def expand(input: Tensor, *sizes: Integers, size: Sequence[int] | None = None) -> Tensor:
     """A view that repeats axes of size 1 to the given sizes, without copying.
 

@@ -97,6 +97,10 @@ class Primitive:
         """The result: a new C-contiguous array, unless the primitive is a `View`."""
         raise NotImplementedError
 
+    def evaluator(self, result: np.ndarray, *operands: np.ndarray) -> Callable[..., np.ndarray]:
+        """`evaluate`, or a quicker form of it for arrays that are laid out as these are."""
+        return self.evaluate
+
     def fill(self, result: np.ndarray, *operands: Any, **_: Any) -> None:
         """`evaluate`, into memory that compiled code provides."""
         np.copyto(result, self.evaluate(*operands))

@@ -7,13 +7,14 @@ to its operand's shape and casts it to its dtype, so no rule here does either.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from treadle.core.kinds import widened
-from treadle.core.memory import aligned_empty
+from treadle.core.memory import ALIGNED_FROM, aligned_empty
 from treadle.core.primitives.base import Primitive, Pullbacks, TensorType
 from treadle.core.primitives.erf import erf
 from treadle.core.primitives.saving import Saving
@@ -44,11 +45,19 @@ class Elementwise(Primitive):
     def evaluate(self, *operands: Any, **_: Any) -> np.ndarray:
         last = operands[-1]
         large = last if last.size > operands[0].size else operands[0]
-        if large.size < 4096 or any(x.ndim and x.shape != large.shape for x in operands):
+        if large.size < ALIGNED_FROM or any(x.ndim and x.shape != large.shape for x in operands):
             return np.asarray(self.ufunc(*operands, order="C"))
         # It may become a parameter, as `0.1 * randn(...)` does, which compiled code reads in place.
         result = aligned_empty(large.shape, self.result_dtype(last.dtype))
         return self.ufunc(*operands, out=result)
+
+    def evaluator(self, result: np.ndarray, *operands: np.ndarray) -> Callable[..., np.ndarray]:
+        # A ufunc's result follows its operands' order in memory. Without axes it is no array.
+        is_plain = result.ndim and all(x.flags.c_contiguous for x in operands)
+        has_ufunc = type(self).evaluate is Elementwise.evaluate
+        return (
+            self.ufunc if has_ufunc and is_plain and result.size < ALIGNED_FROM else self.evaluate
+        )
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,8 @@ def erf(x: np.ndarray) -> np.ndarray:
     offset = magnitude - nearest / _KNOTS_PER_UNIT
     knot = nearest.astype(np.intp)
     *lower, highest = _coefficients(x.dtype)
-    total = highest.take(knot)
+    total = highest.take(knot, mode="clip")  # That is quicker than checking.
     for row in reversed(lower):
         total *= offset
-        total += row.take(knot)
+        total += row.take(knot, mode="clip")
     return np.asarray(np.copysign(total, x), order="C")

@@ -21,6 +21,8 @@ from treadle.core.primitives.saving import Saving
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
+_INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
+
 
 @dataclass(frozen=True)
 class Gather(Primitive):
@@ -111,7 +113,8 @@ class Scatter(Primitive):
 
 def _present(index: np.ndarray, rows: int) -> np.ndarray | None:
     """Which entries of `index` name a row, or None if all of them do."""
-    present = (index >= 0) & (index < rows)
+    # As unsigned numbers, the negative ones are too large.
+    present = index.astype(_INT64, copy=False).view(_UINT64) < rows
     return None if np.count_nonzero(present) == index.size else present
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -14,10 +15,21 @@ from treadle.core.primitives.base import Combine, Primitive, Pullbacks, TensorTy
 from treadle.core.primitives.saving import Saving
 
 if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
     from treadle.core.tensor import Tensor
 
 SMALLEST_SORTED_BY_KEYS = 1000  # Fewer elements are sorted sooner than their keys are made.
 _POSITION_BITS = 32
+
+# NumPy's reduction starts an inner loop for each result. Where that has so few terms, and there
+# are so many results for each of them, it is quicker to combine all results term by term.
+MOST_TERMS_COMBINED_IN_TURN, FEWEST_RESULTS_PER_TERM = 16, 64
+SMALLEST_COMBINED_IN_TURN = 2048  # Elements.
+
+# To find the first few of a long line, it is cut into this many groups for each that is wanted.
+GROUPS_PER_WANTED, FEWEST_GROUPS, SMALLEST_GROUP = 8, 128, 4
+SMALLEST_SIFTED = 1 << 15  # Elements in all lines.
 
 
 @dataclass(frozen=True)
@@ -40,8 +52,29 @@ class Reduce(Primitive):
         is_float_sum = ufunc is np.add and is_float(x.dtype)
         wide = widened(x)
         running = np.float64 if is_float_sum else wide.dtype
-        total = ufunc.reduce(wide, self.axes, running, keepdims=True)
+        if x.size >= SMALLEST_COMBINED_IN_TURN and self._is_better_in_turn(wide):
+            total = self._in_turn(wide, running)
+        else:
+            total = ufunc.reduce(wide, self.axes, running, keepdims=True)
         return np.asarray(total, x.dtype, order="C")
+
+    def _is_better_in_turn(self, x: np.ndarray) -> bool:
+        if self.combine is Combine.MULTIPLY or (self.combine is Combine.ADD and x.dtype == "f8"):
+            return False  # Another order would round differently.
+        terms = math.prod([x.shape[axis] for axis in self.axes])
+        has_many_results = x.size // terms >= terms * FEWEST_RESULTS_PER_TERM
+        return x.ndim - 1 in self.axes and terms <= MOST_TERMS_COMBINED_IN_TURN and has_many_results
+
+    def _in_turn(self, x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+        parts = [
+            [slice(i, i + 1) for i in range(size)] if axis in self.axes else [slice(None)]
+            for axis, size in enumerate(x.shape)
+        ]
+        terms = [x[key] for key in itertools.product(*parts)]
+        total = np.full(terms[0].shape, self.combine.identity(x.dtype), dtype)
+        for term in terms:
+            self.combine.ufunc(total, term, out=total)
+        return total
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
         shape = x.shape
@@ -94,17 +127,57 @@ class ArgSort(Primitive):
         return TensorType(tuple(shape), np.dtype(np.int64))
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        lines = np.moveaxis(widened(x), self.axis, -1)
+        lines = widened(x).swapaxes(self.axis, -1)
+        order = self._by_sifting(lines) if lines.size >= SMALLEST_SIFTED else None
+        if order is None:
+            order = self._order(lines)
+        return np.ascontiguousarray(order.swapaxes(self.axis, -1), np.int64)
+
+    def _order(self, lines: np.ndarray) -> np.ndarray:
+        """The result, along the last axis."""
         is_large, length = lines.size >= SMALLEST_SORTED_BY_KEYS, lines.shape[-1]
         if is_large and lines.dtype == np.float32 and length <= 1 << _POSITION_BITS:
             order = self._by_packed_keys(lines)
         elif is_large and self._wants_few(length):
             order = self._by_partition(lines)
+        elif is_large and lines.itemsize == np.dtype(np.int64).itemsize:
+            order = _stable_order(self._keys(lines))
         elif self.descending:  # Reversing before as well as after keeps ties in their order.
-            order = lines.shape[-1] - 1 - np.argsort(lines[..., ::-1], kind="stable")[..., ::-1]
+            order = length - 1 - lines[..., ::-1].argsort(kind="stable")[..., ::-1]
         else:
-            order = np.argsort(lines, kind="stable")
-        return np.ascontiguousarray(np.moveaxis(order[..., : self.count], -1, self.axis), np.int64)
+            order = lines.argsort(kind="stable")
+        return order[..., : self.count]
+
+    def _by_sifting(self, lines: np.ndarray) -> np.ndarray | None:
+        """Sorts only what reaches a bound, if that leaves little. Otherwise it returns None.
+
+        The bound is the best of the group that ranks `count`, so that at least so many reach it.
+        """
+        count, length = self.count or 0, lines.shape[-1]
+        groups = max(count * GROUPS_PER_WANTED, FEWEST_GROUPS)
+        if not count or length < groups * SMALLEST_GROUP:
+            return None
+        rows = lines.reshape(-1, length)
+        grouped = rows[:, : length - length % groups].reshape(len(rows), -1, groups)
+        # A NaN is the largest, as in `partition`. Comparisons with it fail, so it is always kept.
+        if self.descending:
+            bound = np.partition(grouped.max(1), -count)[:, -count, None]
+            places = np.flatnonzero(~(rows < bound))
+        else:
+            bound = np.partition(np.fmin.reduce(grouped, 1), count - 1)[:, count - 1, None]
+            places = np.flatnonzero(~(rows > bound))
+        starts = places.searchsorted(np.arange(len(rows) + 1) * length)
+        counts = np.diff(starts)
+        if counts.max() > groups:
+            return None
+        # The rows are filled up with the worst value, which as the last of its equals never wins.
+        worst = (Combine.MAX if self.descending else Combine.MIN).identity(rows.dtype)
+        if is_float(rows.dtype) and not self.descending:
+            worst = math.nan
+        kept = np.full((len(rows), counts.max()), worst, rows.dtype)
+        kept[np.arange(kept.shape[1]) < counts[:, None]] = rows.take(places)
+        order = places[starts[:-1, None] + self._order(kept)] % length
+        return order.reshape(*lines.shape[:-1], count)
 
     def _wants_few(self, length: int) -> bool:
         return self.count is not None and 0 < self.count < length // 2
@@ -144,11 +217,12 @@ class ArgSort(Primitive):
             before, tied = keys < last, keys == last
             taken = before | (tied & (tied.cumsum(-1) <= count - before.sum(-1, keepdims=True)))
         places = np.flatnonzero(taken).reshape(*keys.shape[:-1], count)
-        chosen = keys.take(places)
-        order = chosen.argsort()
-        if not np.diff(np.take_along_axis(chosen, order, -1)).all():
-            order = chosen.argsort(kind="stable")
-        return np.take_along_axis(places, order, -1) % keys.shape[-1]
+        return np.take_along_axis(places, _stable_order(keys.take(places)), -1) % keys.shape[-1]
+
+
+def _stable_order(keys: np.ndarray) -> np.ndarray:
+    """Without ties, NumPy's unstable sort gives the same, and is several times as quick."""
+    return keys.argsort(kind=None if np.diff(np.sort(keys)).all() else "stable")
 
 
 Labels = tuple[int, ...]

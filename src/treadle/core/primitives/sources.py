@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,9 @@ class Constant(Primitive):
 
     def evaluate(self) -> np.ndarray:
         return self.array
+
+    def evaluator(self, result: np.ndarray, *operands: np.ndarray) -> Callable[..., np.ndarray]:
+        return self.array.copy
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -97,7 +101,7 @@ class Require(Primitive):
         return TensorType((), holds.dtype)
 
     def evaluate(self, holds: np.ndarray, witness: np.ndarray) -> np.ndarray:
-        if not holds.all():
+        if np.count_nonzero(holds) < holds.size:  # It is several times as quick as `all`.
             raise self.failure(int(witness[~holds][0]))
         return np.array(True)
 

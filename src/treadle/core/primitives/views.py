@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -82,7 +84,7 @@ class Expand(View):
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         added = len(self.shape) - x.ndim
         kept = zip(x.shape, self.shape[added:], x.strides)
-        strides = (0,) * added + tuple(step if old == new else 0 for old, new, step in kept)
+        strides = (0,) * added + tuple([step if old == new else 0 for old, new, step in kept])
         return _restride(x, self.shape, strides)
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
@@ -99,13 +101,19 @@ class Slice(View):
         return TensorType(tuple(map(length, self.ranges)), x.dtype)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x[self._key()]
+
+    def evaluator(self, result: np.ndarray, *operands: np.ndarray) -> Callable[..., np.ndarray]:
+        return itemgetter(self._key())
+
+    def _key(self) -> tuple[Any, ...]:
         slices = [
             slice(kept.start, kept.stop if kept.stop >= 0 else None, kept.step)
             if kept
             else slice(0, 0)
             for kept in self.ranges
         ]
-        return x[(*slices, ...)]
+        return (*slices, ...)
 
 
 @dataclass(frozen=True)

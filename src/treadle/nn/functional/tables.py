@@ -260,6 +260,11 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
         if classes.numel() == 0:
             raise RuntimeError("one_hot: an empty tensor needs num_classes")
         num_classes = int(context.executor.read(classes, "one_hot without num_classes").max()) + 1
+    return _one_hot(classes, num_classes)
+
+
+@recorded()
+def _one_hot(classes: Tensor, num_classes: int) -> Tensor:
     message = f"one_hot: class {{}} is out of range for {num_classes} classes"
     require((classes >= 0) & (classes < num_classes), RuntimeError, message, classes)
     return (classes.unsqueeze(-1) == treadle.arange(num_classes, device=classes.device)).long()

@@ -170,7 +170,8 @@ class Module(Hooked):
         if remove_duplicate:
             memo.add(self)
         yield prefix, self
-        for name, child in zip(self._child_names, members(self, self._child_names)):
+        names = self._child_names
+        for name, child in zip(names, members(self, names)) if names else ():
             if child is not None:
                 yield from child.named_modules(memo, _path(prefix, name), remove_duplicate)
 
@@ -181,7 +182,8 @@ class Module(Hooked):
         found: list[tuple[str, Any]] = []
         for path, owner in owners:
             (names,) = members(owner, (register,))
-            found += zip([_path(path, name) for name in names], members(owner, names))
+            if names:
+                found += zip([_path(path, name) for name in names], members(owner, names))
         return _present(found, remove_duplicate)
 
     def named_parameters(

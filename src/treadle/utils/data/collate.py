@@ -10,6 +10,8 @@ import numpy as np
 
 import treadle
 from treadle import Tensor
+from treadle.core import short
+from treadle.core.recording import is_compiling
 from treadle.core.trees import leaves_of
 
 
@@ -67,6 +69,8 @@ def default_collate(batch: Sequence[Any]) -> Any:
         case Shared():
             return default_convert(first)
         case Tensor():
+            if not is_compiling() and (stacked := short.stack(batch)) is not NotImplemented:
+                return stacked
             _check_alike("shapes", {tuple(sample.shape) for sample in batch})
             if any(x.requires_grad or x.is_cuda or x.dtype is not first.dtype for x in batch):
                 return treadle.stack(list(batch))
