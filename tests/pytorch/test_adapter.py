@@ -337,6 +337,12 @@ class Tagged(torch.Tensor):
         "torch.Tensor(y)",
         "(y.t() * 2).relu().t().view(-1)",
         "F.dropout(F.dropout(y.t().clone()))",
+        "F.dropout(x.t() * y.t()).t().view(-1)",
+        "(x.t() * layer.bias[:, None]).t().view(-1)",
+        "F.dropout(torch.einsum('ab,ac->cba', y, x))",
+        "nn.Sequential(nn.Conv2d(1, 2, 2), nn.ReLU(), nn.BatchNorm2d(2), nn.MaxPool2d(2, 1))"
+        ".to(memory_format=torch.channels_last)(y.view(1, 1, 3, 4)).permute(0, 2, 3, 1).view(-1)",
+        "nn.Conv2d(2, 3, 1)(x.view(1, 2, 3, 2).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).view(-1)",
         "y.t().clone(memory_format=torch.contiguous_format).view(-1)",
         "(z := y.t().exp() + 1, z.t().view(-1).mul_(2))[0]",
         "F.scaled_dot_product_attention(*[y.view(1, 3, 2, 2).transpose(1, 2)] * 3)"
@@ -584,7 +590,7 @@ print(torch.nn.Linear(2, 2)(torch.ones(2)).sum().item() < 9, sys.argv[1:])
 
 
 def test_the_option_runs_a_script_on_pytorch(tmp_path):
-    done = run_script(tmp_path, SCRIPT + "import torch.fx", "--pytorch", "--explain")
+    done = run_script(tmp_path, SCRIPT + "import torch._dynamo", "--pytorch", "--explain")
     assert (done.returncode, done.stdout) == (0, "True ['--explain']\n")
     assert "treadle took 2 PyTorch calls" in done.stderr
 

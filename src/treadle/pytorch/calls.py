@@ -55,16 +55,8 @@ _FUNCTIONAL = """
     nll_loss normalize pad pairwise_distance prelu relu relu6 rms_norm selu silu smooth_l1_loss
     softmax softplus softsign triplet_margin_loss
 """
-# Of all those, these keep their first operand's order in memory.
-_ELEMENTWISE = """
-    __abs__ __add__ __mul__ __neg__ __pow__ __radd__ __rmul__ __rsub__ __rtruediv__ __sub__
-    __truediv__ abs absolute acos add addcdiv addcmul asin atan atan2 atanh ceil celu clamp
-    clamp_max clamp_min clip clone cos cosh div divide double elu erf exp exp2 expm1 float floor
-    gelu hardsigmoid hardswish hardtanh leaky_relu lerp log log10 log1p log2 logaddexp logit maximum
-    minimum mish mul multiply nan_to_num neg negative pow reciprocal relu relu6 round rsqrt selu
-    sigmoid sign silu sin sinh softplus softsign sqrt square sub subtract tan tanh to true_divide
-    trunc type_as
-"""
+# These may give a permuted result for contiguous operands.
+_PERMUTING = frozenset({"einsum"})
 _WITH_INDICES = frozenset({"max", "min"})
 
 
@@ -76,7 +68,9 @@ class Counterpart:
     writes: bool = False  # It changes its first operand.
     may_begin: bool = False  # It gives new memory, so it may take only tensors of PyTorch's.
     of_first: bool = False  # Only its first operand's values matter.
-    keeps_order: bool = False  # Its result lies in memory as its first operand does.
+    # A function of PyTorch's whose results lie in memory as this call's should; see `strides`.
+    order_from: Callable[..., Any] | None = None
+    permutes: bool = False  # That must be asked even if all operands are contiguous.
     defaults: dict[str, Any] = field(default_factory=dict)  # PyTorch passes these on by name.
     named_tuple: Any = None  # PyTorch's type for several results.
 
@@ -88,7 +82,7 @@ def _add(theirs: Any, ours: Callable[..., Any], **traits: Any) -> None:
     if inspect.isfunction(theirs):
         parameters = inspect.signature(theirs, follow_wrapped=False).parameters.values()
         traits["defaults"] = {x.name: x.default for x in parameters if x.default is not x.empty}
-    COUNTERPARTS[theirs] = Counterpart(ours, **traits)
+    COUNTERPARTS[theirs] = Counterpart(ours, **{"order_from": theirs, **traits})
 
 
 def _add_by_name(names: str, owners: list[tuple[Any, Any]], **traits: Any) -> None:
@@ -96,7 +90,7 @@ def _add_by_name(names: str, owners: list[tuple[Any, Any]], **traits: Any) -> No
         for theirs, ours in owners:
             if callable(getattr(theirs, name, None)) and name in dir(ours):
                 kind = getattr(torch.return_types, name, None) if name in _WITH_INDICES else None
-                own = {"named_tuple": kind, "keeps_order": name in _ELEMENTWISE.split()}
+                own = {"named_tuple": kind, "permutes": name in _PERMUTING}
                 _add(getattr(theirs, name), getattr(ours, name), **own, **traits)
 
 
@@ -128,18 +122,22 @@ def _fill() -> None:
     both, functional = [(torch, treadle), *methods], [(torch.nn.functional, treadle.nn.functional)]
     in_place = {f"{name}_" for name in _COMPUTING.split()}
     _add_by_name(_COMPUTING, both, may_begin=True)
-    _add_by_name(_VIEWING, both)
+    _add_by_name(_VIEWING, both, order_from=None)
     _add_by_name(_METHODS, methods, may_begin=True)
-    _add_by_name(" ".join([*in_place, _WRITING_METHODS]), both, writes=True)
+    _add_by_name(" ".join([*in_place, _WRITING_METHODS]), both, writes=True, order_from=None)
     _add_by_name(_OF_FIRST, both, of_first=True)
     _add_by_name(_FUNCTIONAL, functional, may_begin=True)
     for theirs, ours in recurrent.FUNCTIONS.items():
-        _add(theirs, ours, may_begin=True)
-    _add(torch.nn.functional.dropout, noise.dropout, keeps_order=True)
-    _add(torch.nn.functional.dropout2d, noise.dropout2d)
+        _add(theirs, ours, may_begin=True, order_from=None)
+    _add(torch.nn.functional.dropout, noise.dropout, order_from=noise.like_dropout)
+    _add(torch.nn.functional.dropout2d, noise.dropout2d, order_from=noise.like_dropout)
     _add(torch.nn.functional.embedding, _embedding, may_begin=True)
-    _add(torch.nn.functional.scaled_dot_product_attention, noise.attention)
-    _add(torch._is_all_true, _is_all_true)
+    _add(
+        torch.nn.functional.scaled_dot_product_attention,
+        noise.attention,
+        order_from=noise.like_attention,
+    )
+    _add(torch._is_all_true, _is_all_true, order_from=None)
     _add(torch.Tensor.remainder, _remainder)
     _add(_getter("T"), lambda tensor: tensor.T)
     _add(_getter("mT"), lambda tensor: tensor.mT)

@@ -84,8 +84,7 @@ def _deliver(arrivals: list[tuple[Mirror, Tensor]], retain_graph: bool) -> None:
         targets.append(real)
         grads.append(grad)
     if targets:
-        for real in targets:
-            _settle(real)
+        settle_all()  # The engine would add to a pending `.grad` through Python, which is slow.
         lent = [memory.lend(grad, "a gradient for PyTorch's engine") for grad in grads]
         with memory.seen():  # Hooks are the user's code.
             _run_engine(

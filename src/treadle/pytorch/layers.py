@@ -22,6 +22,7 @@ from treadle.pytorch.memory import Declined
 from treadle.pytorch.operands import PLAIN, any_live, begins_a_model, record
 from treadle.pytorch.pending import call_on_real
 from treadle.pytorch.standing import standings
+from treadle.pytorch.strides import any_permuted
 
 Attributes = dict[str, Any]
 Arguments = tuple[Any, ...]
@@ -150,7 +151,9 @@ def _make(adapter: Adapter, input: Any, calls: list[Call]) -> Any:
         try:
             return record(adapter, _IN_TURN, _flattened(input, calls), None)
         except Declined:
-            return _make(adapter, _make(adapter, input, calls[:1]), calls[1:])
+            for call in calls:
+                input = _make(adapter, input, [call])
+            return input
     layer, arguments = calls[0]
     try:
         return record(adapter, layer.counterpart, (input, *arguments), None)
@@ -181,7 +184,13 @@ def _in_turn(input: Tensor, *program: Any) -> Tensor:
     return input
 
 
-_IN_TURN = Counterpart(_in_turn)
+def _in_turn_if_in_order(*operands: Any) -> Tensor:
+    if any_permuted(operands):
+        raise Declined  # Each layer's result must then be put in order.
+    return _in_turn(*operands)
+
+
+_IN_TURN = Counterpart(_in_turn_if_in_order)
 PLAIN.add(Layer)
 
 

@@ -34,6 +34,7 @@ _NUMPY_DTYPES = {theirs: ours for ours, theirs in DTYPES.items()}
 _BORROWED_DTYPES = (torch.float32, torch.float64)
 
 MOST_COPIED_BYTES = 32 << 20
+_IMAGE_AXES = 3  # The fewest that a convolution may take for `channels_last`.
 
 # In a `with` block of this, no mode or subclass sees PyTorch's calls.
 unseen: Any = torch._C.DisableTorchFunction
@@ -56,6 +57,7 @@ class Copy(Storage):
         "_original",
         "_start",
         "alias",
+        "is_permuted",
         "used_in_pass",
         "version",
     )
@@ -68,13 +70,16 @@ class Copy(Storage):
         dense = real if real.is_contiguous() else self.alias.contiguous()
         self._original = _bytes_of(dense)  # It may be read only while `alias` is at `_address`.
         self._address = real.data_ptr() if dense is real else None
+        shape = real.shape
+        may_be_permuted = dense is not real or len(shape) >= _IMAGE_AXES
+        self.is_permuted = may_be_permuted and is_permuted(shape, real.stride())
         if size < ALIGNED_FROM:
             self._bytes, self._start = bytearray(self._original), 0
         else:
             self._bytes = bytearray(size + CACHE_LINE)
             self._start = -ctypes.addressof(ctypes.c_char.from_buffer(self._bytes)) % CACHE_LINE
             memoryview(self._bytes)[self._start : self._start + size] = self._original
-        self.root = np.ndarray(real.shape, dtype, self._bytes, self._start)
+        self.root = np.ndarray(shape, dtype, self._bytes, self._start)
         self.written_at = self.edited_at = 0
         self.is_exposed, self.stretch = False, NO_STRETCH
 
@@ -115,6 +120,17 @@ class IdleCopy(Copy):
 
 
 _edited_at = vars(Storage)["edited_at"]
+
+
+def is_permuted(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether the axes lie in memory in another order than their own.
+
+    An image of one channel or one pixel is contiguous, yet PyTorch may take it for `channels_last`.
+    """
+    if len(shape) >= _IMAGE_AXES and 0 < strides[1] < shape[2] * strides[2]:
+        return True
+    steps = [step for step, size in zip(strides, shape) if step and size > 1]
+    return any(map(gt, steps[1:], steps))
 
 
 def _bytes_of(dense: torch.Tensor) -> memoryview:

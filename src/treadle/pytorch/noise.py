@@ -15,7 +15,6 @@ from treadle.core.tensor import Tensor
 from treadle.nn.functional import scaled_dot_product_attention
 from treadle.nn.functional.attention import attention_weights
 from treadle.pytorch.memory import Declined, blank_like, unseen
-from treadle.pytorch.strides import in_order_of
 
 _weights = recorded()(attention_weights)
 
@@ -61,11 +60,9 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     if not dropout_p:
-        result = scaled_dot_product_attention(
+        return scaled_dot_product_attention(
             query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-        is_fused = query._path and _is_fused(query, key, value, attn_mask)
-        return in_order_of(query, result) if is_fused else result
     if enable_gqa or not query.dtype == key.dtype == value.dtype:
         raise Declined("its arguments")
     return (
@@ -73,11 +70,13 @@ def attention(
     )
 
 
-def _is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """Whether PyTorch would use its fused kernel, whose result lies in memory as the query does."""
-    return (
-        torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
-        and (mask is None or (mask.ndim in (2, 4) and not mask.requires_grad))
-        and all(x.ndim == 4 and x.shape[:2] == query.shape[:2] for x in (query, key, value))
-        and all(x.stride(-1) == 1 for x in (query, key, value))
-    )
+def like_dropout(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A tensor in the order of dropout's result. Nothing is drawn."""
+    return input.clone()
+
+
+def like_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """Likewise for attention, which with dropout ends in a matrix product."""
+    if kwargs.get("dropout_p") or any(args[4:5]):
+        return torch.empty(0)
+    return torch._C._nn.scaled_dot_product_attention(*args, **kwargs)

@@ -9,11 +9,14 @@ from treadle.pytorch import memory
 from treadle.pytorch.memory import Declined
 from treadle.pytorch.operands import any_live, convert, was_deferred
 from treadle.pytorch.pending import Pending, pending
+from treadle.pytorch.strides import any_permuted
 
 
 def batch_norm(input: Any, running_mean: Any, running_var: Any, **options: Any) -> Pending:
     if not any_live((input,)):
         raise Declined
+    if input.ndim > 3 and any_permuted([input._value]):
+        raise Declined("a channels_last input")
     converted = {name: convert(value) for name, value in options.items()}
     statistics = [running_mean, running_var]
     is_written = options["training"] and running_mean is not None

@@ -18,7 +18,7 @@ from treadle.pytorch.adapter import Adapter
 from treadle.pytorch.calls import Counterpart
 from treadle.pytorch.memory import DTYPES, Declined, unseen
 from treadle.pytorch.pending import Pending, own_value, pending
-from treadle.pytorch.strides import in_order_of
+from treadle.pytorch.strides import any_permuted, in_pytorchs_order
 
 PLAIN: set[type] = {int, float, bool, str, type(None), type(Ellipsis)}  # They need no converting.
 _CONSTANTS: dict[object, object] = {
@@ -26,7 +26,6 @@ _CONSTANTS: dict[object, object] = {
     torch.device("cpu"): CPU,
     **dict(zip((torch.contiguous_format, torch.preserve_format), MemoryFormat)),
 }
-_CONTIGUOUS = _CONSTANTS[torch.contiguous_format]
 _CONSTANT_KINDS = frozenset(map(type, _CONSTANTS))
 _Tensor, _Parameter, _is_grad_enabled = torch.Tensor, torch.nn.Parameter, torch.is_grad_enabled
 _ABSENT = object()
@@ -46,19 +45,21 @@ def record(adapter: Adapter, counterpart: Counterpart, args: Any, kwargs: Any) -
             values.append(value)
         else:
             values.append(argument if kind in PLAIN else convert(argument))
-    if kwargs:
-        kwargs = _convert_keywords(kwargs, counterpart.defaults)
+    keywords = kwargs and _convert_keywords(kwargs, counterpart.defaults)
     previous, context.grad_enabled = context.grad_enabled, _is_grad_enabled()
     try:
-        value = counterpart.function(*values, **kwargs) if kwargs else counterpart.function(*values)
+        function = counterpart.function
+        value = function(*values, **keywords) if keywords else function(*values)
         if (
-            counterpart.keeps_order
-            and values
-            and type(values[0]) is Tensor
-            and values[0]._path
-            and not (kwargs and kwargs.get("memory_format") is _CONTIGUOUS)
+            counterpart.order_from is not None
+            and (
+                counterpart.permutes
+                or any_permuted(values)
+                or (keywords and any_permuted(keywords.values()))
+            )
+            and not _is_view_of_first(value, values or [*keywords.values()])
         ):
-            value = in_order_of(values[0], value)
+            value = in_pytorchs_order(value, counterpart.order_from, args, kwargs or {})
     except Exception as error:
         if type(error) is Declined or was_deferred(error):
             raise
@@ -76,6 +77,11 @@ def record(adapter: Adapter, counterpart: Counterpart, args: Any, kwargs: Any) -
     if adapter.trial is not None:
         adapter.trial.note_call(values, value)
     return result
+
+
+def _is_view_of_first(result: Any, operands: list[Any]) -> bool:
+    first = next((x for x in operands if isinstance(x, Tensor)), None)
+    return isinstance(result, Tensor) and first is not None and result._storage is first._storage
 
 
 def was_deferred(error: Exception) -> bool:

@@ -194,12 +194,15 @@ def _set_attribute(tensor: torch.Tensor, name: str, value: Any) -> None:
     object.__setattr__(tensor, name, value)
 
 
-def _new_tensor(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`Tensor.__new__`. PyTorch gives a subclass only to an alias that no Python code has seen."""
+def _new_tensor(*args: Any, **kwargs: Any) -> Any:
+    """`Tensor.__new__`. PyTorch gives a subclass only to an alias that no Python code has seen.
+
+    Dynamo cannot be imported unless this has the signature of the original.
+    """
     new: Any = torch._C.TensorBase.__new__
-    if args and type(args[0]) is Pending:
-        args = real_of(args[0], "a subclass"), *args[1:]
-    return new(cls, *args, **kwargs)
+    if len(args) > 1 and type(args[1]) is Pending:
+        args = args[0], real_of(args[1], "a subclass"), *args[2:]
+    return new(*args, **kwargs)
 
 
 def _compile(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -240,7 +243,7 @@ def install() -> None:
     _wrap(torch.jit._trace, "_trace_impl", _on_real("jit.trace()"))
     _wrap(torch.jit, "trace_module", _on_real("jit.trace()"))
     _wrap(torch.Tensor, "_make_subclass", _on_real("a subclass"))
-    torch.Tensor.__new__ = staticmethod(_new_tensor)  # type: ignore[assignment, method-assign]
+    torch.Tensor.__new__ = staticmethod(_new_tensor)  # type: ignore[method-assign]
     for owner in torch, torch.utils.dlpack:
         _wrap(owner, "to_dlpack", _on_real("to_dlpack()"))
     _wrap(torch, "cond", _on_real("cond()"))
