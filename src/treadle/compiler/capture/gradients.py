@@ -174,7 +174,10 @@ class StretchBackward(Joint):
 
     def _is_edited(self) -> bool:
         at = self.recorded_at
-        return any(x is not None and version_of(x).edited_at > at for x in self.values)
+        for x in self.values:  # This runs for each value several times, so it makes few calls.
+            if x is not None and (version_of(x) if x._path else x._storage).edited_at > at:
+                return True
+        return False
 
     def _unfold(self) -> None:
         """Builds the ordinary autograd nodes, and turns each outlet into the one it stood for."""

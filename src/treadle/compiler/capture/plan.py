@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import struct
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,7 +22,7 @@ from treadle.core.devices import Device, DeviceArray
 from treadle.core.primitives import Cast, Constant, Shape, TensorType
 from treadle.core.sizes import Symbol, is_symbolic, substitute
 from treadle.core.state import Storage, tick, wrap
-from treadle.core.versions import version_of, views_in
+from treadle.core.versions import VersionCounter, version_of
 
 if TYPE_CHECKING:
     from treadle.core.state import Path
@@ -83,6 +84,14 @@ class Plan:
             if slot in trace.made
         }
         self.saved = [self._value(trace, tensor) for tensor in saved]
+        # Runs whose graphs are alive together share one tensor for an operand, such as a weight.
+        template = self.sealing.template
+        own = {*template.leaf_values, *template.held_values, *template.kin} if template else ()
+        self._last_saved: dict[int, Callable[[], Any]] = {
+            number: lambda: None
+            for number, tensor in enumerate(saved)
+            if tensor._storage in trace.tracer.memories and not (tensor._path or number in own)
+        }
         self.views = [slot for slot in self.live if trace.tensors[slot]._base is not None]
 
         tracer = trace.tracer
@@ -233,10 +242,20 @@ class Plan:
     def saved_tensors(self, arrays: dict[int, Any], storages: dict[int, Storage]) -> list[Tensor]:
         """The values that the autograd node keeps. They share `storages`, to notice later edits."""
         tensors = []
-        for slot, path in self.saved:
-            if slot not in storages:
-                storages[slot] = wrap(arrays[slot])._storage
-            tensors.append(wrap(viewed(arrays[slot], path), storages[slot], path))
+        for number, (slot, path) in enumerate(self.saved):
+            array, storage = arrays[slot], storages.get(slot)
+            if number in self._last_saved:
+                tensor = self._last_saved[number]()
+                if tensor is None or tensor._data is not array or tensor._storage is not storage:
+                    tensor = wrap(array, storage)
+                    self._last_saved[number] = weakref.ref(tensor)
+            elif path:
+                storage = storages[slot] = storage or wrap(array)._storage
+                tensor = wrap(viewed(array, path), storage, path)
+            else:
+                tensor = wrap(array, storage)
+                storages[slot] = tensor._storage
+            tensors.append(tensor)
         return tensors
 
 
@@ -254,6 +273,7 @@ def _sized(output: Output, symbols: Mapping[Symbol, int]) -> Output:
 
 def viewed(array: Any, path: Path) -> Any:
     """An array of either device, seen through these views."""
-    for view in views_in(path):
-        array = array.viewed(view) if type(array) is DeviceArray else view.evaluate(array)
+    for view in path:
+        if type(view) is not VersionCounter:
+            array = array.viewed(view) if type(array) is DeviceArray else view.evaluate(array)  # type: ignore[arg-type, union-attr]
     return array

@@ -16,7 +16,7 @@ from treadle.compiler.capture.trace import Boundary, Trace
 from treadle.compiler.graph import Node
 from treadle.core.backward import Arrival, in_recorded_order, pull_to
 from treadle.core.devices import CPU
-from treadle.core.dispatch import set_grad_fn
+from treadle.core.dispatch import apply, set_grad_fn
 from treadle.core.execution import context
 from treadle.core.primitives import Concatenate, Constant, Pullbacks, Reshape, TensorType
 from treadle.core.recording import Opaque, recorded
@@ -44,6 +44,7 @@ class _Operand(NamedTuple):
     value: int | np.ndarray | None  # The number of a saved value, a constant, or None if unread.
     edge: int | None  # The number of a node, or `~number` of an edge of the whole.
     start: int | None = None  # Where it lies in its value, if that joins several.
+    views: tuple[Any, ...] = ()  # Those that lead to it from its value.
 
 
 class _Node(NamedTuple):
@@ -105,7 +106,8 @@ class Template(Opaque):
             value = trace.tracer.node(tensor)
             is_private = tensor._storage not in reachable and not version_of(tensor).edited_at
             if not (is_private and id(tensor) not in numbers and _is_joinable(value)):
-                return _Operand(_blank(tensor), save(tensor, node), edge)
+                number, views = save(tensor, node)
+                return _Operand(_blank(tensor), number, edge, views=views)
             if value.dtype not in joined:
                 values[value.dtype], joined[value.dtype] = len(saved), {}
                 saved.append(tensor)  # It keeps the place.
@@ -115,28 +117,31 @@ class Template(Opaque):
                 starts[value] = 0 if last is None else starts[last] + last.type.size
             return _Operand(_blank(tensor), values[value.dtype], edge, starts[value])
 
-        def save(tensor: Tensor, node: Backward) -> int | np.ndarray:
+        def save(tensor: Tensor, node: Backward) -> tuple[int | np.ndarray, tuple[Any, ...]]:
             if version_of(tensor).edited_at > node.recorded_at:
-                return _EDITED
+                return _EDITED, ()
             constant = trace.tracer.node(tensor).primitive
             if isinstance(constant, Constant) and tensor._storage not in trace.storage_slots:
-                return constant.array
+                return constant.array, ()
             slot = trace.slot_of(tensor)
             is_inner = tensor._grad_fn is not None and type(tensor._grad_fn) is not Boundary
             if is_inner and slot not in held:
                 slot = None
+            views: tuple[Any, ...] = ()
+            if slot is None and not has_own_version(tensor):  # Each run then makes no view.
+                views, tensor = tensor._path, wrap(tensor._storage.root, tensor._storage)
             key = (tensor._storage, tensor._path) if slot is None else slot
             if key not in values:
                 values[key] = len(saved)
                 saved.append(wrap(tensor._data, tensor._storage, tensor._path))
                 if id(tensor) in numbers:
                     self.leaf_values[values[key]] = ~numbers[id(tensor)]
-                    return values[key]
+                    return values[key], views
                 if has_own_version(tensor):
                     self.kin[values[key]] = by_version[version_of(tensor)]
                 if slot is not None:
                     self.held_values[values[key]] = slot
-            return values[key]
+            return values[key], views
 
         for node in nodes:
             rule = trace.tracer.rules[node]
@@ -229,7 +234,10 @@ def _tensor(operand: _Operand, values: Sequence[Any], is_released: bool) -> Tens
         part = values[operand.value].detach().narrow(0, operand.start, operand.blank.size)
         return part.view(operand.blank.shape).detach()
     if operand.value != _EDITED:
-        return values[operand.value].detach()
+        tensor = values[operand.value].detach()
+        for view in operand.views:
+            tensor = apply(view, tensor).detach()
+        return tensor
     edited = wrap(operand.blank)
     edited._storage.edited_at = NEVER
     return edited
