@@ -100,5 +100,5 @@ def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_native_target()  # The others would take 9 MB more.
     llvm.initialize_native_asmprinter()
     return llvm.Target.from_triple(_triple(target)).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel=_code_model(target), jit=True
+        target.cpu, target.features, opt=1, reloc="pic", codemodel=_code_model(target), jit=True
     )
