@@ -31,9 +31,9 @@ def freestanding_source(module: ir.Module, platform: Platform) -> str:
     for intrinsic in [x for x in module.functions if x.name.startswith("llvm.")]:
         operation = intrinsic.name.split(".")[1]
         if operation == "memset":
-            _define_clear(_substitute_for(intrinsic), platform.target.lanes)
+            _define_clear(_substitute_for(intrinsic, module), platform.target.lanes)
         elif operation in _FORMULAS and _calls_library(str(intrinsic), operation, platform):
-            _define(_substitute_for(intrinsic), _FORMULAS[operation])
+            _define(_substitute_for(intrinsic, module), _FORMULAS[operation])
         else:
             continue
         replaced.append(intrinsic.name)
@@ -48,8 +48,8 @@ def freestanding_source(module: ir.Module, platform: Platform) -> str:
     return "\n".join([*map(source_of, kept), *map(str, module.metadata)])
 
 
-def _substitute_for(intrinsic: ir.Function) -> ir.Function:
-    function = ir.Function(intrinsic.module, intrinsic.function_type, f"own.{intrinsic.name}")
+def _substitute_for(intrinsic: ir.Function, module: ir.Module) -> ir.Function:
+    function = ir.Function(module, intrinsic.function_type, f"own.{intrinsic.name}")
     function.linkage = "internal"
     function.attributes.add("nounwind")
     return function

@@ -19,8 +19,8 @@ _BIT = ir.IntType(1)
 class _Line(ir.Value):  # type: ignore[misc]
     """An instruction's result, in a form that llvmlite's instructions accept."""
 
-    def __init__(self, type_: ir.Type, spelling: str, name: str) -> None:
-        self.type, self.spelling, self.reference = type_, spelling, name
+    def __init__(self, type_: ir.Type, name: str) -> None:
+        self.type, self.reference, self.typed = type_, name, f"{type_} {name}"
 
     def get_reference(self) -> str:
         return self.reference
@@ -35,13 +35,14 @@ class _Phi(_Line):
         self.incoming += f", [{value.get_reference()}, {block.get_reference()}]"
 
     def __str__(self) -> str:
-        return f"{self.reference} = phi {self.spelling}{self.incoming[1:]}"
+        return f"{self.reference} = phi {self.type}{self.incoming[1:]}"
 
 
 def _typed(x: ir.Value) -> str:
-    if type(x) is _Line:
-        return f"{x.spelling} {x.reference}"
-    return f"{x.type} {x.get_reference()}"
+    """An operand's type and name. They are kept on it, since constants are used again and again."""
+    if (text := getattr(x, "typed", None)) is None:
+        text = x.typed = f"{x.type} {x.get_reference()}"
+    return text
 
 
 def _binary(opcode: str) -> Callable[[TextBuilder, ir.Value, ir.Value], ir.Value]:
@@ -80,8 +81,9 @@ class TextBuilder(ir.IRBuilder):  # type: ignore[misc]
     def line(self, type_: ir.Type, text: str) -> ir.Value:
         self._lines += 1
         name = f"%_{self._lines}"
-        self._put(f"{name} = {text}")
-        return _Line(type_, str(type_), name)
+        self._block.instructions.insert(self._anchor, f"{name} = {text}")
+        self._anchor += 1
+        return _Line(type_, name)
 
     def _put(self, instruction: object) -> None:
         """A block only prints its instructions, so text will do."""
@@ -90,7 +92,7 @@ class TextBuilder(ir.IRBuilder):  # type: ignore[misc]
 
     def phi(self, type_: ir.Type) -> ir.Value:
         self._lines += 1
-        self._put(phi := _Phi(type_, str(type_), f"%_{self._lines}"))
+        self._put(phi := _Phi(type_, f"%_{self._lines}"))
         return phi
 
     add, sub, mul = map(_binary, ("add", "sub", "mul"))
@@ -125,6 +127,16 @@ class TextBuilder(ir.IRBuilder):  # type: ignore[misc]
             result = _vector_type(ir.PointerType(), index.type.count)
         operands = f"{source_etype}, {_typed(pointer)}, {_typed(index)}"
         return self.line(result, f"getelementptr {operands}")
+
+    def offset(self, pointer: ir.Value, nbytes: int) -> ir.Value:
+        """`pointer` plus a constant number of bytes."""
+        return self.line(pointer.type, f"getelementptr i8, {_typed(pointer)}, i64 {nbytes}")
+
+    def splat(self, x: ir.Value, vector: ir.Type) -> ir.Value:
+        """A vector of this type, with `x` in every lane."""
+        first = self.line(vector, f"insertelement {vector} poison, {_typed(x)}, i32 0")
+        order = f"<{vector.count} x i32> zeroinitializer"
+        return self.line(vector, f"shufflevector {first.typed}, {vector} poison, {order}")
 
     def load(self, pointer: ir.Value, align: int | None = None, typ: Any = None) -> ir.Value:
         if typ is None or align is None:

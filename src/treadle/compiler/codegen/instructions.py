@@ -15,7 +15,7 @@ from treadle.compiler.codegen.values import BOOL, Value, constant, intrinsic, ll
 from treadle.core.kinds import is_bfloat16
 
 INT64, BYTE = np.dtype(np.int64), np.dtype(np.uint8)
-POINTER, I64, I32 = ir.PointerType(), ir.IntType(64), ir.IntType(32)
+POINTER, I64, I32, I8 = ir.PointerType(), ir.IntType(64), ir.IntType(32), ir.IntType(8)
 
 
 def define(
@@ -149,11 +149,8 @@ def either(
 def advance(builder: ir.IRBuilder, pointer: ir.Value, by: Value | int) -> ir.Value:
     """`pointer` plus `by` bytes. A vector of distances gives a vector of pointers."""
     if isinstance(by, int):
-        return advance(builder, pointer, integer(builder, by)) if by else pointer
-    moved = builder.gep(pointer, [by.llvm], source_etype=ir.IntType(8))
-    if by.lanes > 1:
-        moved.type = ir.VectorType(POINTER, by.lanes)
-    return moved
+        return builder.offset(pointer, by) if by else pointer
+    return builder.gep(pointer, [by.llvm], source_etype=I8)
 
 
 def load(
@@ -205,7 +202,7 @@ def _is_first_lane_alone(mask: Value | None) -> bool:
 
 def clear(builder: ir.IRBuilder, pointer: ir.Value, nbytes: Value) -> None:
     """Emits a `memset` to zero."""
-    zero, is_volatile = ir.IntType(8)(0), ir.IntType(1)(0)
+    zero, is_volatile = I8(0), ir.IntType(1)(0)
     intrinsic(
         builder, "llvm.memset.p0.i64", ir.VoidType(), [pointer, zero, nbytes.llvm, is_volatile]
     )

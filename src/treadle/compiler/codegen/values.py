@@ -56,11 +56,7 @@ class Value:
         vector = llvm_type(self.dtype, lanes)
         if isinstance(self.llvm, ir.Constant):
             return Value(self.builder, _Literal(vector, f"splat ({self.llvm})"), self.dtype, lanes)
-        blank = _Literal(vector, "poison")
-        first = self.builder.insert_element(blank, self.llvm, _constant(0, 1, INT32, 1))
-        zeros = _Literal(llvm_type(INT32, lanes), "zeroinitializer")
-        spread = self.builder.shuffle_vector(first, blank, zeros)
-        return Value(self.builder, spread, self.dtype, lanes)
+        return Value(self.builder, self.builder.splat(self.llvm, vector), self.dtype, lanes)
 
     # Conversions.
 
@@ -256,11 +252,26 @@ def intrinsic(
     builder: ir.IRBuilder, name: str, return_type: ir.Type, args: Sequence[ir.Value]
 ) -> ir.Value:
     """Calls the intrinsic with this complete name, declaring it on first use."""
-    function = builder.module.globals.get(name)
-    if function is None:
-        signature = ir.FunctionType(return_type, [argument.type for argument in args])
-        function = ir.Function(builder.module, signature, name)
-    return builder.call(function, args)
+    declared = builder.module.globals
+    if name not in declared:
+        declared[name] = _declaration(name, return_type, *[argument.type for argument in args])
+    return builder.call(declared[name], args)
+
+
+class _Declaration(ir.Function):  # type: ignore[misc]
+    """One that all modules share, since llvmlite is slow to make and to print a function."""
+
+    def __init__(self, name: str, signature: ir.FunctionType) -> None:
+        super().__init__(ir.Module(), signature, name)
+        self.text = super().__str__()
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@functools.cache
+def _declaration(name: str, return_type: ir.Type, *arguments: ir.Type) -> _Declaration:
+    return _Declaration(name, ir.FunctionType(return_type, arguments))
 
 
 def suffix(type_: ir.Type) -> str:

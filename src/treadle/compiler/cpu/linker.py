@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterable
@@ -114,6 +115,7 @@ class Linker:
         """For each elementwise result, the operands whose cached memory it may take over."""
         layouts = self.plan.layouts
 
+        @functools.cache
         def form(buffer: Buffer) -> object:
             return buffer.dtype, layouts.strides(buffer), layouts.nbytes(buffer)
 
@@ -126,6 +128,7 @@ class Linker:
                         read.buffer
                         for read in (nest.reads if nest.is_elementwise else ())
                         if read.indices == target.indices and uses[read.buffer] == 1
+                        if read.buffer in layouts.scratch
                         if form(read.buffer) == form(target.buffer)
                     ]
         return found

@@ -29,8 +29,6 @@ class NestBuilder:
 
     multiplies_pairs = False
 
-    """The nests so far, in order. `source` is the user's line, which each new nest is given."""
-
     def __init__(self) -> None:
         self.nests: list[Nest] = []
         self.source = ""
@@ -51,7 +49,7 @@ class NestBuilder:
         """A tensor of `shape` in a new buffer, which has these `dimensions` if they are given."""
         sizes = shape if dimensions is None else dimensions
         buffer = Buffer(tuple(size for size in sizes if size != 1), dtype)
-        return replace(stored(buffer, shape), owned=buffer)
+        return stored(buffer, shape).owning(buffer)
 
     def assign(
         self, target: Formula, value: Formula, combine: Combine = Combine.SET, fresh: bool = False

@@ -13,7 +13,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -69,7 +69,7 @@ Coordinate: TypeAlias = tuple[Digit, ...]
 Point: TypeAlias = tuple[Coordinate, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Formula:
     """A tensor as the function `at`, from a position to the expression for that element.
 
@@ -126,6 +126,12 @@ class Formula:
             return operands_of(self.at(point))[0]
 
         return Formula(self.factors, element.dtype, at, self.operations - 1, self.depth + 1)
+
+    def owning(self, buffer: Buffer | None) -> Formula:
+        """The same formula, with `owned` set to this."""
+        if buffer is self.owned:
+            return self
+        return Formula(self.factors, self.dtype, self.at, self.operations, self.depth, buffer)
 
     def widened(self) -> Formula:
         """It as a float32."""
@@ -294,9 +300,7 @@ def _through(
     owned: Buffer | None = None,
 ) -> Formula:
     """A view of `x` whose element at a point is that of `x` at `source(point)`."""
-    return replace(
-        x, factors=factors, at=lambda point: x.at(source(point)), depth=x.depth + 1, owned=owned
-    )
+    return Formula(factors, x.dtype, lambda at: x.at(source(at)), x.operations, x.depth + 1, owned)
 
 
 def _cuts(sizes: Iterable[int]) -> set[int]:

@@ -85,12 +85,12 @@ class Write(NamedTuple):
     is_sink: bool  # It is fresh only in a chunk's first tile.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Kernel:
     """A box of loops with these `extents`, and the operations and writes of each iteration.
 
     Loops and operations are known by number, and an operation follows its operands. `lane` is the
-    loop that runs across the lanes of a vector.
+    loop that runs across the lanes of a vector. It never changes, and so keeps its hash.
     """
 
     extents: tuple[int, ...]

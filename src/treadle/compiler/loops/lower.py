@@ -134,9 +134,9 @@ class _Lowering(Operations):
             x = self.as_table(x, self.tables[node])
         if self.uses[node] > 1:
             is_recomputed = node in self.read_in_passing and x.is_trivial
-            x = replace(x if is_recomputed else self.reusable(x), owned=None)
+            x = (x if is_recomputed else self.reusable(x)).owning(None)
         if max(x.operations, x.depth) > LARGEST_FORMULA:
-            x = replace(self.store(x), owned=None)
+            x = self.store(x).owning(None)
         return x
 
     def formula(self, node: Node) -> Formula:
@@ -146,7 +146,7 @@ class _Lowering(Operations):
             for x in node.operands
         ]
         if len(set(node.operands)) < len(operands):
-            operands = [replace(x, owned=None) for x in operands]
+            operands = [x.owning(None) for x in operands]
         match primitive := node.primitive:
             case p.Add() if total := self.merged_sum(*operands):
                 return total

@@ -2,6 +2,8 @@
 
 A nest says what to compute at each point of a box of loop variables. It leaves open the order of
 the loops, their tiling and the layout of the buffers. A program is a list of nests.
+
+Nests and their expressions never change. They are not frozen, which would make them slow to build.
 """
 
 from __future__ import annotations
@@ -96,7 +98,7 @@ class Index(NamedTuple):
 class Access:
     """An element of a buffer: a load in an expression, or the target of a statement.
 
-    It never changes. Every pass looks accesses up, so each keeps its hash.
+    Every pass looks accesses up, so each keeps its hash.
     """
 
     buffer: Buffer
@@ -178,7 +180,7 @@ class Position:
     dtype: np.dtype[Any] = field(default=np.dtype(np.int64), init=False)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Apply:
     """An elementwise primitive applied to expressions, or the whole of a host call."""
 
@@ -190,8 +192,7 @@ class Apply:
 Expr: TypeAlias = Access | Literal | Position | Apply
 
 
-@dataclass(frozen=True)
-class Statement:
+class Statement(NamedTuple):
     """Combines `value` into `target`. If `fresh`, the whole buffer starts from the identity."""
 
     target: Access
@@ -209,7 +210,7 @@ class Statement:
         return loads if len(loads) == 2 else []
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Nest:
     """At each point, every value is computed and then every target written.
 
@@ -260,11 +261,15 @@ class Nest:
     def with_statement(self, **changes: Any) -> Nest:
         """A copy in which these fields of its one statement are changed."""
         (statement,) = self.statements
-        return replace(self, statements=(replace(statement, **changes),))
+        return self.with_statements((statement._replace(**changes),))
+
+    def with_statements(self, statements: tuple[Statement, ...]) -> Nest:
+        """The same loops around other statements."""
+        return Nest(self.variables, statements, self.source, self.on_host)
 
     def followed_by(self, statements: tuple[Statement, ...]) -> Nest:
         """With more statements. Only their own expressions are searched."""
-        longer = Nest(self.variables, self.statements + statements, self.source, self.on_host)
+        longer = self.with_statements(self.statements + statements)
         vars(longer)["expressions"] = _evaluated(statements, dict.fromkeys(self.expressions))
         return longer
 
@@ -371,10 +376,10 @@ def rewrite(nest: Nest, renamed: Mapping[Axis, Axis], load: Callable[[Access], E
         else:
             done[expr] = Position(new_index(expr.index)) if isinstance(expr, Position) else expr
     statements = tuple(
-        replace(statement, target=new_access(statement.target), value=done[statement.value])
+        statement._replace(target=new_access(statement.target), value=done[statement.value])
         for statement in nest.statements
     )
-    return replace(nest, statements=statements)
+    return nest.with_statements(statements)
 
 
 def reading(nest: Nest, axis: Axis | None, buffers: list[Buffer]) -> tuple[Nest, Axis | None]:
@@ -396,10 +401,10 @@ def on_twins(
         return nest, axis
     nest, axis = reading(nest, axis, [twins.get(x.buffer, x.buffer) for x in nest.reads])
     statements = tuple(
-        replace(each, target=replace(target, buffer=twins.get(target.buffer, target.buffer)))
+        each._replace(target=replace(target, buffer=twins.get(target.buffer, target.buffer)))
         for each, target in zip(nest.statements, nest.writes)
     )
-    return replace(nest, statements=statements), axis
+    return nest.with_statements(statements), axis
 
 
 def whole(buffer: Buffer, variables: tuple[Var, ...]) -> Access:

@@ -109,4 +109,4 @@ def _pruned(nest: Nest, readers: Counter[Buffer]) -> Nest:
         for statement in nest.statements
         if statement.target.buffer.slot is not None or readers[statement.target.buffer]
     )
-    return replace(nest, statements=kept) if 0 < len(kept) < len(nest.statements) else nest
+    return nest.with_statements(kept) if 0 < len(kept) < len(nest.statements) else nest
