@@ -1,8 +1,8 @@
 """Writes a kernel's LLVM function, by choosing the emitter for its form.
 
 A *form*, from `templates`, is a kind of kernel with all that its code depends on: ordinary loops,
-clearing memory, a transposition, or one of two special cases of indexing. The emitter for `Groups`
-is also here; `grouping` says what that is for.
+clearing memory, a transposition, or one of three special cases of indexing. The emitter for
+`Groups` is also here; `grouping` says what that is for.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ from treadle.compiler.cpu import table
 from treadle.compiler.cpu.emit import Emitter, Span
 from treadle.compiler.cpu.halves import HalvingEmitter
 from treadle.compiler.cpu.owners import SiftingEmitter
-from treadle.compiler.cpu.templates import Clearing, Form, Groups, Loops, Sifted
+from treadle.compiler.cpu.sorted_scatter import SortingEmitter
+from treadle.compiler.cpu.templates import Clearing, Form, Groups, Loops, Sifted, Sorted
 from treadle.compiler.cpu.transpose import Transposition, transpose
 from treadle.compiler.loops.kernels import Address, Kernel
 
@@ -39,6 +40,9 @@ def define(module: ir.Module, name: str, form: Form) -> None:
         case Sifted():
             with table.kernel_function(module, name, _pointers_of(form.plain.kernel)) as frame:
                 SiftingEmitter(form, frame).run()
+        case Sorted():
+            with table.kernel_function(module, name, _pointers_of(form.plain.kernel) + 1) as frame:
+                SortingEmitter(form, frame).run()
 
 
 def _pointers_of(kernel: Kernel) -> int:

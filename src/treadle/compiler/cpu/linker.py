@@ -105,6 +105,11 @@ class Linker:
             offsets, size = pack([*steps, set_up], in_scratch, self.overwrites(routine))
             self.offsets.update(offsets)
             self.scratch_bytes = max(self.scratch_bytes, round_up(size, PAGE))
+        if length := max((template.workspace for template in self.kernels), default=0):
+            self.workspace = Buffer((length,), np.dtype(np.int32))
+            layouts.scratch[self.workspace] = self.workspace.shape
+            self.offsets[self.workspace] = self.scratch_bytes
+            self.scratch_bytes += round_up(self.workspace.nbytes, PAGE)
         self.stamps_start = self.scratch_start + self.scratch_bytes
         if self.stamped:
             steps_in_all = sum(len(routine.setup) + len(routine.body) for routine in routines)
@@ -161,6 +166,8 @@ class Linker:
             template, sizes = self.instances[kernel]
             slot = self.arena_slot + _FIRST_KERNEL + self.kernels[template]
             pointers = [self.pointer(each, routine) for each in arguments]
+            if template.workspace:
+                pointers.append(self.pointer(Argument(self.workspace, 0, 0, 0), routine))
             invocations.append(Invocation(slot, pointers, sizes))
             if self.stamped:
                 invocations.append(self.stamp(step))

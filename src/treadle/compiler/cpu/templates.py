@@ -64,7 +64,22 @@ class Sifted:
     plain: Loops
 
 
-Form = Loops | Groups | Sifted | Clearing | transpose.Transposition
+@dataclass(frozen=True, eq=False)
+class Sorted:
+    """A scatter that first sorts its indices."""
+
+    loops: tuple[int, ...]  # Over the indices, fastest first.
+    plain: Loops
+
+    @property
+    def lengths(self) -> tuple[int, int, int]:
+        """Of its arrays of int32: one for the indices, and two for the rows and one more."""
+        kernel = self.plain.kernel
+        rows = kernel.bounds_checks[0].extent + 1
+        return math.prod(kernel.extents[loop] for loop in self.loops), rows, rows
+
+
+Form = Loops | Groups | Sifted | Sorted | Clearing | transpose.Transposition
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +87,11 @@ class Template:
     """All that the code of one function depends on, apart from the target."""
 
     form: Form
+
+    @property
+    def workspace(self) -> int:
+        """How many int32 it needs for itself. If any, their address is its last pointer."""
+        return sum(self.form.lengths) if isinstance(self.form, Sorted) else 0
 
     @lazy
     def digest(self) -> bytes:
@@ -103,6 +123,8 @@ def instantiate(calls: Mapping[Kernel, int], target: Target) -> dict[Kernel, Ins
                 Sifted(loops, _fixed_form(kernel, blocking._replace(look_aheads=()))),
                 [],
             )
+        elif loops := _loops_to_sort(kernel, blocking):
+            forms[kernel] = Sorted(loops, _fixed_form(kernel, _in_strips(kernel, blocking))), []
         else:
             plain[kernel] = blocking
     families = _families(plain, target)
@@ -173,6 +195,28 @@ def _loops_to_sift(kernel: Kernel, blocking: Blocking) -> tuple[int, ...]:
         reach *= kernel.extents[loop]
     row = math.prod(extent for loop, extent in enumerate(kernel.extents) if loop not in loops)
     return tuple(loops) if row <= tuning.LONGEST_SIFTED_ROW * blocking.width else ()
+
+
+def _loops_to_sort(kernel: Kernel, blocking: Blocking) -> tuple[int, ...]:
+    """If a tile adds more long rows to a table than that has, the loops over the indices."""
+    match kernel.writes[0]:
+        case Write(Address(_, strides, [choice], dtype), _, Combine.ADD) if kernel.serial is None:
+            loops = [loop for loop in blocking.order if loop in kernel.loops_of[choice.value]]
+        case _:
+            return ()
+    lane, indices = kernel.lane, math.prod(kernel.extents[loop] for loop in loops)
+    if lane is None or {*loops} != {*blocking.order} - {lane} or any(strides[x] for x in loops):
+        return ()
+    is_long = kernel.extents[lane] >= tuning.SHORTEST_SORTED_ROW * blocking.width
+    fewest = tuning.FEWEST_SORTED_PER_ROW * choice.extent * kernel.owners
+    is_plain = dtype.kind == "f" and strides[lane] == dtype.itemsize
+    is_sorted = is_plain and is_long and fewest <= indices <= tuning.MOST_SORTED_INDICES
+    return tuple(reversed(loops)) if is_sorted else ()
+
+
+def _in_strips(kernel: Kernel, blocking: Blocking) -> Blocking:
+    counts = [tuning.SORTED_STRIP if loop == kernel.lane else 1 for loop in sorted(blocking.order)]
+    return blocking._replace(counts=tuple(counts), look_aheads=(), reduction_block=None)
 
 
 def _fixed_form(kernel: Kernel, blocking: Blocking) -> Loops:

@@ -9,7 +9,7 @@ A check's *witness* is the integer that its error message shows, such as an inde
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 

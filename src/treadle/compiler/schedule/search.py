@@ -120,7 +120,7 @@ def _chunk_cycles(
     once: dict[Buffer, float] = {}
     each_tile: dict[Buffer, float] = {}
     shared: dict[Buffer, int] = {}
-    spilled: dict[Buffer, float] = {}  # Even one tile of these is too large for the cache.
+    spilled: dict[Buffer, int] = {}  # Even one tile of these is too large for the cache.
     for nest, axis in region.nests.items():
         for access in nest.accesses:
             buffer, size = access.buffer, access.nbytes
@@ -129,7 +129,7 @@ def _chunk_cycles(
                 is_sliced
                 and size / tiling.tiles > tuning.SPILLING_MULTIPLE_OF_L2 * machine.l2_bytes
             ):
-                spilled[buffer] = machine.transfer_cycles(size) * tiling.largest_share
+                spilled[buffer] = size
             if buffer in local:
                 continue
             # The caller's rows go to the same worker on every call, and so stay in its cache.
@@ -153,7 +153,10 @@ def _chunk_cycles(
         streamed = sum(each_tile.values()) * (tiling.tiles_per_chunk - 1)
         footprint = sum(shared.values()) * tiling.chunks
         computed = max(computed, streamed * machine.cycles_per_byte(footprint))
-    return computed + sum(once.values()) + sum(spilled.values())
+    if spilled:  # They come back from the shared cache, if that holds every worker's tile.
+        at_once = sum(spilled.values()) * tiling.chunks // tiling.tiles
+        computed += machine.transfer_cycles(at_once) * tiling.tiles_per_chunk / tiling.chunks
+    return computed + sum(once.values())
 
 
 def _nest_cycles(nest: Nest, axis: Axis | None, tiling: Tiling, machine: Machine) -> float:

@@ -165,6 +165,8 @@ def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
     granule = machine.lanes if fills_lanes or is_column else 1
     fewest = tuning.USUAL_TILE if is_column else granule
     rows = tuning.USUAL_TILE * max(1, int(machine.usable_l1_bytes / row_bytes / tuning.USUAL_TILE))
+    if any(_repays_sorting(nest, axis, machine) for nest, axis in axes.items()):
+        rows = max(rows, tuning.SORTED_TILE)
     most_bytes = max(machine.l2_bytes * tuning.USABLE_SHARE_OF_L2, shared_bytes)
     while rows > fewest and rows * row_bytes > most_bytes:
         rows //= 2
@@ -174,6 +176,19 @@ def _tiling_for(axes: dict[Nest, Axis], machine: Machine) -> Tiling:
     if fills_lanes and not is_column and _is_mostly_windows(axes, machine):
         return _packed_tiles(tiling, chunks, machine.lanes)
     return tiling
+
+
+def _repays_sorting(nest: Nest, axis: Axis, machine: Machine) -> bool:
+    """Whether it adds long rows to a large table, and a long tile has many equal indices."""
+    match nest.statements[0]:
+        case Statement(Access(lookups=[row]) as table, _, Combine.ADD) if axis not in table.axes:
+            indices = math.prod(variable.extent for variable in variables_in(row.value))
+        case _:
+            return False
+    is_long = nest.points / indices >= tuning.SHORTEST_SORTED_ROW * machine.lanes
+    is_large = table.buffer.nbytes > machine.l2_bytes * tuning.RESIDENT_SHARE_OF_L2
+    in_tile = indices * tuning.SORTED_TILE / axis.extent
+    return is_long and is_large and in_tile >= tuning.FEWEST_SORTED_PER_ROW * row.extent
 
 
 def _is_mostly_windows(axes: dict[Nest, Axis], machine: Machine) -> bool:

@@ -154,6 +154,15 @@ LISTED_INDICES = 256  # Of a tile's own, at a time.
 INDICES_AHEAD = 12  # How far ahead in that list rows are prefetched.
 LONGEST_SIFTED_ROW = 8  # In vectors. Beside longer rows, a branch for each costs little.
 
+# Scatters that sort their indices.
+
+SHORTEST_SORTED_ROW = 32  # In vectors. Shorter rows do not repay the sorting.
+FEWEST_SORTED_PER_ROW = 4  # Indices for each row of the table. With fewer, too few are equal.
+SORTED_TILE = 256  # A longer tile has more equal indices, but a strip of it must stay in L2.
+MOST_SORTED_INDICES = 1 << 16  # More come from a tile that is too large to stay in cache.
+SORTED_STRIP = 8  # In vectors.
+SORTED_ROWS_AHEAD = 4  # How far ahead the table's rows are prefetched.
+
 # How much is searched.
 
 CANDIDATE_AXES = 3
