@@ -10,7 +10,7 @@ import torch
 
 import treadle
 from tests.capture import programs
-from treadle.pytorch import Adapted, trial
+from treadle.pytorch import Adapted
 
 # Calls that treadle does not run, and calls that reach beneath a tensor's methods.
 FOREIGN = """
@@ -74,13 +74,8 @@ def assert_same(ours, theirs):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TREADLE_TEST_PROGRAMS", 24))))
-def test_a_program_gives_pytorchs_results(seed, monkeypatch):
-    monkeypatch.setattr(trial, "COST_PER_FLUSH", 0)  # These are too small to be worth taking.
+def test_a_program_gives_pytorchs_results(seed):
     expected = PROGRAMS.run(seed, lambda step: step)
-    threshold = treadle.get_hot_threshold()
     treadle.set_hot_threshold(2 if seed % 8 == 0 else 30)  # The others stay in the interpreter.
-    try:
-        assert_same(PROGRAMS.run(seed, treadle.compile), expected)
-        assert_same(Adapted(PROGRAMS.run)((seed, lambda step: step), {}), expected)
-    finally:
-        treadle.set_hot_threshold(threshold)
+    assert_same(PROGRAMS.run(seed, treadle.compile), expected)
+    assert_same(Adapted(PROGRAMS.run)((seed, lambda step: step), {}), expected)

@@ -84,7 +84,7 @@ def _deliver(arrivals: list[tuple[Mirror, Tensor]], retain_graph: bool) -> None:
         targets.append(real)
         grads.append(grad)
     if targets:
-        settle_all()  # The engine would add to a pending `.grad` through Python, which is slow.
+        settle_all()
         lent = [memory.lend(grad, "a gradient for PyTorch's engine") for grad in grads]
         with memory.seen():  # Hooks are the user's code.
             _run_engine(
@@ -104,11 +104,13 @@ def drop(parameters: list[torch.Tensor]) -> None:
 
 
 def settle_all() -> None:
-    """Leaves no pending tensor as a `.grad`."""
-    for reference in list(_unsettled.values()):
-        if (real := reference()) is not None:
-            _settle(real)
-    _unsettled.clear()
+    """Leaves no pending tensor as a `.grad`. PyTorch's engine would add to one through Python."""
+    if _unsettled:
+        with memory.unseen():
+            for reference in list(_unsettled.values()):
+                if (real := reference()) is not None:
+                    _settle(real)
+        _unsettled.clear()
 
 
 def _settle(real: torch.Tensor) -> None:

@@ -56,7 +56,7 @@ class _Program:
         types = [TensorType(*_type(value._data)) for value in memory.borrow(tensors)]
         self._array_types = list(map(_type, arrays))
         self._guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._sizes, self._addresses = [tensor.nbytes for tensor in tensors], list[int]()
+        self._sizes = tuple(tensor.nbytes for tensor in tensors)
         self._floats, self._block = floats, np.array(floats, np.float64)
         self._float_arrays = [self._block[i, ...] for i in range(len(floats))]
 
@@ -88,9 +88,8 @@ class _Program:
             if not all(condition.holds(floats) for condition in self._conditions):
                 return False
             self._block[:], self._floats = floats, floats
-        if (addresses := list(map(_address, tensors))) != self._addresses:
-            memory.check_apart(addresses, self._sizes)
-            self._addresses = addresses
+        addresses = tuple(map(_address, tensors))
+        memory.check_apart(addresses, self._sizes)
         self._run(addresses, arrays + self._float_arrays)
         return True
 

@@ -19,6 +19,7 @@ from treadle.core.tensor import Tensor
 from treadle.pytorch.adapter import Adapter, in_force
 from treadle.pytorch.calls import COUNTERPARTS, Counterpart, name_of
 from treadle.pytorch.memory import Declined
+from treadle.pytorch.noise import dropout_in_pytorch
 from treadle.pytorch.operands import PLAIN, any_live, begins_a_model, record
 from treadle.pytorch.pending import call_on_real
 from treadle.pytorch.standing import standings
@@ -63,6 +64,7 @@ def _embedding(layer: Attributes) -> Arguments | None:
 _LAYERS: dict[type, Layer] = {}
 _MODULE_CALL = nn.Module._wrapped_call_impl
 _SEQUENTIAL_FORWARD = nn.Sequential.forward
+_DROPOUT = nn.Dropout.forward, F.dropout
 
 
 def _is_plain(attributes: Attributes) -> bool:
@@ -116,6 +118,28 @@ def _caller(kind: Any) -> Callable[..., Any]:
         return super(kind, module).__call__(*args, **kwargs)
 
     return call
+
+
+def _call_dropout(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The `__call__` of `Dropout`. Its draws are much of the time of a model left to PyTorch."""
+    adapter, attributes = in_force.adapter, module.__dict__
+    if (
+        adapter is not None
+        and len(args) == 1
+        and type(args[0]) is torch.Tensor
+        and type(module) is nn.Dropout
+        and attributes["training"] is True
+        and type(attributes["p"]) is float
+        and not (kwargs or attributes["inplace"] or _are_modules_watched())
+        and (nn.Dropout.forward, F.dropout) == _DROPOUT
+        and _is_plain(attributes)
+    ):
+        try:
+            adapter.check_settings()
+            return dropout_in_pytorch(args[0], attributes["p"])
+        except Declined:
+            pass
+    return super(nn.Dropout, module).__call__(*args, **kwargs)
 
 
 def _run_sequence(adapter: Adapter, input: Any, sequence: Iterable[Any]) -> Any:
@@ -209,6 +233,8 @@ def install() -> None:
         if _is_unchanged(kind) and func in COUNTERPARTS:
             _LAYERS[kind] = Layer(kind, func, arguments)
             kind.__call__ = _LAYERS[kind].call
+    if _is_unchanged(nn.Dropout) and getattr(F.dropout, "__globals__", None) is vars(F):
+        nn.Dropout.__call__ = _call_dropout  # type: ignore[method-assign]
     if _is_unchanged(nn.Sequential):
         nn.Sequential.__call__ = _caller(nn.Sequential)  # type: ignore[method-assign]
 

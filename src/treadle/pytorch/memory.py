@@ -198,10 +198,11 @@ _nbytes = attrgetter("_data.nbytes")
 def _tensors_at(addresses: Sequence[int], shapes: Sequence[Any], dtypes: Sequence[Any]) -> Any:
     """The recorder takes tensors on different storages to be on different memory."""
     values = list(map(_tensor_at, addresses, shapes, dtypes))
-    check_apart(addresses, list(map(_nbytes, values)))
+    check_apart(addresses, tuple(map(_nbytes, values)))
     return values
 
 
+@functools.lru_cache(1024)
 def check_apart(addresses: Sequence[int], sizes: Sequence[int]) -> None:
     """Declines if any of these blocks of memory overlap, or if one has been freed."""
     starts, ends = sorted(addresses), sorted(map(add, addresses, sizes))

@@ -5,6 +5,7 @@ A forward pass that is made twice from one state, once in each library, then get
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -16,7 +17,34 @@ from treadle.nn.functional import scaled_dot_product_attention
 from treadle.nn.functional.attention import attention_weights
 from treadle.pytorch.memory import Declined, blank_like, unseen
 
+QUICKER_FROM = 1024  # Elements, for which two calls of PyTorch's beat its `bernoulli_`.
+
 _weights = recorded()(attention_weights)
+
+
+def _bernoulli(blank: torch.Tensor, p: float) -> torch.Tensor:
+    """`blank.bernoulli_(p)`, which takes nearly three times as long as drawing its numbers."""
+    if blank.numel() < QUICKER_FROM or not _bernoulli_compares_doubles():
+        return blank.bernoulli_(p)
+    return torch.lt(torch.empty_like(blank, dtype=torch.float64).uniform_(), p, out=blank)
+
+
+@functools.cache
+def _bernoulli_compares_doubles() -> bool:
+    """Some builds of PyTorch draw it with MKL instead."""
+    first, second = torch.Generator("cpu"), torch.Generator("cpu")
+    drawn = torch.empty(QUICKER_FROM, device="cpu").bernoulli_(0.3, generator=first)
+    doubles = torch.rand(QUICKER_FROM, dtype=torch.float64, device="cpu", generator=second)
+    return drawn.bool().equal(doubles < 0.3) and first.get_state().equal(second.get_state())
+
+
+def dropout_in_pytorch(input: torch.Tensor, p: float) -> torch.Tensor:
+    """PyTorch's own dropout of an ordinary tensor, while training, with quicker draws."""
+    if not (0 < p < 1 and input.is_cpu and input.dtype is torch.float32) or input.is_nested:
+        raise Declined
+    if input.layout is not torch.strided or input.numel() < QUICKER_FROM:
+        raise Declined
+    return input * _bernoulli(torch.empty_like(input), 1 - p).div_(1 - p)
 
 
 def dropout(
@@ -32,7 +60,7 @@ def dropout(
     if not training or p == 0:
         return input
     with unseen():
-        kept = blank_like(input, shape).bernoulli_(1 - p).numpy()
+        kept = _bernoulli(blank_like(input, shape), 1 - p).numpy()
     return _drop(input, wrap(kept), 1 / (1 - p), inplace)
 
 

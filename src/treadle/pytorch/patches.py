@@ -18,10 +18,10 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from treadle.core import settings, source
-from treadle.pytorch import dispatch, gradients, layers, optimizers, standing
+from treadle.pytorch import categorical, dispatch, gradients, layers, optimizers, standing
 from treadle.pytorch.adapter import in_force
 from treadle.pytorch.batches import batch_of
-from treadle.pytorch.memory import Declined, unseen
+from treadle.pytorch.memory import Declined
 from treadle.pytorch.pending import Pending, real_of, with_real
 
 _is_profiling = torch._C._autograd._profiler_enabled
@@ -126,9 +126,14 @@ def _init_group(original: Any, optimizer: Any, group: Any, *lists: Any) -> Any:
         if _attempt(name, optimizers.update, optimizer, [group]) is not NotImplemented:
             return False
     if in_force.adapter is not None:
-        with unseen():
-            gradients.settle_all()
+        gradients.settle_all()
     return original(optimizer, group, *lists)
+
+
+def _run_engine(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if in_force.adapter is not None and kwargs.get("accumulate_grad"):
+        gradients.settle_all()
+    return original(*args, **kwargs)
 
 
 def _zero_grad(original: Any, optimizer: Any, set_to_none: bool = True) -> None:
@@ -261,5 +266,9 @@ def install() -> None:
         _wrap(torch.optim.Optimizer, name, _without_dynamo)
     for owner in torch.nn.utils, torch.nn.utils.clip_grad:
         _wrap(owner, "clip_grad_norm_", _clip_grad_norm)
+    _wrap(torch.distributions.Categorical, "__init__", categorical.build)
+    _wrap(torch.distributions.Categorical, "sample", categorical.sample)
+    _wrap(torch.distributions.Categorical, "log_prob", categorical.log_prob)
+    _wrap(torch.autograd, "_engine_run_backward", _run_engine)
     _wrap(_MapDatasetFetcher, "fetch", _fetch)
     _wrap(torch.random, "_manual_seed_impl", _manual_seed)

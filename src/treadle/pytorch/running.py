@@ -11,7 +11,7 @@ import torch
 
 from treadle.core.stretch import finish_all
 from treadle.core.threads import after_fork, openmp
-from treadle.pytorch import gradients, memory, patches
+from treadle.pytorch import gradients, patches
 from treadle.pytorch.adapter import Adapter, in_force
 from treadle.pytorch.dispatch import Mode
 from treadle.pytorch.pending import with_real
@@ -49,8 +49,7 @@ def run_adapted(adapter: Adapter, function: Callable[..., Any], args: Any, kwarg
         try:
             finish_all("the return")
         finally:
-            with memory.unseen():
-                gradients.settle_all()
+            gradients.settle_all()
     return with_real(result, "the return of a compiled function")
 
 
