@@ -84,6 +84,7 @@ def agree(function, *operands):
 
 
 KEYS = [1, -3, (1, -1), (0, 3), (0, 0, 0), slice(1, None), (slice(None), 2), (-1, slice(2)), ()]
+KEYS += [(slice(-9, 9), slice(1, -1)), (0, slice(None)), (slice(None),) * 3]
 
 
 def test_reading_by_integers_and_lists():
@@ -101,11 +102,12 @@ def test_assigning_to_integers_and_slices():
             agree(assigned, x, key, value)
 
 
-def test_a_write_through_an_element_reaches_the_gradient():
+@pytest.mark.parametrize("key", [(-1, -2), (slice(None), -2), (1, slice(1, 9)), (0, slice(2, 1))])
+def test_a_write_through_a_view_reaches_the_gradient(key):
     x, weight = treadle.zeros(2, 3), treadle.ones((), requires_grad=True)
-    x[-1, -2].add_(weight)
+    x[key].add_(weight)
     (x * treadle.arange(6).view(2, 3)).sum().backward()
-    assert weight.grad == 4
+    assert weight.grad == np.arange(6).reshape(2, 3)[key].sum()
 
 
 def test_argmax():
@@ -116,4 +118,5 @@ def test_argmax():
 
 def test_repeat_interleave():
     for counts, dim in itertools.product([[2, 0], [1, 0, 3], [2], 3, [1, -1]], [None, 0, -1]):
-        agree(lambda x, n, dim: x.repeat_interleave(n, dim), ARRAYS[0], np.array(counts), dim)
+        for given in (np.array(counts), np.min(counts).item()):
+            agree(lambda x, n, dim: x.repeat_interleave(n, dim), ARRAYS[0], given, dim)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from treadle.core.recording import Entry
     from treadle.core.tensor import Tensor
 
-WRITTEN_AFTER = 4  # Calls with one key. Writing a routine takes about as long as these did.
+WRITTEN_AFTER = 8  # Calls with one key. By then they have lost about the time that writing takes.
 MOST_KEYS = 4096  # At this many routines, or keys being counted, all of them are forgotten.
 MOST_HELD_BYTES = 16 << 20  # So they are when their constants take this much.
 LONGEST_SEQUENCE = 16  # The key of a longer list would take too long to make.

@@ -18,7 +18,7 @@ from treadle.core.devices import CUDA
 from treadle.core.dtypes import get_default_dtype
 from treadle.core.execution import context
 from treadle.core.memory import ALIGNED_FROM, aligned_empty
-from treadle.core.primitives import Slice
+from treadle.core.primitives import Reshape, Slice
 from treadle.core.state import TensorState, note_edit, wrap
 
 if TYPE_CHECKING:
@@ -151,16 +151,11 @@ def row(x: Any, index: int) -> Tensor | None:
 
 
 def rows(x: Any, key: Any) -> Tensor | None:
-    """`x[key]`, for a slice, several integers, a list of rows, or one index or mask."""
+    """`x[key]`, for integers and slices, a list of rows, or one index or mask."""
     if (data := plain(x)) is None or not data.ndim or not data.size:
         return None
     if type(key) is tuple:
-        if set(map(type, key)) != {int}:
-            return None
-        try:
-            return view_of(x, data[(*key, ...)], tuple(map(operator.mod, key, data.shape)))
-        except IndexError:
-            return None
+        return _part(x, data, key)
     if type(key) is slice:
         kept = range(len(data))[key]
         view = Slice((kept, *map(range, data.shape[1:])))
@@ -179,6 +174,35 @@ def rows(x: Any, key: Any) -> Tensor | None:
             return wrap(data[index]) if index.shape == data.shape[: index.ndim] else None
         return wrap(data.take(index, 0)) if index.dtype.kind == "i" else None
     except IndexError:
+        return None
+
+
+def _part(x: Tensor, data: np.ndarray, key: tuple[Any, ...]) -> Tensor | None:
+    if (part := _basic(data, key)) is None:
+        return None
+    if part.ndim + len(key) == data.ndim:  # There are only integers.
+        return view_of(x, part, tuple(map(operator.mod, key, data.shape)))
+    ranges = [*map(range, data.shape)]
+    for axis, entry in enumerate(key):
+        kept = ranges[axis][entry]
+        ranges[axis] = range(kept, kept + 1) if type(entry) is int else kept
+    view = Slice(tuple(ranges))
+    return view_of(x, part, (view,) if part.ndim == data.ndim else (view, Reshape(part.shape)))
+
+
+def _basic(data: np.ndarray, key: tuple[Any, ...]) -> np.ndarray | None:
+    """The view `data[key]`, if the key has only integers in range, and slices without a step."""
+    for entry in key:
+        if type(entry) is slice:
+            if entry.step is not None or not (
+                type(entry.start) in _BOUNDS and type(entry.stop) in _BOUNDS
+            ):
+                return None
+        elif type(entry) is not int:
+            return None
+    try:
+        return data[(*key, ...)] if key else None
+    except (IndexError, OverflowError):
         return None
 
 
@@ -220,13 +244,7 @@ def assign(x: Any, key: Any, value: Any) -> bool:
     data = plain(x)
     if data is None or not data.ndim or not data.flags.carray:
         return False
-    parts = key if type(key) is tuple else (key,)
-    for part in parts:
-        if type(part) is not int and not _is_run(part):
-            return False
-    try:
-        target = data[(*parts, ...)]
-    except IndexError:
+    if (target := _basic(data, key if type(key) is tuple else (key,))) is None:
         return False
     if type(value) is float or (type(value) is int and abs(value) < EXACT_IN_FLOAT):
         fits = data.dtype.kind == "f" and not abs(value) > _LARGEST_FLOAT32
@@ -241,12 +259,6 @@ def assign(x: Any, key: Any, value: Any) -> bool:
     target[...] = value
     note_edit(x)
     return True
-
-
-def _is_run(key: Any) -> bool:
-    """Whether it is a slice without a step, between integers or the ends."""
-    is_slice = type(key) is slice and key.step is None
-    return is_slice and type(key.start) in _BOUNDS and type(key.stop) in _BOUNDS
 
 
 def stack(tensors: Any = None, dim: Any = 0, *rest: Any) -> Any:
@@ -294,8 +306,8 @@ def argmax(x: Any = None, dim: Any = None, *rest: Any) -> Any:
 
 
 def repeat_interleave(x: Any, axis: int, repeats: Any) -> Tensor | None:
-    """With a count for each slice."""
-    data, counts = plain(x), plain(repeats)
+    """For `repeats` that have been checked, but for their signs."""
+    data, counts = plain(x), repeats if type(repeats) is int else plain(repeats)
     if data is None or counts is None:
         return None
     try:

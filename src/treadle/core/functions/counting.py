@@ -36,17 +36,19 @@ def repeat_interleave(
     x = input.flatten() if dim is None else input
     axis = wrap_axis("repeat_interleave", dim or 0, x.ndim)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if is_tensor(repeats) and (
+        repeats.shape not in ((), (1,), (size,)) or repeats.dtype.category != 1
+    ):
+        raise RuntimeError(f"repeat_interleave: cannot repeat {describe(x)} by {describe(repeats)}")
+    may_cut_short = output_size is None and not is_compiling()
+    if may_cut_short and (repeated := short.repeat_interleave(x, axis, repeats)) is not None:
+        return repeated
     if not is_tensor(repeats):
         (count,) = sizes("repeat_interleave", repeats)
         if output_size not in (None, size * count):
             raise RuntimeError(f"repeat_interleave: output_size should be {size * count}")
         spread = x.unsqueeze(axis + 1).expand(*before, size, count, *after)
         return spread.clone().view(*before, size * count, *after)
-    if repeats.shape not in ((), (1,), (size,)) or repeats.dtype.category != 1:
-        raise RuntimeError(f"repeat_interleave: cannot repeat {describe(x)} by {describe(repeats)}")
-    may_cut_short = output_size is None and not is_compiling()
-    if may_cut_short and (repeated := short.repeat_interleave(x, axis, repeats)) is not None:
-        return repeated
     counts = repeats.expand(size)
     require(counts >= 0, RuntimeError, "repeat_interleave: cannot repeat {} times", counts)
     total = counts.sum()
