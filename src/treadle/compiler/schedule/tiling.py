@@ -182,12 +182,13 @@ def _repays_sorting(nest: Nest, axis: Axis, machine: Machine) -> bool:
     """Whether it adds long rows to a large table, and a long tile has many equal indices."""
     match nest.statements[0]:
         case Statement(Access(lookups=[row]) as table, _, Combine.ADD) if axis not in table.axes:
-            indices = math.prod(variable.extent for variable in variables_in(row.value))
+            picks = variables_in(row.value)
         case _:
             return False
-    is_long = nest.points / indices >= tuning.SHORTEST_SORTED_ROW * machine.lanes
+    columns = [variable.extent for variable in nest.variables if variable not in picks]
+    is_long = len(columns) == 1 and columns[0] >= tuning.SHORTEST_SORTED_ROW * machine.lanes
     is_large = table.buffer.nbytes > machine.l2_bytes * tuning.RESIDENT_SHARE_OF_L2
-    in_tile = indices * tuning.SORTED_TILE / axis.extent
+    in_tile = math.prod(variable.extent for variable in picks) * tuning.SORTED_TILE / axis.extent
     return is_long and is_large and in_tile >= tuning.FEWEST_SORTED_PER_ROW * row.extent
 
 
