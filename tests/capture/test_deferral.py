@@ -364,3 +364,22 @@ def test_flushes_are_listed_by_line():
     summary, _, row = str(flushes).splitlines()
     assert summary.startswith("3 stretches ended at 1 place")
     assert row.endswith(f"test_deferral.py:{line} to test_deferral.py:{line}: item()")
+
+
+@pytest.mark.parametrize("heights", [[4], [3, 4, 5, 6]])
+def test_a_loop_with_a_random_branch_is_deferred_in_pieces(heights):
+    def program():
+        rng, cell = np.random.default_rng(0), nn.Linear(3, 3)
+        with treadle.Flushes() as flushes:
+            for _ in range(80):
+                state = randn(int(rng.choice(heights)), 3)
+                for is_forced in rng.random(12) < 0.5:
+                    state = cell(state.tanh() if is_forced else state.sin())
+                cell.zero_grad()
+                state.sum().backward()
+                yield state, cell.weight.grad
+        deferred.append(sum(x.deferred for x in flushes.tallies.values()))
+
+    deferred = []
+    agrees(program, INTERPRETED)
+    assert deferred[1] > 300

@@ -67,14 +67,14 @@ class Family:
         self.variant: Family | None = None  # For members that fail the guards or conditions.
         self.children: dict[Key, Family] = {}
         self.members: list[Step] = []
-        self.is_founded = self.is_dissolved = self.is_repeated = False
+        self.is_founded = self.is_dissolved = self.is_repeated = self.is_cut = False
         self.guards: list[Guard] = []
         self.conditions: list[Condition] = []
         self.outcome: Outcome | None = None
         self.plan: Plan | None = None
         self.varying_tokens: list[int] = []  # Positions in a member's key, once it is traced.
         self.shortcuts: dict[Entry, Any] = {}
-        self.hits = 0
+        self.hits = self.forks = 0
         self.heat = self.debt = 0.0
         self.action: Action | None = None
         self.cause = ""
@@ -92,7 +92,7 @@ class Family:
 
     def has_programs(self) -> bool:
         """Whether this family, or one after it, has a plan that is hot enough to be compiled."""
-        return any(x.plan and x.plan.heat >= settings.hot_threshold for x in self.descendants())
+        return any(x.plan and x.plan.is_hot for x in self.descendants())
 
     def observe(self, step: Step) -> None:
         """Notes which of a member's sizes and floats are other than those seen before."""
@@ -199,13 +199,6 @@ def is_familiar(parent: Step, outline: Key) -> bool:
     if family is None or family.is_dissolved:
         return False
     return family.is_founded or parent.family is not None
-
-
-def branches(step: Step) -> int:
-    """How many different calls have followed a step, where those of one family count as one."""
-    if step.family is not None:
-        return len(step.family.children)
-    return len({child.family.eldest if child.family else child for child in step.children.values()})
 
 
 def note_sibling(step: Step) -> None:

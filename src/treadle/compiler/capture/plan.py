@@ -18,6 +18,7 @@ from treadle.compiler.graph import Node, operands_first
 from treadle.compiler.graph.rewriting import rewrite
 from treadle.compiler.graph.simplify import Rule
 from treadle.compiler.program import allocator, packed
+from treadle.core import settings
 from treadle.core.devices import Device, DeviceArray
 from treadle.core.primitives import Cast, Constant, Shape, TensorType
 from treadle.core.sizes import Symbol, is_symbolic, substitute
@@ -166,6 +167,11 @@ class Plan:
     def heat(self) -> float:
         """The heat earned so far, which a plan that replaces this one starts with."""
         return self.runner.heat if self.shared is None else self.shared.earned_heat
+
+    @property
+    def is_hot(self) -> bool:
+        """Whether it has earned native code."""
+        return self.heat >= settings.hot_threshold
 
     def at(self, symbols: Mapping[Symbol, int]) -> Plan:
         """The plan for these sizes. It shares the programs of this one."""

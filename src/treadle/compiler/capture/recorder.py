@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from treadle.compiler.capture import families
+from treadle.compiler.capture import cuts, families
 from treadle.compiler.capture.gradients import ATTACH, SEAL, StretchBackward, grad_fns
 from treadle.compiler.capture.journal import Journal
 from treadle.compiler.capture.keys import Unkeyable, describe
@@ -36,11 +36,7 @@ if TYPE_CHECKING:
 # One stretch may add NEW_STEPS steps to the trie, plus as many as it followed there. So code that
 # never repeats soon pays for little but its lookups. Up to SMALL_TRIE steps, the limit is higher.
 NEW_STEPS, NEW_STEPS_WHILE_SMALL, SMALL_TRIE = 16, 512, 4096
-MAX_BRANCHES = 8  # After a step with this many, the next call starts a stretch of its own.
-MAX_LENGTH = 2048  # The most calls in a stretch of undecorated code.
 SHORTCUT_AFTER = 40  # Writing one takes as long as this many calls would gain from it.
-RECURS_FROM = 256  # With gradients on, a first call that recurs sooner is likely a recurrent cell.
-MAX_HELD_BYTES = 256 << 20  # Of operands that only the record may be keeping alive.
 
 # Exposed memory is copied up to these sizes. Larger operands make their call run before it returns.
 MOST_COPIED = 4 << 20
@@ -258,7 +254,7 @@ class Recorder:
             budget = NEW_STEPS if stretch.trie.steps > SMALL_TRIE else NEW_STEPS_WHILE_SMALL
             if stretch.new_steps >= budget + parent.depth - stretch.new_steps:
                 return None
-            if parent.depth and families.branches(parent) >= MAX_BRANCHES:
+            if cuts.is_cut_after(parent):
                 return _BRANCHING
             stretch.new_steps += 1
         step = parent.children[key] = Step(parent, key, floats, user_line())
@@ -269,7 +265,7 @@ class Recorder:
             families.note_sibling(step)
         admitted = [reference() for reference in stretch.references[slots:]]
         step.note_operands(admitted)
-        if self.session is None and (cause := _why_cut(parent, step)):
+        if self.session is None and (cause := cuts.why_cut(parent, step)):
             step.action, step.cause = Action.START_ANEW, cause
         elif step.depth > MAX_CALLS:
             step.action, step.cause = Action.START_ANEW, "the length of the record"
@@ -319,7 +315,7 @@ class Recorder:
         """Makes a call at once, in a stretch that is new and may never come again."""
         stretch = self.stretch
         stretch.calls += 1
-        if entry.may_lead or stretch.calls > MAX_LENGTH:
+        if entry.may_lead or stretch.calls > cuts.MAX_LENGTH:
             stretch.close()
             return self.call(entry, args, kwargs)
         result = _make(entry, args, kwargs)
@@ -517,29 +513,6 @@ def _make(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | None) ->
         return entry.function(*args, **kwargs) if kwargs else entry.function(*args)
     finally:
         context.recorder = recorder
-
-
-def _why_cut(parent: Step, step: Step) -> str:
-    """The reason to start a new stretch at `step`, or an empty string if there is none.
-
-    A stretch is cut when it is too long or holds too much memory. A loop that reads no value is
-    also cut where it comes round, so that each part is the same.
-    """
-    if not parent.depth:
-        return ""
-    if step.depth > MAX_LENGTH:
-        return "the length of the record"
-    if step.held_bytes > max(MAX_HELD_BYTES, parent.held_bytes) and parent.held_bytes:
-        return "the size of the record"
-    # A key is `(entry, grad_enabled, autocast, *arguments)`.
-    entry, grad_enabled, slot = parent.anchor or (parent.first.entry, None, None)
-    if step.entry is not entry:
-        return ""
-    if slot is not None and (step.key[1] != grad_enabled or slot not in step.key[3:]):
-        return ""
-    repeats_a_lead = entry.may_lead and step.key[:4] == parent.first.key[:4]
-    may_be_cell = (slot is None or grad_enabled) and not repeats_a_lead
-    return "" if may_be_cell and step.depth < RECURS_FROM else "a loop that came round"
 
 
 def _signs(floats: Sequence[float]) -> list[float]:

@@ -60,9 +60,11 @@ class Step:
         "first",
         "first_of_kind",
         "floats",
+        "forks",
         "heat",
         "held_bytes",
         "hits",
+        "is_cut",
         "is_repeated",
         "is_resized",
         "key",
@@ -96,6 +98,8 @@ class Step:
         self.outcome: Outcome | None = None  # Known once it has been traced.
         self.heat = 0.0  # Of the stretches that ended here.
         self.is_repeated = False  # Whether a stretch has ended here before.
+        self.forks = 0  # How often a path has branched off, at this step or a later one.
+        self.is_cut = False  # Whether each call after it starts a new stretch; see `cuts`.
         self.debt = 0.0  # Of a first step: calls that were traced to catch up, less those gained.
         self.hits = 0  # How often it has been deferred without a shortcut.
         self.shortcuts: dict[Entry, Any] = {}  # Generated lookups of its children.
