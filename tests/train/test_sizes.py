@@ -15,7 +15,7 @@ from treadle.utils.data import DataLoader, TensorDataset
 @pytest.fixture
 def builds(monkeypatch):
     built, build = [], Program.__init__
-    monkeypatch.setattr(Program, "__init__", lambda *args: built.append(build(*args)))
+    monkeypatch.setattr(Program, "__init__", lambda *args, **kw: built.append(build(*args, **kw)))
     return built
 
 
@@ -85,10 +85,41 @@ def test_a_later_fit_of_the_same_shapes_is_not_proved_again(monkeypatch):
     assert 0 < counts[0] == counts[1] < counts[2]
 
 
-def test_sizes_that_values_decide_stop_being_compiled_one_by_one(builds):
+def test_sizes_that_the_loss_computes_stop_being_compiled_one_by_one(builds):
     treadle.manual_seed(0)
     model, batches = nn.Linear(3, 1), [treadle.randn(200, 3) for _ in range(40)]
     optimizer = optim.SGD(model.parameters(), 0.1)
-    trainer = Trainer(model, optimizer, lambda m, x: m(x[x[:, 0] > 0]).square().mean())
+    trainer = Trainer(
+        model, optimizer, lambda m, x: m(x[: int((x[:, 0] > 0).sum())]).square().mean()
+    )
     assert trainer.fit(batches, epochs=2).losses[-1] < 1e-4
     assert len(builds) < 16
+
+
+def masked_loss(model, batch):
+    x, _ = batch
+    return model["head"](model["head"](x)[x[..., 0] > 0]).square().mean()
+
+
+def packed_loss(model, batch):
+    x, lengths = batch
+    packed = nn.utils.rnn.pack_padded_sequence(model["head"](x), lengths, True, False)
+    return model["rnn"](packed)[0].data.square().mean()
+
+
+@pytest.mark.parametrize("loss", [masked_loss, packed_loss])
+def test_sizes_that_values_decide_share_programs_and_resume_exactly(loss, builds, tmp_path):
+    def fit(directory, epochs, **options):
+        treadle.manual_seed(0)
+        batches = [(treadle.randn(6, 37, 3), treadle.randint(17, 21, (6,))) for _ in range(16)]
+        model = nn.ModuleDict({"head": nn.Linear(3, 3), "rnn": nn.RNN(3, 2)})
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        trainer = Trainer(model, optimizer, loss, directory=directory, progress=False, **options)
+        loader = DataLoader(batches, batch_size=None, shuffle=True)
+        return trainer.fit(loader, epochs, resume=True).losses
+
+    unbroken = fit(tmp_path / "unbroken", 2)
+    assert len(builds) <= 10
+    np.testing.assert_allclose(unbroken, fit(tmp_path / "eager", 2, compile=False), rtol=1e-5)
+    fit(tmp_path / "broken", 1)
+    assert fit(tmp_path / "broken", 2) == unbroken

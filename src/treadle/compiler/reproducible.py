@@ -12,10 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.compiler.capture.plan import Plan
 from treadle.compiler.capture.recorder import Recorder
 from treadle.compiler.capture.session import Session
-from treadle.compiler.capture.stretch import Stretch
 from treadle.compiler.capture.trie import Trie
 from treadle.compiler.compiled import Compiled
 from treadle.compiler.guards.miss import FAILED, Miss
@@ -37,8 +35,9 @@ class Reproducible(Compiled[..., Any]):
     `passes` over the data to repay compiling. The caller keeps these three attributes up to date,
     and saves `usual` in a checkpoint.
 
-    Where tensors' values decide sizes, as with a mask, each size is compiled. So a run that saves
-    no checkpoints becomes an ordinary compiled function after `MOST_PLANS_IF_NOT_SAVED` plans.
+    The sizes that a mask or a packed sequence decides are padded too. Any other that users' code
+    computes is compiled for each of its values. So a run that saves no checkpoints becomes an
+    ordinary compiled function after `MOST_PLANS_IF_NOT_SAVED` plans.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -77,34 +76,38 @@ class Reproducible(Compiled[..., Any]):
             return super()._new_session(recorder, miss, args)
         shapes, usual = _shapes(args[0]), self.usual or []
         if shapes == usual or [*map(len, shapes)] != [*map(len, usual)]:
-            return super()._new_session(recorder, miss, args)
-        changes = [
-            (axis, old, new)
-            for pair in zip(usual, shapes)
-            for axis, (old, new) in enumerate(zip(*pair))
-            if old != new
-        ]
+            session = super()._new_session(recorder, miss, args)
+        else:
+            changes = [
+                (axis, old, new)
+                for pair in zip(usual, shapes)
+                for axis, (old, new) in enumerate(zip(*pair))
+                if old != new
+            ]
+            session = Session(recorder, self._trie, self._note_plan)
+            session.checks_all = miss is FAILED
+            self._declare(session, [new for _, _, new in changes])
+            if all(axis == 0 and new < old == self.batch_size for axis, old, new in changes):
+                session.earlier_runs = self.passes
+        session.on_size = self._declare_another
+        return session
+
+    def _declare(self, session: Session, sizes: list[int]) -> None:
+        """Makes the rest of the call run padded, with these sizes as the ones that vary."""
         if not self._unusual.serves(settings.version[0]):
             self._unusual = Trie(settings.version[0], has_families=True, is_declared=True)
-        sizes = [new for _, _, new in changes if new >= SMALLEST_VARYING]
-        self._unusual.declare(tuple(dict.fromkeys(sizes)))
-        is_short = all(axis == 0 and new < old == self.batch_size for axis, old, new in changes)
-        session = _Appointing(recorder, self._unusual, lambda plan: None)
-        session.earlier_runs = self.passes if is_short else math.inf
-        session.checks_all = miss is FAILED
-        return session
+        self._unusual.declare(tuple({x: None for x in sizes if x >= SMALLEST_VARYING}))
+        session.trie, session.note_plan = self._unusual, lambda plan: None
+        if session.earlier_runs is None:
+            session.earlier_runs = math.inf
+
+    def _declare_another(self, session: Session, size: int) -> None:
+        stretch, declared = session.recorder.stretch, session.trie.root.declared or ()
+        if size not in declared:
+            stretch.end("a size that tensors' values decide")
+            self._declare(session, [*declared, size])
 
 
 def _shapes(batch: object) -> list[list[int]]:
     arrays: list[Any] = [x for x in leaves_of(batch) if isinstance(x, TensorState | np.ndarray)]
     return [list(x.shape) for x in arrays]
-
-
-class _Appointing(Session):
-    """A session that *appoints* each plan's program: it picks it by `earlier_runs`, not by heat."""
-
-    earlier_runs: float
-
-    def before_running(self, stretch: Stretch, plan: Plan) -> None:
-        """Makes the plan run as it would after `earlier_runs` runs, whatever has really run."""
-        plan.runner.appoint(self.earlier_runs)

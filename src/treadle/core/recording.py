@@ -105,6 +105,12 @@ def note_effect(cause: str) -> None:
         recorder.note_effect(cause)
 
 
+def note_size(size: int) -> None:
+    """Tells a compiled function of a size that tensors' values have decided, and so will vary."""
+    if (recorder := context.recorder) is not None:
+        recorder.note_size(size)
+
+
 def members(owner: object, names: tuple[str, ...]) -> list[Any]:
     """The attributes of `owner` that have these names.
 

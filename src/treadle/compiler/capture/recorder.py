@@ -372,6 +372,11 @@ class Recorder:
         if self.session is not None:
             self.session.hinder(cause)
 
+    def note_size(self, size: int) -> None:
+        """Tells the session, if any, of a size that tensors' values have decided."""
+        if self.session is not None and self.session.on_size is not None:
+            self.session.on_size(self.session, size)
+
     def note_flush(self, cause: str) -> None:
         """Tells the session, if any, of a flush before its function has returned."""
         if self.session is not None:

@@ -50,6 +50,9 @@ class Session:
         self.checks_all = False  # Whether even checks that need parameters are made at their line.
         self.flushes: float = 0
         self.optimizer_steps: Counter[int] = Counter()
+        # If set, each plan runs as it would after this many runs, whatever has really run.
+        self.earlier_runs: float | None = None
+        self.on_size: Callable[[Session, int], None] | None = None  # See `Recorder.note_size`.
 
     @property
     def may_skip(self) -> bool:
@@ -86,7 +89,9 @@ class Session:
         """A hook, called when a stretch is about to end before the function has returned."""
 
     def before_running(self, stretch: Stretch, plan: Plan) -> None:
-        """A hook, called when the stretch is about to run this plan."""
+        """Called when the stretch is about to run this plan."""
+        if self.earlier_runs is not None:
+            plan.runner.appoint(self.earlier_runs)
 
     def pause(self) -> Callable[[], None]:
         """A hook, called before treadle does work of its own, such as tracing.

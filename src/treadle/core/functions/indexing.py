@@ -23,7 +23,7 @@ from treadle.core.functions.promotion import Number, Operand, broadcast_shape, c
 from treadle.core.functions.views import broadcast_tensors, movedim, with_axes
 from treadle.core.mutation import scatter_into
 from treadle.core.primitives import Combine, Constant, Gather, Scatter, Slice
-from treadle.core.recording import recorded
+from treadle.core.recording import note_size, recorded
 from treadle.core.sizes import whole
 from treadle.core.state import is_tensor
 
@@ -236,6 +236,7 @@ index_fill = on_a_copy(index_fill_)
 def true_positions(mask: Tensor, purpose: str) -> Tensor:
     """One row for each element that is not zero. To count those, it must read the values."""
     positions = np.argwhere(context.executor.read(mask, purpose))
+    note_size(len(positions))
     return apply(Constant(np.ascontiguousarray(positions, dtypes.int64.numpy))).to(mask.device)
 
 

@@ -24,7 +24,7 @@ from treadle.core.functions.promotion import NUMBER_TYPES, convert, is_literal, 
 from treadle.core.functions.views import can_view, movedim, position_in, select
 from treadle.core.mutation import scatter_into, write
 from treadle.core.primitives import Combine, Gather, Reshape, Scatter, Shape, Slice
-from treadle.core.recording import Entry, recorded
+from treadle.core.recording import Entry, note_size, recorded
 from treadle.core.routines import by_routine
 from treadle.core.sizes import SymbolicInt, broadcast, is_surely, length, sliced, whole
 from treadle.core.state import is_tensor, wrap
@@ -200,6 +200,7 @@ def _recordable(x: Tensor, key: Any, keeps_mask: bool) -> Any:
         (mask,) = masks
         if mask.shape == x.shape[: mask.ndim] and mask.is_cpu:
             entries[:1] = map(wrap, np.nonzero(context.executor.read(mask, _MASKING)))
+            note_size(len(entries[0]))
     return tuple(entries)
 
 

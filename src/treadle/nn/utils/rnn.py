@@ -15,7 +15,7 @@ from treadle.core.dispatch import apply, custom_gradient
 from treadle.core.execution import at_once
 from treadle.core.functions.promotion import convert
 from treadle.core.primitives import Gather, Pullbacks, Saving
-from treadle.core.recording import recorded
+from treadle.core.recording import note_size, recorded
 from treadle.core.state import wrap
 from treadle.nn.functional.checks import mismatch
 from treadle.nn.functional.padding import with_margins
@@ -151,6 +151,8 @@ class Packing(NamedTuple):
 def _packing(
     sizes: list[int], unsorted: list[int] | None, batch_first: bool, length: int, device: Device
 ) -> Packing:
+    for size in length, sum(sizes), length * sizes[0]:
+        note_size(size)
     ranks = np.arange(sizes[0]) if unsorted is None else np.array(unsorted, np.int64)
     counts = np.array([*sizes, *[0] * (length - len(sizes))])[:, None]
     rows = np.where(ranks < counts, counts.cumsum(0) - counts + ranks, -1)
