@@ -46,7 +46,7 @@ def evaluate(function, sample, seed):
             stored = torch.where(gate < 9, stored, stored)
         return stored.permute([*map(order.index, range(len(order)))])
 
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # `torch.manual_seed` takes as long as the sample.
     first, args, kwargs = tree_map_only(
         torch.Tensor, computed, (sample.input, sample.args, sample.kwargs)
     )
@@ -60,11 +60,13 @@ def evaluate(function, sample, seed):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.full_name)
 def test_samples(entry):
+    torch.manual_seed(0)
+    random.seed(0)
     for dtype in torch.float32, torch.int64, torch.bool:
         if not entry.supports_dtype(dtype, "cpu"):
             continue
         is_tracked = dtype.is_floating_point and entry.supports_autograd
-        samples = list(entry.sample_inputs("cpu", dtype, requires_grad=is_tracked))
+        samples = list(entry.sample_inputs("cpu", dtype, requires_grad=is_tracked, set_seed=False))
         random.Random(entry.name).shuffle(samples)
         for seed, sample in enumerate(samples[:LIMIT]):
             try:

@@ -19,7 +19,7 @@ from treadle.optim.rmsprop import rmsprop
 from treadle.optim.sgd import sgd
 from treadle.pytorch import in_place
 from treadle.pytorch.memory import Declined
-from treadle.pytorch.pending import own_value, with_real
+from treadle.pytorch.pending import Pending, own_value, with_real
 from treadle.pytorch.standing import Standing, standings
 
 Group = dict[str, Any]
@@ -94,17 +94,24 @@ def update(optimizer: torch.optim.Optimizer, groups: list[Group]) -> None:
     layout = kind, *[_gather(optimizer, group, kind, written, gradients) for group in groups]
     if not gradients:
         return
-    arrays = []
-    for gradient in gradients:
-        if (value := own_value(gradient)) is None:
-            in_place.run(_update, layout, written + with_real(gradients, None), [], floats)
-            break
-        if value._storage.stretch.is_open:
-            finish_changes(value, _STEP)
-        arrays.append(packed(value._data))
-    else:
+    if Pending not in map(type, gradients):
+        in_place.run(_update, layout, written + gradients, [], floats)
+    elif len(arrays := _own_arrays(gradients)) == len(gradients):
         in_place.run(_update, layout, written, arrays, floats)
+    else:
+        in_place.run(_update, layout, written + with_real(gradients, None), [], floats)
     torch.autograd.graph.increment_version(written)
+
+
+def _own_arrays(gradients: list[Any]) -> list[Any]:
+    """The values of those gradients that only treadle can reach."""
+    arrays = []
+    for value in map(own_value, gradients):
+        if value is not None:
+            if value._storage.stretch.is_open:
+                finish_changes(value, _STEP)
+            arrays.append(packed(value._data))
+    return arrays
 
 
 def _update(layout: Any, tensors: list[Tensor], grads: list[Tensor], floats: Sequence[Any]) -> None:
