@@ -147,12 +147,15 @@ def test_views_that_are_apart_overlap_or_coincide_in_turn(is_varying):
     assert run(treadle) == pytest.approx(run(torch), 1e-3)
 
 
-def test_memory_that_numpy_has_only_at_times():
+@pytest.mark.parametrize("shared", [{4}, {0, 1, 2, 3}])
+def test_memory_that_numpy_has_only_at_times(shared):
     treadle.set_hot_threshold(10)
     w = treadle.ones(2, requires_grad=True)
     for i in range(40):
         array = np.full(2, i, np.float32)
-        x = treadle.from_numpy(array if i % 5 == 4 else array.copy())
+        x = treadle.from_numpy(array if i % 5 in shared else array.copy())
         y = (x * w).sum()
         array += 100
-        assert y.item() == 2 * i
+        z = (w * treadle.from_numpy(array if i % 3 else array + 0)).sum()
+        array += 100
+        assert (y.item(), z.item()) == (2 * i, 2 * i + 200)

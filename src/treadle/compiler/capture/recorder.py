@@ -14,7 +14,7 @@ from treadle.compiler.capture.journal import Journal
 from treadle.compiler.capture.keys import Unkeyable, describe
 from treadle.compiler.capture.session import MAX_CALLS, Session
 from treadle.compiler.capture.shortcuts import MISS, write_shortcut
-from treadle.compiler.capture.stretch import LOCK, Stretch
+from treadle.compiler.capture.stretch import LOCK, MOST_COPIED, MOST_COPIED_TO_MOVE, Stretch
 from treadle.compiler.capture.trace import Outcome
 from treadle.compiler.capture.trie import Action, Step, Trie
 from treadle.core import settings
@@ -37,10 +37,6 @@ if TYPE_CHECKING:
 # never repeats soon pays for little but its lookups. Up to SMALL_TRIE steps, the limit is higher.
 NEW_STEPS, NEW_STEPS_WHILE_SMALL, SMALL_TRIE = 16, 512, 4096
 SHORTCUT_AFTER = 40  # Writing one takes as long as this many calls would gain from it.
-
-# Exposed memory is copied up to these sizes. Larger operands make their call run before it returns.
-MOST_COPIED = 4 << 20
-MOST_COPIED_TO_MOVE = 64 << 10
 
 _AGAIN: Any = object()  # The call must be tried again, in a new stretch.
 _COLD: Any = object()  # It must be made now, as a call of the stretch.
@@ -183,7 +179,7 @@ class Recorder:
         result = stretch.defer(step, outcome)
         if cause:
             stretch.end(cause)
-        elif not stretch.exposed.keys() & outcome.used:
+        elif not any(slot < counts[0] for slot in stretch.exposed.keys() & outcome.used):
             runner, counted = outcome.early_runner, step.family or step
             if self.session and runner and not (runner.is_native or step.family):
                 return result  # A shortcut would compile its check while a proof was watching.

@@ -37,6 +37,7 @@ SMALLEST_CAPACITY = 8
 MARGIN = 1.25  # The largest of a few dozen sizes is seldom the largest that will come.
 MOST_HEADROOM = 6  # How often a capacity may be doubled, where that adds next to no work.
 # A size with this share of the runs that earned a program, and this many, gets it for itself.
+# Only one does: if another then takes over, the sizes keep moving on.
 DOMINANT_SHARE, DOMINANT_RUNS = 0.75, 4
 
 
@@ -142,6 +143,7 @@ class SizedGraph:
         self.cold: Bucket | None = None  # It holds each size so far that no native one holds.
         self.heat = heat  # Until there is a cold bucket to keep it.
         self.cold_runs = 0
+        self.has_had_dominant = False
         self.appointed: dict[tuple[int, ...], Bucket | None] = {}  # By capacities.
         self.waste: dict[tuple[int, ...], float] = defaultdict(float)  # Heat, by capacities.
 
@@ -306,8 +308,9 @@ class SizedRunner:
             self._cold_runs += 1
             shared.cold_runs += 1
             is_due = bucket.runner.heat + bucket.runner.heat_of_run * self.discount >= threshold
-            if is_due and self._cold_runs >= max(DOMINANT_SHARE * shared.cold_runs, DOMINANT_RUNS):
-                self._own = self._exact(threshold)
+            is_dominant = self._cold_runs >= max(DOMINANT_SHARE * shared.cold_runs, DOMINANT_RUNS)
+            if is_due and is_dominant and not shared.has_had_dominant:
+                self._own, shared.has_had_dominant = self._exact(threshold), True
                 bucket.runner.heat = shared.cold_runs = 0
             return
         self._heat += self._own_saving

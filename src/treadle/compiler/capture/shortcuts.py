@@ -99,6 +99,7 @@ class _Writer:
         self._edges: list[int] = []
         self._floats: list[str] = []
         self._varying: list[str] = []  # Expressions for the tokens that tell members apart.
+        self._has_exposed = False
         self._count = 0
 
     def function(self, lock: Any) -> Shortcut:
@@ -234,7 +235,7 @@ class _Writer:
     def _admit(
         self, token: Signature | Alias | Neighbour, value: str, is_varying: bool = False
     ) -> None:
-        """Writes what `Stretch.admit` does for a tensor on private memory."""
+        """Writes what `Stretch.admit` does for a tensor from outside."""
         name, slot = self._name, self._first_slot + len(self._admitted)
         storage = f"s{slot}"
         traits = (token if isinstance(token, Signature) else token.signature).traits
@@ -245,8 +246,11 @@ class _Writer:
             is_current = f"{storage}.written_at <= {value}._viewed_at"
             self._require(f"{value}._base is not None and {is_current}")
         if isinstance(token, Signature):
-            is_private = f"not {storage}.is_exposed or {name(reclaim)}({value})"
-            self._require(f"not {storage}.stretch.is_open and ({is_private})")
+            self._require(f"not {storage}.stretch.is_open")
+            if self._example[slot].is_exposed:
+                self._copy_exposed(slot, value)
+            else:
+                self._require(f"not {storage}.is_exposed or {name(reclaim)}({value})")
             self._apart.append(slot)
             self._committing.append(
                 f"{storage}.stretch = stretch; {storage}.first_slot = {slot}; "
@@ -277,10 +281,24 @@ class _Writer:
             f"{value}._stretch = stretch; {value}._slot = {slot}; arrays[{slot}] = {value}._data"
         )
 
+    def _copy_exposed(self, slot: int, value: str) -> None:
+        """Writes the copying of an operand that NumPy may reach. A call can have only one."""
+        if self._has_exposed or slot in self._outcome.written or slot not in self._outcome.used:
+            raise _Unsuitable
+        self._has_exposed = True
+        copies = (
+            f"stretch.recorder.session is None and (copy := stretch.copy_if_apart({value}._data))"
+        )
+        self._tests.append("copy = None")
+        self._require(f"not s{slot}.is_exposed or ({copies})")
+        self._committing.append(
+            f"if copy: stretch.exposed[{slot}], stretch.snapshots[{slot}] = copy"
+        )
+
     def _shared_spans(self, slot: int, value: str) -> str:
         """Tests that a new tensor is on an earlier operand's storage, and names the spans there."""
         first, storage = self._example[slot].first_slot, f"s{slot}"
-        if first == slot or self._example[slot].is_exposed:
+        if self._example[slot].is_exposed:
             raise _Unsuitable
         is_new = [f"{value} is not {self._tensors[earlier]}" for earlier in self._admitted]
         tests = [f"{storage} is {self._storage(first)}", f"{value}._stretch is not stretch"]
@@ -318,7 +336,8 @@ class _Writer:
             for slot in self._outcome.early_checks.slots
         ]
         listed = ", ".join(f"{self._name(packed)}({array})" for array in arrays)
-        self._require("not stretch.snapshots")
+        checked = self._name(frozenset(self._outcome.early_checks.slots))
+        self._require(f"not stretch.snapshots or {checked}.isdisjoint(stretch.snapshots)")
         runner = self._name(self._outcome.early_runner)
         self._tests.append(f"{'outcome.early_runner' if self._step.family else runner}([{listed}])")
 

@@ -44,6 +44,9 @@ if TYPE_CHECKING:
 LOCK = threading.RLock()
 
 CATCH_UP_HEAT = 0.1  # The part of a path before a miss is seldom worth a program of its own.
+# Exposed memory is copied up to these sizes. Larger operands make their call run before it returns.
+MOST_COPIED = 4 << 20
+MOST_COPIED_TO_MOVE = 64 << 10
 COMPARED_AS_BYTES = 16_384  # Below this size, copying takes less time than a call of NumPy.
 
 _allocate, _reference = object.__new__, weakref.ref
@@ -262,6 +265,16 @@ class Stretch(StretchState):
             else:
                 is_secure = False
         return is_secure
+
+    def copy_if_apart(self, array: Any) -> tuple[tuple[int, int], np.ndarray] | None:
+        """The bounds of an exposed array and a copy of it, if it is small and overlaps no other."""
+        if type(array) is not np.ndarray or array.nbytes > MOST_COPIED_TO_MOVE:
+            return None
+        _, low, high, _ = span_of(0, array)
+        for other_low, other_high in self.exposed.values():
+            if other_low < high and low < other_high:
+                return None
+        return (low, high), array.copy()
 
     def is_outdated(self, slots: Collection[int]) -> bool:
         """Whether NumPy has changed any of this memory since it was copied."""
