@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from treadle.core import anomaly, devices
 from treadle.core.autocasting import autocasting
@@ -13,10 +14,10 @@ from treadle.core.dispatch import apply, needs_grad, set_grad_fn
 from treadle.core.execution import context
 from treadle.core.identity import assign_grad, get_grad
 from treadle.core.joint import Joint, Outlet
-from treadle.core.primitives import Cast, Pullback
+from treadle.core.primitives import Cast, Saving
 from treadle.core.recording import Entry
 from treadle.core.sparse import Gradient, SparseRows, add_gradients
-from treadle.core.state import UNSEALED, Backward, is_tensor, saved_by
+from treadle.core.state import UNSEALED, Backward, is_tensor
 from treadle.core.trees import Leaf
 
 if TYPE_CHECKING:
@@ -29,7 +30,8 @@ Edge: TypeAlias = "Backward | Tensor"
 _callbacks: ContextVar[list[Callable[[], None]]] = ContextVar("callbacks")  # See `when_done`.
 
 
-class Arrival(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Arrival:
     """The gradient at an edge. It is `private` if nothing else can hold its memory."""
 
     edge: Edge
@@ -96,9 +98,10 @@ def _fill_leaves(outputs: Sequence[Tensor], gradients: Sequence[Tensor | None], 
             return
         pairs = zip(edges, grads)
         starts = [Arrival(x, grad, True) for x, grad in pairs if x is not None and grad is not None]
-    for edge, grad, private in propagate(starts, None, keep).values():
+    for arrival in propagate(starts, None, keep).values():
+        edge = arrival.edge
         if not isinstance(edge, Backward) and edge._requires_grad:  # It may be frozen by now.
-            accumulate(edge, grad, private)
+            accumulate(edge, arrival.grad, arrival.private)
 
 
 def _assign_directly(edges: list[Any], grads: list[Any], journal: Any) -> bool:
@@ -292,7 +295,7 @@ class _Sweep:
         self.waiting: dict[Hashable, list[tuple[Any, Any]]] = {}  # Like `Joint`s, and gradients.
         self.returned_nan: list[tuple[Backward, Tensor]] = []
         for start in starts:
-            self.send(*start)
+            self.send(start.edge, start.grad, start.private)
 
     @autocasting(False)  # A gradient is computed in the types that its forward pass chose.
     def run(
@@ -309,8 +312,8 @@ class _Sweep:
                 continue
             if self.waiting and (node.hooks or type(node) is not Outlet):
                 self.pull_waiting(keep)  # Users' code may run next.
-            if key in self.pending:
-                arrival = _run_hooks(self.pending.pop(key))
+            if (arrival := self.pending.pop(key, None)) is not None:
+                arrival = _run_hooks(arrival) if node.hooks else arrival
                 if wanted is not None and key in wanted:
                     found[key] = arrival
                 grad: Any = arrival.grad
@@ -318,7 +321,9 @@ class _Sweep:
                 grad = self.gathered.pop(node)
             else:
                 continue
-            followed = [i for i, x in enumerate(node.edges) if useful is None or id(x) in useful]
+            followed: Sequence[int] = range(len(node.edges))
+            if useful is not None:
+                followed = [i for i, edge in enumerate(node.edges) if id(edge) in useful]
             if recorder is not None:
                 recorder.note_backward_through(node)
             if followed:
@@ -341,18 +346,19 @@ class _Sweep:
             first = group[0][0]
             if (totals := first.pull_together(group, keep)) is None:
                 for node, grads in group:
-                    self.pull(node, grads, [*range(len(node.edges))], keep)
+                    self.pull(node, grads, range(len(node.edges)), keep)
             for i, total in enumerate(totals or ()):
                 if total is not None:
                     self.pass_on(first, i, total, private=True)
 
     def send(self, edge: Edge, grad: Gradient, private: bool) -> None:
         conformed = _conform(grad, edge)
-        earlier = self.pending.get(id(edge))
-        total = conformed if earlier is None else add_gradients(earlier.grad, conformed)
-        self.pending[id(edge)] = Arrival(edge, total, private or _is_apart(total, grad))
+        if (earlier := self.pending.get(id(edge))) is None:
+            self.pending[id(edge)] = Arrival(edge, conformed, private or _is_apart(conformed, grad))
+        else:
+            earlier.grad, earlier.private = add_gradients(earlier.grad, conformed), True
 
-    def pull(self, node: Backward, grad: Any, followed: list[int], keep: bool) -> None:
+    def pull(self, node: Backward, grad: Any, followed: Sequence[int], keep: bool) -> None:
         """Takes the gradient at `node` through it, to the edges that are `followed`."""
         if node.pullbacks is None:
             raise RuntimeError(
@@ -370,12 +376,13 @@ class _Sweep:
                     self.pass_on(node, i, pulled, node.gives_private_gradients)
         else:
             for i in followed:
-                pullback = node.pullbacks[i]
-                assert pullback is not None
-                _check_saved(node, pullback)
+                pullback: Any = node.pullbacks[i]
+                if type(pullback) is Saving:
+                    _check_saved(node, pullback.saved)
+                    pullback = pullback.pullback
                 pulled = pullback(grad)
                 # A pullback is linear, so its result is a view of its argument or else is new.
-                self.pass_on(node, i, pulled, private=_is_apart(pulled, grad))
+                self.pass_on(node, i, pulled, _is_apart(pulled, grad))
 
     def take_total(self, edge: Edge) -> Tensor | None:
         """Removes the dense gradient that has arrived at an edge so far, and returns it."""
@@ -392,8 +399,10 @@ class _Sweep:
         self.send(node.edges[i], grad, private)
 
 
-def _is_apart(first: Gradient, second: Gradient) -> bool:
-    return is_tensor(first) and is_tensor(second) and first._storage is not second._storage
+def _is_apart(first: Any, second: Any) -> bool:
+    """Whether both gradients are dense, and on different memory."""
+    is_dense = type(first) is not SparseRows and type(second) is not SparseRows
+    return is_dense and first._storage is not second._storage
 
 
 def _checked_seed(output: Tensor, gradient: Tensor | None) -> Tensor:
@@ -472,9 +481,9 @@ def _run_hooks(arrival: Arrival) -> Arrival:
     return Arrival(edge, grad, private=False)
 
 
-def _check_saved(node: Backward, pullback: Pullback) -> None:
-    """Refuses a pullback whose tensors were edited, and links a saved result to its node."""
-    for saved in saved_by(pullback):
+def _check_saved(node: Backward, tensors: Sequence[Tensor]) -> None:
+    """Refuses saved tensors that were edited, and links a saved result to its node."""
+    for saved in tensors:
         node.check_unchanged(saved)
         if saved._is_saved_result and context.grad_enabled and saved._grad_fn is None:
             set_grad_fn(saved, node)

@@ -32,7 +32,7 @@ def cut(x: Tensor, axis: int, lengths: list[int], drops_axis: bool = False) -> l
     parts = (_by_halves if is_differentiated else _sliced)(x, axis, lengths)
     if not drops_axis:
         return parts
-    reshape = _without(x.shape, axis)
+    reshape = _without(x._data.shape, axis)
     return [apply(reshape, part) for part in parts]
 
 
@@ -47,7 +47,7 @@ def _without(shape: Shape, axis: int) -> Reshape:
 
 
 def _sliced(x: Tensor, axis: int, lengths: list[int]) -> list[Tensor]:
-    return [apply(view, x) for view in _slices(x.shape, axis, lengths)]
+    return [apply(view, x) for view in _slices(x._data.shape, axis, lengths)]
 
 
 def _by_halves(x: Tensor, axis: int, lengths: list[int]) -> list[Tensor]:
@@ -62,9 +62,9 @@ def _by_halves(x: Tensor, axis: int, lengths: list[int]) -> list[Tensor]:
 def _with_one_node(x: Tensor, axis: int, lengths: list[int], drops_axis: bool) -> list[Tensor]:
     node = _CutBackward(x, axis, lengths)
     base, now = x if x._base is None else x._base, tick()
-    reshapes = (_without(x.shape, axis),) if drops_axis else ()
+    reshapes = (_without(x._data.shape, axis),) if drops_axis else ()
     parts = []
-    for position, view in enumerate(_slices(x.shape, axis, lengths)):
+    for position, view in enumerate(_slices(x._data.shape, axis, lengths)):
         data = view.evaluate(x._data)
         for reshape in reshapes:
             data = reshape.evaluate(data)

@@ -33,15 +33,16 @@ def apply(primitive: Primitive, *operands: Tensor) -> Tensor:
         entry = APPLY_VIEW if isinstance(primitive, View) else APPLY
         return recorder.call(entry, (primitive, *operands), None)
     data = context.executor.run(primitive, operands)
+    grad_enabled = context.grad_enabled
     if isinstance(primitive, View):
         (source,) = operands
         result = wrap(data, source._storage, (*source._path, primitive))
-        if context.grad_enabled:
+        if grad_enabled:
             result._base = source if source._base is None else source._base
             result._viewed_at = tick()
     else:
         result = wrap(data)
-    if context.grad_enabled and data.dtype.kind in FLOAT_KINDS:
+    if grad_enabled and data.dtype.kind in FLOAT_KINDS:
         record(primitive, primitive.vjp, result, operands)
     return result
 
@@ -53,10 +54,10 @@ def record(
     operation: object, vjp: Callable[..., Pullbacks], result: Tensor, operands: Sequence[Tensor]
 ) -> None:
     """Gives `result` a `grad_fn`, if any operand requires grad."""
+    is_needed = False
     for operand in operands:
-        if needs_grad(operand):
-            break
-    else:
+        is_needed |= operand._requires_grad if operand._base is None else needs_grad(operand)
+    if not is_needed:
         return
     # Pullbacks get an alias of the result: the result itself would close a reference cycle.
     saved = wrap(result._data, result._storage, result._path)
@@ -64,7 +65,7 @@ def record(
     edges: list[Backward | Tensor] = []
     pullbacks = []
     for operand, pullback in zip(operands, vjp(saved, *operands)):
-        if pullback is not None and needs_grad(operand):
+        if pullback is not None and operand._requires_grad:
             edges.append(operand._grad_fn or operand)
             pullbacks.append(pullback)
     if edges:

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 Binary: TypeAlias = "Callable[[Any, Any], Tensor]"
 Operator: TypeAlias = "Callable[[Tensor, Any], Tensor]"
 
-_OPERAND_TYPES = (TensorState, *NUMBER_TYPES)
-
 
 def _operator(function: Binary, ufunc: np.ufunc | None, is_reflected: bool) -> Operator:
     """The special method for a binary function, such as `__add__` for `add`.
@@ -37,7 +35,10 @@ def _operator(function: Binary, ufunc: np.ufunc | None, is_reflected: bool) -> O
     has_short_path = ufunc is not None and not entry.writes
 
     def operator(x: Tensor, other: Any) -> Tensor:
-        if not isinstance(other, _OPERAND_TYPES):
+        has_gradient = x._requires_grad
+        if isinstance(other, TensorState):
+            has_gradient = has_gradient or other._requires_grad
+        elif not isinstance(other, NUMBER_TYPES):
             if not isinstance(other, np.ndarray):
                 return NotImplemented
             other = as_tensor(other)
@@ -46,7 +47,7 @@ def _operator(function: Binary, ufunc: np.ufunc | None, is_reflected: bool) -> O
             other = float(other) if abs(other) < short.EXACT_IN_FLOAT else other
         recorder = context.recorder
         operands = (other, x) if is_reflected else (x, other)
-        if not (x._requires_grad or x._stretch.is_open or (recorder and recorder.records_all)):
+        if not (has_gradient or x._stretch.is_open or (recorder and recorder.records_all)):
             result = short.arithmetic(ufunc, x, other, is_reflected) if has_short_path else None
             if result is not None:
                 return result

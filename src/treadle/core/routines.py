@@ -40,7 +40,7 @@ _held_bytes = 0
 
 def by_routine(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     """The result of a call that runs at once, or `NotImplemented` if it has no routine."""
-    parts = [entry, context.grad_enabled, context.autocast, get_default_dtype()]
+    parts: list[Any] = []
     tensors: list[Tensor] = []
     if not _describe(args, parts, tensors):
         return NotImplemented
@@ -48,8 +48,9 @@ def by_routine(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | Non
         parts.append(tuple(kwargs))
         if not _describe(kwargs.values(), parts, tensors):
             return NotImplemented
+    key = entry, context.grad_enabled, context.autocast, get_default_dtype(), *parts
     try:
-        routine = _routines[key := tuple(parts)]
+        routine = _routines[key]
     except KeyError:
         routine = _count(key, entry, args, kwargs or {}, tensors)
     return NotImplemented if routine is None else context.numpy.quietly(routine, *tensors)

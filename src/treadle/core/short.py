@@ -38,7 +38,8 @@ _COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.gr
 _KINDS: dict[Any, str] = {
     **_ARITHMETIC,
     **dict.fromkeys(_COMPARISONS, "fi"),
-    **dict.fromkeys((np.bitwise_and, np.bitwise_or), "bi"),
+    **dict.fromkeys((np.bitwise_and, np.bitwise_or, np.bitwise_xor), "bi"),
+    np.right_shift: "i",
 }
 
 
@@ -57,12 +58,12 @@ def arithmetic(ufunc: Any, x: Tensor, other: Any, is_reflected: bool) -> Tensor 
     first = plain(x)
     if first is None or (second := _second_operand(ufunc, first, other)) is None:
         return None
-    operands = (second, first) if is_reflected else (first, second)
+    is_large = first.size >= ALIGNED_FROM and ufunc in _ARITHMETIC
+    is_aligned = is_large and np.shape(second) in ((), first.shape)
+    out = aligned_empty(first.shape, first.dtype) if is_aligned else None
+    left, right = (second, first) if is_reflected else (first, second)
     try:
-        is_large = first.size >= ALIGNED_FROM and ufunc in _ARITHMETIC
-        if is_large and np.shape(second) in ((), first.shape):
-            operands += (aligned_empty(first.shape, first.dtype),)  # type: ignore[assignment]
-        result = context.numpy.quietly(ufunc, *operands)
+        result = context.numpy.quietly(ufunc, left, right, out)
     except (OverflowError, ValueError):  # An integer does not fit, or the shapes do not.
         return None
     if type(result) is not np.ndarray or not result.flags.c_contiguous:

@@ -289,9 +289,9 @@ class Tensor(TensorState):
     __pow__, __rpow__, __ipow__ = all_forms(arithmetic.pow)
     __and__, __rand__, __iand__ = all_forms(comparison.bitwise_and, np.bitwise_and)
     __or__, __ror__, __ior__ = all_forms(comparison.bitwise_or, np.bitwise_or)
-    __xor__, __rxor__, __ixor__ = all_forms(comparison.bitwise_xor)
+    __xor__, __rxor__, __ixor__ = all_forms(comparison.bitwise_xor, np.bitwise_xor)
     __lshift__, __rlshift__, __ilshift__ = all_forms(comparison.bitwise_left_shift)
-    __rshift__, __rrshift__, __irshift__ = all_forms(comparison.bitwise_right_shift)
+    __rshift__, __rrshift__, __irshift__ = all_forms(comparison.bitwise_right_shift, np.right_shift)
     __matmul__, __rmatmul__ = forward(contractions.matmul), reflected(contractions.matmul)
     __eq__ = forward(comparison.eq, np.equal)  # type: ignore[assignment]
     __ne__ = forward(comparison.ne, np.not_equal)  # type: ignore[assignment]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, SupportsIndex, TypeAlias, Type
 
 from treadle.core.kinds import is_float
 from treadle.core.sizes import SymbolicInt, as_integer
-from treadle.core.state import is_tensor
+from treadle.core.state import TensorState
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -103,7 +103,7 @@ def wrap_axes(name: str, dims: Integers, ndim: int) -> tuple[int, ...]:
 
 def check_tensors(name: str, *values: object) -> None:
     for value in values:
-        if not is_tensor(value):
+        if not isinstance(value, TensorState):
             raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
 
 

@@ -27,6 +27,7 @@ from treadle.core.functions.reductions import accumulated
 from treadle.core.precision import lowered
 from treadle.core.primitives import Contract
 from treadle.core.recording import recorded
+from treadle.core.sizes import broadcasts_to
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -147,9 +148,7 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 
 def _blend(name: str, input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
     check_same_dtype(name, input, product)
-    if any(a not in (1, b) for a, b in zip(input.shape[::-1], product.shape[::-1])) or (
-        input.ndim > product.ndim
-    ):
+    if not broadcasts_to(input._data.shape, product._data.shape):
         raise RuntimeError(f"{name}: cannot add {describe(input)} to {describe(product)}")
     scale = convert(beta, input.dtype)
     # Where beta is zero, even a NaN in `input` is ignored.

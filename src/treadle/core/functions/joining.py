@@ -19,8 +19,8 @@ from treadle.core.functions.arguments import (
     wrap_axis,
 )
 from treadle.core.functions.promotion import convert
-from treadle.core.functions.views import meshgrid, slice_axis, unsqueeze, with_axes
-from treadle.core.primitives import Concatenate, Slice
+from treadle.core.functions.views import meshgrid, slice_axis, with_axes
+from treadle.core.primitives import Concatenate, Reshape, Slice
 from treadle.core.recording import recorded
 from treadle.core.sizes import span
 from treadle.core.state import is_tensor
@@ -83,13 +83,15 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
                 [1., 1., 1.]])
     """
     parts = _listed("stack", tensors)
+    shape = parts[0]._data.shape
     for part in parts:
-        if part._data.shape != parts[0]._data.shape:
+        if part._data.shape != shape:
             raise RuntimeError(
                 f"stack: expected equal shapes, got {describe(parts[0])} and {describe(part)}"
             )
-    axis = wrap_axis("stack", dim, parts[0].ndim + 1)
-    return cat([unsqueeze(part, axis) for part in parts], axis)
+    axis = wrap_axis("stack", dim, len(shape) + 1)
+    with_axis = Reshape((*shape[:axis], 1, *shape[axis:]))
+    return cat([apply(with_axis, part) for part in parts], axis)
 
 
 @recorded(only_moves=True)

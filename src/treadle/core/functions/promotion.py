@@ -16,7 +16,7 @@ from treadle.core.kinds import FLOAT_KINDS
 from treadle.core.primitives import Cast, Primitive, SizeOf, Transfer
 from treadle.core.recording import is_compiling
 from treadle.core.sizes import DerivedFloat, SymbolicInt, broadcast
-from treadle.core.state import is_tensor, wrap
+from treadle.core.state import TensorState, is_tensor, wrap
 from treadle.core.symbolic import SymbolicFloat
 
 if TYPE_CHECKING:
@@ -99,9 +99,10 @@ def moved(x: Tensor, device: Device) -> Tensor:
 
 
 def _constant(number: Any, dtype: np.dtype[Any]) -> Tensor:
-    if dtype.kind in FLOAT_KINDS and not abs(number) > _LARGEST_FLOAT32:
+    is_float = dtype.kind in FLOAT_KINDS
+    if is_float and not abs(number) > _LARGEST_FLOAT32:
         array = np.array(number, dtype)
-    elif dtype.kind not in FLOAT_KINDS and isinstance(number, int):
+    elif not is_float and isinstance(number, int):
         array = np.array(number).astype(dtype)  # One that does not fit wraps around.
     else:
         with np.errstate(all="ignore"):  # One that does not fit becomes infinite.
@@ -112,17 +113,15 @@ def _constant(number: Any, dtype: np.dtype[Any]) -> Tensor:
 def promote(x: Any, y: Any, floating: bool = False) -> tuple[Tensor, Tensor]:
     """Two operands as tensors of their common type, which is made a float on request."""
     # Nearly always, one is a tensor of that type, and the other is too or is a plain number.
-    first = x if is_tensor(x) else y
-    if is_tensor(first):
+    first, second = (y, x) if type(x) in _LITERAL_TYPES else (x, y)
+    if isinstance(first, TensorState):
         own = first._data.dtype
-        if own.kind in FLOAT_KINDS or not floating:
-            if first is x and is_tensor(y):
-                if y._data.dtype is own:
+        if not floating or own.kind in FLOAT_KINDS:
+            if isinstance(second, TensorState):
+                if second._data.dtype is own:
                     return x, y
-            elif type(y) in _ABSORBED_BY[own.kind]:
-                return x, _constant(y, own)
-            elif type(x) in _ABSORBED_BY[own.kind]:
-                return _constant(x, own), y
+            elif type(second) in _ABSORBED_BY[own.kind]:
+                return (x, _constant(y, own)) if first is x else (_constant(x, own), y)
     dtype = result_type(x, y)
     if floating and not dtype.is_floating_point:
         dtype = dtypes.get_default_dtype()

@@ -25,7 +25,7 @@ from treadle.core.functions.arguments import (
 from treadle.core.functions.promotion import broadcast_shape
 from treadle.core.primitives import Cast, Diagonal, Expand, Permute, Reshape, Shape, Slice, Window
 from treadle.core.recording import recorded
-from treadle.core.sizes import as_integer, span, whole
+from treadle.core.sizes import as_integer, broadcasts_to, span, whole
 from treadle.core.state import is_tensor
 
 if TYPE_CHECKING:
@@ -34,11 +34,10 @@ if TYPE_CHECKING:
 
 def _completed(name: str, shape: Shape, count: int, input: Tensor) -> Shape:
     """`shape` with its -1, if it has one, replaced so that it holds `count` elements."""
-    known = -math.prod(shape)
     filled = shape
-    if shape.count(-1) == 1 and known > 0:
-        filled = tuple(count // known if size == -1 else size for size in shape)
-    if math.prod(filled) != count or any(size < 0 for size in filled):
+    if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
+        filled = tuple([count // known if size == -1 else size for size in shape])
+    if math.prod(filled) != count or [size for size in filled if size < 0]:
         raise RuntimeError(f"{name}: shape {list(shape)} is invalid for {describe(input)}")
     return filled
 
@@ -272,7 +271,7 @@ def expand(input: Tensor, *sizes: Integers, size: Sequence[int] | None = None) -
     added = len(wanted) - len(old)
     kept = [had if new == -1 else new for had, new in zip(old, wanted[added:])]
     shape = (*wanted[:added], *kept)
-    if added < 0 or any(n < 0 for n in shape) or any(a not in (1, b) for a, b in zip(old, kept)):
+    if added < 0 or [n for n in shape if n < 0] or not broadcasts_to(old, shape):
         raise RuntimeError(f"expand: cannot broadcast {describe(input)} to {list(wanted)}")
     return apply(Expand(shape), input)
 
@@ -336,9 +335,9 @@ def slice_axis(x: Tensor, axis: int, kept: range) -> Tensor:
 
 
 def _existing_axis(name: str, x: Tensor, dim: int, error: type[Exception] = RuntimeError) -> int:
-    if not x.ndim:
+    if not (ndim := x.ndim):
         raise error(f"{name}: cannot be applied to a tensor without axes")
-    return wrap_axis(name, dim, x.ndim)
+    return wrap_axis(name, dim, ndim)
 
 
 @recorded(only_moves=True, takes_sizes=True)
@@ -377,7 +376,7 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """A tuple of views of all the slices along `dim`, without that axis: the reverse of `stack`."""
     axis = _existing_axis("unbind", input, dim, IndexError)
-    return tuple(cut(input, axis, [1] * input.shape[axis], drops_axis=True))
+    return tuple(cut(input, axis, [1] * input._data.shape[axis], drops_axis=True))
 
 
 @recorded(only_moves=True, takes_sizes=True)
@@ -392,7 +391,7 @@ def split(tensor: Tensor, split_size_or_sections: Integers, dim: int = 0) -> tup
         (tensor([0, 1]), tensor([2, 3]), tensor([4]))
     """
     axis = _existing_axis("split", tensor, dim)
-    size = tensor.shape[axis]
+    size = tensor._data.shape[axis]
     if isinstance(split_size_or_sections, Sequence):
         lengths = list(integers("split", split_size_or_sections))
     else:
@@ -421,7 +420,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Cuts a tensor along `dim` into at most `chunks` views, of one length but for the last."""
     if chunks <= 0:
         raise RuntimeError(f"chunk: expected a positive number of chunks, got {chunks}")
-    size = input.shape[_existing_axis("chunk", input, dim)]
+    size = input._data.shape[_existing_axis("chunk", input, dim)]
     return split(input, -(-size // chunks) if size else [0] * chunks, dim)
 
 

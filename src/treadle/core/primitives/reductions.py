@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from treadle.core.kinds import is_float, widened
-from treadle.core.primitives.base import Combine, Primitive, Pullbacks, TensorType
+from treadle.core.primitives.base import Combine, Primitive, Pullbacks, Shape, TensorType
 from treadle.core.primitives.saving import Saving
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class Reduce(Primitive):
         return total
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
-        shape = x.shape
+        shape = x._data.shape
 
         def share_among_ties(grad: Tensor) -> Tensor:
             chosen = (x == result).to(grad.dtype)
@@ -85,11 +85,9 @@ class Reduce(Primitive):
 
         if self.combine is Combine.MULTIPLY:
             raise NotImplementedError("a product has no gradient of its own; use treadle.prod")
-        return [
-            Saving([result, x], share_among_ties)
-            if self.combine is not Combine.ADD
-            else lambda g: g.expand(shape)
-        ]
+        if self.combine is Combine.ADD:
+            return [lambda grad: grad.expand(shape)]
+        return [Saving([result, x], share_among_ties)]
 
 
 @dataclass(frozen=True)
@@ -244,9 +242,13 @@ class Contract(Primitive):
         return TensorType(tuple(sizes[label] for label in self.result), x.dtype)
 
     def evaluate(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        x_order, x_shape, y_order, y_shape, shape, order = _as_matmul(self, x.shape, y.shape)
-        # NumPy multiplies matrices of bfloat16 in float32.
-        product = x.transpose(x_order).reshape(x_shape) @ y.transpose(y_order).reshape(y_shape)
+        moves = _as_matmul(self.left, self.right, self.result, x.shape, y.shape)
+        x_order, x_shape, y_order, y_shape, shape, order = moves
+        x, y = x.transpose(x_order).reshape(x_shape), y.transpose(y_order).reshape(y_shape)
+        # `dot` starts sooner, and has BLAS for outer products too. But it would not widen bfloat16,
+        # and takes a single element for a factor, whose zero would erase a NaN.
+        suits_dot = x.ndim == 2 and x.dtype.kind == "f" and x.size > 1 and y.size > 1
+        product = x.dot(y) if suits_dot else x @ y
         return np.asarray(product.reshape(shape).transpose(order), x.dtype, order="C")
 
     def vjp(self, result: Tensor, x: Tensor, y: Tensor) -> Pullbacks:
@@ -258,10 +260,9 @@ class Contract(Primitive):
 
 @functools.lru_cache(maxsize=1024)
 def _as_matmul(
-    contract: Contract, x_shape: tuple[int, ...], y_shape: tuple[int, ...]
+    left: Labels, right: Labels, result: Labels, x_shape: Shape, y_shape: Shape
 ) -> tuple[list[int], ...]:
     """The transposes and reshapes that turn a contraction into one batched matrix product."""
-    left, right, result = contract.left, contract.right, contract.result
     sizes = dict(zip(left + right, x_shape + y_shape))
     batch = [label for label in result if label in left and label in right]
     rows = [label for label in result if label not in right]

@@ -26,7 +26,7 @@ class View(Primitive):
         return x._apply(Update(self, Combine.SET), value)
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
-        shape = x.shape
+        shape = x._data.shape
         return [lambda grad: grad._zeros(shape)._apply(Update(self, Combine.ADD), grad)]
 
 
@@ -46,7 +46,7 @@ class Reshape(View):
         return value.reshape(x.shape)
 
     def vjp(self, result: Tensor, x: Tensor) -> Pullbacks:
-        shape = x.shape
+        shape = x._data.shape
         return [lambda grad: grad.reshape(shape)]
 
 
@@ -82,6 +82,8 @@ class Expand(View):
         return TensorType(self.shape, x.dtype)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
+        if not x.ndim:
+            return _restride(x, self.shape, (0,) * len(self.shape))
         added = len(self.shape) - x.ndim
         kept = zip(x.shape, self.shape[added:], x.strides)
         strides = (0,) * added + tuple([step if old == new else 0 for old, new, step in kept])
@@ -206,11 +208,12 @@ class Concatenate(Primitive):
         return np.ascontiguousarray(np.concatenate(parts, self.axis))
 
     def vjp(self, result: Tensor, *parts: Tensor) -> Pullbacks:
-        ranges = whole(result.shape)
+        ranges = whole(result._data.shape)
         pullbacks = []
         start = 0
         for part in parts:
-            ranges[self.axis] = span(start, part.shape[self.axis])
-            start += part.shape[self.axis]
+            count = part._data.shape[self.axis]
+            ranges[self.axis] = span(start, count)
+            start += count
             pullbacks.append(lambda grad, own=Slice(tuple(ranges)): grad._apply(own))
         return pullbacks

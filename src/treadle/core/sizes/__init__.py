@@ -12,7 +12,16 @@ the trace only if its sizes meet every guard.
 from treadle.core.sizes.assumptions import SMALLEST_VARYING, Assumptions, Guard
 from treadle.core.sizes.integers import DerivedFloat, SymbolicInt, as_integer, polynomial_of
 from treadle.core.sizes.polynomials import Polynomial, Quotient, Symbol
-from treadle.core.sizes.shapes import Span, broadcast, is_surely, length, sliced, span, whole
+from treadle.core.sizes.shapes import (
+    Span,
+    broadcast,
+    broadcasts_to,
+    is_surely,
+    length,
+    sliced,
+    span,
+    whole,
+)
 from treadle.core.sizes.substitution import is_symbolic, mapped, resolved, substitute, symbols_in
 
 __all__ = [
@@ -27,6 +36,7 @@ __all__ = [
     "SymbolicInt",
     "as_integer",
     "broadcast",
+    "broadcasts_to",
     "is_surely",
     "is_symbolic",
     "length",

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from treadle import Tensor
-from treadle.core import dtypes
 from treadle.core.functions.arguments import describe
 from treadle.core.sizes import as_integer
 
@@ -36,9 +35,9 @@ def check_same_dtype(name: str, **tensors: Tensor | None) -> None:
             continue
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name}: {role} must be a tensor, not {type(tensor).__name__}")
-        if seen not in (None, tensor.dtype):
+        if seen is not None and tensor._data.dtype != seen:
             raise RuntimeError(mismatch(name, "expected one dtype", **tensors))
-        seen = tensor.dtype
+        seen = tensor._data.dtype
 
 
 def check_spatial(name: str, input: Tensor, axes: int) -> None:
@@ -56,6 +55,6 @@ def as_index(name: str, role: str, index: Tensor) -> Tensor:
     """Integers that are wide enough to be compared with a table's size, and with -1."""
     if not isinstance(index, Tensor):
         raise TypeError(f"{name}: {role} must be a tensor, not {type(index).__name__}")
-    if index.dtype.is_floating_point or index.dtype is dtypes.bool_:
+    if index._data.dtype.kind not in "iu":
         raise RuntimeError(mismatch(name, "expected integers", **{role: index}))
-    return index if index.dtype.itemsize >= 4 else index.int()
+    return index if index._data.dtype.itemsize >= 4 else index.int()

@@ -7,10 +7,13 @@ import functools
 from treadle import Tensor
 from treadle.core.dispatch import apply
 from treadle.core.functions.promotion import broadcast_shape
-from treadle.core.primitives import Contract
+from treadle.core.primitives import Add, Contract
 from treadle.core.recording import recorded
+from treadle.core.sizes import broadcasts_to
 from treadle.nn.functional.checks import check_same_dtype, mismatch
 from treadle.nn.functional.quantized import clamp_pass_through
+
+_ADD = Add()
 
 
 @recorded()
@@ -24,18 +27,17 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         tensor([[3., 4.]])
     """
     check_same_dtype("linear", input=input, weight=weight, bias=bias)
-    if weight.ndim not in (1, 2) or input.shape[-1:] != weight.shape[-1:]:
+    input_shape, weight_shape = input._data.shape, weight._data.shape
+    if len(weight_shape) not in (1, 2) or input_shape[-1:] != weight_shape[-1:]:
         rule = "expected shapes (..., inputs) and (outputs, inputs)"
         raise RuntimeError(mismatch("linear", rule, input=input, weight=weight))
-    output = apply(_last_axes(input.ndim, weight.ndim), input, weight)
+    output = apply(_last_axes(len(input_shape), len(weight_shape)), input, weight)
     if bias is None:
         return output
-    if bias.ndim > output.ndim or any(
-        size not in (1, wanted) for size, wanted in zip(bias.shape[::-1], output.shape[::-1])
-    ):
+    if not broadcasts_to(bias._data.shape, output._data.shape):
         rule = "the bias must have one entry for each output"
         raise RuntimeError(mismatch("linear", rule, weight=weight, bias=bias))
-    return output + bias
+    return apply(_ADD, output, bias)
 
 
 @functools.cache

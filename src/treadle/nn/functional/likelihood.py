@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
-import treadle
 from treadle import Tensor
 from treadle.core.dispatch import custom_gradient
 from treadle.core.execution import context
 from treadle.core.functions.arguments import check_floating
 from treadle.core.functions.checks import require
+from treadle.core.functions.creation import iota
+from treadle.core.functions.indexing import pick_along
 from treadle.core.functions.promotion import broadcast_shape, convert
 from treadle.core.primitives import Pullbacks, Saving
 from treadle.core.recording import recorded
@@ -32,21 +34,22 @@ class _Classes:
             raise ValueError(mismatch(name, "expected an axis of classes", input=input))
         self.name, self.input = name, input
         self.axis = min(1, input.ndim - 1)
-        self.count = input.shape[self.axis]
+        self.count = input._data.shape[self.axis]
         if weight is not None and weight.shape != (self.count,):
             rule = "expected a weight for each class"
             raise RuntimeError(mismatch(name, rule, input=input, weight=weight))
         self.weight = None if weight is None else self._along_axis(weight)
 
     def _along_axis(self, vector: Tensor) -> Tensor:
-        return vector.reshape(self.count, *[1] * (self.input.ndim - self.axis - 1))
+        trailing_axes = self.input.ndim - self.axis - 1
+        return vector.reshape(self.count, *[1] * trailing_axes) if trailing_axes else vector
 
     def weigh(self, values: Tensor) -> Tensor:
         return values if self.weight is None else values * self.weight
 
-    def match(self, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
-        """A mask of each row's class, shaped like the input, and a mask of the rows that count."""
-        name, shape = self.name, tuple(self.input.shape)
+    def match(self, target: Tensor, ignore_index: int) -> None:
+        """Checks and keeps each row's class, and a mask of the rows that count."""
+        name, shape = self.name, self.input._data.shape
         target = as_index(name, "target", target)
         if len(shape) == 1 and target.shape == (1,):
             target = target.squeeze(0)
@@ -60,24 +63,27 @@ class _Classes:
         message = f"{name}: target {{}} is out of bounds for {{size}} classes"
         is_valid = ~counted | ((target >= 0) & (target < self.count))
         require(is_valid, IndexError, message, target, self.count)
-        classes = self._along_axis(
-            treadle.arange(self.count, dtype=target.dtype, device=target.device)
-        )
-        return classes == target.unsqueeze(self.axis), counted
+        self.target, self.counted = target.unsqueeze(self.axis), counted
 
-    def reduce(
-        self,
-        losses: Tensor,
-        chosen: Tensor,
-        counted: Tensor,
-        reduction: str,
-        unweighted: Tensor | None = None,
-    ) -> Tensor:
+    @functools.cached_property
+    def chosen(self) -> Tensor:
+        """A mask of each row's class, shaped like the input."""
+        classes = convert(iota(self.count, self.target.device), self.target.dtype)
+        return self._along_axis(classes) == self.target
+
+    def picked(self) -> Tensor:
+        """The input's entry for each row's class. Only compiled code gets the mask for free."""
+        if context.executor is not context.numpy:
+            return _pick(self.input, self.chosen, self.axis)
+        return pick_along(self.input, self.axis, self.target.clone()).squeeze(self.axis)
+
+    def reduce(self, losses: Tensor, reduction: str, unweighted: Tensor | None = None) -> Tensor:
         """Weighs each row's loss by its class, and reduces over the rows that count."""
+        counted = self.counted
         if self.weight is None:
             shares = counted.to(losses.dtype)
         else:
-            shares = _pick(self.weight, chosen, self.axis).where(counted, 0)
+            shares = _pick(self.weight, self.chosen, self.axis).where(counted, 0)
             losses = losses * shares
         if unweighted is not None:
             losses = losses + unweighted
@@ -104,9 +110,9 @@ def nll_loss(
     `input` holds log-probabilities. The shapes and options are those of `cross_entropy`.
     """
     classes = _Classes("nll_loss", input, weight)
-    chosen, counted = classes.match(target, ignore_index)
+    classes.match(target, ignore_index)
     reduction = chosen_reduction(size_average, reduce, reduction)
-    return classes.reduce(-_pick(input, chosen, classes.axis), chosen, counted, reduction)
+    return classes.reduce(-classes.picked(), reduction)
 
 
 @recorded()
@@ -151,12 +157,12 @@ def cross_entropy(
         losses = -classes.weigh(input.log_softmax(axis) * target).sum(axis)
         return reduce_losses(name, losses, reduction)
 
-    chosen, counted = classes.match(target, ignore_index)
-    losses = _log_loss(input, chosen, axis=axis)
+    classes.match(target, ignore_index)
+    losses = _log_loss(input, classes.chosen, axis=axis)
     if label_smoothing == 0:
-        return classes.reduce(losses, chosen, counted, reduction)
+        return classes.reduce(losses, reduction)
     uniform = -label_smoothing * classes.weigh(input.log_softmax(axis)).mean(axis)
-    return classes.reduce((1 - label_smoothing) * losses, chosen, counted, reduction, uniform)
+    return classes.reduce((1 - label_smoothing) * losses, reduction, uniform)
 
 
 def _below_maximum(logits: Tensor, axis: int) -> Tensor:

@@ -19,10 +19,11 @@ from treadle.nn.functional.windows import Kernel
 Axes = tuple[int, ...]
 
 
-def _moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance, in two passes: a one-pass variance cancels."""
+def _moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, `x` less that, and the biased variance. A variance in one pass would cancel."""
     mean = x.mean(axes, keepdim=True)
-    return mean, (x - mean).square().mean(axes, keepdim=True)
+    centred = x - mean
+    return mean, centred, (centred * centred).mean(axes, keepdim=True)
 
 
 def _standardize_vjp(result: Tensor, x: Tensor, *, axes: Axes, eps: float) -> Pullbacks:
@@ -36,9 +37,9 @@ def _standardize_vjp(result: Tensor, x: Tensor, *, axes: Axes, eps: float) -> Pu
 
 
 def _standard_and_scale(x: Tensor, axes: Axes, eps: float) -> tuple[Tensor, Tensor]:
-    mean, variance = _moments(x, axes)
+    _, centred, variance = _moments(x, axes)
     scale = (variance + eps).rsqrt()
-    return (x - mean) * scale, scale
+    return centred * scale, scale
 
 
 @custom_gradient(_standardize_vjp)
@@ -208,7 +209,7 @@ def _track(
         raise ValueError(f"{name}: give both running_mean and running_var, or neither")
     if running_mean is not None and running_var is not None and input.numel():
         with no_grad():
-            mean, variance = _moments(input, axes)
+            mean, _, variance = _moments(input, axes)
             unbiased = variance * (count / (count - 1))
             for running, latest in ((running_mean, mean), (running_var, unbiased)):
                 running.copy_((1 - momentum) * running + momentum * latest.mean(0).flatten())
