@@ -160,3 +160,30 @@ def test_the_memory_for_routines_is_bounded(monkeypatch):
         treadle.full((1,), size + 0.5)
         assert repeated(treadle.eye, size).shape == (size, size)
     assert max(len(routines._routines), len(routines._counts)) <= 8
+
+
+WITH_GRADIENTS = """
+    x.softmax(1); x.sigmoid() * y; x ** 3; x.max(1).values; F.layer_norm(x, (4,), y[0], y[1])
+    F.cross_entropy(x, i); F.nll_loss(x, i, ignore_index=1); F.embedding(i, x.T)
+"""
+
+
+@pytest.mark.parametrize("statement", statements(WITH_GRADIENTS))
+def test_parts_of_a_call_with_gradients_agree_with_pytorch(statement):
+    def derivatives(lib, seed, create_graph):
+        tensors = operands(lib, seed)
+        x = tensors["x"].requires_grad_()
+        result = eval(statement, {"F": lib.nn.functional, **tensors})
+        (grad,) = lib.autograd.grad(result.sin().sum(), x, create_graph=create_graph)
+        return [result, grad, *(lib.autograd.grad(grad.sin().sum(), x) if create_graph else ())]
+
+    for seed in range(REPEATS + 1):
+        ours, theirs = (derivatives(lib, seed, seed == REPEATS) for lib in (treadle, torch))
+        for actual, expected in zip(ours, theirs, strict=True):
+            assert_agrees(actual, expected, statement)
+
+
+def test_a_generator_draws_the_same_numbers_by_routine():
+    generator = treadle.Generator().manual_seed(3)
+    parts = [treadle.rand(2, generator=generator).tolist() for _ in range(REPEATS)]
+    assert parts == treadle.rand(REPEATS, 2, generator=generator.manual_seed(3)).tolist()

@@ -16,7 +16,7 @@ from treadle.core.execution import at_once, context
 from treadle.core.grad_mode import recording
 from treadle.core.kinds import FLOAT_KINDS
 from treadle.core.primitives import Constant, Primitive, Pullbacks, Reshape, Slice, View
-from treadle.core.recording import Entry, note_effect
+from treadle.core.recording import Entry, note_effect, with_routines
 from treadle.core.state import RETAINING_HOOK, Backward, tick, wrap
 from treadle.core.stretch import finish_changes
 from treadle.core.versions import version_of, views_in
@@ -163,15 +163,17 @@ def custom_gradient(
     """
 
     def decorate(forward: Callable[Parameters, Tensor]) -> Callable[Parameters, Tensor]:
+        compute = with_routines(forward)
+
         @functools.wraps(forward)
         def composite(*operands: Any, **options: Any) -> Tensor:
             if (recorder := context.recorder) is not None:
                 return recorder.call(entry, operands, options)
             if not context.grad_enabled:
-                return forward(*operands, **options)
+                return compute(*operands, **options)
             context.grad_enabled = False
             try:
-                result = forward(*operands, **options)
+                result = compute(*operands, **options)
             finally:
                 context.grad_enabled = True
             if result._data.dtype.kind in FLOAT_KINDS:

@@ -22,7 +22,7 @@ from treadle.core.functions.creation import iota, tensor
 from treadle.core.functions.promotion import convert
 from treadle.core.kinds import float_limits
 from treadle.core.primitives import Shape
-from treadle.core.recording import note_effect
+from treadle.core.recording import note_effect, with_routines
 from treadle.core.state import wrap
 
 if TYPE_CHECKING:
@@ -39,6 +39,17 @@ _MIXING_ROUNDS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB1331
 
 def high_bits(words: Tensor, count: int) -> Tensor:
     return (words >> (64 - count)) & ((1 << count) - 1)
+
+
+@with_routines
+def _drawn(state: Tensor, shape: Shape, device: Device) -> tuple[Tensor, Tensor]:
+    """The words that follow a generator's `state`, and its state after them."""
+    count = math.prod(shape)
+    seed, drawn = state.unbind()
+    words = iota(count, device).view(shape) * _INCREMENT + ((drawn + 1) * _INCREMENT + seed)
+    for shift, multiplier in _MIXING_ROUNDS:
+        words = (words ^ high_bits(words, 64 - shift)) * multiplier
+    return words ^ high_bits(words, 33), state + tensor([0, count])
 
 
 class Generator:
@@ -83,13 +94,9 @@ class Generator:
 
     def words(self, shape: Shape, device: Device = CPU) -> Tensor:
         """The next int64 values, with all 64 bits random."""
-        count = math.prod(shape)
-        seed, drawn = self._state.unbind()
-        words = iota(count, device).view(shape) * _INCREMENT + ((drawn + 1) * _INCREMENT + seed)
-        self._state.add_(tensor([0, count]))
-        for shift, multiplier in _MIXING_ROUNDS:
-            words = (words ^ high_bits(words, 64 - shift)) * multiplier
-        return words ^ high_bits(words, 33)
+        words, advanced = _drawn(self._state, shape, device)
+        self._state.copy_(advanced)
+        return words
 
     def fractions(self, shape: Shape, dtype: DType, device: Device) -> Tensor:
         """The next floats, evenly spread over [0, 1)."""

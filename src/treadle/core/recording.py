@@ -19,6 +19,7 @@ from treadle.core.opaque import Opaque as Opaque
 from treadle.core.out import call_with_out
 from treadle.core.precision import with_precision, without_autocast
 from treadle.core.routines import by_routine
+from treadle.core.state import TensorState, wrap
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -91,6 +92,32 @@ def recorded(
         return cast(Function, wrapper)
 
     return decorate
+
+
+def with_routines(function: Function) -> Function:
+    """Gives `routines` to a part of a recorded function, where no gradient passes through the part.
+
+    The part must only compute from its arguments, and its results must have memory of their own.
+    """
+    entry = Entry(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if context.executor is context.numpy and context.recorder is None:
+            result = by_routine(entry, tuple(map(_values_of, args)), kwargs)
+            if result is not NotImplemented:
+                return result
+        return function(*args, **kwargs)
+
+    return cast(Function, call)
+
+
+def _values_of(x: Any) -> Any:
+    """A plain tensor on the memory of `x`, if `x` is a tensor of which only the values matter."""
+    if not isinstance(x, TensorState) or x._storage.stretch.is_deferred:
+        return x
+    has_gradient = x._requires_grad or x._base is not None
+    return x if has_gradient and context.grad_enabled else wrap(x._data)
 
 
 def unrecorded(function: Function) -> Function:

@@ -279,11 +279,9 @@ def cat(tensors: Any = None, dim: Any = 0, *rest: Any) -> Any:
         return NotImplemented
     arrays = [plain(tensor) for tensor in tensors]
     try:
-        if len({array.dtype for array in arrays}) == 1:
-            return wrap(np.ascontiguousarray(np.concatenate(arrays, dim)))
-    except (AttributeError, ValueError):  # One is not plain, or their shapes do not fit.
-        pass
-    return NotImplemented
+        return wrap(np.ascontiguousarray(np.concatenate(arrays, dim, casting="no")))
+    except (TypeError, ValueError):  # One is not plain, or their dtypes or shapes do not fit.
+        return NotImplemented
 
 
 def arange(end: Any = None, *rest: Any) -> Any:

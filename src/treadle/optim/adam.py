@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from treadle.core.optimizers import Buffers, Rule
+from treadle.core.recording import with_routines
 from treadle.core.tensor import Tensor
 from treadle.optim.elementwise import (
     ElementwiseOptimizer,
@@ -29,6 +30,7 @@ def update_moments(grad: Tensor, mean: Tensor, mean_square: Tensor, betas: Pair)
     store(mean_square, betas[1] * mean_square + (1 - betas[1]) * grad * grad)
 
 
+@with_routines
 def corrections(step: Tensor, betas: Pair) -> tuple[Tensor, Tensor]:
     """The bias corrections of the mean and of the root mean square, after `step` steps.
 

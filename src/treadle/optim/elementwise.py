@@ -12,10 +12,12 @@ from typing import Any, ClassVar
 
 import treadle
 from treadle.core.dispatch import apply
+from treadle.core.dtypes import DType
 from treadle.core.grad_mode import enable_grad
 from treadle.core.kinds import float_limits
 from treadle.core.optimizers import Rule, take_step
 from treadle.core.primitives import Gather
+from treadle.core.recording import with_routines
 from treadle.core.sparse import SparseRows, set_rows
 from treadle.core.tensor import Tensor
 from treadle.optim.optimizer import Group, Optimizer, State
@@ -90,8 +92,12 @@ def store(state: Tensor, value: Tensor) -> Tensor:
 
     Decaying state would otherwise get stuck among the subnormals, where arithmetic is slow.
     """
-    smallest = float(float_limits(state.dtype.numpy).smallest_normal)
-    return state.copy_(value.masked_fill(value.abs() < smallest, 0))
+    return state.copy_(_without_subnormals(value, state.dtype))
+
+
+@with_routines
+def _without_subnormals(value: Tensor, dtype: DType) -> Tensor:
+    return value.masked_fill(value.abs() < float(float_limits(dtype.numpy).smallest_normal), 0)
 
 
 def penalized(grad: Tensor, parameter: Tensor, weight_decay: float, maximize: bool) -> Tensor:

@@ -13,7 +13,7 @@ from treadle.compiler.cuda.emit import emit
 from treadle.compiler.cuda.hardware import THREADS, WARP
 from treadle.compiler.cuda.image import WORD, Image
 from treadle.compiler.cuda.mapping import Task, warps
-from treadle.compiler.cuda.plan import Plan, Routine
+from treadle.compiler.cuda.plan import BlockPlan, Plan
 from treadle.compiler.cuda.products import RUN_ALIGNMENT
 from treadle.compiler.graph import Graph, Input
 from treadle.compiler.loops.kernels import Argument
@@ -76,7 +76,7 @@ class Linker:
             self.in_header[slot] = end + len(self.fixtures)
             self.fixtures += array.tobytes().ljust(round_up(array.nbytes, WORD), b"\0")
 
-    def kernel(self, number: int, phase: list[Routine]) -> int:
+    def kernel(self, number: int, phase: list[BlockPlan]) -> int:
         """Defines the phase's kernel, and returns how many blocks it needs."""
         signature = ir.FunctionType(ir.VoidType(), [hardware.GLOBAL])
         self.builder, (self.header,) = code.define(self.module, f"phase_{number}", signature)
@@ -91,30 +91,30 @@ class Linker:
             hardware.SHARED,
         )
         block, first = hardware.block_number(builder).astype(INT64), 0
-        for routine in phase:
-            blocks, tiling = self.plan.blocks(routine), routine.region.tiling
+        for block_plan in phase:
+            blocks, tiling = self.plan.blocks(block_plan), block_plan.region.tiling
             own = block - first
             if short := tiling.extent % tiling.tile:
-                self.run_if(own < blocks - 1, routine, own * tiling.tile, tiling.tile)
-            self.run_if(own < blocks, routine, own * tiling.tile, short or tiling.tile)
+                self.run_if(own < blocks - 1, block_plan, own * tiling.tile, tiling.tile)
+            self.run_if(own < blocks, block_plan, own * tiling.tile, short or tiling.tile)
             first += blocks
         builder.ret_void()
         return first
 
-    def run_if(self, is_ours: Value, routine: Routine, start: Value, rows: int) -> None:
-        """Emits the routine for the blocks where `is_ours` holds, which then return.
+    def run_if(self, is_ours: Value, block_plan: BlockPlan, start: Value, rows: int) -> None:
+        """Emits the block plan for the blocks where `is_ours` holds, which then return.
 
         The condition is the same for all threads of a block, as its barriers require.
         """
         with self.builder.if_then(is_ours.llvm):
-            for stage in routine.stages:
-                if stage is not routine.stages[0]:
+            for stage in block_plan.stages:
+                if stage is not block_plan.stages[0]:
                     hardware.barrier(self.builder)
                 # Each task starts at the next warp, so that small ones run side by side.
                 thread = hardware.thread_number(self.builder)
                 for nest in stage:
-                    task, arguments = self.plan.call(routine, nest, rows)
-                    pointers = [self.pointer(x, routine, start) for x in arguments]
+                    task, arguments = self.plan.call(block_plan, nest, rows)
+                    pointers = [self.pointer(x, block_plan, start) for x in arguments]
                     self.call(task, [start.llvm, thread.llvm, *pointers])
                     thread = thread - warps(task) * WARP & THREADS - 1
             self.builder.ret_void()
@@ -126,11 +126,11 @@ class Linker:
             self.functions[task] = emit(self.module, name, task, [x.type for x in arguments])
         self.builder.call(self.functions[task], arguments)
 
-    def pointer(self, argument: Argument, routine: Routine, first_row: Value) -> ir.Value:
+    def pointer(self, argument: Argument, block_plan: BlockPlan, first_row: Value) -> ir.Value:
         """Where an argument is: in shared memory, the workspace, the header or a tensor."""
         buffer, offset, per_row, _ = argument
-        if buffer in routine.offsets:
-            return code.advance(self.builder, self.shared, routine.offsets[buffer] + offset)
+        if buffer in block_plan.offsets:
+            return code.advance(self.builder, self.shared, block_plan.offsets[buffer] + offset)
         if buffer.slot is None:
             base, offset = self.address_in(self.workspace_slot), self.plan.offsets[buffer] + offset
         elif buffer.slot in self.in_header:

@@ -36,7 +36,7 @@ class Call(NamedTuple):
 
 
 @dataclass(eq=False)
-class Routine:
+class BlockPlan:
     """What a block does for a region: its stages, with a barrier between each and the next."""
 
     region: Region
@@ -52,19 +52,19 @@ class Routine:
 
 
 class Plan:
-    """The routines of each launch, and the place of each buffer.
+    """The block plans of each launch, and the place of each buffer.
 
-    A buffer that is in no routine's shared memory is in the workspace, at `offsets`.
+    A buffer that is in no block's shared memory is in the workspace, at `offsets`.
     """
 
     def __init__(self, schedule: Schedule, processors: int) -> None:
         self.processors, self.lowered, phases = processors, schedule.lowered, schedule.phases
         self.failed = Buffer((), self.lowered.fixtures[-1].dtype, _last_slot(self.lowered))
         local = tile_local_buffers(phases)
-        self.phases = [[_routine(region, local) for region in phase] for phase in phases]
-        for routine in itertools.chain(*self.phases):
-            if routine.is_spread and (product := self.spread_task(routine).product):
-                routine.offsets, routine.shared_bytes = {_SLABS: 0}, product.shared_bytes
+        self.phases = [[_block_plan(region, local) for region in phase] for phase in phases]
+        for block_plan in itertools.chain(*self.phases):
+            if block_plan.is_spread and (product := self.spread_task(block_plan).product):
+                block_plan.offsets, block_plan.shared_bytes = {_SLABS: 0}, product.shared_bytes
         lifetimes = [
             [b for x in phase for b in _buffers(x.region.nests) if b not in x.shapes]
             for phase in self.phases
@@ -72,34 +72,34 @@ class Plan:
         sizes = {b: b.nbytes for phase in lifetimes for b in phase if b.slot is None}
         self.offsets, self.workspace_bytes = pack(lifetimes, sizes)
 
-    def call(self, routine: Routine, nest: Nest, rows: int) -> Call:
+    def call(self, block_plan: BlockPlan, nest: Nest, rows: int) -> Call:
         """The call that takes a tile of so many rows through one nest."""
 
         def strides(access: Access) -> tuple[int, ...]:
-            shape = routine.shapes.get(access.buffer, access.buffer.shape)
+            shape = block_plan.shapes.get(access.buffer, access.buffer.shape)
             return tuple(
                 math.prod(shape[d + 1 :]) * access.dtype.itemsize for d in range(len(shape))
             )
 
-        kernel, arguments = specialise(nest, routine.region.nests[nest], rows, None, strides)
-        shared = frozenset(i for i, x in enumerate(arguments) if x.buffer in routine.shapes)
+        kernel, arguments = specialise(nest, block_plan.region.nests[nest], rows, None, strides)
+        shared = frozenset(i for i, x in enumerate(arguments) if x.buffer in block_plan.shapes)
         written = (write.address.pointer for write in kernel.writes)
         stores = frozenset(i for i in written if arguments[i].buffer in self.lowered.stores)
-        spread = self.processors if routine.is_spread else None
+        spread = self.processors if block_plan.is_spread else None
         task = Task(kernel, shared, stores, _collides(nest.statements[0]), spread)
         if task.stores or task.product:
             arguments.append(Argument(_SLABS if task.product else self.failed, 0, 0, 0))
         return Call(task, arguments)
 
-    def spread_task(self, routine: Routine) -> Task:
-        (nest,) = routine.region.nests
-        return self.call(routine, nest, 1).task
+    def spread_task(self, block_plan: BlockPlan) -> Task:
+        (nest,) = block_plan.region.nests
+        return self.call(block_plan, nest, 1).task
 
-    def blocks(self, routine: Routine) -> int:
-        """How many blocks of its launch the routine takes."""
-        if routine.is_spread:
-            return patches(self.spread_task(routine))
-        return routine.region.tiling.tiles
+    def blocks(self, block_plan: BlockPlan) -> int:
+        """How many blocks of its launch the block plan takes."""
+        if block_plan.is_spread:
+            return patches(self.spread_task(block_plan))
+        return block_plan.region.tiling.tiles
 
 
 def _with_sticky_checks(lowered: Lowered, reports: range) -> Lowered:
@@ -180,7 +180,7 @@ def _collides(statement: Statement) -> bool:
     return statement.atomic or bool(statement.target.lookups)
 
 
-def _routine(region: Region, local: dict[Buffer, int | None]) -> Routine:
+def _block_plan(region: Region, local: dict[Buffer, int | None]) -> BlockPlan:
     """Orders a region's nests in stages, and places its tile-local buffers in shared memory."""
     stages = _stages(region.nests)
     steps = [list(_buffers(stage)) for stage in stages]
@@ -194,7 +194,7 @@ def _routine(region: Region, local: dict[Buffer, int | None]) -> Routine:
     kept = sorted((b for b in sizes if sizes[b] <= SHARED_BYTES), key=sizes.__getitem__)
     while (packed := pack(steps, {b: sizes[b] for b in kept}))[1] > SHARED_BYTES:
         del kept[int(len(kept) * KEPT_SHARE) :]
-    return Routine(region, stages, {b: shapes[b] for b in kept}, *packed)
+    return BlockPlan(region, stages, {b: shapes[b] for b in kept}, *packed)
 
 
 def _stages(nests: Iterable[Nest]) -> list[list[Nest]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from treadle.compiler.cuda.linker import ptx_of
 from treadle.compiler.cuda.mapping import Task, map_threads
-from treadle.compiler.cuda.plan import Routine
+from treadle.compiler.cuda.plan import BlockPlan
 from treadle.compiler.graph import Graph
 from treadle.compiler.pipeline import CudaPipeline
 from treadle.compiler.report import Report
@@ -29,22 +29,22 @@ class CudaReport(Report):
     def schedule(self) -> str:
         lines = []
         for number, phase in enumerate(self.plan.phases):
-            for routine in phase:
-                lines += [f"phase {number}, {self._heading(routine)}", *self._nests(routine)]
+            for block_plan in phase:
+                lines += [f"phase {number}, {self._heading(block_plan)}", *self._nests(block_plan)]
         return "\n".join(lines)
 
-    def _heading(self, routine: Routine) -> str:
-        tiling = routine.region.tiling
-        if routine.region.on_host:
-            return f"NumPy: {self.printer.statements(*routine.region.nests)[0]}"
-        if routine.is_spread:
-            return f"spread over {self.plan.blocks(routine)} blocks"
+    def _heading(self, block_plan: BlockPlan) -> str:
+        tiling = block_plan.region.tiling
+        if block_plan.region.on_host:
+            return f"NumPy: {self.printer.statements(*block_plan.region.nests)[0]}"
+        if block_plan.is_spread:
+            return f"spread over {self.plan.blocks(block_plan)} blocks"
         rows = f"{tiling.extent} rows in tiles of {tiling.tile}" if tiling.tiles > 1 else "untiled"
-        return f"{rows}, {len(routine.stages)} stages, {routine.shared_bytes} shared bytes"
+        return f"{rows}, {len(block_plan.stages)} stages, {block_plan.shared_bytes} shared bytes"
 
-    def _nests(self, routine: Routine) -> Iterator[str]:
-        for nest in () if routine.region.on_host else routine.region.nests:
-            task, _ = self.plan.call(routine, nest, routine.region.tiling.tile)
+    def _nests(self, block_plan: BlockPlan) -> Iterator[str]:
+        for nest in () if block_plan.region.on_host else block_plan.region.nests:
+            task, _ = self.plan.call(block_plan, nest, block_plan.region.tiling.tile)
             yield from self._nest_lines(nest, _summary(task))
 
     def _regions(self) -> str:

@@ -8,7 +8,7 @@ from treadle.core import dtypes
 from treadle.core.dispatch import apply
 from treadle.core.functions.promotion import convert
 from treadle.core.primitives import Require
-from treadle.core.recording import recorded
+from treadle.core.recording import recorded, with_routines
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -30,6 +30,14 @@ def require(
     apply(Require(error, message, size), holds, shown)
 
 
+@with_routines
+def require_range(
+    index: Tensor, lowest: int, size: int, error: type[Exception], message: str
+) -> None:
+    """`require`s each index to be at least `lowest`, and below `size`."""
+    require((index >= lowest) & (index < size), error, message, index, size)
+
+
 def checked_index(
     name: str, index: Tensor, size: int, error: type[Exception], *, wraps: bool = False
 ) -> Tensor:
@@ -38,5 +46,5 @@ def checked_index(
         raise error(f"{name}: expected an integer index, got {index.dtype}")
     index = convert(index, dtypes.int64)
     message = f"{name}: index {{}} is out of bounds for a dimension of size {{size}}"
-    require((index >= (-size if wraps else 0)) & (index < size), error, message, index, size)
+    require_range(index, -size if wraps else 0, size, error, message)
     return (index + size).where(index < 0, index) if wraps else index

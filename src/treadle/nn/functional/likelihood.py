@@ -14,7 +14,7 @@ from treadle.core.functions.creation import iota
 from treadle.core.functions.indexing import pick_along
 from treadle.core.functions.promotion import broadcast_shape, convert
 from treadle.core.primitives import Pullbacks, Saving
-from treadle.core.recording import recorded
+from treadle.core.recording import recorded, with_routines
 from treadle.nn.functional.activations import log1p_exp
 from treadle.nn.functional.checks import as_index, check_same_dtype, mismatch
 from treadle.nn.functional.quantized import clamp_pass_through
@@ -59,11 +59,8 @@ class _Classes:
             raise (ValueError if other_batch else RuntimeError)(
                 mismatch(name, rule, input=self.input, target=target)
             )
-        counted = target != ignore_index
-        message = f"{name}: target {{}} is out of bounds for {{size}} classes"
-        is_valid = ~counted | ((target >= 0) & (target < self.count))
-        require(is_valid, IndexError, message, target, self.count)
-        self.target, self.counted = target.unsqueeze(self.axis), counted
+        self.counted = _counted_rows(name, target, ignore_index, self.count)
+        self.target = target.unsqueeze(self.axis)
 
     @functools.cached_property
     def chosen(self) -> Tensor:
@@ -88,6 +85,15 @@ class _Classes:
         if unweighted is not None:
             losses = losses + unweighted
         return reduce_losses(self.name, losses.where(counted, 0), reduction, shares)
+
+
+@with_routines
+def _counted_rows(name: str, target: Tensor, ignore_index: int, classes: int) -> Tensor:
+    """A mask of the rows that are not ignored. Each of those must name a class."""
+    counted = target != ignore_index
+    message = f"{name}: target {{}} is out of bounds for {{size}} classes"
+    require(~counted | ((target >= 0) & (target < classes)), IndexError, message, target, classes)
+    return counted
 
 
 def _pick(values: Tensor, chosen: Tensor, axis: int) -> Tensor:
@@ -170,13 +176,15 @@ def _below_maximum(logits: Tensor, axis: int) -> Tensor:
 
 
 def _log_loss_vjp(result: Tensor, logits: Tensor, chosen: Tensor, *, axis: int) -> Pullbacks:
-    def softmax_less_target(grad: Tensor) -> Tensor:
-        # The same expressions as in the forward pass, so that compiled code shares them.
-        odds = _below_maximum(logits, axis).exp()
-        grad = grad.unsqueeze(axis)
-        return odds * (grad / odds.sum(axis, keepdim=True)) - grad.where(chosen, 0)
+    return [Saving([logits, chosen], lambda g: _softmax_less_target(g, logits, chosen, axis)), None]
 
-    return [Saving([logits, chosen], softmax_less_target), None]
+
+@with_routines
+def _softmax_less_target(grad: Tensor, logits: Tensor, chosen: Tensor, axis: int) -> Tensor:
+    # The same expressions as in the forward pass, so that compiled code shares them.
+    odds = _below_maximum(logits, axis).exp()
+    grad = grad.unsqueeze(axis)
+    return odds * (grad / odds.sum(axis, keepdim=True)) - grad.where(chosen, 0)
 
 
 @custom_gradient(_log_loss_vjp)

@@ -11,7 +11,7 @@ from treadle import Tensor, no_grad
 from treadle.core.dispatch import custom_gradient
 from treadle.core.functions.arguments import check_floating
 from treadle.core.primitives import Pullbacks, Saving
-from treadle.core.recording import recorded
+from treadle.core.recording import recorded, with_routines
 from treadle.nn.functional.checks import Sizes, check_same_dtype, mismatch
 from treadle.nn.functional.pooling import mean_of
 from treadle.nn.functional.windows import Kernel
@@ -27,13 +27,15 @@ def _moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _standardize_vjp(result: Tensor, x: Tensor, *, axes: Axes, eps: float) -> Pullbacks:
-    def without_shift_and_scale(grad: Tensor) -> Tensor:
-        # The same expressions as in the forward pass, so that compiled code shares them.
-        standard, scale = _standard_and_scale(x, axes, eps)
-        along_standard = (grad * standard).mean(axes, keepdim=True)
-        return (grad - grad.mean(axes, keepdim=True) - standard * along_standard) * scale
+    return [Saving([x], lambda grad: _without_shift_and_scale(grad, x, axes, eps))]
 
-    return [Saving([x], without_shift_and_scale)]
+
+@with_routines
+def _without_shift_and_scale(grad: Tensor, x: Tensor, axes: Axes, eps: float) -> Tensor:
+    # The same expressions as in the forward pass, so that compiled code shares them.
+    standard, scale = _standard_and_scale(x, axes, eps)
+    along_standard = (grad * standard).mean(axes, keepdim=True)
+    return (grad - grad.mean(axes, keepdim=True) - standard * along_standard) * scale
 
 
 def _standard_and_scale(x: Tensor, axes: Axes, eps: float) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ import treadle
 from treadle import Tensor, no_grad
 from treadle.core.dispatch import apply, custom_gradient
 from treadle.core.execution import context
-from treadle.core.functions.checks import require
+from treadle.core.functions.checks import require, require_range
 from treadle.core.primitives import Combine, Gather, Saving, Scatter
 from treadle.core.recording import recorded
 from treadle.core.sparse import gather_rows, set_rows
@@ -19,9 +19,9 @@ def _checked_rows(name: str, indices: Tensor, weight: Tensor, lowest: int = 0) -
     indices = as_index(name, "indices", indices)
     if weight.ndim != 2:
         raise RuntimeError(mismatch(name, "the table must have 2 axes", weight=weight))
-    rows = weight.shape[0]
+    rows = weight._data.shape[0]
     message = f"{name}: index {{}} is out of range for a table of {{size}} rows"
-    require((indices >= lowest) & (indices < rows), IndexError, message, indices, rows)
+    require_range(indices, lowest, rows, IndexError, message)
     return indices
 
 

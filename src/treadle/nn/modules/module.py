@@ -354,10 +354,11 @@ class Module(Hooked):
         destination = OrderedDict() if destination is None else destination
         for name, tensor in state.own_state(self):
             destination[prefix + name] = tensor if keep_vars else tensor.detach()
-        for name, child in _present(self._modules.items(), remove_duplicate=False):
-            child.state_dict(
-                destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars
-            )
+        names = self._child_names
+        for name, child in zip(names, members(self, names)) if names else ():
+            if child is not None:
+                path = f"{prefix}{name}."
+                child.state_dict(destination=destination, prefix=path, keep_vars=keep_vars)
         return destination
 
     load_state_dict = state.load_state_dict

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle import Tensor, no_grad
+from treadle.core.recording import members
 from treadle.nn.parameter import Parameter
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ class IncompatibleKeys(NamedTuple):
 
 def own_state(module: Module) -> Iterator[tuple[str, Tensor]]:
     """What a module itself, without its children, puts in a `state_dict`."""
-    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+    names = module._parameter_names + module._buffer_names
+    for name, tensor in zip(names, members(module, names)) if names else ():
         if tensor is not None and name not in module._transient_names:
             yield name, tensor
 
@@ -79,7 +81,7 @@ def _like(member: Tensor, value: Tensor) -> Tensor:
 def _fault(key: str, value: object, tensor: Tensor) -> str | None:
     if not isinstance(value, Tensor):
         return f'"{key}" must be a tensor, got {type(value).__name__}.'
-    if value.shape != tensor.shape:
+    if value._data.shape != tensor._data.shape:
         return (
             f"size mismatch for {key}: the state_dict has shape {list(value.shape)}, "
             f"and the model {list(tensor.shape)}."
