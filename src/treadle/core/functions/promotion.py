@@ -121,7 +121,8 @@ def promote(x: Any, y: Any, floating: bool = False) -> tuple[Tensor, Tensor]:
                 if second._data.dtype is own:
                     return x, y
             elif type(second) in _ABSORBED_BY[own.kind]:
-                return (x, _constant(y, own)) if first is x else (_constant(x, own), y)
+                number = _constant(second, own)
+                return (number, y) if second is x else (x, number)
     dtype = result_type(x, y)
     if floating and not dtype.is_floating_point:
         dtype = dtypes.get_default_dtype()

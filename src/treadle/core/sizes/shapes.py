@@ -25,7 +25,7 @@ class Span:
 
 def span(start: int, count: int, step: int = 1) -> range:
     """`count` positions from `start`. It is a real range unless one of the two is symbolic."""
-    if SymbolicInt in (type(start), type(count)):
+    if SymbolicInt in map(type, (start, count)):
         return Span(start, count, int(step))  # type: ignore[return-value]
     return range(start, start + count * step, step)
 
@@ -49,7 +49,7 @@ def length(kept: range | Span) -> int:
 
 def sliced(size: int, key: slice) -> range:
     """The positions that `key` keeps along an axis of this size."""
-    if SymbolicInt not in (type(size), type(key.start), type(key.stop)):
+    if SymbolicInt not in map(type, (size, key.start, key.stop)):
         return range(size)[key]
     step = 1 if key.step is None else int(as_integer(key.step))
     if step <= 0:
