@@ -15,7 +15,7 @@ from tests.capture.resizing import PaddedRuns, assert_same_as_numpy, hot_thresho
 from tests.compiler.graphs import fenced
 from treadle import nn, optim
 from treadle.compiler import compiled
-from treadle.compiler.capture import recorder, running, trie
+from treadle.compiler.capture import families, recorder, running, trie
 from treadle.compiler.capture.episodes import Summation
 from treadle.compiler.capture.plan import Plan
 from treadle.compiler.cpu.program import Program
@@ -71,12 +71,19 @@ FUNCTIONS = {
     "scatter": lambda x: x.new_zeros(3, 6).index_add(0, treadle.arange(len(x)) % 3, x),
     "table": lambda x: x[treadle.tensor([0, -1, 1, 1])],
     "convolution": lambda x: F.max_pool1d(F.conv1d(x.T, treadle.ones(2, 6, 3), padding=1), 2),
+    "whole_pool": lambda x: F.max_pool1d(x.T, len(x)) + F.avg_pool1d(x.T, len(x)),
+    "repeat": lambda x: x[:1].repeat(len(x), 1) * x + x.tile(2, 1)[1:].sum(0),
+    "pad": lambda x: F.pad(x.T, (0, 40 - len(x)), value=2) * treadle.arange(40),
+    "normal": lambda x: treadle.distributions.Normal(x, 2.0).rsample(),
+    "bags": lambda x: F.embedding_bag(x.argmax(1), x[:1].T * treadle.ones(2), treadle.arange(2)),
     "empty": lambda x: x[2:].sum(0),
 }
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_padding_reaches_no_result(name, padded):
+def test_padding_reaches_no_result(name, padded, monkeypatch):
+    monkeypatch.delattr(families.TooSpecial, "dissolve")  # One trace must serve all the sizes.
+
     def program():
         weight = nn.Parameter(treadle.randn(6))
         for rows in [size for size in SIZES if size > 1]:

@@ -79,7 +79,7 @@ def _parameters(loc: Tensor | float, scale: Tensor | float, validates: bool) -> 
     return loc, scale
 
 
-@recorded(is_long=True, draws=True)
+@recorded(is_long=True, draws=True, takes_sizes=True)
 def _sample(loc: Tensor, scale: Tensor, shape: tuple[int, ...]) -> Tensor:
     return loc + treadle.randn_like(loc.expand(shape)) * scale
 

@@ -125,7 +125,7 @@ def cartesian_prod(*tensors: Tensor) -> Tensor:
     return stack(meshgrid(*tensors, indexing="ij"), -1).flatten(0, -2)
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, takes_sizes=True)
 def repeat(input: Tensor, *counts: Integers, repeats: Sequence[int] | None = None) -> Tensor:
     """Copies the whole tensor along each axis, so that `[1, 2]` by 2 gives `[1, 2, 1, 2]`.
 
@@ -141,7 +141,7 @@ def repeat(input: Tensor, *counts: Integers, repeats: Sequence[int] | None = Non
     return spread.clone().view([count * size for count, size in pairs])
 
 
-@recorded(only_moves=True)
+@recorded(only_moves=True, takes_sizes=True)
 def tile(input: Tensor, *counts: Integers, dims: Sequence[int] | None = None) -> Tensor:
     """Like `Tensor.repeat`, but leading axes that have no count are left as they are."""
     copies = sizes("tile", *counts) if dims is None else sizes("tile", dims)

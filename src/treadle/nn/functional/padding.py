@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 
 import treadle
@@ -11,14 +10,14 @@ from treadle.core.dispatch import apply
 from treadle.core.functions.promotion import convert
 from treadle.core.primitives import Combine, Slice, Update
 from treadle.core.recording import recorded
-from treadle.core.sizes import span
+from treadle.core.sizes import as_integer, span
 from treadle.nn.functional.checks import mismatch
 
 # How much to add before and after each of the last axes, in the order of the axes.
 Margins = Sequence[tuple[int, int]]
 
 
-@recorded()
+@recorded(takes_sizes=True)
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
@@ -32,7 +31,7 @@ def pad(
         >>> F.pad(treadle.tensor([[1, 2, 3]]), (2, 1), mode="reflect")
         tensor([[3, 2, 1, 2, 3, 2]])
     """
-    amounts = list(map(operator.index, pad))
+    amounts = list(map(as_integer, pad))
     if len(amounts) % 2 or len(amounts) > 2 * input.ndim:
         rule = f"{amounts} must be a pair of amounts for each of the last axes"
         raise RuntimeError(mismatch("pad", rule, input=input))

@@ -22,6 +22,8 @@ _NOWHERE = 2**31 - 1  # After every place in an image.
 
 
 class _Pooling(Spatial):
+    takes_sizes = True  # A kernel is often as long as its sequence.
+
     def _check(self, input: Tensor) -> None:
         check_spatial(self.name, input, self.axes)
         if 0 in input.shape[-self.axes - 1 :]:

@@ -15,6 +15,8 @@ Result = TypeVar("Result")
 class Spatial:
     """An operation over the last `axes` axes of its input. A subclass defines `__call__`."""
 
+    takes_sizes = False  # As for `recorded`.
+
     def __init__(self, stem: str, axes: int) -> None:
         self.name, self.axes = f"{stem}{axes}d", axes
 
@@ -31,4 +33,4 @@ def as_function(
     function.__name__ = function.__qualname__ = operation.name
     function.__module__, function.__doc__ = type(operation).__module__, docstring
     vars(function)["__signature__"] = inspect.signature(operation)
-    return recorded()(function)
+    return recorded(takes_sizes=operation.takes_sizes)(function)

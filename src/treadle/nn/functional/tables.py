@@ -226,7 +226,7 @@ class _Runs:
         for holds, fault, witness in (
             (first == 0, "comes first, but is not 0", first),
             (later >= offsets[:-1], "is below the one before it", later),
-            (offsets <= length, f"is past the end of {length} indices", offsets),
+            (offsets <= length, "is past the end of the indices", offsets),
         ):
             require(holds, RuntimeError, f"{name}: offset {{}} {fault}", witness)
         starts_so_far = _occurrences(length, offsets).cumsum(0)

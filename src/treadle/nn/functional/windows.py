@@ -9,6 +9,7 @@ from treadle import Tensor
 from treadle.core.dispatch import apply
 from treadle.core.primitives import Combine, Update, Window
 from treadle.core.recording import recorded
+from treadle.core.sizes import is_symbolic
 from treadle.nn.functional.checks import Sizes, check_spatial, mismatch, per_axis
 from treadle.nn.functional.padding import Margins, with_margins
 
@@ -49,6 +50,9 @@ class Kernel:
         if any(size < span for size, span in zip(padded.shape[-self.axes :], self.spans)):
             rule = f"a kernel that spans {self.spans} must fit in the padded input"
             raise RuntimeError(mismatch(self.name, rule, input=x))
+        lengths = padded.shape[-self.axes :]
+        if is_symbolic(self.sizes) and self.sizes == tuple(lengths):  # A `Window` has one width.
+            return padded.view(*padded.shape[: -self.axes], *[1] * self.axes, *lengths)
         for view in self._views(x.ndim - self.axes):
             padded = apply(view, padded)
         return padded
