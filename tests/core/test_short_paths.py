@@ -120,3 +120,12 @@ def test_repeat_interleave():
     for counts, dim in itertools.product([[2, 0], [1, 0, 3], [2], 3, [1, -1]], [None, 0, -1]):
         for given in (np.array(counts), np.min(counts).item()):
             agree(lambda x, n, dim: x.repeat_interleave(n, dim), ARRAYS[0], given, dim)
+
+
+@pytest.mark.parametrize("numbers", [[1, -2], [0.1, 1e39], [1, 0.5], [True, 2], [], [2**53 + 1]])
+@pytest.mark.parametrize("name", [None, "int64", "float32", "float64"])
+def test_a_tensor_of_a_list(numbers, name):
+    if name == "int64" and 1e39 in numbers:
+        numbers = numbers[:1]
+    ours, theirs = (x.tensor(numbers, dtype=name and getattr(x, name)) for x in (treadle, torch))
+    np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)

@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.core.devices import CUDA
-from treadle.core.dtypes import get_default_dtype
+from treadle.core.dtypes import get_default_dtype, int64
 from treadle.core.execution import context
+from treadle.core.kinds import is_bfloat16
 from treadle.core.memory import ALIGNED_FROM, aligned_empty
 from treadle.core.primitives import Reshape, Slice
 from treadle.core.state import TensorState, note_edit, wrap
@@ -332,3 +333,17 @@ def mean(x: Any = None, *rest: Any) -> Any:
 
 def _total(data: np.ndarray) -> np.ndarray:
     return np.array(np.add.reduce(data, None, np.float64), data.dtype)
+
+
+def vector(numbers: list[Any], options: Any) -> Tensor | None:
+    """`tensor` of a flat list of integers or of floats, in the dtype that they take by default."""
+    kinds = set(map(type, numbers))
+    dtype = int64 if kinds == {int} else get_default_dtype() if kinds == {float} else None
+    if dtype is None or is_bfloat16(dtype.numpy) or context.executor is not context.numpy:
+        return None
+    if options and (len(options) > 1 or options.get("dtype") is not dtype):
+        return None
+    try:
+        return wrap(context.numpy.quietly(np.array, numbers, dtype.numpy))
+    except OverflowError:
+        return None

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from treadle.core.mutation import scatter_into
 from treadle.core.optimizers import Buffers, Rule
+from treadle.core.primitives import Combine, Scatter
 from treadle.core.sparse import SparseRows
 from treadle.core.tensor import Tensor
 from treadle.optim.elementwise import (
@@ -13,7 +15,6 @@ from treadle.optim.elementwise import (
     counter,
     penalized,
     store,
-    update_rows,
 )
 from treadle.optim.optimizer import Group, Params, State
 
@@ -60,7 +61,9 @@ def _update(
     if not isinstance(grad, SparseRows):
         sgd(parameter, grad, velocity, step, **options)
     elif velocity is None and options["weight_decay"] == 0:
-        update_rows(sgd, parameter, grad, **options)
+        # The step is linear, so rows that repeat need not be sorted and added up first.
+        change = grad.rows * (options["lr"] if options["maximize"] else -options["lr"])
+        scatter_into(Scatter(Combine.ADD), parameter, grad.indices, change)
     else:  # Rows without a gradient move too.
         sgd(parameter, grad.to_dense(), velocity, step, **options)
 
