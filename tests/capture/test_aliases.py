@@ -79,9 +79,6 @@ def outcomes(library, first, second, prepare=lambda function: function, runs=1):
 @pytest.fixture(autouse=True)
 def quick_tiers(monkeypatch):
     monkeypatch.setattr(compiled, "COMPILED_AT_ONCE", 0)
-    threshold = treadle.get_hot_threshold()
-    yield
-    treadle.set_hot_threshold(threshold)
 
 
 @pytest.mark.parametrize(("forward", "between"), PROGRAMS)

@@ -22,11 +22,8 @@ INTERPRETED = 20  # At this threshold a small stretch is deferred from its third
 
 
 @pytest.fixture(autouse=True)
-def threshold_restored():
-    threshold = treadle.get_hot_threshold()
+def seeded():
     treadle.manual_seed(0)
-    yield
-    treadle.set_hot_threshold(threshold)
 
 
 def agrees(program, threshold=0):

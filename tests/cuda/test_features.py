@@ -27,9 +27,7 @@ def agrees(gpu):
         for ours, expected in zip(found["cuda"], found["cpu"], strict=True):
             treadle.testing.assert_close(ours.cpu(), expected, rtol=1e-4, atol=1e-5)
 
-    before = treadle.get_hot_threshold()
-    yield check
-    treadle.set_hot_threshold(before)
+    return check
 
 
 def training(device, rows, decorate=lambda step: step, reads_loss=False):

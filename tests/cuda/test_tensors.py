@@ -3,7 +3,6 @@
 import copy
 import gc
 import io
-import math
 import pickle
 import threading
 
@@ -116,11 +115,12 @@ def test_a_held_gradient_is_not_overwritten(device):
 def test_hot_composites(device):
     model = nn.Sequential(nn.Conv1d(2, 2, 3), nn.LayerNorm(3)).to(device)
     step = training_step(model, optim.RMSprop(model.parameters()))
+    before = treadle.get_hot_threshold()
     treadle.set_hot_threshold(0)
     try:
         yield from [step(treadle.randn(2, 5).to(device), model[1].bias.expand(2, 3)) for _ in "ab"]
     finally:
-        treadle.set_hot_threshold(math.inf)
+        treadle.set_hot_threshold(before)
 
 
 @on_both

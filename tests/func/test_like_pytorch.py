@@ -202,10 +202,7 @@ def operands(library, seed, requires_grad):
 
 @pytest.fixture
 def soon_hot():
-    previous = treadle.core.settings.hot_threshold
     treadle.set_hot_threshold(2)
-    yield
-    treadle.set_hot_threshold(previous)
 
 
 def check(function, ours, seed, requires_grad):

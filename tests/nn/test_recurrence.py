@@ -1,6 +1,5 @@
 """Recurrent layers as loops: PyTorch's results and derivatives, from code that does not grow."""
 
-import contextlib
 import gc
 import math
 import weakref
@@ -11,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import treadle
+from tests.capture.resizing import hot_threshold
 from treadle import nn
 from treadle.compiler.looping.loop import Loop
 from treadle.compiler.recurrence import bodies
@@ -24,16 +24,6 @@ LAYERS = {
     "tanh": lambda nn: nn.RNN(2, 3),
 }
 LENGTHS = [3, 7, 1, 3]
-
-
-@contextlib.contextmanager
-def hot_threshold(calls):
-    before = treadle.get_hot_threshold()
-    treadle.set_hot_threshold(calls)
-    try:
-        yield
-    finally:
-        treadle.set_hot_threshold(before)
 
 
 def build(library, name):

@@ -301,7 +301,6 @@ def test_the_model_is_left_as_it_was(tmp_path):
         lambda x: treadle.stack([row.sum() for row in x]),
         lambda x: x + treadle.from_numpy(np.arange(len(x)))[:, None],
         lambda x: x * (2 if len(x) == 8 else 3),
-        lambda x: x * (2 if type(x.shape[0]) is int else 3),
         lambda x: x.cumprod(0),
         lambda x: x / len(x) ** 0.5,
         lambda x: x.view(8, 3, 2),

@@ -10,7 +10,4 @@ from treadle.pytorch import trial
 def soon_deferred(monkeypatch):
     """The tests' models are too small to be worth taking, and their runs too short to compile."""
     monkeypatch.setattr(trial, "LEAST_GAIN", -math.inf)
-    threshold = treadle.get_hot_threshold()
     treadle.set_hot_threshold(20)
-    yield
-    treadle.set_hot_threshold(threshold)
