@@ -96,6 +96,17 @@ def test_padding_reaches_no_result(name, padded, monkeypatch):
     assert len(padded) >= 8
 
 
+@pytest.mark.parametrize("option", ["stride", "dilation"])
+def test_a_pool_whose_step_or_dilation_varies(option):
+    def program():
+        weight = nn.Parameter(treadle.randn(6))
+        for rows in [9, 13, 17, 21, 25, 11, 15, 19, 23] * 2:
+            pooled = F.max_pool1d((treadle.randn(rows, 6) * weight).T, 2, **{option: rows // 4})
+            yield treadle.autograd.grad(pooled.square().mean(), weight)[0]
+
+    assert_same_as_numpy(program, NATIVE)
+
+
 @pytest.mark.parametrize("prepare", [lambda step: step, treadle.compile], ids=["eager", "compiled"])
 def test_one_program_trains_at_every_height(prepare, padded, monkeypatch):
     monkeypatch.setattr(running, "aligned_empty", fenced)

@@ -232,13 +232,13 @@ def _fixed_window(
     padder: Padder, window: p.Window, x: Node, windows: Axes
 ) -> tuple[p.Window, list[int]]:
     """The window, and the shape that `x` needs for it to give as many as the capacity."""
-    if (size := windows[-1].constant) is None:
-        raise CannotPad("a window whose width varies")
+    size = windows[-1].constant
+    step, dilation = (x.constant for x in padder.axes((window.step, window.dilation)))
+    if size is None or step is None or dilation is None:
+        raise CannotPad("a window whose width, step or dilation varies")
     shape, count = list(x.shape), windows[window.axis]
-    shape[window.axis] = (
-        (padder.capacity(count) - 1) * window.step + (size - 1) * window.dilation + 1
-    )
-    return p.Window(window.axis, size, window.step, window.dilation), shape
+    shape[window.axis] = (padder.capacity(count) - 1) * step + (size - 1) * dilation + 1
+    return p.Window(window.axis, size, step, dilation), shape
 
 
 @rule_for.register(p.Update)
