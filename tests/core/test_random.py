@@ -1,7 +1,9 @@
 """Random draws follow their distributions, and depend only on the seed and on what came before."""
 
 import copy
+import math
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -119,3 +121,14 @@ def test_impossible_parameters_raise_and_draw_nothing(draw):
     with pytest.raises(RuntimeError):
         draw()
     assert treadle.get_rng_state().equal(state)
+
+
+def test_threads_share_out_the_stream():
+    def first_of_a_draw(_):
+        return treadle.rand(100_000)[0].item()  # NumPy lets other threads run during one so long.
+
+    treadle.set_hot_threshold(math.inf)
+    with ThreadPoolExecutor(4) as pool:
+        found = sorted(pool.map(first_of_a_draw, range(32)))
+    treadle.manual_seed(0)
+    assert found == sorted(map(first_of_a_draw, range(32)))

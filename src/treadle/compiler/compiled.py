@@ -16,7 +16,6 @@ from treadle.compiler.arguments import Arguments
 from treadle.compiler.capture.plan import Plan
 from treadle.compiler.capture.recorder import Recorder
 from treadle.compiler.capture.session import Obstacle, Session
-from treadle.compiler.capture.stretch import LOCK
 from treadle.compiler.capture.trie import Trie
 from treadle.compiler.graph.simplify import Rule
 from treadle.compiler.guards.miss import FAILED, Miss
@@ -25,6 +24,7 @@ from treadle.compiler.guards.replay import Replay, Writer
 from treadle.core import settings
 from treadle.core.execution import context
 from treadle.core.source import warn_user
+from treadle.core.stretch import LOCK
 from treadle.core.threads import after_fork
 
 Parameters = ParamSpec("Parameters")

@@ -24,6 +24,7 @@ from treadle.core.kinds import float_limits
 from treadle.core.primitives import Shape
 from treadle.core.recording import note_effect, with_routines
 from treadle.core.state import wrap
+from treadle.core.stretch import LOCK
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -42,14 +43,19 @@ def high_bits(words: Tensor, count: int) -> Tensor:
 
 
 @with_routines
-def _drawn(state: Tensor, shape: Shape, device: Device) -> tuple[Tensor, Tensor]:
-    """The words that follow a generator's `state`, and its state after them."""
-    count = math.prod(shape)
+def _claimed(state: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The counter of the next word, and a generator's `state` after `count` words."""
     seed, drawn = state.unbind()
-    words = iota(count, device).view(shape) * _INCREMENT + ((drawn + 1) * _INCREMENT + seed)
+    return (drawn + 1) * _INCREMENT + seed, state + tensor([0, count])
+
+
+@with_routines
+def _hashed(first: Tensor, shape: Shape, device: Device) -> Tensor:
+    """The words from the one whose counter is `first`."""
+    words = iota(math.prod(shape), device).view(shape) * _INCREMENT + first
     for shift, multiplier in _MIXING_ROUNDS:
         words = (words ^ high_bits(words, 64 - shift)) * multiplier
-    return words ^ high_bits(words, 33), state + tensor([0, count])
+    return words ^ high_bits(words, 33)
 
 
 class Generator:
@@ -94,9 +100,10 @@ class Generator:
 
     def words(self, shape: Shape, device: Device = CPU) -> Tensor:
         """The next int64 values, with all 64 bits random."""
-        words, advanced = _drawn(self._state, shape, device)
-        self._state.copy_(advanced)
-        return words
+        with LOCK:  # No other thread may claim the same words, at once or in a stretch.
+            first, advanced = _claimed(self._state, math.prod(shape))
+            self._state.copy_(advanced)
+        return _hashed(first, shape, device)
 
     def fractions(self, shape: Shape, dtype: DType, device: Device) -> Tensor:
         """The next floats, evenly spread over [0, 1)."""

@@ -8,12 +8,16 @@ memory calls one of the functions here first.
 from __future__ import annotations
 
 import sys
+import threading
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
 NEVER = sys.maxsize
+
+# Held to add to a stretch or to end one, since any thread may need another's results.
+LOCK = threading.RLock()
 
 
 class StretchState:

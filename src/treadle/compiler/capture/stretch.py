@@ -6,7 +6,6 @@ from there on: its calls run at once, and the trie only counts them.
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
@@ -33,15 +32,13 @@ from treadle.core.exposure import reclaim
 from treadle.core.hooks import retain_grad, stop_retaining
 from treadle.core.source import warn_user
 from treadle.core.state import UNSEALED, Storage, TensorState, tick
+from treadle.core.stretch import LOCK as LOCK
 from treadle.core.stretch import NEVER, NO_STRETCH, StretchState, deferred
 from treadle.core.versions import has_own_version, version_of
 
 if TYPE_CHECKING:
     from treadle.compiler.capture.recorder import Recorder
     from treadle.core.tensor import Tensor
-
-# Held to add to a stretch or to end one, since any thread may need another's results.
-LOCK = threading.RLock()
 
 CATCH_UP_HEAT = 0.1  # The part of a path before a miss is seldom worth a program of its own.
 # Exposed memory is copied up to these sizes. Larger operands make their call run before it returns.

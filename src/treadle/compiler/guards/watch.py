@@ -8,7 +8,6 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-from treadle.compiler.capture.stretch import LOCK
 from treadle.compiler.collector import collector_paused
 from treadle.compiler.guards import allowed
 from treadle.compiler.guards.bytecode import lines_of
@@ -16,6 +15,7 @@ from treadle.compiler.guards.found import Unprovable
 from treadle.compiler.guards.reach import Reach
 from treadle.core.recording import members
 from treadle.core.source import user_line
+from treadle.core.stretch import LOCK
 
 
 class Watch:
