@@ -15,6 +15,7 @@ import pytest
 import treadle
 from tests.capture.replay import assert_same, snapshot, training_step
 from treadle import autograd, nn, optim, randint, randn, tensor
+from treadle.compiler.capture import cuts
 from treadle.compiler.cpu.program import Program
 from treadle.nn import functional as F
 
@@ -380,3 +381,27 @@ def test_a_loop_with_a_random_branch_is_deferred_in_pieces(heights):
     deferred = []
     agrees(program, INTERPRETED)
     assert deferred[1] > 300
+
+
+@pytest.mark.parametrize(("pieces", "ends_in_pieces"), [(math.inf, True), (150, False)])
+def test_a_loop_of_varying_length_runs_in_pieces_until_programs_for_its_lengths_pay(
+    pieces, ends_in_pieces, monkeypatch
+):
+    monkeypatch.setattr(cuts, "PIECES_BEFORE_JOINING", pieces)
+
+    def program():
+        cell, embedding = nn.LSTMCell(3, 2).double(), nn.Embedding(5, 3).double()
+        for length in np.random.default_rng(0).integers(1, 30, 60).tolist():
+            with treadle.Flushes() as flushes:
+                state, total, inputs = None, 0, embedding(randint(5, (length, 2)))
+                for i in range(length):
+                    state = cell(inputs[i], state)
+                    total = total + state[0].sum()
+                cell.zero_grad()
+                total.backward()
+            yield total, cell.weight_hh.grad, embedding.weight.grad
+            deferred.append(sum(x.deferred for x in flushes.tallies.values()))
+
+    deferred = []
+    agrees(program, INTERPRETED)
+    assert (sum(deferred[-10:]) > 50) == ends_in_pieces

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from treadle.compiler.capture.families import Family
-from treadle.compiler.capture.trie import Step
+from treadle.compiler.capture.trie import Step, Trie
 
 MAX_LENGTH = 2048  # The most calls in a stretch of undecorated code.
 MAX_HELD_BYTES = 256 << 20  # Of operands that only the record may be keeping alive.
@@ -12,9 +12,14 @@ MAX_BRANCHES = 8  # After a step with this many, the next call starts a stretch 
 # So it does after a step with this many forks under it, if two branches each have this share.
 MAX_FORKS, SHARE_OF_BRANCH = 10, 0.25
 MAX_FORKS_IF_COMPILED = 40
+# A loop is cut into pieces once it has had this many lengths, and their count times its trips has
+# reached the second number. Up to there, a program for each length is quicker.
+FEWEST_LENGTHS, MAX_TRIPS_COMPILED = 4, 150
+SHORTEST_PIECE = 8  # In calls. Short trips go together, to share the cost of a flush.
+PIECES_BEFORE_JOINING = 300_000  # They lose about as much time as compiling every length takes.
 
 
-def why_cut(parent: Step, step: Step) -> str:
+def why_cut(trie: Trie, parent: Step, step: Step) -> str:
     """The reason to start a new stretch at `step`, or an empty string if there is none.
 
     A stretch is cut when it is too long or holds too much memory. A loop that reads no value is
@@ -26,6 +31,8 @@ def why_cut(parent: Step, step: Step) -> str:
         return "the length of the record"
     if step.held_bytes > max(MAX_HELD_BYTES, parent.held_bytes) and parent.held_bytes:
         return "the size of the record"
+    if step.entry.may_lead and step.key[:4] == parent.key[:4] and any(trie.pieces_left.values()):
+        return "a loop of varying length"  # This is the backward pass through its pieces.
     # A key is `(entry, grad_enabled, autocast, *arguments)`.
     entry, grad_enabled, slot = parent.anchor or (parent.first.entry, None, None)
     if step.entry is not entry:
@@ -37,26 +44,46 @@ def why_cut(parent: Step, step: Step) -> str:
     return "" if may_be_cell and step.depth < RECURS_FROM else "a loop that came round"
 
 
-def is_cut_after(step: Step) -> bool:
+def is_cut_after(trie: Trie, step: Step) -> bool:
     """Whether a new call after this step must start a stretch of its own. If not, it is counted.
 
     A loop that takes a random branch each time round, as teacher forcing does, has too many paths
     for any to repeat. But the pieces between its forks do, so it is cut at a fork that has many
-    more under each of two branches. A loop of varying length has them all under one.
+    more under each of two branches.
+
+    A loop of varying length has a path for each length, and each would be compiled. So it is cut
+    after a trip's last call, until it has run for so long that those programs would pay.
     """
     if not step.depth:
         return False
     branches = len(_branches(step))
     if (step.family or step).is_cut or branches >= MAX_BRANCHES:
         return True
+    if trie.pieces_left.get(step.site) and (branches or step.depth >= SHORTEST_PIECE):
+        trie.pieces_left[step.site] -= 1
+        return True
     path = step.path() if branches else []
     for each in path:
         (each.family or each).forks += 1
     for each in path:
         if (each.family or each).forks >= MAX_FORKS and _multiplies(each):
-            _cut_after(each)
+            _drop_branches(each)
+            (each.family or each).is_cut = True
             return each is step
-    return False
+    if step.site in trie.pieces_left or not _has_many_lengths(path):
+        return False
+    trie.pieces_left[step.site] = PIECES_BEFORE_JOINING
+    for each in trie.root.descendants():
+        if each.depth and each.site == step.site:
+            _drop_branches(each)
+    return True
+
+
+def _has_many_lengths(path: list[Step]) -> bool:
+    """Whether the path, which forks at its end, ends a trip of a loop that has had many lengths."""
+    trips = [step for step in path if step.site == path[-1].site]
+    lengths = 2 + sum(len(_branches(step)) > 1 for step in trips[:-1])
+    return lengths >= FEWEST_LENGTHS and lengths * len(trips) >= MAX_TRIPS_COMPILED
 
 
 def _multiplies(step: Step) -> bool:
@@ -76,11 +103,10 @@ def _branches(step: Step) -> set[Step | Family]:
     return {child.family.eldest if child.family else child for child in step.children.values()}
 
 
-def _cut_after(step: Step) -> None:
+def _drop_branches(step: Step) -> None:
     fork = step.family or step
     for earlier in step.path():  # It comes last itself.
         (earlier.family or earlier).forks -= fork.forks
-    fork.is_cut = True
     fork.children.clear()
     fork.shortcuts.clear()
     for member in step.family.members if step.family else [step]:

@@ -14,7 +14,7 @@ from treadle.compiler.capture.journal import Journal
 from treadle.compiler.capture.keys import Unkeyable, describe
 from treadle.compiler.capture.session import MAX_CALLS, Session
 from treadle.compiler.capture.shortcuts import MISS, write_shortcut
-from treadle.compiler.capture.stretch import LOCK, MOST_COPIED, MOST_COPIED_TO_MOVE, Stretch
+from treadle.compiler.capture.stretch import MOST_COPIED, MOST_COPIED_TO_MOVE, Stretch
 from treadle.compiler.capture.trace import Outcome
 from treadle.compiler.capture.trie import Action, Step, Trie
 from treadle.core import settings
@@ -28,7 +28,7 @@ from treadle.core.recording import Entry
 from treadle.core.short import LARGE
 from treadle.core.source import user_line
 from treadle.core.state import UNSEALED, Backward, TensorState
-from treadle.core.stretch import StretchState, finish_all
+from treadle.core.stretch import LOCK, StretchState, finish_all
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
@@ -250,7 +250,7 @@ class Recorder:
             budget = NEW_STEPS if stretch.trie.steps > SMALL_TRIE else NEW_STEPS_WHILE_SMALL
             if stretch.new_steps >= budget + parent.depth - stretch.new_steps:
                 return None
-            if cuts.is_cut_after(parent):
+            if cuts.is_cut_after(stretch.trie, parent):
                 return _BRANCHING
             stretch.new_steps += 1
         step = parent.children[key] = Step(parent, key, floats, user_line())
@@ -261,7 +261,7 @@ class Recorder:
             families.note_sibling(step)
         admitted = [reference() for reference in stretch.references[slots:]]
         step.note_operands(admitted)
-        if self.session is None and (cause := cuts.why_cut(parent, step)):
+        if self.session is None and (cause := cuts.why_cut(stretch.trie, parent, step)):
             step.action, step.cause = Action.START_ANEW, cause
         elif step.depth > MAX_CALLS:
             step.action, step.cause = Action.START_ANEW, "the length of the record"

@@ -32,8 +32,7 @@ from treadle.core.exposure import reclaim
 from treadle.core.hooks import retain_grad, stop_retaining
 from treadle.core.source import warn_user
 from treadle.core.state import UNSEALED, Storage, TensorState, tick
-from treadle.core.stretch import LOCK as LOCK
-from treadle.core.stretch import NEVER, NO_STRETCH, StretchState, deferred
+from treadle.core.stretch import LOCK, NEVER, NO_STRETCH, StretchState, deferred
 from treadle.core.versions import has_own_version, version_of
 
 if TYPE_CHECKING:

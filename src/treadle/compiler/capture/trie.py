@@ -129,6 +129,11 @@ class Step:
         """The recorded function that it calls."""
         return self.key[0]
 
+    @property
+    def site(self) -> tuple[Entry, str]:
+        """Its function and its line in the user's code, which all trips of a loop have alike."""
+        return self.key[0], self.source
+
     def note_operands(self, tensors: Sequence[Tensor]) -> None:
         """Updates `held_bytes` and `anchor` with the tensors that its call brought in."""
         for tensor in tensors:
@@ -236,6 +241,8 @@ class Trie:
         self.steps = 0
         self.members = 0  # Steps in families, which `steps` does not count.
         self.plans = 0
+        # For each loop of varying length, by the `site` of its last call; see `cuts`.
+        self.pieces_left: dict[tuple[Entry, str], int] = {}
 
     def declare(self, sizes: tuple[int, ...]) -> None:
         """Says which sizes vary in the next call, for a trie that `is_declared`.
