@@ -13,7 +13,7 @@ from tests.op_db import assert_agrees
 
 VALUES = np.array([[0, 1, 2], [-3, 100, 1]])
 ARRAYS = [VALUES.astype(dtype) for dtype in ("f4", "f8", "i8", "i4", "i1", "?")]
-NUMBERS = [1, -2, 0.5, 100, True]
+NUMBERS = [1, -2, 0.5, 100, True, np.float64(0.1), np.int64(3)]
 
 
 def outcome(function, *operands):
@@ -92,13 +92,35 @@ def test_reading_by_integers_and_lists():
         agree(operator.getitem, ARRAYS[0], key)
 
 
+@pytest.mark.parametrize("key", [(1,), (-1, 2), (0, 3), (1, 1), (slice(1, None), -2), (2,)])
+def test_an_integer_may_be_numpys_or_a_tensor(key):
+    def counted(x, *key):
+        x[key] += 1
+        return x
+
+    for kind in np.int64, np.uint8, np.array, lambda i: np.array(i, "i4"):
+        if kind is not np.uint8 or key in [(1,), (0, 3), (1, 1)]:
+            entries = [kind(i) if type(i) is int else i for i in key]
+            agree(lambda x, *key: x[key if key[1:] else key[0]], ARRAYS[0], *entries)
+            agree(counted, ARRAYS[0], *entries)
+
+
 def test_assigning_to_integers_and_slices():
     def assigned(x, key, value):
         x[key] = value
         return x
 
     for x, key in itertools.product(ARRAYS, KEYS):
-        for value in (3, 0.5, True, x[0], x[:, 0], ARRAYS[1][0, 1, ...]):
+        for value in (
+            3,
+            0.5,
+            True,
+            np.float64(0.1),
+            np.int64(3),
+            x[0],
+            x[:, 0],
+            ARRAYS[1][0, 1, ...],
+        ):
             agree(assigned, x, key, value)
 
 
@@ -129,3 +151,11 @@ def test_a_tensor_of_a_list(numbers, name):
         numbers = numbers[:1]
     ours, theirs = (x.tensor(numbers, dtype=name and getattr(x, name)) for x in (treadle, torch))
     np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)
+
+
+@pytest.mark.parametrize("kind", [int, float, bool, np.int64, np.float32, np.float64])
+@pytest.mark.parametrize("name", [None, "float32", "float64"])
+def test_a_tensor_of_one_number(kind, name):
+    for data in kind(-7.1), [kind(-7.1)]:
+        ours, theirs = (x.tensor(data, dtype=name and getattr(x, name)) for x in (treadle, torch))
+        np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)

@@ -36,6 +36,8 @@ def _operator(function: Binary, ufunc: np.ufunc | None, is_reflected: bool) -> O
 
     def operator(x: Tensor, other: Any) -> Tensor:
         has_gradient = x._requires_grad
+        if type(other) in short.NUMPY_NUMBERS:
+            other = other.item()
         if isinstance(other, TensorState):
             has_gradient = has_gradient or other._requires_grad
         elif not isinstance(other, NUMBER_TYPES):

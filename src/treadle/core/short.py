@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.core.devices import CUDA
-from treadle.core.dtypes import get_default_dtype, int64
+from treadle.core.dtypes import float32, float64, get_default_dtype, int64
 from treadle.core.execution import context
 from treadle.core.kinds import is_bfloat16
 from treadle.core.memory import ALIGNED_FROM, aligned_empty
@@ -28,11 +28,14 @@ if TYPE_CHECKING:
 
 LARGE = 16_384  # From this many elements, arithmetic is worth recording and fusing.
 EXACT_IN_FLOAT = 2**53
+# As operands, these count as Python's numbers.
+NUMPY_NUMBERS = frozenset({np.float64, np.float32, np.int64})
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _INT64 = np.dtype(np.int64)
 _BOUNDS = int, type(None)
 _NUMBERS = {"f": float, "i": int}  # The type of number that leaves each kind of dtype as it is.
+_DTYPES = {int: int64, np.int64: int64, np.float32: float32, np.float64: float64}
 _ARITHMETIC = {np.add: "fi", np.subtract: "fi", np.multiply: "fi", np.divide: "f"}
 _COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
 # The kinds of dtype for which each NumPy function gives just what ours does.
@@ -164,6 +167,8 @@ def rows(x: Any, key: Any) -> Tensor | None:
         return (
             view_of(x, data[kept.start : kept.stop : kept.step], (view,)) if kept.step > 0 else None
         )
+    if isinstance(key, np.integer):
+        return row(x, int(key))
     if type(key) is list and set(map(type, key)) == {int}:
         key = np.array(key)
     index = key if type(key) is np.ndarray else plain(key)
@@ -179,8 +184,8 @@ def rows(x: Any, key: Any) -> Tensor | None:
         return None
 
 
-def _part(x: Tensor, data: np.ndarray, key: tuple[Any, ...]) -> Tensor | None:
-    if (part := _basic(data, key)) is None:
+def _part(x: Tensor, data: np.ndarray, key: Any) -> Tensor | None:
+    if (key := _basic(key)) is None or (part := _view(data, key)) is None:
         return None
     if part.ndim + len(key) == data.ndim:  # There are only integers.
         return view_of(x, part, tuple(map(operator.mod, key, data.shape)))
@@ -192,8 +197,8 @@ def _part(x: Tensor, data: np.ndarray, key: tuple[Any, ...]) -> Tensor | None:
     return view_of(x, part, (view,) if part.ndim == data.ndim else (view, Reshape(part.shape)))
 
 
-def _basic(data: np.ndarray, key: tuple[Any, ...]) -> np.ndarray | None:
-    """The view `data[key]`, if the key has only integers in range, and slices without a step."""
+def _basic(key: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """The key with Python's integers, if it has only integers, and slices without a step."""
     for entry in key:
         if type(entry) is slice:
             if entry.step is not None or not (
@@ -201,7 +206,18 @@ def _basic(data: np.ndarray, key: tuple[Any, ...]) -> np.ndarray | None:
             ):
                 return None
         elif type(entry) is not int:
-            return None
+            if not (isinstance(entry, np.integer) or _is_one_index(entry)):
+                return None
+            return _basic(tuple([operator.index(x) if x is entry else x for x in key]))
+    return key
+
+
+def _is_one_index(x: Any) -> bool:
+    return (data := plain(x)) is not None and not data.ndim and data.dtype.kind == "i"
+
+
+def _view(data: np.ndarray, key: tuple[Any, ...]) -> np.ndarray | None:
+    """`data[key]` for a basic key, or None if an integer is out of range."""
     try:
         return data[(*key, ...)] if key else None
     except (IndexError, OverflowError):
@@ -246,8 +262,11 @@ def assign(x: Any, key: Any, value: Any) -> bool:
     data = plain(x)
     if data is None or not data.ndim or not data.flags.carray:
         return False
-    if (target := _basic(data, key if type(key) is tuple else (key,))) is None:
+    key = _basic(key if type(key) is tuple else (key,))
+    if key is None or (target := _view(data, key)) is None:
         return False
+    if type(value) in NUMPY_NUMBERS:
+        value = value.item()
     if type(value) is float or (type(value) is int and abs(value) < EXACT_IN_FLOAT):
         fits = data.dtype.kind == "f" and not abs(value) > _LARGEST_FLOAT32
         if not (fits or (type(value) is int and data.dtype is _INT64)):
@@ -335,15 +354,20 @@ def _total(data: np.ndarray) -> np.ndarray:
     return np.array(np.add.reduce(data, None, np.float64), data.dtype)
 
 
-def vector(numbers: list[Any], options: Any) -> Tensor | None:
-    """`tensor` of a flat list of integers or of floats, in the dtype that they take by default."""
-    kinds = set(map(type, numbers))
-    dtype = int64 if kinds == {int} else get_default_dtype() if kinds == {float} else None
+def from_numbers(data: Any, options: Any) -> Tensor | None:
+    """`tensor` of a number, or of a flat list of numbers of one type."""
+    kind = type(data)
+    if kind is list and len(kinds := set(map(type, data))) == 1:
+        (kind,) = kinds
+    dtype = get_default_dtype() if kind is float else _DTYPES.get(kind)
     if dtype is None or is_bfloat16(dtype.numpy) or context.executor is not context.numpy:
         return None
-    if options and (len(options) > 1 or options.get("dtype") is not dtype):
-        return None
+    if options:
+        wanted = options.get("dtype")
+        if len(options) > 1 or not (wanted is dtype or wanted is float32 or wanted is float64):
+            return None
+        dtype = wanted
     try:
-        return wrap(context.numpy.quietly(np.array, numbers, dtype.numpy))
+        return wrap(context.numpy.quietly(np.array, data, dtype.numpy))
     except OverflowError:
         return None

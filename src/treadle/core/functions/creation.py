@@ -94,11 +94,7 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
         tensor([[1., 2.],
                 [3., 4.]], dtype=treadle.float64)
     """
-    if (
-        type(data) is list
-        and not is_compiling()
-        and (made := short.vector(data, options)) is not None
-    ):
+    if not is_compiling() and (made := short.from_numbers(data, options)) is not None:
         return made
     source = _read(data, options.get("dtype") and chosen_dtype("tensor", options))
     dtype = chosen_dtype("tensor", options, source.dtype)
