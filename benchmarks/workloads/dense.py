@@ -52,7 +52,7 @@ class Tiny(Perceptron):
     depth: int = 2
 
     activation = "Tanh"
-    target = 5
+    target = 6
 
     def data(self, rng: np.random.Generator) -> Batch:
         return normal(rng, self.batch, self.inputs), normal(rng, self.batch, self.outputs)
@@ -95,7 +95,7 @@ class Mnist(Classifier):
     outputs: int = 10
     depth: int = 1
 
-    target = 2
+    target = 2.7
 
 
 @dataclass
@@ -106,7 +106,7 @@ class Wide(Classifier):
     outputs: int = 10
     depth: int = 2
 
-    target = 1.3
+    target = 1.25
 
 
 @dataclass

@@ -22,7 +22,7 @@ class Gpt(Workload):
     positions: int = 64
     tokens: int = 65
 
-    target = 2.5
+    target = 3.3
 
     def data(self, rng: np.random.Generator) -> Batch:
         text = rng.integers(self.tokens, size=(self.batch, self.positions + 1))

@@ -27,7 +27,7 @@ class Pinn(Workload):
     hidden: int = 32
     depth: int = 4
 
-    target = 5
+    target = 6
 
     @property
     def widths(self) -> list[int]:

@@ -25,7 +25,7 @@ class Nnue128(Workload):
     fewest: int = 6  # Indices in a view.
     most: int = 32
 
-    target = 10
+    target = 20
 
     def data(self, rng: np.random.Generator) -> Batch:
         pieces = rng.integers(self.fewest, self.most, size=(self.batch, 1), endpoint=True)
@@ -77,7 +77,7 @@ class Nnue128(Workload):
 class Nnue1024(Nnue128):
     hidden: int = 1024
 
-    target = 15
+    target = 16
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Fm(Workload):
     fields: int = 39
     width: int = 16
 
-    target = 3.5
+    target = 6
 
     def data(self, rng: np.random.Generator) -> Batch:
         return skewed_indices(rng, self.rows, self.batch, self.fields), coin_flips(rng, self.batch)

@@ -16,6 +16,7 @@ import treadle
 from tests.capture.replay import grads, replays, training_step
 from treadle import nn, optim, tensor
 from treadle.compiler import compiled
+from treadle.distributions import Normal, kl_divergence
 
 SCALE = 1
 
@@ -445,3 +446,14 @@ def test_an_unchanged_dict_is_read_again_after_another_was_refused():
     first, second = {"x": tensor(1.0), "y": 0}, {"x": tensor(5.0), "z": 0}
     batches = [first, first, second, first, second] * 2
     assert [function(batch).item() for batch in batches] == [2, 2, 6, 2, 6] * 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: treadle.nn.functional.one_hot(x.long(), 3),
+        lambda x: kl_divergence(Normal(x, 1.0), Normal(0.0, x)),
+    ],
+)
+def test_helpers_that_are_not_recorded_themselves_are_skipped(function):
+    assert treadle.compile(function).explain(treadle.ones(2)).skips_python

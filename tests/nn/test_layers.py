@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import treadle
 from tests.modes import eager_and_compiled
 from tests.op_db import assert_agrees, translate
+from treadle.compiler import compiled
 
 generator = torch.Generator().manual_seed(0)
 
@@ -204,6 +205,15 @@ def test_agrees_with_pytorch(prepare, case):
         expected = [*run(torch, theirs, *case.inputs), *theirs.state_dict().values()]
         for position, pair in enumerate(zip(actual, expected, strict=True)):
             assert_agrees(*pair, f"result, gradient or state {position}")
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.build)
+def test_no_layer_makes_a_compiled_function_run_its_python(case, monkeypatch):
+    monkeypatch.setattr(compiled, "COMPILED_AT_ONCE", 0)
+    treadle.set_hot_threshold(1000)  # The proof needs no machine code.
+    layer, (args, kwargs) = case.module(treadle), tree_map(translate, case.inputs)
+    report = treadle.compile(layer).explain(*args, **kwargs)
+    assert report.skips_python == ("weight_norm" not in case.build)  # That assigns an attribute.
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,8 @@ def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
     It is computed in closed form. A pair of types that has no rule raises `NotImplementedError`;
     `register_kl` adds one.
     """
+    if (type(p), type(q)) in _RULES:  # A compiled function cannot skip a read of `__mro__`.
+        return _RULES[type(p), type(q)](p, q)
     for pair in itertools.product(type(p).__mro__, type(q).__mro__):
         if pair in _RULES:
             return _RULES[pair](p, q)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from treadle import Tensor
-from treadle.core.functions.arguments import describe
-from treadle.core.sizes import as_integer
+from treadle.core import dtypes
+from treadle.core.functions.arguments import describe, integers
 
 # One size for every spatial axis, or one for each.
 Sizes: TypeAlias = int | Sequence[int]
 
 
 def per_axis(name: str, argument: str, sizes: Sizes, axes: int, least: int = 1) -> tuple[int, ...]:
-    given = tuple(map(as_integer, sizes if isinstance(sizes, Iterable) else [sizes]))
+    given = integers(name, sizes)
     if len(given) not in (1, axes):
         raise RuntimeError(f"{name}: {argument} must be one integer or {axes}, got {sizes}")
     if any(size < least for size in given):
@@ -35,9 +35,9 @@ def check_same_dtype(name: str, **tensors: Tensor | None) -> None:
             continue
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name}: {role} must be a tensor, not {type(tensor).__name__}")
-        if seen is not None and tensor._data.dtype != seen:
+        if seen is not None and tensor.dtype is not seen:
             raise RuntimeError(mismatch(name, "expected one dtype", **tensors))
-        seen = tensor._data.dtype
+        seen = tensor.dtype
 
 
 def check_spatial(name: str, input: Tensor, axes: int) -> None:
@@ -55,6 +55,6 @@ def as_index(name: str, role: str, index: Tensor) -> Tensor:
     """Integers that are wide enough to be compared with a table's size, and with -1."""
     if not isinstance(index, Tensor):
         raise TypeError(f"{name}: {role} must be a tensor, not {type(index).__name__}")
-    if index._data.dtype.kind not in "iu":
+    if index.dtype.is_floating_point or index.dtype is dtypes.bool_:
         raise RuntimeError(mismatch(name, "expected integers", **{role: index}))
-    return index if index._data.dtype.itemsize >= 4 else index.int()
+    return index if index.dtype.itemsize >= 4 else index.int()

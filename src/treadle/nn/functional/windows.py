@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from treadle import Tensor
 from treadle.core.dispatch import apply
@@ -14,8 +14,7 @@ from treadle.nn.functional.checks import Sizes, check_spatial, mismatch, per_axi
 from treadle.nn.functional.padding import Margins, with_margins
 
 
-@dataclass(frozen=True)
-class Kernel:
+class Kernel(NamedTuple):
     """The size, step and dilation of a window along each spatial axis, for the call `name`."""
 
     name: str
