@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.compiler.capture import cuts, families
 from treadle.compiler.capture.gradients import ATTACH, SEAL, StretchBackward, grad_fns
+from treadle.compiler.capture.growth import find_step
 from treadle.compiler.capture.journal import Journal
 from treadle.compiler.capture.keys import Unkeyable, describe
-from treadle.compiler.capture.session import MAX_CALLS, Session
+from treadle.compiler.capture.session import Session
 from treadle.compiler.capture.shortcuts import MISS, write_shortcut
 from treadle.compiler.capture.stretch import MOST_COPIED, MOST_COPIED_TO_MOVE, Stretch
 from treadle.compiler.capture.trace import Outcome
@@ -20,22 +21,18 @@ from treadle.compiler.capture.trie import Action, Step, Trie
 from treadle.core import settings
 from treadle.core.backward import Edges
 from treadle.core.dispatch import needs_grad
-from treadle.core.execution import NotDeferrable, context
+from treadle.core.execution import context
 from treadle.core.joint import Outlet
 from treadle.core.optimizers import first_parameter
 from treadle.core.random import get_default_generator
 from treadle.core.recording import Entry
 from treadle.core.short import LARGE
-from treadle.core.source import user_line
 from treadle.core.state import UNSEALED, Backward, TensorState
 from treadle.core.stretch import LOCK, StretchState, finish_all
 
 if TYPE_CHECKING:
     from treadle.core.tensor import Tensor
 
-# One stretch may add NEW_STEPS steps to the trie, plus as many as it followed there. So code that
-# never repeats soon pays for little but its lookups. Up to SMALL_TRIE steps, the limit is higher.
-NEW_STEPS, NEW_STEPS_WHILE_SMALL, SMALL_TRIE = 16, 512, 4096
 SHORTCUT_AFTER = 40  # Writing one takes as long as this many calls would gain from it.
 
 _AGAIN: Any = object()  # The call must be tried again, in a new stretch.
@@ -126,7 +123,7 @@ class Recorder:
                 return _AGAIN
             step = parent.children.get(frozen := tuple(key))
             if step is None or step.action is not None or step.outcome is None or step.floats:
-                step = self._find(stretch, step, frozen, slots, floats)
+                step = find_step(self.session, stretch, step, frozen, slots, floats)
                 if step is None or step.action is not None:
                     stretch.rewind(slots, edges, floats)
                     return self._leave(stretch, step, entry, args, kwargs)
@@ -207,66 +204,6 @@ class Recorder:
 
     def _may_skip(self) -> bool:
         return self.session is not None and self.session.may_skip
-
-    def _find(
-        self, stretch: Stretch, step: Step | None, key: tuple[Any, ...], slots: int, floats: int
-    ) -> Step | None:
-        """The step for a call that is new, has floats, or is yet to be traced."""
-        own = stretch.floats[floats:]
-        if step is None:
-            step = self._add_step(stretch, key, own, slots)
-        elif (
-            own != step.floats
-            or (0.0 in own and _signs(own) != _signs(step.floats))
-            or step.variant is not None
-        ):
-            step = step.for_floats(own)
-        if step is not None and step.action is None and step.outcome is None:
-            families.join(step)
-        if step is None or step.action is not None or step.outcome is not None:
-            return step
-        if stretch.is_deferred and (self.session is not None or step.entry.edits_trace):
-            resume = self.session and self.session.pause()
-            trace, stretch.trace = stretch.current_trace(), None
-            try:
-                trace.advance(step, stretch.floats)
-                stretch.trace = trace
-            except NotDeferrable as refusal:
-                step.run_at_once(str(refusal))
-            finally:
-                if resume:
-                    resume()
-        return step
-
-    def _add_step(
-        self, stretch: Stretch, key: tuple[Any, ...], floats: list[float], slots: int
-    ) -> Step | None:
-        """Adds a step for a new call to the trie. Returns None if the stretch may add no more."""
-        parent = stretch.step
-        assert parent is not None
-        parts = families.split(key, parent.declared) if stretch.trie.has_families else None
-        is_familiar = parts is not None and families.is_familiar(parent, parts[0])
-        if self.session is None and not (key[0].edits_trace or is_familiar):
-            budget = NEW_STEPS if stretch.trie.steps > SMALL_TRIE else NEW_STEPS_WHILE_SMALL
-            if stretch.new_steps >= budget + parent.depth - stretch.new_steps:
-                return None
-            if cuts.is_cut_after(stretch.trie, parent):
-                return _BRANCHING
-            stretch.new_steps += 1
-        step = parent.children[key] = Step(parent, key, floats, user_line())
-        step.parts = parts
-        stretch.trie.members += is_familiar
-        stretch.trie.steps += not is_familiar
-        if parts is not None and parent.family is None:
-            families.note_sibling(step)
-        admitted = [reference() for reference in stretch.references[slots:]]
-        step.note_operands(admitted)
-        if self.session is None and (cause := cuts.why_cut(stretch.trie, parent, step)):
-            step.action, step.cause = Action.START_ANEW, cause
-        elif step.depth > MAX_CALLS:
-            step.action, step.cause = Action.START_ANEW, "the length of the record"
-            self.session.flushes = math.inf  # type: ignore[union-attr]
-        return step
 
     def _leave(
         self,
@@ -482,10 +419,6 @@ class Recorder:
         return None if result is _AGAIN or not stretch.is_open else result or ()
 
 
-_BRANCHING = Step(None, (), [], "")
-_BRANCHING.action, _BRANCHING.cause = Action.START_ANEW, "calls that keep changing"
-
-
 def _belongs(values: Any, entry: Entry, stretch: StretchState) -> bool:
     """Whether a call is worth recording. Otherwise it is data preparation, and runs at once."""
     for value in values:
@@ -514,10 +447,6 @@ def _make(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any] | None) ->
         return entry.function(*args, **kwargs) if kwargs else entry.function(*args)
     finally:
         context.recorder = recorder
-
-
-def _signs(floats: Sequence[float]) -> list[float]:
-    return [math.copysign(1, value) for value in floats]
 
 
 def _before_fork() -> None:
