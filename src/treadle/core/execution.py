@@ -201,3 +201,13 @@ def at_once(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     finally:
         context.recorder = recorder
+
+
+def executed_by(executor: Executor, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Like `at_once`, with the function's primitives going to this executor."""
+    outer = context.executor
+    try:
+        context.executor = executor
+        return at_once(function, *args, **kwargs)
+    finally:
+        context.executor = outer

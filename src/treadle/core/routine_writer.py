@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import numpy as np
 
 from treadle.core.devices import CPU, CUDA
-from treadle.core.execution import NotDeferrable, at_once, context
+from treadle.core.execution import NotDeferrable, context, executed_by
 from treadle.core.primitives import Constant, Placed, Primitive, Scatter, TensorType, View
 from treadle.core.short import view_of
 from treadle.core.state import TensorState, note_edit, wrap
@@ -39,15 +39,12 @@ def write_routine(
 
     There is none if the function reads a value, warns, raises, or gives an unusual result.
     """
-    tracer, executor = _Tracer(), context.executor
+    tracer = _Tracer()
     try:
-        context.executor = tracer
         args, kwargs = map_tensors(tracer.stand_in, (args, kwargs))
-        writer = _Writer(tracer, at_once(function, *args, **kwargs))
+        writer = _Writer(tracer, executed_by(tracer, function, *args, **kwargs))
     except (NotDeferrable, Exception):  # The real call raises the error that the user is to see.
         return None, 0
-    finally:
-        context.executor = executor
     return writer.routine(), writer.held_bytes
 
 

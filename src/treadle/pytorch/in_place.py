@@ -24,7 +24,7 @@ from treadle.compiler.collector import collector_paused
 from treadle.compiler.costs import ELEMENTS_PER_NODE
 from treadle.compiler.program import executable_for
 from treadle.core import settings
-from treadle.core.execution import context
+from treadle.core.execution import context, executed_by
 from treadle.core.primitives import TensorType
 from treadle.core.state import wrap
 from treadle.core.tensor import Tensor
@@ -68,7 +68,7 @@ class _Program:
             RuntimeFloat(value, operator.itemgetter(i), frozenset({i}), call)
             for i, value in enumerate(values[count:])
         ]
-        _call(
+        executed_by(
             tracer, function, layout, values[: len(tensors)], values[len(tensors) : count], numbers
         )
         stores = {
@@ -98,15 +98,6 @@ def _distinct(conditions: list[Condition]) -> list[Condition]:
     """An update asks of the same floats, for each parameter, whether they are zero."""
     keys = ((x.positions, x.outcome) if x.asks_only_if_zero else x for x in conditions)
     return list(dict(zip(keys, conditions)).values())
-
-
-def _call(executor: Any, function: Function, *args: Any) -> None:
-    saved = context.executor, context.recorder
-    try:
-        context.executor, context.recorder = executor, None
-        function(*args)
-    finally:
-        context.executor, context.recorder = saved
 
 
 _programs: dict[Hashable, deque[_Program]] = defaultdict(lambda: deque(maxlen=MOST_PROGRAMS))
@@ -140,7 +131,8 @@ def run(
     if _heat[key] < settings.hot_threshold:
         mean_size = sum(value._data.size for value in values) / len(values)
         _heat[key] += 1 + mean_size // ELEMENTS_PER_NODE  # type: ignore[assignment]
-        return _call(context.numpy, function, layout, values, list(map(wrap, arrays)), floats)
+        executed_by(context.numpy, function, layout, values, list(map(wrap, arrays)), floats)
+        return
     _heat[key] = 0  # Other floats, say, must earn their own program.
     with collector_paused():
         programs.appendleft(_Program(function, layout, tensors, arrays, floats))

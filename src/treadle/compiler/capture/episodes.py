@@ -16,7 +16,7 @@ from treadle.compiler.capture.trace import extract
 from treadle.compiler.capture.tracer import Tracer
 from treadle.compiler.graph import Node
 from treadle.compiler.program import packed
-from treadle.core.execution import NotDeferrable, context
+from treadle.core.execution import NotDeferrable, executed_by
 from treadle.core.primitives import Add, TensorType
 from treadle.core.state import is_tensor, wrap
 from treadle.core.stretch import finish_changes
@@ -44,12 +44,7 @@ class Summation:
         """
         tracer = Tracer()
         operands = [None if x is None else wrap(tracer.input(_type_of(x))) for x in like]
-        outer = context.executor, context.recorder
-        try:
-            context.executor, context.recorder = tracer, None
-            grads, self.extra = function(operands)
-        finally:
-            context.executor, context.recorder = outer
+        grads, self.extra = executed_by(tracer, function, operands)
         if tracer.checks or tracer.effects or not all(x is None or is_tensor(x) for x in grads):
             raise NotDeferrable("a sparse gradient, a check or a collective")
         self._types = [None if x is None else _type_of(x) for x in grads]

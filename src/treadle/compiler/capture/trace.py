@@ -20,7 +20,7 @@ from treadle.compiler.capture.trie import Step
 from treadle.compiler.graph import Graph, Input, Node, operands_first
 from treadle.core.devices import CPU
 from treadle.core.dispatch import needs_grad
-from treadle.core.execution import context
+from treadle.core.execution import context, executed_by
 from treadle.core.primitives import TensorType
 from treadle.core.sizes import Symbol, is_symbolic, substitute
 from treadle.core.state import UNSEALED, Backward, Storage, TensorState, is_tensor, wrap
@@ -207,12 +207,7 @@ class Trace:
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls a function that works on the trace's tensors."""
-        saved = context.executor, context.recorder
-        try:
-            context.executor, context.recorder = self.tracer, None
-            return function(*args)
-        finally:
-            context.executor, context.recorder = saved
+        return executed_by(self.tracer, function, *args)
 
     def slot_of(self, tensor: Tensor) -> int | None:
         """The tensor's slot, or None for one that stays within a call."""

@@ -88,18 +88,15 @@ def _looped(
     reverse: bool,
 ) -> list[Tensor]:
     """`recur` as one `Loop`, whose gradient is another."""
-    present = [x for x in weights if x is not None]
-    is_present = tuple([x is not None for x in weights])
-    operands, trips = [*states, *sequences, *present], sequences[0].shape[0]
-    needs = tuple([context.grad_enabled and needs_grad(x) for x in operands])
-    described = Operands(_types(states), _types(sequences, 1), _types(present), is_present, needs)
+    operands, described = _operands(states, sequences, weights, _types)
+    trips = sequences[0].shape[0]
     bodies = traced(step, described.shared_out(get_num_threads()), reverse)
     with recording(False):
         blocks = _blocks(_Values(dict(zip(bodies.arguments, operands)), trips), bodies.forward)
         _, written = bodies.forward.loop.rows_of_states(trips)
         result = cat([slice_axis(block, 0, written) for block in blocks[: len(states)]], -1)
     if bodies.backward is not None:
-        rule = _GradientRule(step, is_present, bodies, len(sequences))
+        rule = _GradientRule(step, described.is_present, bodies, len(sequences))
         record(bodies.forward.loop, rule, result, [*blocks, *operands])
     return _states_in(result, bodies.forward)
 
@@ -113,20 +110,34 @@ def _exported(
     reverse: bool,
 ) -> list[Tensor]:
     """`recur` as a `Recurrence` for each state, without a gradient."""
-    present = [x for x in weights if x is not None]
-    operands, is_present = [*states, *sequences, *present], tuple([x is not None for x in weights])
-    types = [
-        tuple([TensorType(tuple(x.shape[first:]), x._data.dtype) for x in group])
-        for group, first in ((states, 0), (sequences, 1), (present, 0))
-    ]
-    described = Operands(types[0], types[1], types[2], is_present, (False,) * len(operands))
+    operands, described = _operands(states, sequences, weights, _symbolic_types)
     bodies = traced(step, described, reverse)
     values = _Values(dict(zip(bodies.arguments, operands)), sequences[0].shape[0])
     loop, inputs = bodies.forward.loop, [values[node] for node in bodies.forward.inputs]
     return [apply(each, *inputs) for each in Recurrence.of(loop.body, loop.stepped, reverse)]
 
 
-def _types(tensors: Sequence[Tensor], from_axis: int = 0) -> tuple[TensorType, ...]:
+def _operands(
+    states: list[Tensor],
+    sequences: list[Tensor],
+    weights: list[Tensor | None],
+    types: Callable[[Sequence[Tensor], int], tuple[TensorType, ...]],
+) -> tuple[list[Tensor], Operands]:
+    """The tensors that a loop takes, and all that tracing its step needs to know of them."""
+    present = [x for x in weights if x is not None]
+    operands, is_present = [*states, *sequences, *present], tuple([x is not None for x in weights])
+    needs = tuple([context.grad_enabled and needs_grad(x) for x in operands])
+    return operands, Operands(
+        types(states, 0), types(sequences, 1), types(present, 0), is_present, needs
+    )
+
+
+def _symbolic_types(tensors: Sequence[Tensor], from_axis: int) -> tuple[TensorType, ...]:
+    """The tensors' types from this axis on, with any size that varies left as it is."""
+    return tuple([TensorType(tuple(x.shape[from_axis:]), x._data.dtype) for x in tensors])
+
+
+def _types(tensors: Sequence[Tensor], from_axis: int) -> tuple[TensorType, ...]:
     """The tensors' types from this axis on, with fixed sizes: only the step count may vary."""
     return tuple([TensorType((*map(int, x.shape[from_axis:]),), x._data.dtype) for x in tensors])
 

@@ -266,5 +266,5 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 @recorded()
 def _one_hot(classes: Tensor, num_classes: int) -> Tensor:
     message = f"one_hot: class {{}} is out of range for {num_classes} classes"
-    require((classes >= 0) & (classes < num_classes), RuntimeError, message, classes)
+    require_range(classes, 0, num_classes, RuntimeError, message)
     return (classes.unsqueeze(-1) == treadle.arange(num_classes, device=classes.device)).long()
